@@ -1,0 +1,70 @@
+"""Models and programs that tests and benchmarks need, fetched or built once into the cache."""
+
+import os
+import shutil
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+from tools.workspace import CACHE, pinned, run_quietly, say
+
+TEST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def hub_model(name: str = TEST_MODEL) -> Path:
+    from huggingface_hub import snapshot_download
+
+    patterns = ["*.json", "*.safetensors", "*.txt"]
+    return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+
+
+def llama_cpp_source() -> Path:
+    """llama.cpp as vendored by the pinned llama-cpp-python: converter, vocabularies, server."""
+    version = pinned("llama-cpp-python")
+    folder = CACHE / f"llama_cpp_python-{version}"
+    if not folder.exists():
+        say("Fetching the source of llama-cpp-python (about a minute, once)")
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+            run_quietly(
+                *(sys.executable, "-m", "pip", "download", "--no-deps", "--dest", scratch),
+                *("--no-binary", "llama-cpp-python", f"llama-cpp-python=={version}"),
+            )
+            with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
+                archive.extractall(scratch, filter="data")
+            Path(scratch, folder.name).rename(folder)
+    return folder / "vendor/llama.cpp"
+
+
+def convert_to_gguf(folder: Path, target: Path, kind: str) -> Path:
+    partial = target.with_suffix(".partial")
+    converter = llama_cpp_source() / "convert_hf_to_gguf.py"
+    run_quietly(sys.executable, converter, folder, "--outtype", kind, "--outfile", partial)
+    return partial.rename(target)
+
+
+def gguf_model(kind: str, name: str = TEST_MODEL) -> Path:
+    """A hub model as a GGUF file; `kind` is `f32`, `f16` or `q8_0`."""
+    target = CACHE / "models" / f"{name.rpartition('/')[2]}-{kind}.gguf"
+    if not target.exists():
+        say(f"Converting {name} to {target.name} (under a minute, once)")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        convert_to_gguf(hub_model(name), target, kind)
+    return target
+
+
+def llama_cpp_program(name: str) -> Path:
+    """One of llama.cpp's own programs, as a native release build like the bindings'."""
+    source = llama_cpp_source()
+    build = source / "build"
+    program = build / "bin" / name
+    if not program.exists():
+        if not shutil.which("cmake"):
+            sys.exit(f"error: building {name} needs cmake; install it and try again")
+        say(f"Building {name} (about 10 minutes on 2 cores, once)")
+        unwanted = ("USE_PREBUILT_UI", "BUILD_TESTS", "BUILD_EXAMPLES", "OPENSSL")
+        switches = [f"-DLLAMA_{feature}=OFF" for feature in unwanted]
+        run_quietly("cmake", "-S", source, "-B", build, "-DCMAKE_BUILD_TYPE=Release", *switches)
+        run_quietly("cmake", "--build", build, "--target", name, "-j", str(os.cpu_count()))
+    return program

@@ -1,0 +1,44 @@
+"""Where the tools keep things, and the pinned versions that they install."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+CONSTRAINTS = ROOT / "constraints.txt"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tokenwire"
+
+
+def pinned(package: str) -> str:
+    for line in CONSTRAINTS.read_text().splitlines():
+        name, _, version = line.partition("==")
+        if name == package:
+            return version
+    raise KeyError(f"{package} is not in {CONSTRAINTS.name}")
+
+
+def say(message: str) -> None:
+    print(f"==> {message}", file=sys.stderr, flush=True)
+
+
+def run_quietly(*command: str | Path, cwd: Path | None = None) -> None:
+    """Run a command, and show its output only if it fails."""
+    result = subprocess.run(
+        command, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False
+    )
+    if result.returncode:
+        sys.exit(f"{result.stdout[-6000:]}\nerror: this failed: {' '.join(map(str, command))}")
+
+
+def side_environment(name: str, *requirements: str) -> Path:
+    """The `bin` folder of a cached environment, for tools that cannot share the main one."""
+    folder = CACHE / "environments" / name
+    stamp = folder / "requirements.txt"
+    wanted = "\n".join(requirements)
+    if not stamp.exists() or stamp.read_text() != wanted:
+        say(f"Installing {', '.join(requirements)} (under a minute, once)")
+        run_quietly(sys.executable, "-m", "venv", "--clear", folder)
+        run_quietly(folder / "bin/pip", "install", *requirements)
+        stamp.write_text(wanted)
+    return folder / "bin"
