@@ -1,0 +1,1 @@
+"""The batch loop and the sampler, shared by engines that bring no scheduler of their own."""

@@ -1,0 +1,122 @@
+"""A `Backend` for any `Runner`: the batch loop on its own thread, bridged to the event loop."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import Future
+from contextlib import closing
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import Literal
+
+from tokenwire_backends.batching.loop import BatchLoop, Outcome
+from tokenwire_backends.batching.runner import Runner, Segment
+from tokenwire_backends.batching.sequence import Sequence
+from tokenwire_backends.errors import EngineDead, first_line
+from tokenwire_backends.interface import Job, ModelFacts, Step, Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    facts: ModelFacts
+    tokenizer: Tokenizer
+    runner: Runner
+
+
+class BatchedBackend:
+    """The two threads share no state but `_inbox`: results come back through the event loop."""
+
+    facts: ModelFacts
+    tokenizer: Tokenizer
+
+    def __init__(self, load_model: Callable[[], LoadedModel]) -> None:
+        self._load_model = load_model
+        # In order, so a job that is cancelled leaves its slot before a later one asks for it.
+        self._inbox: SimpleQueue[tuple[Literal["add", "remove"], Sequence] | None] = SimpleQueue()
+        self._outboxes: dict[Sequence, asyncio.Queue[int | Exception]] = {}
+        self._death: BaseException | None = None
+        self._stopped = asyncio.Event()
+
+    async def load(self) -> None:
+        loaded: Future[LoadedModel] = Future()
+        loaded.set_running_or_notify_cancel()
+        arguments = (asyncio.get_running_loop(), loaded)
+        threading.Thread(target=self._work, args=arguments, name="engine", daemon=True).start()
+        model = await asyncio.wrap_future(loaded)
+        self.facts, self.tokenizer = model.facts, model.tokenizer
+
+    async def generate(self, job: Job) -> AsyncGenerator[Step, None]:
+        if self._death:
+            raise EngineDead(first_line(self._death)) from self._death
+        sequence = Sequence(job)
+        outbox = self._outboxes[sequence] = asyncio.Queue()
+        self._inbox.put(("add", sequence))
+        try:
+            for _ in range(job.max_tokens):
+                result = await outbox.get()
+                if isinstance(result, Exception):
+                    raise result
+                yield Step((result,))
+                if result in job.ending_ids:
+                    return
+        finally:
+            del self._outboxes[sequence]
+            self._inbox.put(("remove", sequence))
+
+    async def close(self) -> None:
+        self._inbox.put(None)
+        await self._stopped.wait()
+
+    def _deliver(self, outcomes: list[Outcome]) -> None:
+        for sequence, result in outcomes:
+            if outbox := self._outboxes.get(sequence):
+                outbox.put_nowait(result)
+
+    def _die(self, cause: BaseException) -> None:
+        self._death = self._death or cause
+        for outbox in self._outboxes.values():
+            error = EngineDead(first_line(cause))
+            error.__cause__ = cause
+            outbox.put_nowait(error)
+
+    # What follows runs on the engine thread.
+
+    def _work(self, events: asyncio.AbstractEventLoop, loaded: Future[LoadedModel]) -> None:
+        try:
+            # Loading here too keeps the engine to one OpenMP team; each thread would get its own.
+            model = self._load_model()
+            with closing(model.runner) as runner:
+                _warm_up(runner)
+                log.info("%s", runner.sizes)
+                loaded.set_result(model)
+                self._serve(BatchLoop(runner), events)
+        except BaseException as error:
+            if not loaded.done():
+                loaded.set_exception(error)
+            events.call_soon_threadsafe(self._die, error)
+        finally:
+            events.call_soon_threadsafe(self._stopped.set)
+
+    def _serve(self, loop: BatchLoop, events: asyncio.AbstractEventLoop) -> None:
+        scheduler = loop.scheduler
+        while True:
+            while scheduler.idle or not self._inbox.empty():
+                match self._inbox.get():
+                    case "add", sequence:
+                        scheduler.add(sequence)
+                    case "remove", sequence:
+                        scheduler.remove(sequence)
+                    case None:
+                        events.call_soon_threadsafe(self._die, EngineDead("the engine is closed"))
+                        return
+            if outcomes := loop.step():
+                events.call_soon_threadsafe(self._deliver, outcomes)
+
+
+def _warm_up(runner: Runner) -> None:
+    """Page the weights in and start the thread pool before the first caller has to."""
+    runner.run([Segment(slot=0, start=0, token_ids=[0], logit_rows=1)])
+    runner.free(0)

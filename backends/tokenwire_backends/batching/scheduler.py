@@ -1,0 +1,89 @@
+"""Decide which tokens go into the next step: continuous batching with chunked prefill."""
+
+from collections import deque
+
+from tokenwire_backends.batching.runner import Runner, Segment
+from tokenwire_backends.batching.sequence import Sequence
+
+# A newcomer must leave each running sequence room for this many tokens, or it would be evicted
+# before its prefill had paid off.
+_HEADROOM_TOKENS = 32
+
+
+class Scheduler:
+    """Hands out slots and cache room, first come first served.
+
+    Every running sequence has cache room for all of its `ids`. One sequence always fits alone, so
+    the oldest is never evicted and the loop always makes progress.
+    """
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._sizes = runner.sizes
+        self._waiting: deque[Sequence] = deque()
+        self._running: list[Sequence] = []  # Oldest first.
+        self._free_slots = set(range(self._sizes.slots))
+
+    @property
+    def idle(self) -> bool:
+        return not (self._running or self._waiting)
+
+    def add(self, sequence: Sequence) -> None:
+        self._waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Forget a sequence wherever it is; one that has already left is ignored."""
+        if sequence in self._running:
+            self._vacate(sequence)
+        elif sequence in self._waiting:
+            self._waiting.remove(sequence)
+
+    def isolate(self, sequence: Sequence) -> None:
+        """Compute a sequence afresh and alone, to learn whether it made its batch fail."""
+        self._runner.free(sequence.slot)
+        sequence.computed = 0
+        sequence.suspect = True
+
+    def schedule(self) -> dict[Sequence, Segment]:
+        """The next batch, which is not empty unless the scheduler is idle."""
+        self._evict()
+        self._admit()
+        suspects = [sequence for sequence in self._running if sequence.suspect]
+        # Decoding goes first, so that a long prompt never takes a running stream's place.
+        order = suspects[:1] or sorted(self._running, key=lambda sequence: sequence.pending > 1)
+        batch: dict[Sequence, Segment] = {}
+        budget = self._sizes.batch_tokens
+        for sequence in order:
+            count = min(sequence.pending, budget)
+            if count:
+                start = sequence.computed
+                tokens = sequence.ids[start : start + count]
+                batch[sequence] = Segment(sequence.slot, start, tokens, count == sequence.pending)
+                budget -= count
+        return batch
+
+    def _evict(self) -> None:
+        """When answers outgrow the cache, the newest sequence waits and is recomputed later."""
+        while self._cache_room() < 0:
+            newest = self._running[-1]
+            self._vacate(newest)
+            self._waiting.appendleft(newest)
+
+    def _admit(self) -> None:
+        while self._waiting and self._free_slots:
+            needed = len(self._waiting[0].ids) + _HEADROOM_TOKENS * len(self._running)
+            if needed > self._cache_room():
+                return
+            sequence = self._waiting.popleft()
+            sequence.slot = min(self._free_slots)
+            self._free_slots.remove(sequence.slot)
+            self._running.append(sequence)
+
+    def _vacate(self, sequence: Sequence) -> None:
+        self._running.remove(sequence)
+        self._runner.free(sequence.slot)
+        self._free_slots.add(sequence.slot)
+        sequence.computed = 0
+
+    def _cache_room(self) -> int:
+        return self._sizes.cache_tokens - sum(len(sequence.ids) for sequence in self._running)

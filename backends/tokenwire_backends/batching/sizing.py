@@ -1,0 +1,72 @@
+"""Choose a context length and a KV cache that fit in memory."""
+
+from dataclasses import dataclass
+
+from tokenwire_backends.errors import LoadError
+from tokenwire_backends.interface import LoadOptions
+
+_DEFAULT_CONTEXT_LIMIT = 32_768
+_MIN_DEFAULT_CONTEXT = 256
+# Shared by all requests on a CPU, which would take minutes to fill much more.
+_CPU_CACHE_TOKENS = 8192
+# A step cannot be interrupted, so its size bounds how long a cancellation or a neighbour waits.
+_CPU_BATCH_TOKENS = 512
+_GPU_BATCH_TOKENS = 2048
+# The rest of free memory is for activations, and on a CPU for the rest of the machine.
+_CPU_MEMORY_SHARE = 0.5
+_GPU_MEMORY_SHARE = 0.8
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sizes:
+    """All slots draw on one pool of `cache_tokens`; none reserves a whole context."""
+
+    context_length: int
+    slots: int
+    cache_tokens: int
+    batch_tokens: int  # The most tokens in one step.
+    bytes_per_token: int = 0
+
+    def __str__(self) -> str:
+        mebibytes = self.cache_tokens * self.bytes_per_token / 2**20
+        return (
+            f"context {self.context_length} tokens, {self.slots} slots sharing a KV cache of "
+            f"{self.cache_tokens} tokens ({mebibytes:.0f} MiB), {self.batch_tokens} tokens a step"
+        )
+
+
+def choose_sizes(
+    options: LoadOptions, *, window: int | None, bytes_per_token: int, free_bytes: int, gpu: bool
+) -> Sizes:
+    """Honour the sizes that the operator gave and fit the others to `free_bytes`.
+
+    `window` is the length that the model was trained for, or `None` if it has no limit.
+    """
+    context, cache = options.context_length, options.cache_tokens
+    if context and window and context > window:
+        raise LoadError(f"--context-length {context} is above the model's window; use {window}")
+    if context and cache and cache < context:
+        raise LoadError(f"--cache-tokens {cache} cannot hold one request; use {context} or more")
+
+    share = _GPU_MEMORY_SHARE if gpu else _CPU_MEMORY_SHARE
+    affordable = int(free_bytes * share) // max(bytes_per_token, 1)
+    if not context:
+        room = cache or max(affordable, _MIN_DEFAULT_CONTEXT)
+        context = min(window or _DEFAULT_CONTEXT_LIMIT, _DEFAULT_CONTEXT_LIMIT, room)
+    if not cache:
+        wanted = context * options.max_concurrent
+        if bytes_per_token:
+            wanted = min(wanted, affordable) if gpu else min(wanted, affordable, _CPU_CACHE_TOKENS)
+        cache = max(context, wanted)
+    if cache * bytes_per_token > free_bytes:
+        raise LoadError(
+            f"a KV cache of {cache} tokens needs {cache * bytes_per_token >> 20} MiB, but "
+            f"{free_bytes >> 20} MiB is free; lower --context-length or --cache-tokens"
+        )
+    return Sizes(
+        context_length=context,
+        slots=options.max_concurrent,
+        cache_tokens=cache,
+        batch_tokens=max(_GPU_BATCH_TOKENS if gpu else _CPU_BATCH_TOKENS, options.max_concurrent),
+        bytes_per_token=bytes_per_token,
+    )

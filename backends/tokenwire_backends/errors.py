@@ -1,0 +1,19 @@
+"""The three ways in which a backend fails."""
+
+
+class LoadError(Exception):
+    """The model cannot be served. The message is one line that names the cause and the cure."""
+
+
+class JobFailed(Exception):
+    """One job failed. The engine and the other jobs are fine."""
+
+
+class EngineDead(Exception):
+    """The engine can serve no job, now or later."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, cut down to fit in a `LoadError`."""
+    lines = str(error).strip().splitlines()
+    return lines[0].strip().rstrip(".") if lines else type(error).__name__

@@ -1,0 +1,66 @@
+"""How much of this machine the process may use. In a container, that is less than it can see."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+_ROOT = Path("/")
+
+
+def usable_threads(root: Path = _ROOT) -> int:
+    """The number of compute threads that fits the affinity mask and the CPU quota."""
+    if hasattr(os, "sched_getaffinity"):
+        cpus = os.sched_getaffinity(0)
+        logical, physical = len(cpus), len({_core_of(cpu, root) for cpu in cpus})
+    else:
+        logical = os.cpu_count() or 1
+        physical = psutil.cpu_count(logical=False) or logical
+    # Two threads on one core share its vector units, so they help only on a small machine.
+    threads = max(physical, min(logical, 4))
+    # Rounded down: when one thread is throttled, all the others wait for it at the next barrier.
+    return max(1, min([threads, *map(int, _cpu_quotas(root))]))
+
+
+def free_memory(root: Path = _ROOT) -> int:
+    """Bytes that can still be allocated, within the machine and within every cgroup limit."""
+    free = [psutil.virtual_memory().available]
+    for group in _cgroups("memory", root):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        if limit.isdigit():
+            # Plain usage would count the page cache, which the kernel gives back on demand.
+            stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+            free.append(int(limit) - int(stats.get("anon", stats.get("total_rss", 0))))
+    return max(0, min(free))
+
+
+def _core_of(cpu: int, root: Path) -> str:
+    siblings = root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
+    return _read(siblings) or str(cpu)
+
+
+def _cpu_quotas(root: Path) -> Iterator[float]:
+    for group in _cgroups("cpu", root):
+        quota, _, period = _read(group / "cpu.max").partition(" ")
+        if not quota:
+            quota, period = _read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")
+        if quota.isdigit() and period.isdigit():
+            yield int(quota) / int(period)
+
+
+def _cgroups(controller: str, root: Path) -> Iterator[Path]:
+    """This process's cgroup folder, v1 or v2, and each one above it: all their limits bind."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            group = Path(path.lstrip("/"))
+            yield from (mount / folder for folder in (group, *group.parents))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,132 @@
+"""What the server asks of an engine.
+
+A backend turns token ids into more token ids. Templates, text, stop sequences, usage and finish
+reasons are decided once, above it, so that no two engines can disagree on them.
+"""
+
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LoadOptions:
+    """The operator's wishes. `None` leaves the choice to the backend."""
+
+    model: str
+    revision: str | None = None
+    context_length: int | None = None
+    cache_tokens: int | None = None
+    max_concurrent: int = 16
+    threads: int | None = None
+    device: str | None = None
+    dtype: str | None = None
+    gpu_layers: int | None = None
+    trust_remote_code: bool = False
+    engine_args: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sampling:
+    """How tokens are chosen. The defaults are neutral."""
+
+    temperature: float = 1.0  # Exactly 0 for greedy.
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    seed: int = 0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Job:
+    """One answer to generate. It is valid and complete, so no engine's own default can leak in.
+
+    The prompt is not empty, and with `max_tokens` it fits the context. The job is over after
+    `max_tokens` tokens, or after one of `ending_ids`.
+    """
+
+    prompt_ids: tuple[int, ...]
+    sampling: Sampling
+    max_tokens: int
+    min_tokens: int = 0  # None of the first `min_tokens` tokens may be one of `ending_ids`.
+    ending_ids: frozenset[int] = frozenset()
+    banned_ids: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """The tokens that a job has gained since its last step."""
+
+    token_ids: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Vocabulary:
+    """A tokenizer's tokens, as data."""
+
+    pieces: Sequence[bytes]  # By id: the bytes that the token adds to a text.
+    special_ids: frozenset[int]
+    bos_id: int | None
+    adds_bos: bool  # Whether the model expects raw text to start with the BOS.
+    adds_space: bool  # Whether encoding puts a space before the text, as SentencePiece does.
+    named_tokens: Mapping[str, str]  # `bos_token`, `eos_token` and the like, for templates.
+
+    def special_tokens(self) -> dict[str, int]:
+        """The id of each special token, by its spelling."""
+        spelled = (token for token in sorted(self.special_ids) if self.pieces[token])
+        return {self.pieces[token].decode(errors="replace"): token for token in spelled}
+
+
+class Tokenizer(Protocol):
+    """Turns text into ids and adds no token of its own. Safe to call from any thread."""
+
+    @property
+    def vocabulary(self) -> Vocabulary: ...
+
+    def encode(self, text: str) -> list[int]:
+        """Special tokens in `text` become their ids."""
+
+    def encode_plain(self, text: str, *, after_special: bool) -> list[int]:
+        """Special tokens in `text` stay text. `after_special` tells what comes before it."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelFacts:
+    """What the server needs to know of a loaded model, and what it tells callers."""
+
+    context_length: int
+    end_ids: frozenset[int]  # Every token that ends a turn.
+    capabilities: frozenset[str]
+    chat_template: str | None
+    sampling_defaults: Mapping[str, float]  # The model's own, by the field names of `Sampling`.
+    fingerprint: str  # Of the weights and the tokenizer.
+    revision: str
+    device: str
+    quantization: str
+    versions: Mapping[str, str]
+
+
+class Backend(Protocol):
+    """One model on one engine. `facts` and `tokenizer` exist once `load` has returned."""
+
+    @property
+    def facts(self) -> ModelFacts: ...
+
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    async def load(self) -> None:
+        """Get ready to serve without blocking the event loop, or raise `LoadError`."""
+
+    def generate(self, job: Job) -> AsyncGenerator[Step, None]:
+        """Yield the job's tokens. Closing the generator cancels the job.
+
+        Raises `EngineDead` if the engine is lost. Any other error fails this job alone.
+        """
+
+    async def close(self) -> None:
+        """Stop the engine and free what it holds."""

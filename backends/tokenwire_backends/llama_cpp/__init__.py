@@ -1,0 +1,1 @@
+"""GGUF models on llama.cpp, through the low-level bindings of llama-cpp-python."""

@@ -1,0 +1,102 @@
+"""Load a GGUF model and put it on the batch loop."""
+
+import logging
+from functools import partial
+
+from tokenwire_backends import host
+from tokenwire_backends.batching.backend import BatchedBackend, LoadedModel
+from tokenwire_backends.batching.sizing import choose_sizes
+from tokenwire_backends.errors import LoadError
+from tokenwire_backends.fingerprint import fingerprint_files
+from tokenwire_backends.interface import Backend, LoadOptions, ModelFacts
+from tokenwire_backends.llama_cpp import bindings
+from tokenwire_backends.llama_cpp.runner import LlamaCppRunner
+from tokenwire_backends.llama_cpp.tokenizer import GgufTokenizer
+from tokenwire_backends.sources import gguf_file, gguf_parts
+
+log = logging.getLogger(__name__)
+
+_ALL_LAYERS = -1
+_SAMPLING_KEYS = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
+# The scheduler counts on these, so they cannot be changed behind its back.
+_OWN_FLAGS = {
+    "n_ctx": "--cache-tokens",
+    "n_seq_max": "--max-concurrent",
+    "n_gpu_layers": "--gpu-layers",
+    "n_batch": "n_ubatch",
+    "n_outputs_max": "--max-concurrent",
+    "kv_unified": "--cache-tokens",
+    "swa_full": "--cache-tokens",
+}
+
+
+def create(options: LoadOptions) -> Backend:
+    return BatchedBackend(partial(load_model, options))
+
+
+def load_model(options: LoadOptions) -> LoadedModel:
+    if options.max_concurrent > bindings.MAX_SEQUENCES:
+        raise LoadError(f"llama.cpp runs at most {bindings.MAX_SEQUENCES}; lower --max-concurrent")
+    for name in options.engine_args.keys() & _OWN_FLAGS.keys():
+        raise LoadError(f"--engine-arg {name} is set by Tokenwire; use {_OWN_FLAGS[name]}")
+    model_arguments, context_arguments = bindings.split_arguments(options.engine_args)
+    gpu_layers = _gpu_layers(options)
+    source = gguf_file(options.model, options.revision)
+    model = bindings.Model(source.path, n_gpu_layers=gpu_layers, **model_arguments)
+    if not model.is_decoder_only:
+        raise LoadError(
+            f"{options.model} is a {model.architecture} model; serve a decoder-only language model"
+        )
+
+    gpus = bindings.gpus() if gpu_layers else []
+    sizes = choose_sizes(
+        options,
+        window=model.window,
+        bytes_per_token=model.cache_values_per_token * (4 if model.is_float32 else 2),
+        free_bytes=sum(gpu.free_bytes for gpu in gpus) if gpus else host.free_memory(),
+        gpu=bool(gpus),
+    )
+    threads = options.threads or host.usable_threads()
+    device = ",".join(gpu.name for gpu in gpus) or "cpu"
+    log.info("llama.cpp: %s on %s, %d threads", model.quantization, device, threads)
+    facts = ModelFacts(
+        context_length=sizes.context_length,
+        end_ids=model.end_ids(),
+        capabilities=frozenset({"token_ids"}),
+        chat_template=model.chat_template,
+        sampling_defaults=_sampling_defaults(model),
+        fingerprint=fingerprint_files(gguf_parts(source.path)),
+        revision=source.revision,
+        device=device,
+        quantization=model.quantization,
+        versions={"llama-cpp-python": bindings.VERSION},
+    )
+    runner = LlamaCppRunner(model, sizes, threads, context_arguments)
+    return LoadedModel(facts, GgufTokenizer(model), runner)
+
+
+def _gpu_layers(options: LoadOptions) -> int:
+    if options.device == "cpu":
+        if options.gpu_layers:
+            raise LoadError("--gpu-layers contradicts --device cpu; leave one of them out")
+        return 0
+    if bindings.gpus():
+        if options.device not in (None, "gpu", "cuda"):
+            raise LoadError("llama.cpp takes --device cpu or gpu; pick a GPU with --engine-arg")
+        return _ALL_LAYERS if options.gpu_layers is None else options.gpu_layers
+    if options.gpu_layers or options.device:
+        flag = "--gpu-layers" if options.gpu_layers else f"--device {options.device}"
+        cure = "leave it out, or rebuild llama-cpp-python with CMAKE_ARGS=-DGGML_CUDA=on"
+        raise LoadError(f"{flag} asks for a GPU, but llama.cpp finds none; {cure}")
+    return 0
+
+
+def _sampling_defaults(model: bindings.Model) -> dict[str, float]:
+    values = {name: model.metadata(f"general.sampling.{k}") for name, k in _SAMPLING_KEYS.items()}
+    return {name: float(value) for name, value in values.items() if value}

@@ -1,0 +1,51 @@
+"""The batch loop's runner on llama.cpp: a slot is a sequence id in one unified KV cache."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tokenwire_backends.batching.runner import Logits, Segment
+from tokenwire_backends.batching.sizing import Sizes
+from tokenwire_backends.llama_cpp.bindings import Context, Model
+
+_GGML_F32 = 0
+_FLASH_ATTENTION_OFF = 0
+
+
+class LlamaCppRunner:
+    def __init__(
+        self, model: Model, sizes: Sizes, threads: int, overrides: Mapping[str, Any]
+    ) -> None:
+        self.sizes = sizes
+        self.can_rewind = not model.has_recurrent_state
+        parameters = {
+            "n_ctx": sizes.cache_tokens,
+            "n_batch": sizes.batch_tokens,
+            "n_seq_max": sizes.slots,
+            "n_threads": threads,
+            "n_threads_batch": threads,
+            "kv_unified": True,
+            # A cache cut down to a sliding window could not be copied or rewound.
+            "swa_full": True,
+            "no_perf": True,
+        }
+        if model.is_float32:
+            # Whoever serves float32 wants exact results, and both defaults round to float16.
+            parameters |= {"type_k": _GGML_F32, "type_v": _GGML_F32}
+            parameters |= {"flash_attn_type": _FLASH_ATTENTION_OFF}
+        self._context = Context(model, **{**parameters, **overrides})
+
+    def run(self, segments: Sequence[Segment]) -> Logits:
+        return self._context.process(segments)
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        self._context.copy(source, target, length)
+
+    def trim(self, slot: int, length: int) -> None:
+        if not self._context.remove_from(slot, length):
+            raise ValueError("this model cannot rewind")
+
+    def free(self, slot: int) -> None:
+        self._context.remove_from(slot, 0)
+
+    def close(self) -> None:
+        self._context.close()

@@ -1,0 +1,142 @@
+"""Find a model's files: on disk, or on the hub through its own cache, token, mirror and offline
+variables."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from tokenwire_backends.errors import LoadError, first_line
+
+_GGUF_PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
+_DESCRIPTION_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab*.txt"]
+# In order of preference. Repositories often hold the same weights in several formats.
+_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    revision: str = ""  # The commit, if the files came from the hub.
+
+
+def is_gguf(model: str) -> bool:
+    return model.lower().endswith(".gguf") or _starts_like_gguf(Path(model).expanduser())
+
+
+def public_name(model: str) -> str:
+    """A name for the model that gives away no path on this machine."""
+    path = Path(model).expanduser()
+    if not path.exists():
+        return model
+    return path.resolve().name if path.name in ("", "..") else path.name.removesuffix(".gguf")
+
+
+def gguf_file(model: str, revision: str | None) -> Source:
+    """A local file, or `org/repo/file.gguf` on the hub."""
+    if local := _local(model, revision, could_be_remote=model.count("/") >= 2):
+        if local.path.is_dir():
+            raise LoadError(f"{model} is a folder; the llama-cpp backend needs a .gguf file")
+        source = local
+    else:
+        owner, name, inside = model.split("/", 2)
+        repo = f"{owner}/{name}"
+        folder = _snapshot(repo, revision, [str(part) for part in gguf_parts(Path(inside))])
+        source = Source(folder / inside, folder.name)
+        if not source.path.exists():
+            raise LoadError(f"{repo} has no file {inside}, or it is not cached; check the name")
+    if not _starts_like_gguf(source.path):
+        raise LoadError(f"{model} is not a readable GGUF file; download or convert it again")
+    return source
+
+
+def gguf_parts(path: Path) -> list[Path]:
+    """All the files of a model that may be split."""
+    if not (split := _GGUF_PART.search(path.name)):
+        return [path]
+    stem, total = path.name[: split.start()], split[1]
+    return [path.with_name(f"{stem}-{n:05}-of-{total}.gguf") for n in range(1, int(total) + 1)]
+
+
+def model_folder(model: str, revision: str | None, *, with_code: bool = False) -> Source:
+    """A folder with the model's configuration and tokenizer. `model_weights` gets the rest, so a
+    model of the wrong kind can be refused before gigabytes are downloaded."""
+    source = _local(model, revision, could_be_remote=model.count("/") <= 1)
+    if not source:
+        patterns = [*_DESCRIPTION_FILES, *(["*.py"] if with_code else [])]
+        folder = _snapshot(model, revision, patterns, ignore=["*/*"])
+        source = Source(folder, folder.name)
+    if not source.path.is_dir():
+        raise LoadError(f"{model} is a file; give the model's folder, or a .gguf file to llama-cpp")
+    if not (source.path / "config.json").exists():
+        raise LoadError(f"{model} has no config.json; if it holds GGUF files, name one of them")
+    return source
+
+
+def model_weights(model: str, source: Source) -> list[Path]:
+    for pattern in _WEIGHT_FILES:
+        if source.revision and not _has_all_weights(source.path, pattern):
+            _snapshot(model, source.revision, [pattern], ignore=["*/*"])
+        if files := sorted(source.path.glob(pattern)):
+            return files
+    raise LoadError(f"{model} has no model*.safetensors or pytorch_model*.bin; get its weights")
+
+
+def _has_all_weights(folder: Path, pattern: str) -> bool:
+    names = [path.name for path in folder.glob(pattern)]
+    totals = [int(shard[1]) for name in names if (shard := re.search(r"-of-(\d+)", name))]
+    return len(names) >= max(totals, default=1)
+
+
+def _local(model: str, revision: str | None, *, could_be_remote: bool) -> Source | None:
+    path = Path(model).expanduser()
+    if path.exists():
+        if revision:
+            raise LoadError(f"--revision is for hub models, but {model} is on disk; leave it out")
+        return Source(path)
+    if model.startswith(("/", ".", "~")) or not could_be_remote or not PurePosixPath(model).name:
+        raise LoadError(f"{model} does not exist; check the path, or give a hub name (org/repo)")
+    return None
+
+
+def _starts_like_gguf(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(4) == b"GGUF"
+    except OSError:
+        return False
+
+
+def _snapshot(
+    repo: str, revision: str | None, patterns: list[str], ignore: list[str] | None = None
+) -> Path:
+    # Imported late: it costs time and memory that a local model should not pay.
+    from huggingface_hub import snapshot_download
+
+    with _hub_errors(repo, revision):
+        folder = snapshot_download(
+            repo, revision=revision, allow_patterns=patterns, ignore_patterns=ignore
+        )
+    return Path(folder)
+
+
+@contextmanager
+def _hub_errors(repo: str, revision: str | None) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        cure = "accept its terms on the hub, then set HF_TOKEN"
+        raise LoadError(f"{repo} is gated; {cure}") from error
+    except errors.RevisionNotFoundError as error:
+        raise LoadError(f"{repo} has no revision {revision}; check --revision") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        cure = "check the name, and set HF_TOKEN if it is private"
+        raise LoadError(f"{repo} is neither on disk nor on the hub; {cure}") from error
+    except errors.LocalEntryNotFoundError as error:
+        cure = "check the name, the network, HF_ENDPOINT and HF_HUB_OFFLINE"
+        raise LoadError(f"{repo} is not cached and the hub did not serve it; {cure}") from error
+    except Exception as error:
+        raise LoadError(f"cannot download {repo} ({first_line(error)}); try again") from error

@@ -1,0 +1,1 @@
+"""Decoder-only models on transformers, on a CPU or CUDA."""

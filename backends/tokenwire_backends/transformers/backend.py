@@ -1,0 +1,97 @@
+"""Load a transformers model and put it on the batch loop."""
+
+import logging
+import os
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+
+from tokenwire_backends import host
+from tokenwire_backends.batching.backend import BatchedBackend, LoadedModel
+from tokenwire_backends.batching.sizing import choose_sizes
+from tokenwire_backends.errors import LoadError
+from tokenwire_backends.interface import Backend, LoadOptions, ModelFacts
+from tokenwire_backends.transformers.checkpoint import Checkpoint, reading
+from tokenwire_backends.transformers.device import choose_device, choose_dtype, free_memory
+from tokenwire_backends.transformers.runner_choice import choose_runner
+
+log = logging.getLogger(__name__)
+
+_TRIAL_TEXT = "The quick brown fox jumps over the lazy dog."
+
+
+def create(options: LoadOptions) -> Backend:
+    # One text is tokenized at a time, so the library's thread pool would only crowd the engine's.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    return BatchedBackend(partial(load_model, options))
+
+
+def load_model(options: LoadOptions) -> LoadedModel:
+    device = choose_device(options.device)
+    dtype = choose_dtype(options.dtype, device)
+    threads = options.threads or host.usable_threads()
+    torch.set_num_threads(threads)
+
+    checkpoint = Checkpoint(options)
+    tokenizer = checkpoint.tokenizer()
+    window = _settle_long_rope(checkpoint.config, options.context_length) or checkpoint.window
+    model = _load_weights(checkpoint, options, dtype).to(device)
+    make_runner, bytes_per_token = choose_runner(model, tokenizer.encode(_TRIAL_TEXT))
+    sizes = choose_sizes(
+        options,
+        window=window,
+        bytes_per_token=bytes_per_token,
+        free_bytes=free_memory(device),
+        gpu=device.type != "cpu",
+    )
+    quantizer = getattr(model, "quantization_method", None)
+    quantization = getattr(quantizer, "value", str(model.dtype).removeprefix("torch."))
+    log.info("transformers: %s on %s, %d threads", quantization, device, threads)
+    facts = ModelFacts(
+        context_length=sizes.context_length,
+        end_ids=checkpoint.end_ids,
+        capabilities=frozenset({"token_ids"}),
+        chat_template=checkpoint.chat_template,
+        sampling_defaults=checkpoint.sampling_defaults,
+        fingerprint=checkpoint.fingerprint,
+        revision=checkpoint.source.revision,
+        device=str(device),
+        quantization=quantization,
+        versions={"torch": str(torch.__version__), "transformers": transformers.__version__},
+    )
+    return LoadedModel(facts, tokenizer, make_runner(sizes))
+
+
+def _load_weights(checkpoint: Checkpoint, options: LoadOptions, dtype: torch.dtype | str) -> Any:
+    # The library's bar and report would bury the one line that we give for a bad file.
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
+    with reading(checkpoint.name, "weights"):
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            checkpoint.folder,
+            config=checkpoint.config,
+            dtype=dtype,
+            trust_remote_code=options.trust_remote_code,
+            output_loading_info=True,
+            **options.engine_args,
+        )
+    if missing := sorted(report["missing_keys"]):
+        # The library would fill them with random numbers and carry on.
+        what = f"{len(missing)} of its weights, such as {missing[0]}"
+        raise LoadError(f"{checkpoint.name} lacks {what}; download or save it again")
+    return model.eval()
+
+
+def _settle_long_rope(config: Any, context_length: int | None) -> int | None:
+    """LongRoPE switches factors by the longest sequence in a batch, so an answer would depend on
+    its neighbours. Fix one set for good; returns the window if that is the short one."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    if rope.get("rope_type") != "longrope":
+        return None
+    short_window: int = rope["original_max_position_embeddings"]
+    if (context_length or 0) <= short_window:
+        return short_window
+    rope["short_factor"] = rope["long_factor"]
+    return None

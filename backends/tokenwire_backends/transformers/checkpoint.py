@@ -1,0 +1,113 @@
+"""A model in the hub's folder format: its configuration, tokenizer and defaults, before weights."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
+
+from tokenwire_backends.errors import LoadError, first_line
+from tokenwire_backends.fingerprint import fingerprint_files
+from tokenwire_backends.interface import LoadOptions
+from tokenwire_backends.sources import model_folder, model_weights
+from tokenwire_backends.transformers.tokenizer import HubTokenizer
+
+_GENERATING_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_WINDOW_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length")
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
+
+
+class Checkpoint:
+    def __init__(self, options: LoadOptions) -> None:
+        self.name = name = options.model
+        trusted = options.trust_remote_code
+        self.source = model_folder(name, options.revision, with_code=trusted)
+        with reading(name, "configuration"):
+            self.config: Any = AutoConfig.from_pretrained(self.folder, trust_remote_code=trusted)
+            self._generation = _read_json(self.folder / "generation_config.json")
+        self._refuse_other_kinds()
+        with reading(name, "tokenizer"):
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(
+                self.folder, trust_remote_code=trusted
+            )
+        # With no files to read, transformers makes a tokenizer of special tokens alone.
+        if not self._tokenizer.encode("a", add_special_tokens=False):
+            raise LoadError(f"{name} has no tokenizer files; add its tokenizer.json")
+        self.weights = model_weights(name, self.source)
+
+    @property
+    def folder(self) -> Path:
+        return self.source.path
+
+    @property
+    def window(self) -> int | None:
+        text = self.config.get_text_config()
+        return next(filter(None, (getattr(text, key, None) for key in _WINDOW_KEYS)), None)
+
+    def tokenizer(self) -> HubTokenizer:
+        text = self.config.get_text_config()
+        return HubTokenizer(self._tokenizer, text.vocab_size, getattr(text, "bos_token_id", None))
+
+    @property
+    def chat_template(self) -> str | None:
+        template = self._tokenizer.chat_template
+        source: str | None = template.get("default") if isinstance(template, dict) else template
+        return source
+
+    @property
+    def end_ids(self) -> frozenset[int]:
+        text = self.config.get_text_config()
+        declared = (
+            self._tokenizer.eos_token_id,
+            self._generation.get("eos_token_id", getattr(text, "eos_token_id", None)),
+        )
+        ids = [token for ids in declared for token in (ids if isinstance(ids, list) else [ids])]
+        return frozenset(token for token in ids if token is not None and token < text.vocab_size)
+
+    @property
+    def sampling_defaults(self) -> dict[str, float]:
+        """Only what the file says: the library's own defaults, such as top-k 50, are not the
+        model's."""
+        values = {key: self._generation.get(key) for key in _SAMPLING_KEYS}
+        if self._generation.get("do_sample") is False:
+            values["temperature"] = 0
+        return {key: value for key, value in values.items() if value is not None}
+
+    @property
+    def fingerprint(self) -> str:
+        small = [self.folder / name for name in ("config.json", *_TOKENIZER_FILES)]
+        return fingerprint_files([*filter(Path.exists, small), *self.weights])
+
+    def _refuse_other_kinds(self) -> None:
+        config = self.config
+        heads = config.architectures or []
+        has_own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+        generates = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and all(
+            head.endswith(_GENERATING_HEADS) for head in heads
+        )
+        if config.is_encoder_decoder or not (generates or has_own_code):
+            kind = "an encoder-decoder" if config.is_encoder_decoder else "not a causal"
+            what = f"{kind} model ({', '.join(heads) or config.model_type})"
+            raise LoadError(f"{self.name} is {what}; serve a decoder-only language model")
+
+
+@contextmanager
+def reading(model: str, part: str) -> Iterator[None]:
+    """Turn whatever the library raises into one line."""
+    try:
+        yield
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            cure = "read it, then pass --trust-remote-code"
+            raise LoadError(f"{model} runs code of its own; {cure}") from error
+        cure = "check that its files are whole and that transformers supports it"
+        raise LoadError(
+            f"cannot load the {part} of {model} ({first_line(error)}); {cure}"
+        ) from error
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_bytes())) if path.exists() else {}

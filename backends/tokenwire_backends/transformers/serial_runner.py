@@ -1,0 +1,77 @@
+"""The runner for models that cannot be packed, such as recurrent ones.
+
+Sequences take turns within a step, each with the model's own cache, so nothing is ever padded.
+"""
+
+import copy
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tokenwire_backends.batching.runner import Logits, Segment
+from tokenwire_backends.batching.sizing import Sizes
+from tokenwire_backends.transformers.device import fatal_device_errors
+
+# What models call their memory, as an argument of `forward` and as a field of its result.
+_STATE_NAMES = ("cache", "state", "cache_params", "past_key_values")
+
+
+class SerialRunner:
+    can_rewind = False
+
+    def __init__(self, model: Any, sizes: Sizes, *, token_by_token: bool = False) -> None:
+        """`token_by_token` is for models that heed their state only when given a single token."""
+        self.sizes = sizes
+        self._model = model
+        self._token_by_token = token_by_token
+        self._states: dict[int, Any] = {}
+        parameters = inspect.signature(model.forward).parameters
+        self._state_name = next((name for name in _STATE_NAMES if name in parameters), "")
+        self._can_skip_logits = "logits_to_keep" in parameters
+        if not self._state_name:
+            raise NotImplementedError("it keeps no cache")
+
+    @property
+    def bytes_per_token(self) -> int:
+        """From the configuration; an upper bound if only some of the layers attend."""
+        config = self._model.config.get_text_config()
+        if not (heads := getattr(config, "num_attention_heads", None)):
+            return 0
+        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+        return int(2 * config.num_hidden_layers * kv_heads * head_size * self._model.dtype.itemsize)
+
+    @torch.inference_mode()
+    def run(self, segments: Sequence[Segment]) -> Logits:
+        with fatal_device_errors():
+            rows = torch.cat([self._advance(segment) for segment in segments])
+            logits: Logits = rows.float().cpu().numpy()
+        return logits
+
+    def _advance(self, segment: Segment) -> torch.Tensor:
+        tokens = torch.tensor([segment.token_ids], device=self._model.device)
+        parts = tokens.split(1, dim=1) if self._token_by_token and segment.start else [tokens]
+        arguments = {"logits_to_keep": max(segment.logit_rows, 1)} if self._can_skip_logits else {}
+        rows = []
+        for part in parts:
+            state = {self._state_name: self._states.get(segment.slot)}
+            output = self._model(input_ids=part, use_cache=True, **state, **arguments)
+            self._states[segment.slot] = next(output[n] for n in _STATE_NAMES if n in output)
+            rows.append(output.logits[0])
+        logits = torch.cat(rows)
+        return logits[len(logits) - segment.logit_rows :]
+
+    @torch.inference_mode()
+    def copy(self, source: int, target: int, length: int) -> None:
+        self._states[target] = copy.deepcopy(self._states[source])
+
+    def trim(self, slot: int, length: int) -> None:
+        raise ValueError("this model cannot rewind")
+
+    def free(self, slot: int) -> None:
+        self._states.pop(slot, None)
+
+    def close(self) -> None:
+        self._states.clear()
