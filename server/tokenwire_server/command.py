@@ -1,0 +1,57 @@
+"""`tokenwire serve`. Every client command loads this file, so it imports little until it runs."""
+
+import logging
+import os
+import sys
+from importlib.util import find_spec
+from typing import Any
+
+import click
+
+from tokenwire_backends import LoadError
+from tokenwire_backends.registry import choose_backend
+from tokenwire_server.errors import StartupError
+from tokenwire_server.settings import Settings, command_parameters
+
+_SERVER_IMPORTS = ("grpc_reflection", "huggingface_hub", "jinja2", "numpy", "psutil")
+
+
+@click.command(params=command_parameters())
+def serve(**values: Any) -> None:
+    """Serve a model over gRPC.
+
+    MODEL is a hub name, a folder, a .gguf file, or org/repo/file.gguf on the hub.
+
+    Each option is also an environment variable: TOKENWIRE_LISTEN for --listen, and so on.
+    """
+    try:
+        status = _run(Settings(**values))
+    except (LoadError, StartupError) as error:
+        click.echo(f"Error: {error}", err=True)
+        status = 1
+    # A download, a load or a tokenizer call cannot be interrupted, and a normal exit would wait for
+    # its thread or tear the interpreter down under it.
+    logging.shutdown()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def _run(settings: Settings) -> int:
+    backend_name = choose_backend(settings.backend, settings.load_options())
+    if not all(map(find_spec, _SERVER_IMPORTS)):
+        raise StartupError(f"the server is not installed: pip install 'tokenwire[{backend_name}]'")
+
+    import asyncio
+    from functools import partial
+
+    from tokenwire_backends.registry import create_backend
+    from tokenwire_server.logs import configure_logging
+    from tokenwire_server.server import Server
+
+    configure_logging()
+    make_backend = partial(create_backend, backend_name, settings.load_options())
+    # Not `asyncio.run`, which waits for those same threads.
+    return asyncio.new_event_loop().run_until_complete(
+        Server(settings, backend_name, make_backend).run()
+    )

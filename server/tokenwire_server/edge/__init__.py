@@ -1,0 +1,1 @@
+"""The gRPC edge: listeners, RPC handlers, response messages and statuses."""

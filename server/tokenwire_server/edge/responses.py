@@ -1,0 +1,98 @@
+"""Build the messages that go back to a caller."""
+
+from importlib.metadata import version
+
+from google.protobuf.message import Message
+
+from tokenwire.v1 import generation_pb2 as pb
+from tokenwire_server.errors import CallError, Reason
+from tokenwire_server.generation import Record
+from tokenwire_server.model import ServedModel
+from tokenwire_server.request import limits
+from tokenwire_server.request.planner import Plan
+from tokenwire_server.stream.answer import Delta
+
+
+class Responder:
+    """Turns the deltas of one call into its messages, in order."""
+
+    def __init__(self, model: ServedModel, plan: Plan, record: Record) -> None:
+        self._record = record
+        self._prompt_tokens = len(plan.job.prompt_ids)
+        self._sent_tokens = 0
+        self._start: pb.Start | None = pb.Start(
+            request_id=record.request_id,
+            model=model.name,
+            fingerprint=model.fingerprint,
+            seed=plan.job.sampling.seed,
+            truncated_tokens=plan.truncated_tokens,
+        )
+
+    def message(self, delta: Delta) -> pb.GenerateResponse:
+        self._sent_tokens += len(delta.token_ids)
+        response = pb.GenerateResponse(
+            text=delta.text, token_ids=delta.token_ids, start=self._start
+        )
+        self._start = None
+        usage = response.usage
+        usage.prompt_tokens = self._prompt_tokens
+        usage.completion_tokens = self._sent_tokens
+        usage.total_tokens = self._prompt_tokens + self._sent_tokens
+        if ending := delta.ending:
+            response.finish_reason = getattr(pb, f"FINISH_REASON_{ending.reason.name}")
+            response.stop_sequence = ending.stop_sequence
+            record, timing = self._record, response.timing
+            for duration, seconds in (
+                (timing.queue, record.queue),
+                (timing.first_token, record.first_token),
+                (timing.total, record.last_token),
+            ):
+                duration.FromNanoseconds(round((seconds or 0) * 1e9))
+        return response
+
+
+def join(messages: list[pb.GenerateResponse]) -> pb.CompleteResponse:
+    """Merging appends the lists and keeps the last of each other field; only text needs help."""
+    response = pb.CompleteResponse(usage=messages[-1].usage)
+    choice = response.choices.add()
+    for message in messages:
+        choice.MergeFrom(message)
+    choice.text = "".join(message.text for message in messages)
+    return response
+
+
+def serialize(response: Message, advice: str) -> bytes:
+    """A client would drop a larger message, with an error that does not say what to do."""
+    payload = response.SerializeToString()
+    if len(payload) > limits.RESPONSE_BYTES:
+        message = f"the response has {len(payload)} bytes, too many for one message; {advice}"
+        raise CallError(Reason.RESPONSE_TOO_LARGE, message)
+    return payload
+
+
+def describe(model: ServedModel) -> pb.GetModelResponse:
+    facts = model.facts
+    return pb.GetModelResponse(
+        model=model.name,
+        backend=model.backend_name,
+        context_length=facts.context_length,
+        vocab_size=model.vocab_size,
+        capabilities=sorted(model.capabilities),
+        fingerprint=model.fingerprint,
+        defaults=model.defaults,
+        limits=pb.Limits(
+            request_bytes=limits.REQUEST_BYTES,
+            messages=limits.MESSAGES,
+            stop_sequences=limits.STOP_SEQUENCES,
+            stop_sequence_bytes=limits.STOP_SEQUENCE_BYTES,
+            stop_token_ids=limits.STOP_TOKEN_IDS,
+            logit_bias_entries=limits.LOGIT_BIAS_ENTRIES,
+            max_concurrent=model.max_concurrent,
+            max_tokens=model.max_tokens_cap,
+        ),
+        versions={"tokenwire": version("tokenwire"), **facts.versions},
+        revision=facts.revision,
+        device=facts.device,
+        quantization=facts.quantization,
+        template_hash=model.template_hash,
+    )

@@ -1,0 +1,1 @@
+"""From text or a conversation to the token ids of a prompt."""

@@ -1,0 +1,122 @@
+"""Render a conversation with a Jinja chat template, as transformers would, in the sandbox."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from importlib import resources
+from pathlib import Path
+from typing import Any, NoReturn, TypeAlias
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from tokenwire_server.errors import CallError, Reason, StartupError, invalid
+
+Message: TypeAlias = dict[str, Any]
+
+_BUILT_IN = resources.files(__package__) / "templates"
+# Marks where the final message ends. No request can hold it: a lone surrogate is not valid UTF-8.
+_END_OF_CONTENT = "\udfff"
+
+
+class ChatTemplate:
+    def __init__(self, source: str) -> None:
+        """Raises `jinja2.TemplateSyntaxError`."""
+        self.hash = hashlib.sha256(source.encode()).hexdigest()
+        self._template = _environment().from_string(source)
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        variables: Mapping[str, Any],
+        *,
+        add_generation_prompt: bool,
+        continue_final_message: bool = False,
+    ) -> str:
+        if not continue_final_message:
+            return self._render(messages, variables, add_generation_prompt)
+        *earlier, final = messages
+        marked = {**final, "content": f"{final['content']}{_END_OF_CONTENT} "}
+        rendered = self._render([*earlier, marked], variables, add_generation_prompt)
+        text, found, rest = rendered.rpartition(_END_OF_CONTENT)
+        if not found:
+            raise invalid("chat.continue_final_message", "the template drops the final message")
+        text = text.replace(_END_OF_CONTENT, "")
+        # If the space after the mark is gone, the template trims messages.
+        return text if rest.startswith(" ") else text.rstrip()
+
+    def _render(
+        self, messages: Sequence[Message], variables: Mapping[str, Any], add_generation_prompt: bool
+    ) -> str:
+        try:
+            return self._template.render(
+                {"tools": None, "documents": None, **variables},
+                messages=messages,
+                add_generation_prompt=add_generation_prompt,
+            )
+        except Exception as error:
+            message = f"the chat template refused the conversation: {error}"
+            raise CallError(Reason.TEMPLATE_REJECTED, message, field="chat.messages") from error
+
+
+def built_in_names() -> list[str]:
+    return sorted(file.name.removesuffix(".jinja") for file in _BUILT_IN.iterdir())
+
+
+def load_template(name_or_path: str) -> ChatTemplate:
+    """The operator's template: a built-in one, or a file."""
+    if name_or_path in built_in_names():
+        return ChatTemplate((_BUILT_IN / f"{name_or_path}.jinja").read_text("utf-8"))
+    where = f"--chat-template {name_or_path}"
+    try:
+        source = _decode(Path(name_or_path).expanduser().read_bytes())
+        template = ChatTemplate(source)
+    except OSError as error:
+        choices = ", ".join(built_in_names())
+        raise StartupError(f"{where}: {error.strerror}; give a file or one of {choices}") from error
+    except UnicodeError as error:
+        raise StartupError(f"{where}: not UTF-8; save it as UTF-8") from error
+    except jinja2.TemplateSyntaxError as error:
+        raise StartupError(f"{where}, line {error.lineno}: {error.message}") from error
+    if "messages" not in source:
+        raise StartupError(f"{where}: it never uses `messages`; give a Jinja chat template")
+    return template
+
+
+def _decode(content: bytes) -> str:
+    """Drop what an editor adds. Replicas then agree on the hash however the file was saved."""
+    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    return content.decode(encoding).replace("\r\n", "\n")
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the text that training should score. Here it is only its body."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares it per instance)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _environment() -> jinja2.Environment:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _refuse
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
+    """Jinja's own filter escapes for HTML and sorts keys; models were trained on neither."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

@@ -1,0 +1,1 @@
+"""From a request message to a validated plan."""

@@ -1,0 +1,103 @@
+"""The life of the process: listen, load, serve, stop."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Callable
+
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from tokenwire_backends import Backend, EngineDead
+from tokenwire_server.edge.listeners import listen, new_server
+from tokenwire_server.edge.service import SERVICE_NAME, GenerationService
+from tokenwire_server.errors import Reason
+from tokenwire_server.generation import Generations
+from tokenwire_server.model import ServedModel
+from tokenwire_server.prompt.template import load_template
+from tokenwire_server.request.defaults import operator_defaults
+from tokenwire_server.settings import Settings, parse_pairs
+
+log = logging.getLogger(__name__)
+
+# Long enough for open streams to be sent their status.
+_FLUSH_SECONDS = 1
+
+
+class Server:
+    def __init__(
+        self, settings: Settings, backend_name: str, make_backend: Callable[[], Backend]
+    ) -> None:
+        self._settings = settings
+        self._backend_name = backend_name
+        self._make_backend = make_backend
+        # Read now, so that a mistake is reported before a long load rather than after it.
+        self._template = load_template(settings.chat_template) if settings.chat_template else None
+        self._defaults = operator_defaults(
+            parse_pairs("--default", settings.default), settings.stop
+        )
+
+        self._generations = Generations(settings.max_concurrent, self._on_engine_death)
+        self._service = GenerationService(self._generations)
+        self._health = health.aio.HealthServicer()
+        self._stopping = asyncio.Event()
+        self._engine_died = False
+
+    async def run(self) -> int:
+        """Serve until a signal comes or the engine dies. Returns the exit status."""
+        for signum in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(signum, self._stopping.set)
+        server = new_server()
+        server.add_generic_rpc_handlers([self._service.handler()])
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        services = (SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME)
+        reflection.enable_server_reflection(services, server)
+        addresses = ", ".join(listen(server, self._settings.listen))
+        await self._set_health(health_pb2.HealthCheckResponse.NOT_SERVING)
+        await server.start()
+        log.info("listening on %s; loading %s", addresses, self._settings.model)
+
+        loading = asyncio.create_task(self._load())
+        stopping = asyncio.create_task(self._stopping.wait())
+        model = None
+        try:
+            await asyncio.wait([loading, stopping], return_when=asyncio.FIRST_COMPLETED)
+            if loading.done():
+                model = loading.result()
+                self._service.open(model)
+                await self._set_health(health_pb2.HealthCheckResponse.SERVING)
+                log.info("serving %s on %s", model.name, addresses)
+                await stopping
+        finally:
+            loading.cancel()
+            await self._refuse_everything()
+            await server.stop(_FLUSH_SECONDS)
+        if model and not self._engine_died:
+            await model.backend.close()
+        return int(self._engine_died)
+
+    async def _load(self) -> ServedModel:
+        backend = await asyncio.to_thread(self._make_backend)
+        await backend.load()
+        return await asyncio.to_thread(
+            ServedModel, backend, self._backend_name, self._settings, self._template, self._defaults
+        )
+
+    def _on_engine_death(self, error: EngineDead) -> None:
+        if not self._engine_died:
+            log.critical("the engine has died", exc_info=error)
+        self._engine_died = True
+        self._stopping.set()
+
+    async def _refuse_everything(self) -> None:
+        if self._engine_died:
+            refusal = Reason.ENGINE_DEAD, "the engine has died"
+        else:
+            refusal = Reason.SHUTTING_DOWN, "the server is shutting down"
+        self._service.close(*refusal)
+        self._generations.fail_all(*refusal)
+        await self._set_health(health_pb2.HealthCheckResponse.NOT_SERVING)
+
+    async def _set_health(self, status: health_pb2.HealthCheckResponse.ServingStatus) -> None:
+        for service in ("", SERVICE_NAME):
+            await self._health.set(service, status)

@@ -1,0 +1,126 @@
+"""Every setting of the server, defined once. Each is a flag and a `TOKENWIRE_*` variable."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import click
+
+from tokenwire_backends import LoadOptions
+from tokenwire_backends.registry import BACKEND_NAMES
+from tokenwire_backends.sources import public_name
+from tokenwire_server.errors import StartupError
+
+_COUNT = click.IntRange(1, 2**31 - 1)
+
+
+def _setting(default: Any, help: str, metavar: str | None = None, kind: Any = str) -> Any:
+    return field(default=default, metadata={"help": help, "metavar": metavar, "type": kind})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    model: str
+    backend: str = _setting(
+        "auto",
+        "The engine. auto is llama-cpp for a GGUF file and transformers for the rest.",
+        kind=click.Choice(["auto", *BACKEND_NAMES]),
+    )
+    listen: tuple[str, ...] = _setting(
+        ("127.0.0.1:50051",), "HOST:PORT or unix:PATH. Repeatable.", "ADDRESS"
+    )
+    served_name: str | None = _setting(None, "The name that callers see.", "NAME")
+    revision: str | None = _setting(None, "A branch, tag or commit of a hub model.", "REF")
+    chat_template: str | None = _setting(
+        None, "A Jinja file or a built-in name, instead of the model's own template.", "FILE|NAME"
+    )
+
+    default: tuple[str, ...] = _setting(
+        (), "A default for a sampling, stopping or output field. Repeatable.", "KEY=VALUE"
+    )
+    stop: tuple[str, ...] = _setting((), "A stop sequence for every request. Repeatable.", "TEXT")
+    max_tokens: int | None = _setting(None, "A cap on the tokens of an answer.", "N", _COUNT)
+
+    context_length: int | None = _setting(
+        None, "The most tokens in one request, prompt and answer.", "N", click.IntRange(4, 2**30)
+    )
+    cache_tokens: int | None = _setting(
+        None, "The size of the KV cache that all requests share.", "N", click.IntRange(4, 2**30)
+    )
+    max_concurrent: int = _setting(16, "How many requests run at once.", "N", _COUNT)
+    threads: int | None = _setting(None, "Compute threads.", "N", click.IntRange(1, 512))
+    device: str | None = _setting(
+        None, "cpu, cuda or cuda:N. Unset: a GPU if there is one.", "NAME"
+    )
+    dtype: str | None = _setting(None, "float32, float16, bfloat16 or auto.", "NAME")
+    gpu_layers: int | None = _setting(
+        None,
+        "How many layers llama.cpp puts on the GPU; -1 is all.",
+        "N",
+        click.IntRange(-1, 2**16),
+    )
+    trust_remote_code: bool = _setting(
+        False, "Run Python code that ships with the model.", None, bool
+    )
+    engine_arg: tuple[str, ...] = _setting(
+        (), "An argument for the engine itself. Repeatable.", "KEY=VALUE"
+    )
+
+    @property
+    def model_name(self) -> str:
+        return self.served_name or public_name(self.model)
+
+    def load_options(self) -> LoadOptions:
+        shared = {option.name for option in fields(LoadOptions)} & vars(self).keys()
+        return LoadOptions(
+            engine_args=parse_pairs("--engine-arg", self.engine_arg),
+            **{name: getattr(self, name) for name in shared},
+        )
+
+
+def parse_pairs(flag: str, pairs: Iterable[str]) -> dict[str, Any]:
+    """`KEY=VALUE` strings. A value is JSON if it reads as JSON, and text otherwise."""
+    parsed = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not (key and equals):
+            raise StartupError(f"{flag} {pair}: expected KEY=VALUE")
+        try:
+            parsed[key.strip()] = json.loads(value.lower() if value in ("True", "False") else value)
+        except ValueError:
+            parsed[key.strip()] = value
+    return parsed
+
+
+def command_parameters() -> list[click.Parameter]:
+    model, *options = fields(Settings)
+    parameters: list[click.Parameter] = [click.Argument([model.name], envvar="TOKENWIRE_MODEL")]
+    for option in options:
+        parameters.append(
+            _Option(
+                [f"--{option.name.replace('_', '-')}"],
+                envvar=f"TOKENWIRE_{option.name.upper()}",
+                default=option.default,
+                show_default=bool(option.default),
+                multiple=isinstance(option.default, tuple),
+                is_flag=isinstance(option.default, bool),
+                **option.metadata,
+            )
+        )
+    return parameters
+
+
+class _Option(click.Option):
+    def value_from_envvar(self, ctx: click.Context) -> Any:
+        """A repeatable setting holds one value or a JSON array. Click would split it at spaces,
+        which a stop sequence may contain."""
+        value = self.resolve_envvar_value(ctx)
+        if value is None or not self.multiple:
+            return super().value_from_envvar(ctx)
+        try:
+            values = json.loads(value)
+        except ValueError:
+            return [value]
+        is_list = isinstance(values, list) and all(isinstance(item, str) for item in values)
+        return values if is_list else [value]
