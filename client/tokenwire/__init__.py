@@ -1,0 +1,25 @@
+"""The Python client of Tokenwire.
+
+from tokenwire import Client
+
+with Client("localhost:50051") as client:
+    for chunk in client.generate("Once upon a time", max_tokens=64):
+        print(chunk.text, end="")
+"""
+
+from tokenwire._client import AsyncClient, Client
+from tokenwire._completion import Completion
+from tokenwire._errors import TokenwireError
+from tokenwire._requests import GenerateOptions, Message, PromptOptions
+from tokenwire.v1.generation_pb2 import FinishReason
+
+__all__ = [
+    "AsyncClient",
+    "Client",
+    "Completion",
+    "FinishReason",
+    "GenerateOptions",
+    "Message",
+    "PromptOptions",
+    "TokenwireError",
+]

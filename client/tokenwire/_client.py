@@ -1,0 +1,209 @@
+"""The two clients. They share all but the way in which they wait."""
+
+from collections.abc import AsyncGenerator, Generator, Sequence
+from typing import Any, Self, Unpack
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from tokenwire._channel import DEFAULT_TARGET, ChannelOptions, channel_options
+from tokenwire._completion import Completion
+from tokenwire._errors import translated_errors
+from tokenwire._requests import GenerateOptions, PromptOptions, generate_request, tokenize_request
+from tokenwire.v1 import generation_pb2 as pb
+from tokenwire.v1.generation_pb2_grpc import GenerationServiceStub
+
+
+class _Connection:
+    _grpc: Any
+
+    def __init__(
+        self,
+        target: str = DEFAULT_TARGET,
+        *,
+        credentials: grpc.ChannelCredentials | None = None,
+        options: ChannelOptions = (),
+    ) -> None:
+        """`target` is `HOST:PORT` or `unix:PATH`; `options` are gRPC channel arguments."""
+        options = channel_options(target, options)
+        if credentials:
+            self._channel = self._grpc.secure_channel(target, credentials, options)
+        else:
+            self._channel = self._grpc.insecure_channel(target, options)
+        self._stub = GenerationServiceStub(self._channel)
+        self._health = health_pb2_grpc.HealthStub(self._channel)
+
+
+class Client(_Connection):
+    """A connection to a Tokenwire server. Threads may share it.
+
+        with Client("localhost:50051") as client:
+            print(client.complete(messages=[{"role": "user", "content": "Hi"}]).text)
+
+    A call that fails raises `TokenwireError`. `timeout` is its deadline, in seconds.
+    """
+
+    _grpc = grpc
+
+    def generate(
+        self,
+        prompt: str | None = None,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> Generator[pb.GenerateResponse, None, None]:
+        """Stream an answer to `prompt`, `messages` or `tokens`. Leaving the loop cancels it."""
+        return self._stream(generate_request(prompt, options), timeout)
+
+    def complete(
+        self,
+        prompt: str | None = None,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> Completion:
+        """Wait for the whole answer."""
+        response = self._call(self._stub.Complete, generate_request(prompt, options), timeout)
+        return Completion(response.choices, response.usage)
+
+    def tokenize(
+        self,
+        prompt: str | None = None,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[PromptOptions],
+    ) -> pb.TokenizeResponse:
+        """The `token_ids` and the `text` of the prompt that `generate` would use."""
+        request = tokenize_request(prompt, options)
+        response: pb.TokenizeResponse = self._call(self._stub.Tokenize, request, timeout)
+        return response
+
+    def detokenize(
+        self,
+        token_ids: Sequence[int],
+        *,
+        keep_special_tokens: bool = False,
+        timeout: float | None = None,
+    ) -> str:
+        request = pb.DetokenizeRequest(token_ids=token_ids, keep_special_tokens=keep_special_tokens)
+        return str(self._call(self._stub.Detokenize, request, timeout).text)
+
+    def get_model(self, *, timeout: float | None = None) -> pb.GetModelResponse:
+        """The served model, and the defaults and limits in force."""
+        model: pb.GetModelResponse = self._call(self._stub.GetModel, pb.GetModelRequest(), timeout)
+        return model
+
+    def health(self, *, timeout: float | None = None) -> bool:
+        """Whether the server is ready for calls. Raises if it cannot be reached."""
+        return _is_serving(self._call(self._health.Check, health_pb2.HealthCheckRequest(), timeout))
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _call(self, method: Any, request: object, timeout: float | None) -> Any:
+        with translated_errors():
+            return method(request, timeout=timeout)
+
+    def _stream(
+        self, request: pb.GenerateRequest, timeout: float | None
+    ) -> Generator[pb.GenerateResponse, None, None]:
+        call = self._stub.Generate(request, timeout=timeout)
+        try:
+            with translated_errors():
+                yield from call
+        finally:
+            call.cancel()
+
+
+class AsyncClient(_Connection):
+    """`Client` for asyncio, with the same methods. Make it inside the loop that will use it.
+
+    async with AsyncClient("localhost:50051") as client:
+        async for chunk in client.generate("Once upon a time"):
+            print(chunk.text, end="")
+    """
+
+    _grpc = grpc.aio
+
+    def generate(
+        self,
+        prompt: str | None = None,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> AsyncGenerator[pb.GenerateResponse, None]:
+        return self._stream(generate_request(prompt, options), timeout)
+
+    async def complete(
+        self,
+        prompt: str | None = None,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> Completion:
+        response = await self._call(self._stub.Complete, generate_request(prompt, options), timeout)
+        return Completion(response.choices, response.usage)
+
+    async def tokenize(
+        self,
+        prompt: str | None = None,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[PromptOptions],
+    ) -> pb.TokenizeResponse:
+        request = tokenize_request(prompt, options)
+        response: pb.TokenizeResponse = await self._call(self._stub.Tokenize, request, timeout)
+        return response
+
+    async def detokenize(
+        self,
+        token_ids: Sequence[int],
+        *,
+        keep_special_tokens: bool = False,
+        timeout: float | None = None,
+    ) -> str:
+        request = pb.DetokenizeRequest(token_ids=token_ids, keep_special_tokens=keep_special_tokens)
+        return str((await self._call(self._stub.Detokenize, request, timeout)).text)
+
+    async def get_model(self, *, timeout: float | None = None) -> pb.GetModelResponse:
+        request = pb.GetModelRequest()
+        model: pb.GetModelResponse = await self._call(self._stub.GetModel, request, timeout)
+        return model
+
+    async def health(self, *, timeout: float | None = None) -> bool:
+        request = health_pb2.HealthCheckRequest()
+        return _is_serving(await self._call(self._health.Check, request, timeout))
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _call(self, method: Any, request: object, timeout: float | None) -> Any:
+        with translated_errors():
+            return await method(request, timeout=timeout)
+
+    async def _stream(
+        self, request: pb.GenerateRequest, timeout: float | None
+    ) -> AsyncGenerator[pb.GenerateResponse, None]:
+        call = self._stub.Generate(request, timeout=timeout)
+        try:
+            with translated_errors():
+                async for response in call:
+                    yield response
+        finally:
+            call.cancel()
+
+
+def _is_serving(response: health_pb2.HealthCheckResponse) -> bool:
+    return response.status == health_pb2.HealthCheckResponse.SERVING

@@ -1,0 +1,58 @@
+"""A failed call, with the details that the server attached to its status."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import grpc
+
+
+class TokenwireError(Exception):
+    """A call ended with a status other than OK.
+
+    `code` is that status. `reason` is the server's stable reason, such as `PROMPT_TOO_LONG`, and is
+    empty if the failure came from the connection or a deadline. `field` names the request field at
+    fault, if there is one. `metadata` holds the reason's figures, such as `context_length`.
+    """
+
+    def __init__(
+        self,
+        code: grpc.StatusCode,
+        message: str,
+        reason: str = "",
+        field: str = "",
+        metadata: dict[str, str] | None = None,
+    ) -> None:
+        super().__init__(code, message, reason, field, metadata)
+        self.code = code
+        self.message = message
+        self.reason = reason
+        self.field = field
+        self.metadata = metadata or {}
+
+    def __str__(self) -> str:
+        return f"{self.code.name}: {self.message}"
+
+
+@contextmanager
+def translated_errors() -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise _translate(error) from None
+
+
+def _translate(error: Any) -> TokenwireError:
+    # Imported late: a program that meets no error should not pay for them at start.
+    from google.rpc import error_details_pb2, status_pb2
+
+    trailers = {key: value for key, value in error.trailing_metadata() or ()}  # noqa: C416
+    info, bad_request = error_details_pb2.ErrorInfo(), error_details_pb2.BadRequest()
+    for detail in status_pb2.Status.FromString(
+        trailers.get("grpc-status-details-bin", b"")
+    ).details:
+        detail.Unpack(info)
+        detail.Unpack(bad_request)
+    field = next((violation.field for violation in bad_request.field_violations), "")
+    reason = trailers.get("tokenwire-error", "")
+    return TokenwireError(error.code(), error.details() or "", reason, field, dict(info.metadata))

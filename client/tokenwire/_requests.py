@@ -1,0 +1,130 @@
+"""From keyword arguments to request messages. The proto documents each field."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NotRequired, TypedDict
+
+from tokenwire.v1 import generation_pb2 as pb
+
+
+class Message(TypedDict):
+    role: Literal["system", "user", "assistant"]
+    content: str
+    name: NotRequired[str]
+
+
+class PromptOptions(TypedDict, total=False):
+    """What `tokenize` takes. An option that is `None` is left unset."""
+
+    messages: Sequence[Message] | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
+    allow_special_tokens: bool | None
+    add_bos: bool | None
+    truncation: Literal["keep_end"] | None
+    model: str | None
+
+
+class GenerateOptions(PromptOptions, total=False):
+    """What `generate` and `complete` take."""
+
+    tokens: Sequence[int] | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    repetition_penalty: float | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
+    seed: int | None
+    logit_bias: Mapping[int, float] | None
+    max_tokens: int | None
+    min_tokens: int | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    suppress_eos: bool | None
+    echo: bool | None
+    keep_special_tokens: bool | None
+    min_chunk_tokens: int | None
+    request_id: str | None
+
+
+# Where each option lives in a request, unless that is the top level.
+_PATHS = {
+    name: (section, name)
+    for section, kind in (
+        ("chat", pb.Chat),
+        ("sampling", pb.Sampling),
+        ("stopping", pb.Stopping),
+        ("output", pb.Output),
+    )
+    for name in kind.DESCRIPTOR.fields_by_name
+} | {
+    "tokens": ("tokens", "ids"),
+    "stop": ("stopping", "sequences"),
+    "stop_token_ids": ("stopping", "token_ids"),
+}
+
+
+def generate_request(prompt: str | None, options: GenerateOptions) -> pb.GenerateRequest:
+    request = pb.GenerateRequest()
+    _fill(request, prompt, options, known=GenerateOptions.__optional_keys__)
+    return request
+
+
+def tokenize_request(prompt: str | None, options: PromptOptions) -> pb.TokenizeRequest:
+    request = pb.TokenizeRequest()
+    _fill(request, prompt, options, known=PromptOptions.__optional_keys__)
+    return request
+
+
+def _fill(
+    request: Any, prompt: str | None, options: Mapping[str, Any], known: frozenset[str]
+) -> None:
+    for name in options.keys() - known:
+        raise TypeError(f"unknown option {name!r}; the options are {', '.join(sorted(known))}")
+    given = {
+        key: value for key, value in {"prompt": prompt, **options}.items() if value is not None
+    }
+    inputs = [
+        name for name in ("prompt", "messages", "tokens") if name == "prompt" or name in known
+    ]
+    if sum(name in given for name in inputs) != 1:
+        raise TypeError(f"give exactly one of {', '.join(inputs)}")
+    for name, value in given.items():
+        path = _PATHS.get(name, (name,))
+        if path[0] == "chat" and "messages" not in given:
+            raise TypeError(f"{name} needs messages")
+        try:
+            value = _to_field(name, value)
+            for key in reversed(path):
+                value = {key: value}
+            request.MergeFrom(type(request)(**value))
+        except (TypeError, ValueError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"{name}: {error}") from None
+
+
+def _to_field(name: str, value: Any) -> Any:
+    match name:
+        case "messages":
+            return [_message(message) for message in value]
+        case "truncation":
+            return _enum_value(pb.Truncation, "TRUNCATION_", value)
+        case "stop" if isinstance(value, str):
+            return [value]
+        case "logit_bias":
+            return dict(value)
+    return value
+
+
+def _message(message: object) -> pb.Message:
+    if not isinstance(message, Mapping):
+        raise TypeError(f"expected a dict with role and content, not {type(message).__name__}")
+    return pb.Message(**{**message, "role": _enum_value(pb.Role, "ROLE_", message.get("role"))})
+
+
+def _enum_value(enum: Any, prefix: str, word: object) -> int:
+    values = {name.removeprefix(prefix).lower(): number for name, number in enum.items() if number}
+    if word not in values:
+        raise ValueError(f"{word!r} is not one of {', '.join(values)}")
+    return int(values[word])

@@ -1,0 +1,80 @@
+"""`tokenwire chat`."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from typing import Any
+
+import click
+
+from tokenwire import Client, Message, TokenwireError
+from tokenwire.cli import shared
+
+
+@click.command()
+@shared.connection_options
+@shared.system_option
+@shared.answer_options
+def chat(target: str, system: str | None, **options: Any) -> None:
+    """Hold a conversation.
+
+    Ctrl-C stops an answer, /clear forgets the conversation, and Ctrl-D or /exit ends it. When the
+    context is full, the oldest turns are left out.
+    """
+    history = shared.system_messages(system)
+    failed = False
+    with shared.connect(target) as client:
+        name = client.get_model(timeout=options["timeout"]).model
+        click.echo(f"Talking to {name}. Ctrl-C stops an answer; Ctrl-D exits.", err=True)
+        for line in _lines():
+            if line == "/clear":
+                history = shared.system_messages(system)
+                continue
+            question: Message = {"role": "user", "content": line}
+            try:
+                answer = _answer(client, [*history, question], options)
+            except TokenwireError as error:
+                click.echo(f"Error: {shared.explain(error, target)}", err=True)
+                failed = True
+            else:
+                if answer:
+                    history += [question, {"role": "assistant", "content": answer}]
+    # A script that pipes its questions in must be able to tell that one went unanswered.
+    sys.exit(failed and not sys.stdin.isatty())
+
+
+def _lines() -> Iterator[str]:
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with suppress(ImportError):
+            import readline  # noqa: F401 (importing it gives `input` editing and history)
+    while True:
+        try:
+            line = input("> " if interactive else "").strip()
+        except KeyboardInterrupt:
+            click.echo("\n(Ctrl-D exits)", err=True)
+            continue
+        except EOFError:
+            line = "/exit"
+            shared.write("\n" if interactive else "")
+        if line == "/exit":
+            return
+        if line:
+            yield line
+
+
+def _answer(client: Client, messages: list[Message], options: dict[str, Any]) -> str:
+    """Print an answer, and return as much of it as was printed."""
+    parts = []
+    stream = client.generate(messages=messages, truncation="keep_end", **options)
+    try:
+        with closing(stream):
+            for chunk in stream:
+                parts.append(chunk.text)
+                shared.write(chunk.text)
+    except KeyboardInterrupt:
+        shared.write("\n")
+    else:
+        shared.write("\n")
+        shared.warn_if_cut_short(chunk)
+    return "".join(parts)

@@ -1,0 +1,71 @@
+"""The commands that ask a server something without generating."""
+
+import sys
+from typing import Any
+
+import click
+from google.protobuf import json_format
+from google.protobuf.message import Message
+
+from tokenwire.cli import shared
+
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print the response as JSON.")
+_timeout_option = click.option(
+    "--timeout", default=10.0, show_default=True, metavar="SECONDS", help="A deadline for the call."
+)
+
+
+@click.command()
+@shared.connection_options
+@shared.prompt_options
+@_timeout_option
+@_json_option
+def tokenize(
+    target: str, text: str | None, chat: bool, system: str | None, as_json: bool, **options: Any
+) -> None:
+    """Print the token ids of TEXT, or of standard input."""
+    options |= shared.read_input(text, chat, system)
+    with shared.connect(target) as client:
+        response = client.tokenize(**options)
+    if as_json:
+        shared.write_json(response)
+    else:
+        click.echo(" ".join(map(str, response.token_ids)))
+
+
+@click.command()
+@shared.connection_options
+@_timeout_option
+@_json_option
+def info(target: str, timeout: float, as_json: bool) -> None:
+    """Describe the served model, its defaults and its limits."""
+    with shared.connect(target) as client:
+        model = client.get_model(timeout=timeout)
+    if as_json:
+        shared.write_json(model, indent=2)
+    else:
+        _print_fields(_fields(model))
+
+
+@click.command()
+@shared.connection_options
+@_timeout_option
+def health(target: str, timeout: float) -> None:
+    """Exit with 0 if the server is ready for calls, and with 1 if not."""
+    with shared.connect(target) as client:
+        serving = client.health(timeout=timeout)
+    click.echo("SERVING" if serving else "NOT_SERVING")
+    sys.exit(not serving)
+
+
+def _fields(message: Message) -> dict[str, Any]:
+    return json_format.MessageToDict(message, preserving_proto_field_name=True)
+
+
+def _print_fields(fields: dict[str, Any], indent: str = "") -> None:
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            click.echo(f"{indent}{name}:")
+            _print_fields(value, indent + "  ")
+        else:
+            click.echo(f"{indent}{name}: {value}")

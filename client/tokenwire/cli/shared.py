@@ -1,0 +1,128 @@
+"""What the client commands have in common: options, input, output and errors."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import click
+import grpc
+from google.protobuf import json_format
+from google.protobuf.message import Message as Proto
+
+from tokenwire import Client, FinishReason, Message, TokenwireError
+from tokenwire._channel import DEFAULT_TARGET
+from tokenwire.v1 import generation_pb2 as pb
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_CUT_SHORT = {
+    FinishReason.FINISH_REASON_MAX_TOKENS: "[cut short at the token limit]",
+    FinishReason.FINISH_REASON_CONTEXT_FULL: "[cut short: the context is full]",
+}
+
+
+def _together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    def apply(command: F) -> F:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+def switch(name: str, help: str) -> Callable[[Any], Any]:
+    """A flag that leaves its field unset, and so at the server's default, unless it is given."""
+    return click.option(name, default=None, is_flag=True, help=help)
+
+
+connection_options = click.option(
+    "--target",
+    default=DEFAULT_TARGET,
+    envvar="TOKENWIRE_TARGET",
+    show_default=True,
+    metavar="ADDRESS",
+    help="The server: HOST:PORT or unix:PATH. Also TOKENWIRE_TARGET.",
+)
+system_option = click.option("--system", metavar="TEXT", help="A system message.")
+prompt_options = _together(
+    click.argument("text", required=False),
+    click.option("--chat", is_flag=True, help="Send TEXT as a user's message, not as raw text."),
+    system_option,
+    switch("--add-bos/--no-add-bos", "Whether to start with the BOS token."),
+    click.option(
+        "--truncate", "truncation", flag_value="keep_end", help="Cut a long prompt's start."
+    ),
+)
+answer_options = _together(
+    click.option("--max-tokens", type=int, help="The most tokens to generate."),
+    click.option("--min-tokens", type=int, help="The fewest tokens to generate."),
+    click.option("--stop", multiple=True, metavar="TEXT", help="A stop sequence. Repeatable."),
+    click.option("--temperature", type=float, help="0 takes the most likely token."),
+    click.option("--top-k", type=int, help="Sample from this many tokens."),
+    click.option("--top-p", type=float, help="Sample from this much probability."),
+    click.option("--min-p", type=float, help="Drop tokens below this share of the best."),
+    click.option("--repetition-penalty", type=float, help="1 is off."),
+    click.option("--frequency-penalty", type=float, help="0 is off."),
+    click.option("--presence-penalty", type=float, help="0 is off."),
+    click.option("--seed", type=int, help="Makes a sampled answer repeatable."),
+    click.option("--timeout", type=float, metavar="SECONDS", help="A deadline for the answer."),
+)
+
+
+@contextmanager
+def connect(target: str) -> Iterator[Client]:
+    """A client whose failures end the command with one line."""
+    try:
+        with Client(target) as client:
+            yield client
+    except TokenwireError as error:
+        raise click.ClickException(explain(error, target)) from error
+    except ValueError as error:
+        raise click.ClickException(str(error)) from error
+
+
+def explain(error: TokenwireError, target: str) -> str:
+    if error.code is grpc.StatusCode.UNAVAILABLE and not error.reason:
+        cause = error.message.rpartition(": ")[2]
+        return f"cannot reach a server at {target} ({cause}); start one, or set --target"
+    return str(error)
+
+
+def read_input(text: str | None, chat: bool, system: str | None) -> dict[str, Any]:
+    """The `prompt` or the `messages` that a command's arguments describe."""
+    if text is None and sys.stdin.isatty():
+        raise click.UsageError("give TEXT, or pipe it to standard input")
+    if text in (None, "-"):
+        try:
+            text = sys.stdin.buffer.read().decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise click.ClickException(
+                f"standard input is not UTF-8 (byte {error.start})"
+            ) from error
+    if not chat and system is None:
+        return {"prompt": text}
+    return {"messages": [*system_messages(system), {"role": "user", "content": text}]}
+
+
+def system_messages(system: str | None) -> list[Message]:
+    return [] if system is None else [{"role": "system", "content": system}]
+
+
+def write(text: str) -> None:
+    """Not `click.echo`, which strips escape codes from piped text."""
+    sys.stdout.buffer.write(text.encode())
+    sys.stdout.buffer.flush()
+
+
+def write_json(message: Proto, indent: int | None = None) -> None:
+    fields = json_format.MessageToDict(
+        message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
+    )
+    write(json.dumps(fields, indent=indent, ensure_ascii=False) + "\n")
+
+
+def warn_if_cut_short(last: pb.GenerateResponse) -> None:
+    if last.finish_reason in _CUT_SHORT and sys.stderr.isatty():
+        click.secho(_CUT_SHORT[last.finish_reason], err=True, dim=True)
