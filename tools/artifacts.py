@@ -68,3 +68,9 @@ def llama_cpp_program(name: str) -> Path:
         run_quietly("cmake", "-S", source, "-B", build, "-DCMAKE_BUILD_TYPE=Release", *switches)
         run_quietly("cmake", "--build", build, "--target", name, "-j", str(os.cpu_count()))
     return program
+
+
+if __name__ == "__main__":
+    # Ahead of the tests, whose output is captured and would hide the progress.
+    gguf_model("f32")
+    hub_model()

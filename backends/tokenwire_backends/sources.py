@@ -5,14 +5,17 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
+from typing import TypeVar
 
 from tokenwire_backends.errors import LoadError, first_line
+
+PathT = TypeVar("PathT", bound=PurePath)
 
 _GGUF_PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 _DESCRIPTION_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab*.txt"]
 # In order of preference. Repositories often hold the same weights in several formats.
-_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
+_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "*.safetensors")
 
 
 @dataclass(frozen=True)
@@ -41,17 +44,13 @@ def gguf_file(model: str, revision: str | None) -> Source:
         source = local
     else:
         owner, name, inside = model.split("/", 2)
-        repo = f"{owner}/{name}"
-        folder = _snapshot(repo, revision, [str(part) for part in gguf_parts(Path(inside))])
-        source = Source(folder / inside, folder.name)
-        if not source.path.exists():
-            raise LoadError(f"{repo} has no file {inside}, or it is not cached; check the name")
+        source = _hub_file(f"{owner}/{name}", PurePosixPath(inside), revision)
     if not _starts_like_gguf(source.path):
         raise LoadError(f"{model} is not a readable GGUF file; download or convert it again")
     return source
 
 
-def gguf_parts(path: Path) -> list[Path]:
+def gguf_parts(path: PathT) -> list[PathT]:
     """All the files of a model that may be split."""
     if not (split := _GGUF_PART.search(path.name)):
         return [path]
@@ -65,7 +64,7 @@ def model_folder(model: str, revision: str | None, *, with_code: bool = False) -
     source = _local(model, revision, could_be_remote=model.count("/") <= 1)
     if not source:
         patterns = [*_DESCRIPTION_FILES, *(["*.py"] if with_code else [])]
-        folder = _snapshot(model, revision, patterns, ignore=["*/*"])
+        folder = _snapshot(model, revision, patterns)
         source = Source(folder, folder.name)
     if not source.path.is_dir():
         raise LoadError(f"{model} is a file; give the model's folder, or a .gguf file to llama-cpp")
@@ -77,10 +76,10 @@ def model_folder(model: str, revision: str | None, *, with_code: bool = False) -
 def model_weights(model: str, source: Source) -> list[Path]:
     for pattern in _WEIGHT_FILES:
         if source.revision and not _has_all_weights(source.path, pattern):
-            _snapshot(model, source.revision, [pattern], ignore=["*/*"])
+            _snapshot(model, source.revision, [pattern])
         if files := sorted(source.path.glob(pattern)):
             return files
-    raise LoadError(f"{model} has no model*.safetensors or pytorch_model*.bin; get its weights")
+    raise LoadError(f"{model} has no safetensors or pytorch_model.bin files; get its weights")
 
 
 def _has_all_weights(folder: Path, pattern: str) -> bool:
@@ -95,7 +94,7 @@ def _local(model: str, revision: str | None, *, could_be_remote: bool) -> Source
         if revision:
             raise LoadError(f"--revision is for hub models, but {model} is on disk; leave it out")
         return Source(path)
-    if model.startswith(("/", ".", "~")) or not could_be_remote or not PurePosixPath(model).name:
+    if model.startswith(("/", ".", "~")) or not could_be_remote or not model:
         raise LoadError(f"{model} does not exist; check the path, or give a hub name (org/repo)")
     return None
 
@@ -108,16 +107,26 @@ def _starts_like_gguf(path: Path) -> bool:
         return False
 
 
-def _snapshot(
-    repo: str, revision: str | None, patterns: list[str], ignore: list[str] | None = None
-) -> Path:
-    # Imported late: it costs time and memory that a local model should not pay.
-    from huggingface_hub import snapshot_download
+def _hub_file(repo: str, path: PurePosixPath, revision: str | None) -> Source:
+    # The hub's library is imported late: a local model should not pay its time and memory.
+    from huggingface_hub import hf_hub_download
 
     with _hub_errors(repo, revision):
-        folder = snapshot_download(
-            repo, revision=revision, allow_patterns=patterns, ignore_patterns=ignore
-        )
+        first, *_ = (hf_hub_download(repo, str(p), revision=revision) for p in gguf_parts(path))
+    return Source(Path(first), Path(first).parents[len(path.parts) - 1].name)
+
+
+def _snapshot(repo: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    with _hub_errors(repo, revision):
+        try:
+            folder = snapshot_download(
+                repo, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+            )
+        except errors.IncompleteSnapshotError as error:
+            # Offline, and another tool cached fewer files than we ask for. They may be enough.
+            folder = error.snapshot_path
     return Path(folder)
 
 
@@ -135,6 +144,9 @@ def _hub_errors(repo: str, revision: str | None) -> Iterator[None]:
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         cure = "check the name, and set HF_TOKEN if it is private"
         raise LoadError(f"{repo} is neither on disk nor on the hub; {cure}") from error
+    except errors.RemoteEntryNotFoundError as error:
+        missing = error.response.url.path.rpartition("/")[2]
+        raise LoadError(f"{repo} has no file {missing}; check the name") from error
     except errors.LocalEntryNotFoundError as error:
         cure = "check the name, the network, HF_ENDPOINT and HF_HUB_OFFLINE"
         raise LoadError(f"{repo} is not cached and the hub did not serve it; {cure}") from error

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import signal
 from collections.abc import Callable
 
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -44,9 +43,7 @@ class Server:
         self._engine_died = False
 
     async def run(self) -> int:
-        """Serve until a signal comes or the engine dies. Returns the exit status."""
-        for signum in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(signum, self._stopping.set)
+        """Serve until `stop` is called or the engine dies. Returns the exit status."""
         server = new_server()
         server.add_generic_rpc_handlers([self._service.handler()])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
@@ -75,6 +72,9 @@ class Server:
         if model and not self._engine_died:
             await model.backend.close()
         return int(self._engine_died)
+
+    def stop(self) -> None:
+        self._stopping.set()
 
     async def _load(self) -> ServedModel:
         backend = await asyncio.to_thread(self._make_backend)

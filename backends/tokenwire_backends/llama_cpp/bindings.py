@@ -28,6 +28,7 @@ MAX_SEQUENCES = 256
 _LOG_ERROR = 3
 _GPU_DEVICE_TYPES = (1, 2)  # Discrete and integrated.
 _ALL_F32 = 0
+_ADD_SPACE_KEY = "tokenizer.ggml.add_space_prefix"
 
 
 def _bind(name: str, result: Any = None, *arguments: Any) -> Any:
@@ -118,6 +119,10 @@ class Model:
     def __init__(self, path: Path, **parameters: Any) -> None:
         _recent_errors.clear()
         filled = _fill(_api.llama_model_default_params(), parameters)
+        # `GgufTokenizer` adds this space itself. An entry with an empty key ends the list.
+        overrides = filled.kv_overrides = (_api.llama_model_kv_override * 2)()
+        overrides[0].key = _ADD_SPACE_KEY.encode()
+        overrides[0].tag = _api.LLAMA_KV_OVERRIDE_TYPE_BOOL
         self.pointer = _api.llama_model_load_from_file(bytes(path), filled)
         if not self.pointer:
             cure = "download or convert it again"
@@ -209,7 +214,13 @@ class Model:
     def adds_bos(self) -> bool:
         return bool(_api.llama_vocab_get_add_bos(self._vocabulary))
 
+    @property
+    def expects_leading_space(self) -> bool:
+        sentencepiece = _api.llama_vocab_type(self._vocabulary) == _api.LLAMA_VOCAB_TYPE_SPM
+        return bool(sentencepiece and self.metadata(_ADD_SPACE_KEY) != "false")
+
     def tokenize(self, text: str, *, parse_special: bool) -> list[int]:
+        """Adds neither a BOS nor a space."""
         data = text.encode()
         capacity = len(data) + 16
         while True:

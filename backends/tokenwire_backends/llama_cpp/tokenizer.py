@@ -5,6 +5,9 @@ from tokenwire_backends.llama_cpp.bindings import Model
 
 
 class GgufTokenizer:
+    """Left alone, llama.cpp puts SentencePiece's leading space after every special token too.
+    Chat templates are written for transformers, which puts it only at the start, so this does."""
+
     def __init__(self, model: Model) -> None:
         self._model = model
         pieces, special_ids = model.pieces(), model.special_ids()
@@ -16,17 +19,23 @@ class GgufTokenizer:
             special_ids=special_ids,
             bos_id=named.get("bos"),
             adds_bos=model.adds_bos,
-            adds_space=any(pieces[token].startswith(b" ") for token in self.encode("a")),
+            adds_space=model.expects_leading_space,
             named_tokens={
                 f"{role}_token": pieces[token].decode(errors="replace")
                 for role, token in named.items()
                 if token is not None
             },
         )
+        self._special_texts = tuple(self.vocabulary.special_tokens())
 
     def encode(self, text: str) -> list[int]:
+        if not text.startswith(self._special_texts):
+            text = self._at_start(text)
         return self._model.tokenize(text, parse_special=True)
 
     def encode_plain(self, text: str, *, after_special: bool) -> list[int]:
-        # llama.cpp treats text after a special token just like text at the start.
+        text = text if after_special else self._at_start(text)
         return self._model.tokenize(text, parse_special=False)
+
+    def _at_start(self, text: str) -> str:
+        return f" {text}" if text and self.vocabulary.adds_space else text

@@ -48,17 +48,11 @@ class PromptBuilder:
         self._template = template
         self._guard = SpecialTokenGuard(tokenizer)
         self._longest_piece = max(map(len, vocabulary.pieces))
-        bos_id = vocabulary.bos_id
-        self._bos_text = "" if bos_id is None else vocabulary.pieces[bos_id].decode()
 
     def from_text(self, text: str, add_bos: bool | None, fit: Fit) -> Prompt:
         self._refuse_hopeless(text, fit, "prompt")
         add_bos = self._vocabulary.adds_bos if add_bos is None else add_bos
-        body = text
-        # Tokenizers disagree on what follows a written BOS, so it is encoded as if we added it.
-        while self._bos_text and body.startswith(self._bos_text):
-            body, add_bos = body.removeprefix(self._bos_text), True
-        ids = self._with_one_bos(self._tokenizer.encode(body), add_bos)
+        ids = self._with_one_bos(self._tokenizer.encode(text), add_bos)
         return self._check(self._keep_end(Prompt(ids, text), fit), fit, "prompt")
 
     def from_ids(self, ids: list[int], add_bos: bool | None, fit: Fit) -> Prompt:

@@ -1,0 +1,36 @@
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+# Passed on to `tokenwire serve`, pytest or the benchmark.
+ARGS ?=
+
+PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null \
+	&& echo $$python && break; done)
+SETUP = $(or $(PYTHON),$(error this needs Python 3.11 or newer; install it or set PYTHON)) \
+	-m tools.environment
+BIN := .venv/bin
+
+.PHONY: run test lint bench stubs dev
+
+run:
+	@$(SETUP) $(if $(filter %.gguf %.GGUF,$(MODEL)),llama-cpp,transformers)
+	@exec $(BIN)/python -m tools.demo "$(MODEL)" $(ARGS)
+
+test: dev
+	@$(BIN)/python -m tools.artifacts
+	@echo "==> Running the tests (about 5 minutes on 2 cores)"
+	$(BIN)/pytest $(ARGS)
+
+lint: dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+bench: dev
+	$(BIN)/python -m benchmarks $(ARGS)
+
+stubs: dev
+	$(BIN)/python -m tools.stubs
+
+dev:
+	@$(SETUP) transformers llama-cpp dev

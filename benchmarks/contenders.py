@@ -1,0 +1,135 @@
+"""Tokenwire and its peers, each in a process of its own and behind the same small interface."""
+
+import asyncio
+import json
+import multiprocessing
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks import plain_transformers
+from benchmarks.workload import ANSWER_TOKENS, SAMPLING, Score, score_streams
+from tokenwire import AsyncClient, TokenwireError
+from tools.artifacts import llama_cpp_program
+
+_HOST = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    pid: int
+    run: Callable[[list[list[int]]], Awaitable[Score]]
+
+    def peak_bytes(self) -> int:
+        """Resident memory at its highest; where the system keeps no such mark, as it is now."""
+        with suppress(OSError):
+            if peak := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text()):
+                return int(peak[1]) * 1024
+        return psutil.Process(self.pid).memory_info().rss
+
+
+@asynccontextmanager
+async def tokenwire(model: Path, threads: int, *flags: str) -> AsyncIterator[Contender]:
+    target = f"{_HOST}:{_free_port()}"
+    command = [sys.executable, "-m", "tokenwire", "serve", model, "--listen", target, *flags]
+
+    async def stream(prompt: list[int]) -> AsyncIterator[int]:
+        options = {"max_tokens": ANSWER_TOKENS, "suppress_eos": True, **SAMPLING}
+        async for chunk in client.generate(tokens=prompt, **options):
+            yield len(chunk.token_ids)
+
+    async with (
+        AsyncClient(target) as client,
+        _serving([*command, "--threads", threads], client.health) as pid,
+    ):
+        yield Contender("Tokenwire", pid, lambda prompts: score_streams(list(map(stream, prompts))))
+
+
+@asynccontextmanager
+async def llama_server(model: Path, threads: int, *flags: str) -> AsyncIterator[Contender]:
+    port = _free_port()
+    command = [llama_cpp_program("llama-server"), "-m", model, "--host", _HOST, "--port", port]
+
+    async def is_ready() -> bool:
+        lines = [line async for line in _http(port, "GET /health")]
+        return bool(lines) and b" 200 " in lines[0]
+
+    async def stream(prompt: list[int]) -> AsyncIterator[int]:
+        body = {"prompt": prompt, "n_predict": ANSWER_TOKENS, "ignore_eos": True, "stream": True}
+        seen = 0
+        async for line in _http(port, "POST /completion", body | SAMPLING):
+            if line.startswith(b"data: "):
+                total = json.loads(line[6:])["tokens_predicted"]
+                yield total - seen
+                seen = total
+
+    async with _serving([*command, "--threads", threads, *flags], is_ready) as pid:
+        name = " ".join(["llama-server", *flags])
+        yield Contender(name, pid, lambda prompts: score_streams(list(map(stream, prompts))))
+
+
+@asynccontextmanager
+async def plain_generate(model: Path, threads: int) -> AsyncIterator[Contender]:
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn) as worker:
+
+        def run(prompts: list[list[int]]) -> Awaitable[Score]:
+            return asyncio.wrap_future(
+                worker.submit(plain_transformers.run, model, threads, prompts)
+            )
+
+        yield Contender("generate, one static batch", worker.submit(os.getpid).result(), run)
+
+
+@asynccontextmanager
+async def _serving(
+    command: list[Any], is_ready: Callable[[], Awaitable[bool]]
+) -> AsyncIterator[int]:
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(list(map(str, command)), stdout=log, stderr=log) as process,
+    ):
+        try:
+            while process.poll() is None:
+                with suppress(OSError, TokenwireError):
+                    if await is_ready():
+                        break
+                await asyncio.sleep(0.2)
+            else:
+                log.seek(0)
+                raise RuntimeError(f"{command[0]} did not start:\n{log.read()[-3000:]}")
+            yield process.pid
+        finally:
+            process.terminate()
+
+
+async def _http(port: int, request: str, body: object = None) -> AsyncIterator[bytes]:
+    """The lines of a response. A bare socket, so that the client takes no CPU from the peer."""
+    reader, writer = await asyncio.open_connection(_HOST, port)
+    payload = json.dumps(body) if body else ""
+    headers = f"Host: {_HOST}\r\nContent-Type: application/json\r\nConnection: close"
+    writer.write(
+        f"{request} HTTP/1.1\r\n{headers}\r\nContent-Length: {len(payload)}\r\n\r\n{payload}".encode()
+    )
+    try:
+        async for line in reader:
+            yield line
+    finally:
+        writer.close()
+
+
+def _free_port() -> int:
+    with socket.create_server((_HOST, 0)) as probe:
+        return int(probe.getsockname()[1])

@@ -1,0 +1,141 @@
+"""Refusals, cancellation and isolation on real engines."""
+
+import hashlib
+import math
+import random
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.reference import Reference
+from tests.support.servers import TOKENWIRE, refused
+
+STORY = "Once upon a time"
+ENDLESS = {"suppress_eos": True}
+
+
+def test_get_model(client, backend, reference):
+    model = client.get_model()
+    assert (model.model, model.backend) == ("smol", backend)
+    assert (model.context_length, model.vocab_size) == (640, reference.model.config.vocab_size)
+    assert {"chat", "token_ids"} <= set(model.capabilities)
+    assert (
+        model.template_hash
+        == hashlib.sha256(reference.tokenizer.chat_template.encode()).hexdigest()
+    )
+    assert model.quantization in ("F32", "float32")
+    assert (model.defaults.sampling.temperature, model.limits.max_concurrent) == (1, 8)
+    assert "tokenwire" in model.versions
+    assert "/" not in str(model)
+
+
+def test_bad_values_leave_a_neighbour_untouched(client, reference):
+    neighbour = client.generate(STORY, temperature=0, max_tokens=24)
+    tokens = list(next(neighbour).token_ids)
+    for field, options in [
+        ("sampling.temperature", {"prompt": "a", "temperature": math.nan}),
+        ("sampling.temperature", {"prompt": "a", "temperature": math.inf}),
+        ("sampling.logit_bias", {"prompt": "a", "logit_bias": {49152: 1}}),
+        ("tokens.ids", {"tokens": [5, 49152]}),
+        ("tokens.ids", {"tokens": [-1]}),
+    ]:
+        with refused("INVALID_ARGUMENT", "INVALID_FIELD", field):
+            client.complete(**options)
+    all_biased = dict.fromkeys(range(49152), -100)
+    answer = client.complete(STORY, logit_bias=all_biased, temperature=0, max_tokens=2)
+    tokens += [token for chunk in neighbour for token in chunk.token_ids]
+    assert tokens == reference.greedy(reference.ids(STORY), 24)
+    assert answer.token_ids == tokens[:2]
+
+
+def test_a_request_that_bans_every_token_is_refused(tiny_server):
+    every_token = range(tiny_server.client.get_model().vocab_size)
+    with refused("INVALID_ARGUMENT", "INVALID_FIELD", "stopping"):
+        tiny_server.client.complete("a", stop_token_ids=every_token, min_tokens=1)
+
+
+def test_two_live_calls_may_share_a_request_id(client, reference):
+    first, second = (
+        client.generate(STORY, temperature=0, max_tokens=8, request_id="twin") for _ in range(2)
+    )
+    heads = [next(first), next(second)]
+    for head, rest in zip(heads, (first, second), strict=True):
+        tokens = [token for chunk in (head, *rest) for token in chunk.token_ids]
+        assert tokens == reference.greedy(reference.ids(STORY), 8)
+
+
+def test_a_deadline_ends_the_work(server):
+    with refused("DEADLINE_EXCEEDED", ""):
+        server.client.complete(STORY, timeout=0.5, request_id="late", **ENDLESS)
+    logged = server.logged("late")
+    assert logged["status"] == "DEADLINE_EXCEEDED"
+    assert "finish" not in logged
+
+
+def test_a_killed_client_ends_the_work(server):
+    command = [
+        *TOKENWIRE,
+        "generate",
+        "--target",
+        server.target,
+        "--suppress-eos",
+        "--seed=4242",
+        "a",
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        assert process.stdout.read(1)
+        process.kill()
+    line = server.wait_for_log(r"request .* seed=4242\n")[0]
+    assert "status=CANCELLED" in line
+    assert "finish=" not in line
+
+
+def test_cancel_and_resend_200_times(tiny_server, tiny_model):
+    client, reference = tiny_server.client, Reference(tiny_model())
+    expected = reference.greedy(reference.ids(STORY), 100, suppress_tokens=[2])
+
+    def cancel_after(messages):
+        stream = client.generate(STORY, temperature=0, max_tokens=100, **ENDLESS)
+        chunks = [chunk for _, chunk in zip(range(messages), stream, strict=False)]
+        stream.close()
+        return [token for chunk in chunks for token in chunk.token_ids]
+
+    with ThreadPoolExecutor(20) as pool:
+        for tokens in pool.map(cancel_after, random.Random(0).choices(range(1, 5), k=200)):
+            assert tokens == expected[: len(tokens)]
+    # Nearly a whole context, which could not be had if cells had leaked.
+    assert client.complete(STORY, temperature=0, max_tokens=100, **ENDLESS).token_ids == expected
+    assert "Traceback" not in tiny_server.log
+
+
+def test_the_log_line_has_the_figures_and_never_the_text(server, reference):
+    secret = "The password is xyzzy"
+    server.client.complete(secret, seed=5, max_tokens=4, request_id="audit", **ENDLESS)
+    logged = server.logged("audit")
+    figures = [
+        float(logged.pop(key)) for key in ("queue_ms", "first_token_ms", "tokens_per_second")
+    ]
+    assert min(figures) >= 0
+    assert logged == {
+        "status": "OK",
+        "finish": "MAX_TOKENS",
+        "prompt_tokens": str(len(reference.ids(secret))),
+        "completion_tokens": "4",
+        "seed": "5",
+    }
+    assert "xyzzy" not in server.log
+
+
+@pytest.mark.parametrize("request_id", ["a\nforged line", "a\u2028forged line"], ids=ascii)
+def test_a_request_id_cannot_forge_a_log_line(server, request_id):
+    server.client.complete("a", max_tokens=1, request_id=request_id)
+    server.wait_for_log("forged line")
+    assert not [line for line in server.log.splitlines() if line.startswith("forged")]
+
+
+def test_the_sizes_are_printed_at_start(server):
+    assert re.search(
+        r"context 640 tokens, 8 slots .* KV cache of 5120 tokens \(225 MiB\)", server.log
+    )

@@ -1,0 +1,26 @@
+import pytest
+
+from tests.support.servers import run_command
+
+
+@pytest.fixture(scope="session")
+def gguf(tiny_model):
+    """The model that starts fastest."""
+    return tiny_model("llama", "llama-cpp")
+
+
+@pytest.fixture
+def fails_to_start():
+    """Runs `tokenwire serve`, which must fail with one line. Gives that line."""
+
+    def serve(*arguments, listen="127.0.0.1:0", **options):
+        result = run_command("serve", *arguments, "--listen", listen, **options)
+        assert result.returncode == 1, result.stderr
+        lines = result.stderr.splitlines()
+        assert lines[-1].startswith("Error: ")
+        assert not [
+            line for line in lines[:-1] if line and " INFO " not in line and "%|" not in line
+        ]
+        return lines[-1]
+
+    return serve

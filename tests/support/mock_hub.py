@@ -1,0 +1,66 @@
+"""Enough of the hub's HTTP interface, on loopback, to download from."""
+
+import hashlib
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+COMMIT = "c0ffee" + "0" * 34
+TOKEN = "a-test-token"
+
+
+@contextmanager
+def mock_hub(files):
+    """Serves `files`, by name, as `org/open` and as `org/gated`. Yields the endpoint."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            parts = unquote(urlsplit(self.path).path).removeprefix("/api/models").split("/")[1:]
+            match parts:
+                case ["org", "open" | "gated", "revision" | "resolve", revision, *_] if (
+                    revision not in ("main", "v1", COMMIT)
+                ):
+                    self.reply(404, error="RevisionNotFound")
+                case ["org", "gated", "resolve", *_] if TOKEN not in str(self.headers):
+                    self.reply(403, error="GatedRepo")
+                case [_, _, "resolve", _, *path] if "/".join(path) not in files:
+                    self.reply(404, error="EntryNotFound")
+                case ["org", "open" | "gated", "resolve", _, *path]:
+                    self.reply(200, files["/".join(path)].read_bytes())
+                case ["org", "open" | "gated", "tree", *_]:
+                    self.reply(200, json.dumps([entry(name) for name in files]).encode())
+                case ["org", "open" | "gated" as name, *_]:
+                    siblings = [{"rfilename": name} for name in files]
+                    info = {"id": f"org/{name}", "sha": COMMIT, "siblings": siblings}
+                    self.reply(200, json.dumps(info).encode())
+                case _:
+                    self.reply(404, error="RepoNotFound")
+
+        do_HEAD = do_GET
+
+        def reply(self, status, body=b"", error=""):
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(body)))
+            self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
+            self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header("X-Error-Code", error)
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body)
+
+        def log_message(self, *_):
+            pass
+
+    def entry(name):
+        content = files[name].read_bytes()
+        oid = hashlib.sha1(content).hexdigest()
+        return {"type": "file", "path": name, "size": len(content), "oid": oid}
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()

@@ -1,0 +1,143 @@
+"""A model that says what a test tells it to, under the real batch loop and a real tokenizer."""
+
+import threading
+from collections import defaultdict
+
+import numpy as np
+
+from tests.support.servers import PATIENCE
+from tokenwire_backends import ModelFacts
+from tokenwire_backends.batching.backend import BatchedBackend, LoadedModel
+from tokenwire_backends.batching.sizing import Sizes
+
+
+def scripted_facts(**overrides):
+    facts = {
+        "context_length": 4096,
+        "end_ids": frozenset(),
+        "capabilities": frozenset({"token_ids"}),
+        "chat_template": None,
+        "sampling_defaults": {"temperature": 0},
+        "fingerprint": "scripted",
+        "revision": "",
+        "device": "cpu",
+        "quantization": "none",
+        "versions": {},
+    }
+    return ModelFacts(**facts | overrides)
+
+
+class ScriptedRunner:
+    """Holds the loop to the rules of a real KV cache. `next_token(ids)` is the model."""
+
+    can_rewind = True
+
+    def __init__(self, sizes, vocab_size, next_token):
+        self.sizes = sizes
+        self.slots = defaultdict(list)
+        self.batches = []
+        self.violations = []
+        self._vocab_size = vocab_size
+        self._next_token = next_token
+        self._permits = None
+        self.blocked = threading.Event()
+
+    def pause(self):
+        """From now on, each step waits for `allow_step`."""
+        self._permits = threading.Semaphore(0)
+
+    def allow_step(self):
+        """Let the step that is about to block, or has blocked, run."""
+        assert self.blocked.wait(PATIENCE)
+        self.blocked.clear()
+        self._permits.release()
+
+    def resume(self):
+        permits, self._permits = self._permits, None
+        if permits:
+            permits.release()
+
+    @property
+    def held_tokens(self):
+        return sum(map(len, list(self.slots.values())))
+
+    def run(self, segments):
+        if permits := self._permits:
+            self.blocked.set()
+            permits.acquire()
+        self.batches.append(segments)
+        self._check(0 < sum(len(s.token_ids) for s in segments) <= self.sizes.batch_tokens, "step")
+        rows = []
+        for segment in segments:
+            ids = self.slots[segment.slot]
+            self._check(segment.slot < self.sizes.slots, "slot")
+            self._check(segment.start == len(ids), "a slot was reused before it was freed")
+            ids += segment.token_ids
+            rows += [ids[: len(ids) - back] for back in reversed(range(segment.logit_rows))]
+        self._check(self.held_tokens <= self.sizes.cache_tokens, "cache")
+        logits = np.zeros((len(rows), self._vocab_size), np.float32)
+        for row, ids in zip(logits, rows, strict=True):
+            token = self._next_token(ids)
+            if token is None:
+                row[:] = np.nan
+            else:
+                row[token] = 50
+        return logits
+
+    def _check(self, holds, rule):
+        # Recorded, because the loop would turn an exception into a failed job.
+        if not holds:
+            self.violations.append(rule)
+
+    def copy(self, source, target, length):
+        self._check(not self.slots[target] and length <= len(self.slots[source]), "copy")
+        self.slots[target] = self.slots[source][:length]
+
+    def trim(self, slot, length):
+        del self.slots[slot][length:]
+
+    def free(self, slot):
+        self.slots.pop(slot, None)
+
+    def close(self):
+        pass
+
+
+class ScriptedModel:
+    """Follows the script for a prompt, and then says `filler` for ever.
+
+    An entry of a script is a token id, an exception to raise, or `None` for logits of NaN.
+    """
+
+    def __init__(self, tokenizer, *, slots=4, cache_tokens=None, batch_tokens=64, **facts):
+        self.tokenizer = tokenizer
+        self.filler = tokenizer.encode("a")[-1]
+        self._scripts = {}
+        facts = scripted_facts(**facts)
+        sizes = Sizes(
+            context_length=facts.context_length,
+            slots=slots,
+            cache_tokens=cache_tokens or facts.context_length * slots,
+            batch_tokens=batch_tokens,
+        )
+        self.runner = ScriptedRunner(sizes, len(tokenizer.vocabulary.pieces), self._next_token)
+        self.backend = BatchedBackend(lambda: LoadedModel(facts, tokenizer, self.runner))
+
+    def script(self, prompt, *parts):
+        """`parts` are entries, or texts that stand for their tokens. Returns the entries."""
+        vocabulary = self.tokenizer.vocabulary
+        ids = [vocabulary.bos_id] * vocabulary.adds_bos + self.tokenizer.encode(prompt)
+        entries = []
+        for part in parts:
+            entries += self.tokenizer.encode(part) if isinstance(part, str) else [part]
+        self._scripts[tuple(ids)] = entries
+        return entries
+
+    def _next_token(self, ids):
+        for prompt, entries in self._scripts.items():
+            position = len(ids) - len(prompt)
+            if tuple(ids[: len(prompt)]) == prompt and position < len(entries):
+                if isinstance(entries[position], Exception):
+                    raise entries[position]
+                return entries[position]
+        return self.filler

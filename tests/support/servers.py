@@ -1,0 +1,158 @@
+"""Real servers on loopback: the command in its own process, or a given backend on a thread."""
+
+import asyncio
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import grpc
+import pytest
+
+from tokenwire import Client, TokenwireError
+from tokenwire.v1.generation_pb2_grpc import GenerationServiceStub
+from tokenwire_server.server import Server
+from tokenwire_server.settings import Settings
+
+TOKENWIRE = (sys.executable, "-m", "tokenwire")
+PATIENCE = 180  # Seconds. It only keeps a broken test from hanging.
+
+
+def eventually(condition):
+    """Wait until `condition()` is true, and return it."""
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return result
+
+
+def run_command(*arguments, stdin="", env=None, command=TOKENWIRE):
+    return subprocess.run(
+        [*command, *map(str, arguments)],
+        input=stdin,
+        env={**os.environ, **(env or {})},
+        capture_output=True,
+        encoding="utf-8",
+        timeout=PATIENCE,
+        check=False,
+    )
+
+
+@contextmanager
+def refused(code, reason, field=None):
+    with pytest.raises(TokenwireError) as caught:
+        yield caught
+    assert (caught.value.code.name, caught.value.reason) == (code, reason)
+    assert field is None or caught.value.field == field
+
+
+class Endpoint:
+    def connect(self, target):
+        self.target = target
+        self.client = Client(target, options=[("grpc.initial_reconnect_backoff_ms", 100)])
+        self.channel = grpc.insecure_channel(target, [("grpc.enable_http_proxy", 0)])
+        self.stub = GenerationServiceStub(self.channel)
+
+    def is_ready(self):
+        with suppress(TokenwireError):
+            return self.client.health()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.client.close()
+        self.channel.close()
+        self.stop()
+
+
+class ServerProcess(Endpoint):
+    """`tokenwire serve`, ready for calls."""
+
+    def __init__(self, *arguments, env=None, command=TOKENWIRE, listen="127.0.0.1:0", cwd=None):
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "log")
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                [
+                    *command,
+                    "serve",
+                    *map(str, arguments),
+                    *(["--listen", listen] if listen else []),
+                ],
+                env={**os.environ, **(env or {})},
+                cwd=cwd,
+                stdout=log,
+                stderr=log,
+            )
+        try:
+            self.connect(self.wait_for_log(r"serving .* on ([^\s,]+)")[1])
+        except BaseException:
+            self.stop()
+            raise
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def wait_for_log(self, pattern):
+        def found():
+            exited = self.process.poll() is not None
+            match = re.search(pattern, self.log)
+            assert match or not exited, f"the server exited:\n{self.log}"
+            return match
+
+        return eventually(found)
+
+    def logged(self, request_id):
+        """The fields of a request's log line."""
+        line = self.wait_for_log(f'request id="{request_id}" (.*)\n')[1]
+        return dict(pair.split("=") for pair in line.split())
+
+    def stop(self):
+        self.process.terminate()
+        try:
+            self.process.wait(30)
+        finally:
+            self.process.kill()
+            self._folder.cleanup()
+
+
+class ServerThread(Endpoint):
+    """The whole server around a backend that the test can reach into."""
+
+    def __init__(self, backend, *, wait=True, **settings):
+        self._folder = tempfile.TemporaryDirectory()
+        address = f"unix:{self._folder.name}/socket"
+        settings = Settings(model="scripted", listen=(address,), **settings)
+        self.server = Server(settings, "scripted", lambda: backend)
+        self.exit_status = Future()
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+        eventually(lambda: Path(self._folder.name, "socket").exists() or self.exit_status.done())
+        self.connect(address)
+        if wait:
+            eventually(lambda: self.is_ready() or self.exit_status.done())
+
+    def _run(self):
+        try:
+            self.exit_status.set_result(self._loop.run_until_complete(self.server.run()))
+        except BaseException as error:
+            self.exit_status.set_exception(error)
+
+    def signal(self):
+        """What SIGTERM does."""
+        self._loop.call_soon_threadsafe(self.server.stop)
+
+    def stop(self):
+        self.signal()
+        self.exit_status.result(PATIENCE)
+        self._folder.cleanup()

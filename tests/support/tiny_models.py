@@ -1,0 +1,75 @@
+"""Models of real architectures with random weights, and a real SentencePiece tokenizer for them."""
+
+import json
+import shutil
+
+import sentencepiece
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from tools.workspace import ROOT
+
+VOCAB_SIZE = 640
+# Writes the BOS itself, as the templates of Llama and Mistral do.
+TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}"
+    "{{ ' ' + message.role + ': ' + message.content + eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ ' assistant:' }}{% endif %}"
+)
+_ATTENTION = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 256,
+}
+ARCHITECTURES = {
+    "llama": _ATTENTION,
+    "mistral": _ATTENTION | {"sliding_window": 12},
+    "gemma3_text": _ATTENTION
+    | {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]},
+    "qwen3": _ATTENTION,
+    "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256},
+    "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 4},
+    "mamba": {"hidden_size": 64, "num_hidden_layers": 2, "state_size": 8},
+    "rwkv": {"hidden_size": 64, "num_hidden_layers": 2, "context_length": 256},
+}
+
+
+def train_tokenizer(folder):
+    """Llama's recipe: BPE with byte fallback, a space before the text, and a BOS."""
+    lines = [*(ROOT / "LICENSE").read_text().splitlines(), *["Good morning all"] * 50]
+    with (folder / "tokenizer.model").open("wb") as model:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(line.strip() for line in lines),
+            model_writer=model,
+            model_type="bpe",
+            vocab_size=VOCAB_SIZE,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            minloglevel=2,
+        )
+    config = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
+    return folder
+
+
+def save_model(folder, tokenizer_folder, architecture, **overrides):
+    tokens = {"vocab_size": VOCAB_SIZE, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+    config = AutoConfig.for_model(
+        architecture, **ARCHITECTURES.get(architecture, _ATTENTION) | tokens | overrides
+    )
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config)
+    # Fresh weights are so small that the context hardly matters, which would hide a wrong cache.
+    with torch.no_grad():
+        for weight in model.parameters():
+            if weight.dim() == 2 and min(weight.shape) >= 16:
+                weight.normal_(std=0.2)
+    shutil.copytree(tokenizer_folder, folder, dirs_exist_ok=True)
+    model.save_pretrained(folder)
+    return folder

@@ -1,0 +1,105 @@
+"""The sampler against transformers' logits processors."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers.generation import logits_process as hf
+
+from tokenwire_backends import Job, Sampling
+from tokenwire_backends.batching.sampler import Sampler, candidates, draw
+
+VOCAB = 3001  # Not a multiple of any block size.
+tokens = st.integers(0, VOCAB - 1)
+samplings = st.builds(
+    Sampling,
+    temperature=st.sampled_from([0.1, 0.7, 1.0, 2.5]),
+    top_k=st.sampled_from([0, 1, 5, 40, 400, VOCAB - 1, VOCAB + 1]),
+    top_p=st.sampled_from([0.05, 0.5, 0.9, 0.999, 1.0]),
+    min_p=st.sampled_from([0.0, 0.01, 0.3]),
+    repetition_penalty=st.sampled_from([0.7, 1.0, 1.4]),
+    logit_bias=st.dictionaries(tokens, st.floats(-20, 20), max_size=4),
+)
+
+
+def random_logits(seed, spread=3.0):
+    return (np.random.default_rng(seed).standard_normal(VOCAB) * spread).astype(np.float32)
+
+
+def transformers_distribution(logits, history, sampling, banned=()):
+    bias = [[[token], float(value)] for token, value in sampling.logit_bias.items() if token]
+    processors = [
+        bias and hf.SequenceBiasLogitsProcessor(bias),
+        banned and hf.SuppressTokensLogitsProcessor(list(banned)),
+        hf.RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty),
+        hf.TemperatureLogitsWarper(sampling.temperature),
+        sampling.top_k and hf.TopKLogitsWarper(sampling.top_k),
+        sampling.top_p < 1 and hf.TopPLogitsWarper(sampling.top_p),
+        hf.MinPLogitsWarper(sampling.min_p),
+    ]
+    scores = torch.tensor(logits, dtype=torch.float64)[None]
+    scores[0, 0] += sampling.logit_bias.get(0, 0)  # Its processor refuses token 0.
+    for processor in filter(None, processors):
+        scores = processor(torch.tensor([history]), scores)
+    return scores.softmax(-1)[0].numpy()
+
+
+@given(
+    sampling=samplings,
+    seed=st.integers(0, 1000),
+    spread=st.sampled_from([0.5, 3.0, 10.0]),
+    prompt=st.lists(tokens, min_size=1, max_size=200),
+    answer=st.lists(tokens, max_size=20),
+    banned=st.frozensets(tokens, max_size=5),
+)
+def test_the_distribution_equals_transformers(sampling, seed, spread, prompt, answer, banned):
+    logits = random_logits(seed, spread)
+    answer = [*answer, int(logits.argmax())]
+    expected = transformers_distribution(logits, prompt + answer, sampling, banned)
+
+    job = Job(prompt_ids=tuple(prompt), sampling=sampling, max_tokens=99, banned_ids=banned)
+    sampler = Sampler(job, VOCAB)
+    for token in answer:
+        sampler.accept(token)
+    sampler.adjust(logits)
+    ids, weights = candidates(logits, sampling)
+    actual = np.zeros(VOCAB)
+    actual[ids] = weights / weights.sum()
+    np.testing.assert_allclose(actual, expected, rtol=1e-3, atol=2e-5)
+
+
+@pytest.mark.parametrize("vary", ["seed", "position"])
+def test_draws_follow_the_weights(vary):
+    ids = np.array([0, 1, 255, 256, 257, 1000, 1256, 3000])
+    weights = np.array([1, 0.5, 0.25, 0, 0.8, 0.05, 0.3, 0.6], np.float32)
+    keys = [(n, 3) if vary == "seed" else (3, n) for n in range(8000)]
+    drawn = np.array([draw(ids, weights, *key) for key in keys])
+    counts = (drawn[:, None] == ids).sum(axis=0)
+    expected = weights / weights.sum() * len(keys)
+    possible = weights > 0
+    assert not counts[~possible].any()
+    # The 99.9th percentile of chi-squared with 6 degrees of freedom.
+    assert ((counts - expected)[possible] ** 2 / expected[possible]).sum() < 22.46
+
+
+def test_rounding_in_the_logits_rarely_changes_a_draw():
+    logits = random_logits(0, spread=1.0)
+    nudged = logits + random_logits(1, spread=1e-4)
+    draws = [
+        [draw(*candidates(values, Sampling()), seed, 0) for seed in range(1000)]
+        for values in (logits, nudged)
+    ]
+    assert np.not_equal(*draws).sum() <= 1
+
+
+def test_ending_tokens_wait_for_min_tokens():
+    job = Job(
+        prompt_ids=(0,),
+        sampling=Sampling(temperature=0),
+        max_tokens=9,
+        min_tokens=2,
+        ending_ids=frozenset({2}),
+    )
+    sampler = Sampler(job, 3)
+    assert [sampler.sample(np.array([0, 1, 2], np.float32)) for _ in range(3)] == [1, 1, 2]

@@ -1,0 +1,92 @@
+"""Threads and memory: what the machine allows, and what we take of it."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tokenwire_backends import LoadError, LoadOptions, host
+from tokenwire_backends.batching.sizing import choose_sizes
+
+GIB = 2**30
+# Llama 3.1 8B in 16 bits.
+LARGE = {"window": 131_072, "bytes_per_token": 131_072}
+
+
+def machine(root, cgroup, files):
+    for name, content in {"proc/self/cgroup": cgroup, **files}.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(content + "\n")
+    return root
+
+
+@pytest.fixture
+def large_host(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)), raising=False)
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "files", "threads"),
+    [
+        ("0::/", {"cpu.max": "200000 100000"}, 2),
+        ("0::/", {"cpu.max": "max 100000"}, 64),
+        ("0::/", {"cpu.max": "50000 100000"}, 1),
+        ("0::/pod/app", {"pod/cpu.max": "350000 100000", "pod/app/cpu.max": "max 100000"}, 3),
+        (
+            "4:cpu,cpuacct:/x",
+            {"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000"},
+            2,
+        ),
+        ("4:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+    ],
+)
+@pytest.mark.usefixtures("large_host")
+def test_threads_follow_the_quota(tmp_path, cgroup, files, threads):
+    root = machine(tmp_path, cgroup, {f"sys/fs/cgroup/{name}": v for name, v in files.items()})
+    assert host.usable_threads(root) == threads
+
+
+@pytest.mark.usefixtures("large_host")
+def test_a_large_host_gets_one_thread_for_each_core(tmp_path):
+    siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    files = {siblings.format(cpu): f"{cpu % 32},{cpu % 32 + 32}" for cpu in range(64)}
+    assert host.usable_threads(machine(tmp_path, "0::/", files)) == 32
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="this system has no affinity mask")
+def test_threads_follow_the_affinity_mask():
+    program = (
+        "import os; os.sched_setaffinity(0, {min(os.sched_getaffinity(0))});"
+        "from tokenwire_backends import host; print(host.usable_threads())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "1\n"
+
+
+def test_free_memory_follows_the_limit_and_ignores_the_page_cache(tmp_path):
+    files = {
+        "sys/fs/cgroup/memory.max": "5000",
+        "sys/fs/cgroup/memory.stat": "anon 1000\nfile 3900",
+    }
+    assert host.free_memory(machine(tmp_path, "0::/", files)) == 4000
+
+
+@pytest.mark.parametrize("gpu", [False, True])
+@pytest.mark.parametrize("free_bytes", [GIB, 8 * GIB, 60 * GIB])
+def test_the_defaults_fit_in_memory(free_bytes, gpu):
+    sizes = choose_sizes(LoadOptions(model="m"), **LARGE, free_bytes=free_bytes, gpu=gpu)
+    assert sizes.cache_tokens * sizes.bytes_per_token <= 0.8 * free_bytes
+    assert 4096 <= sizes.context_length <= sizes.cache_tokens < sizes.slots * LARGE["window"]
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"context_length": 200_000}, "above the model's window"),
+        ({"context_length": 100_000}, "12500 MiB, but 1024 MiB is free"),
+        ({"context_length": 1000, "cache_tokens": 500}, "cannot hold one request"),
+    ],
+)
+def test_sizes_that_cannot_work(options, complaint):
+    with pytest.raises(LoadError, match=complaint):
+        choose_sizes(LoadOptions(model="m", **options), **LARGE, free_bytes=GIB, gpu=False)

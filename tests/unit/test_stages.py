@@ -1,0 +1,131 @@
+"""Properties of the stages after the backend, however their input is cut."""
+
+import asyncio
+
+import pytest
+import sentencepiece
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tokenwire_server.stream.answer import Answer, AnswerRules, Delta, Ending, FinishReason
+from tokenwire_server.stream.detokenizer import Detokenizer
+from tokenwire_server.stream.mailbox import Mailbox
+from tokenwire_server.stream.stops import StopMatcher
+
+ALPHABET = "ab \né野🦩\ufffd"
+texts = st.text(ALPHABET, min_size=1, max_size=16)
+stop_lists = st.lists(st.text(ALPHABET, min_size=1, max_size=3), max_size=4)
+
+
+@pytest.fixture(scope="module", params=["byte_level", "sentence_piece"])
+def vocabulary_case(request, reference, sentencepiece_folder):
+    """Our vocabulary, and an outside encoder for which a text's tokens add exactly that text."""
+    vocabulary = request.getfixturevalue(request.param).vocabulary
+    if request.param == "byte_level":
+        return vocabulary, reference.ids
+    pieces = sentencepiece.SentencePieceProcessor(str(sentencepiece_folder / "tokenizer.model"))
+    newline = len(pieces.encode("\n"))
+    return vocabulary, lambda text: pieces.encode("\n" + text)[newline:]
+
+
+def first_stop(text, stops):
+    """By brute force: the text before the first stop to complete, and that stop."""
+    for end in range(1, len(text) + 1):
+        if matches := [stop for stop in stops if text[:end].endswith(stop)]:
+            longest = max(matches, key=len)
+            return text[: end - len(longest)], longest
+    return text, None
+
+
+def must_hold(text, stops):
+    """By brute force: the longest ending of `text` that could still grow into a stop."""
+    starts = [stop[:n] for stop in stops for n in range(len(stop))]
+    return max((start for start in starts if text.endswith(start)), key=len, default="")
+
+
+def pieces_of(text, cuts):
+    edges = [0, *sorted(cuts), len(text)]
+    return [text[start:end] for start, end in zip(edges, edges[1:], strict=False)]  # noqa: RUF007
+
+
+@given(text=texts)
+def test_a_stream_cut_after_any_token_is_a_prefix_of_its_text(vocabulary_case, text):
+    vocabulary, encode = vocabulary_case
+    tokens = encode(text)
+    for cut in range(len(tokens) + 1):
+        detokenizer = Detokenizer(vocabulary, keep_special_tokens=False)
+        released = "".join(map(detokenizer.feed, tokens[:cut]))
+        assert text.startswith(released)
+        held = sum(len(vocabulary.pieces[token]) for token in tokens[:cut]) - len(released.encode())
+        assert held < len(text[len(released) :][:1].encode()) or held == 0
+        assert detokenizer.finish() == "\ufffd" * bool(held)
+    assert released == text
+
+
+@given(
+    tokens=st.lists(st.integers(0, 49151) | st.integers(0, 300), max_size=12), keep=st.booleans()
+)
+def test_any_byte_level_tokens_decode_as_transformers_does(byte_level, reference, tokens, keep):
+    detokenizer = Detokenizer(byte_level.vocabulary, keep_special_tokens=keep)
+    text = "".join(map(detokenizer.feed, tokens)) + detokenizer.finish()
+    assert text == reference.text(tokens, special=keep)
+
+
+@given(
+    text=st.text("ab", max_size=10),
+    stops=st.lists(st.text("ab", min_size=1, max_size=5), max_size=3),
+)
+def test_stops_do_not_depend_on_the_cuts(text, stops):
+    every_pair = [{i, j} for i in range(len(text) + 1) for j in range(i + 1)]
+    for cuts in [*every_pair, set(range(len(text)))]:
+        matcher, fed, released, matched = StopMatcher(stops), "", "", None
+        for piece in pieces_of(text, cuts):
+            delta, matched = matcher.feed(piece)
+            fed, released = fed + piece, released + delta
+            if matched:
+                break
+            assert released + must_hold(fed, stops) == fed
+        assert (released + matcher.finish(), matched) == first_stop(text, stops)
+
+
+@given(text=texts, stops=stop_lists)
+def test_an_answer_ends_at_its_first_stop(vocabulary_case, text, stops):
+    vocabulary, encode = vocabulary_case
+    tokens = encode(text)
+    answer = Answer(AnswerRules(max_tokens=len(tokens), stop_sequences=tuple(stops)), vocabulary)
+    released = ""
+    for token in tokens:
+        delta = answer.feed(token)
+        released += delta.text
+        if delta.ending:
+            break
+    expected, stop = first_stop(text, stops)
+    reason = FinishReason.STOP_SEQUENCE if stop else FinishReason.MAX_TOKENS
+    assert (released, delta.ending) == (expected, Ending(reason, stop or ""))
+
+
+def test_a_stop_may_begin_within_min_tokens_but_not_end_there(byte_level):
+    rules = AnswerRules(max_tokens=9, min_tokens=3, stop_sequences=("red green",))
+    answer = Answer(rules, byte_level.vocabulary)
+    deltas = list(map(answer.feed, byte_level.encode("red green red green")))
+    assert [delta.text for delta in deltas] == ["", "red green", " ", ""]
+    assert [bool(delta.ending) for delta in deltas] == [False, False, False, True]
+
+
+@given(reads=st.lists(st.booleans(), min_size=1, max_size=20), min_tokens=st.integers(1, 4))
+def test_the_mailbox_keeps_tokens_with_their_text_whenever_it_is_read(reads, min_tokens):
+    async def run():
+        mailbox, taken, unread = Mailbox(min_tokens), [], 0
+        for token, read in enumerate(reads):
+            mailbox.put(Delta([token], f"<{token}>"))
+            unread += 1
+            if read and unread >= min_tokens:
+                taken.append(await mailbox.take())
+                unread = 0
+        mailbox.put(Delta([len(reads)], f"<{len(reads)}>", Ending(FinishReason.EOS)))
+        return [*taken, await mailbox.take()]
+
+    taken = asyncio.run(run())
+    assert [token for delta in taken for token in delta.token_ids] == list(range(len(reads) + 1))
+    assert all(delta.text == "".join(f"<{t}>" for t in delta.token_ids) for delta in taken)
+    assert [bool(delta.ending) for delta in taken] == [False] * (len(taken) - 1) + [True]

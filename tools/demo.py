@@ -1,0 +1,76 @@
+"""`make run`: start a server, stream one answer from it, and serve until Ctrl-C."""
+
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from tokenwire import Client, TokenwireError
+from tools.workspace import say
+
+_QUESTION = "In two sentences: why is the sky blue?"
+_DEFAULT_PORT = 50051
+
+
+def main(model: str, *flags: str) -> int:
+    tokenwire = os.path.relpath(Path(sys.executable).with_name("tokenwire"))
+    target = f"127.0.0.1:{_free_port()}"
+    say(f"Starting {model} (a model from the hub is downloaded once, which can take minutes)")
+    # In its own session, so that Ctrl-C reaches it once, from here.
+    server = subprocess.Popen(
+        [tokenwire, "serve", model, "--listen", target, *flags], start_new_session=True
+    )
+    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(signum, lambda *_: server.terminate())
+    try:
+        with Client(target) as client, suppress(TokenwireError):
+            while server.poll() is None and not _is_ready(client):
+                time.sleep(0.2)
+            can_chat = _show_answer(client)
+            command = ["chat"] if can_chat else ["generate", "Once upon a time"]
+            if not target.endswith(f":{_DEFAULT_PORT}"):
+                command += ["--target", target]
+            say(f"Serving on {target} until Ctrl-C. In another terminal, try:")
+            print(f"\n    {shlex.join([tokenwire, *command])}\n", flush=True)
+        return server.wait()
+    finally:
+        server.terminate()
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("127.0.0.1", _DEFAULT_PORT))
+        except OSError:
+            probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def _is_ready(client: Client) -> bool:
+    with suppress(TokenwireError):
+        return client.health(timeout=1)
+    return False
+
+
+def _show_answer(client: Client) -> bool:
+    """Returns whether the model can chat."""
+    can_chat = "chat" in client.get_model().capabilities
+    say(f"Asking: {_QUESTION}")
+    for chunk in client.generate(
+        None if can_chat else _QUESTION,
+        messages=[{"role": "user", "content": _QUESTION}] if can_chat else None,
+        temperature=0,
+        max_tokens=120,
+    ):
+        print(chunk.text, end="\n" if chunk.finish_reason else "", flush=True)
+    return can_chat
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
