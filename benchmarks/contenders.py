@@ -119,10 +119,14 @@ async def _http(port: int, request: str, body: object = None) -> AsyncIterator[b
     """The lines of a response. A bare socket, so that the client takes no CPU from the peer."""
     reader, writer = await asyncio.open_connection(_HOST, port)
     payload = json.dumps(body) if body else ""
-    headers = f"Host: {_HOST}\r\nContent-Type: application/json\r\nConnection: close"
-    writer.write(
-        f"{request} HTTP/1.1\r\n{headers}\r\nContent-Length: {len(payload)}\r\n\r\n{payload}".encode()
-    )
+    headers = {
+        "Host": _HOST,
+        "Content-Type": "application/json",
+        "Content-Length": len(payload),
+        "Connection": "close",
+    }
+    head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+    writer.write(f"{request} HTTP/1.1\r\n{head}\r\n{payload}".encode())
     try:
         async for line in reader:
             yield line

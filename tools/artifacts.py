@@ -5,6 +5,7 @@ import shutil
 import sys
 import tarfile
 import tempfile
+from functools import cache
 from pathlib import Path
 
 from tools.workspace import CACHE, pinned, run_quietly, say
@@ -12,6 +13,7 @@ from tools.workspace import CACHE, pinned, run_quietly, say
 TEST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+@cache
 def hub_model(name: str = TEST_MODEL) -> Path:
     from huggingface_hub import snapshot_download
 

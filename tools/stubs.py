@@ -18,11 +18,8 @@ def proto_tools() -> Path:
 
 def generate_stubs(target: Path) -> None:
     outputs = [f"--{kind}_out={target}" for kind in ("python", "pyi", "grpc_python")]
-    run_quietly(
-        *(proto_tools() / "python", "-m", "grpc_tools.protoc", "-I.", *outputs),
-        "tokenwire/v1/generation.proto",
-        cwd=PROTO_ROOT,
-    )
+    protoc = (str(proto_tools() / "python"), "-m", "grpc_tools.protoc", "-I.")
+    run_quietly(*protoc, *outputs, "tokenwire/v1/generation.proto", cwd=PROTO_ROOT)
 
 
 if __name__ == "__main__":

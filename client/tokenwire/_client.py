@@ -31,7 +31,7 @@ class _Connection:
         else:
             self._channel = self._grpc.insecure_channel(target, options)
         self._stub = GenerationServiceStub(self._channel)
-        self._health = health_pb2_grpc.HealthStub(self._channel)
+        self._health: Any = health_pb2_grpc.HealthStub(self._channel)
 
 
 class Client(_Connection):

@@ -44,6 +44,8 @@ def _run(settings: Settings) -> int:
     if not all(map(find_spec, _SERVER_IMPORTS)):
         raise StartupError(f"the server is not installed: pip install 'tokenwire[{backend_name}]'")
 
+    # NumPy's BLAS would start threads that we never use, and that spin beside the engine's.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     import asyncio
 
     from tokenwire_backends.registry import create_backend

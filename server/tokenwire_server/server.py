@@ -50,7 +50,7 @@ class Server:
         services = (SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(services, server)
         addresses = ", ".join(listen(server, self._settings.listen))
-        await self._set_health(health_pb2.HealthCheckResponse.NOT_SERVING)
+        await self._set_health(serving=False)
         await server.start()
         log.info("listening on %s; loading %s", addresses, self._settings.model)
 
@@ -62,7 +62,7 @@ class Server:
             if loading.done():
                 model = loading.result()
                 self._service.open(model)
-                await self._set_health(health_pb2.HealthCheckResponse.SERVING)
+                await self._set_health(serving=True)
                 log.info("serving %s on %s", model.name, addresses)
                 await stopping
         finally:
@@ -96,8 +96,9 @@ class Server:
             refusal = Reason.SHUTTING_DOWN, "the server is shutting down"
         self._service.close(*refusal)
         self._generations.fail_all(*refusal)
-        await self._set_health(health_pb2.HealthCheckResponse.NOT_SERVING)
+        await self._set_health(serving=False)
 
-    async def _set_health(self, status: health_pb2.HealthCheckResponse.ServingStatus) -> None:
+    async def _set_health(self, *, serving: bool) -> None:
+        statuses = health_pb2.HealthCheckResponse
         for service in ("", SERVICE_NAME):
-            await self._health.set(service, status)
+            await self._health.set(service, statuses.SERVING if serving else statuses.NOT_SERVING)

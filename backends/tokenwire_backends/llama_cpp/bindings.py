@@ -270,7 +270,7 @@ class Context:
         # On a GPU this is where the wait for the result happens, so the GIL must be free.
         values = ctypes.addressof(_api.llama_get_logits(self._pointer).contents)
         buffer = (ctypes.c_float * (rows * self._model.vocab_size)).from_address(values)
-        return np.frombuffer(buffer, np.float32).reshape(rows, -1)
+        return np.frombuffer(memoryview(buffer), np.float32).reshape(rows, -1)
 
     def copy(self, source: int, target: int, length: int) -> None:
         _copy(self._memory, source, target, 0, length)

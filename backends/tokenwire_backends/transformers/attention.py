@@ -83,14 +83,14 @@ class _Group:
         sharing = queries.shape[1] // kv_heads
         # Query heads that share a KV head become extra queries, so keys are never repeated.
         folded = queries.reshape(size, count, kv_heads, sharing, -1).permute(0, 2, 3, 1, 4)
-        output = scaled_dot_product_attention(
+        output: Any = scaled_dot_product_attention(
             folded.flatten(2, 3),
             self._read(key_pool),
             self._read(value_pool),
             attn_mask=self._mask(window, sharing, queries.dtype),
             scale=scale,
         )
-        unfolded = output.unflatten(2, (sharing, count)).permute(0, 3, 1, 2, 4)
+        unfolded: torch.Tensor = output.unflatten(2, (sharing, count)).permute(0, 3, 1, 2, 4)
         return unfolded.reshape(size * count, kv_heads * sharing, -1)
 
     def _read(self, pool: torch.Tensor) -> torch.Tensor:

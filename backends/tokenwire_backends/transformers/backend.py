@@ -14,6 +14,7 @@ from tokenwire_backends.batching.sizing import choose_sizes
 from tokenwire_backends.errors import LoadError
 from tokenwire_backends.interface import Backend, LoadOptions, ModelFacts
 from tokenwire_backends.transformers.checkpoint import Checkpoint, reading
+from tokenwire_backends.transformers.cpu_linear import use_onednn
 from tokenwire_backends.transformers.device import choose_device, choose_dtype, free_memory
 from tokenwire_backends.transformers.runner_choice import choose_runner
 
@@ -39,6 +40,7 @@ def load_model(options: LoadOptions) -> LoadedModel:
     window = _settle_long_rope(checkpoint.config, options.context_length) or checkpoint.window
     model = _load_weights(checkpoint, options, dtype).to(device)
     make_runner, bytes_per_token = choose_runner(model, tokenizer.encode(_TRIAL_TEXT))
+    use_onednn(model)
     sizes = choose_sizes(
         options,
         window=window,
@@ -69,7 +71,7 @@ def _load_weights(checkpoint: Checkpoint, options: LoadOptions, dtype: torch.dty
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     with reading(checkpoint.name, "weights"):
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             checkpoint.folder,
             config=checkpoint.config,
             dtype=dtype,
@@ -77,6 +79,7 @@ def _load_weights(checkpoint: Checkpoint, options: LoadOptions, dtype: torch.dty
             output_loading_info=True,
             **options.engine_args,
         )
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         # The library would fill them with random numbers and carry on.
         what = f"{len(missing)} of its weights, such as {missing[0]}"

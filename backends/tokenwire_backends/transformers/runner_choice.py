@@ -39,7 +39,7 @@ def choose_runner(model: Any, sample_ids: list[int]) -> tuple[RunnerFactory, int
         partial(SerialRunner, model),
         partial(SerialRunner, model, token_by_token=True),
     ]
-    objections = []
+    objections: list[str] = []
     for candidate in candidates:
         try:
             with closing(candidate(_TRIAL_SIZES)) as runner:

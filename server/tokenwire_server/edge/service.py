@@ -53,7 +53,7 @@ class GenerationService:
 
     def handler(self) -> grpc.GenericRpcHandler:
         unary = grpc.unary_unary_rpc_method_handler
-        methods = {
+        methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
             "Generate": grpc.unary_stream_rpc_method_handler(self._generate),
             "Complete": unary(self._complete),
             "Tokenize": unary(partial(self._look_up, lookups.tokenize)),

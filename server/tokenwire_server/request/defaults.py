@@ -12,7 +12,7 @@ from tokenwire_server.request.validation import check_options, check_stop_sequen
 
 log = logging.getLogger(__name__)
 
-_SECTIONS = {"sampling": pb.Sampling, "stopping": pb.Stopping, "output": pb.Output}
+_SECTIONS: dict[str, Any] = {"sampling": pb.Sampling, "stopping": pb.Stopping, "output": pb.Output}
 _SECTION_OF = {
     field: section
     for section, kind in _SECTIONS.items()
