@@ -19,11 +19,13 @@ from typing import Any
 import psutil
 
 from benchmarks import plain_transformers
+from benchmarks.wire import HOST, grpc_messages, http_lines
 from benchmarks.workload import ANSWER_TOKENS, SAMPLING, Score, score_streams
-from tokenwire import AsyncClient, TokenwireError
+from tokenwire import Client, TokenwireError
+from tokenwire.v1 import generation_pb2 as pb
 from tools.artifacts import llama_cpp_program
 
-_HOST = "127.0.0.1"
+_GENERATE = "/tokenwire.v1.GenerationService/Generate"
 
 
 @dataclass(frozen=True)
@@ -42,34 +44,39 @@ class Contender:
 
 @asynccontextmanager
 async def tokenwire(model: Path, threads: int, *flags: str) -> AsyncIterator[Contender]:
-    target = f"{_HOST}:{_free_port()}"
-    command = [sys.executable, "-m", "tokenwire", "serve", model, "--listen", target, *flags]
+    port = _free_port()
+    command = [sys.executable, "-m", "tokenwire", "serve", model, "--listen", f"{HOST}:{port}"]
+
+    async def is_ready() -> bool:
+        with Client(f"{HOST}:{port}") as client:
+            return client.health()
 
     async def stream(prompt: list[int]) -> AsyncIterator[int]:
-        options = {"max_tokens": ANSWER_TOKENS, "suppress_eos": True, **SAMPLING}
-        async for chunk in client.generate(tokens=prompt, **options):
-            yield len(chunk.token_ids)
+        request = pb.GenerateRequest(
+            tokens=pb.Tokens(ids=prompt),
+            sampling=SAMPLING,
+            stopping=pb.Stopping(max_tokens=ANSWER_TOKENS, suppress_eos=True),
+        )
+        async for message in grpc_messages(port, _GENERATE, request.SerializeToString()):
+            yield len(pb.GenerateResponse.FromString(message).token_ids)
 
-    async with (
-        AsyncClient(target) as client,
-        _serving([*command, "--threads", threads], client.health) as pid,
-    ):
+    async with _serving([*command, "--threads", threads, *flags], is_ready) as pid:
         yield Contender("Tokenwire", pid, lambda prompts: score_streams(list(map(stream, prompts))))
 
 
 @asynccontextmanager
 async def llama_server(model: Path, threads: int, *flags: str) -> AsyncIterator[Contender]:
     port = _free_port()
-    command = [llama_cpp_program("llama-server"), "-m", model, "--host", _HOST, "--port", port]
+    command = [llama_cpp_program("llama-server"), "-m", model, "--host", HOST, "--port", port]
 
     async def is_ready() -> bool:
-        lines = [line async for line in _http(port, "GET /health")]
+        lines = [line async for line in http_lines(port, "GET /health")]
         return bool(lines) and b" 200 " in lines[0]
 
     async def stream(prompt: list[int]) -> AsyncIterator[int]:
         body = {"prompt": prompt, "n_predict": ANSWER_TOKENS, "ignore_eos": True, "stream": True}
         seen = 0
-        async for line in _http(port, "POST /completion", body | SAMPLING):
+        async for line in http_lines(port, "POST /completion", body | SAMPLING):
             if line.startswith(b"data: "):
                 total = json.loads(line[6:])["tokens_predicted"]
                 yield total - seen
@@ -115,25 +122,6 @@ async def _serving(
             process.terminate()
 
 
-async def _http(port: int, request: str, body: object = None) -> AsyncIterator[bytes]:
-    """The lines of a response. A bare socket, so that the client takes no CPU from the peer."""
-    reader, writer = await asyncio.open_connection(_HOST, port)
-    payload = json.dumps(body) if body else ""
-    headers = {
-        "Host": _HOST,
-        "Content-Type": "application/json",
-        "Content-Length": len(payload),
-        "Connection": "close",
-    }
-    head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-    writer.write(f"{request} HTTP/1.1\r\n{head}\r\n{payload}".encode())
-    try:
-        async for line in reader:
-            yield line
-    finally:
-        writer.close()
-
-
 def _free_port() -> int:
-    with socket.create_server((_HOST, 0)) as probe:
+    with socket.create_server((HOST, 0)) as probe:
         return int(probe.getsockname()[1])

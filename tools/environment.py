@@ -72,11 +72,8 @@ def _install_cpu_torch() -> None:
 
 
 def _install_llama_cpp() -> None:
-    # The multimodal library is a third of the build, and Tokenwire does not use it.
-    switches = ["-DLLAVA_BUILD=OFF"]
     if _has_nvidia_gpu() and shutil.which("nvcc"):
-        switches.append("-DGGML_CUDA=ON")
-    os.environ["CMAKE_ARGS"] = " ".join([*switches, os.environ.get("CMAKE_ARGS", "")])
+        os.environ.setdefault("CMAKE_ARGS", "-DGGML_CUDA=ON")
     say("Installing llama.cpp (it compiles for about 8 minutes on 2 cores, once)")
     run_quietly(*_PIP_INSTALL, "--editable", f"{ROOT}[llama-cpp]")
 

@@ -83,11 +83,19 @@ def test_draws_follow_the_weights(vary):
     assert ((counts - expected)[possible] ** 2 / expected[possible]).sum() < 22.46
 
 
+def test_a_draw_is_the_same_whether_dropped_tokens_are_absent_or_weigh_nothing():
+    ids, weights = candidates(random_logits(0, spread=1.0), Sampling())
+    weights[::3] = 0
+    kept = weights.nonzero()
+    for seed in range(200):
+        assert draw(ids, weights, seed, 0) == draw(ids[kept], weights[kept], seed, 0)
+
+
 def test_rounding_in_the_logits_rarely_changes_a_draw():
     logits = random_logits(0, spread=1.0)
     nudged = logits + random_logits(1, spread=1e-4)
     draws = [
-        [draw(*candidates(values, Sampling()), seed, 0) for seed in range(1000)]
+        [draw(*candidates(values.copy(), Sampling()), seed, 0) for seed in range(1000)]
         for values in (logits, nudged)
     ]
     assert np.not_equal(*draws).sum() <= 1

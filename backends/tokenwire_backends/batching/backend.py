@@ -3,12 +3,13 @@
 import asyncio
 import logging
 import threading
-from collections.abc import AsyncGenerator, Callable
+import time
+from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
-from queue import SimpleQueue
-from typing import Literal
+from queue import Empty, SimpleQueue
+from typing import Literal, TypeAlias
 
 from tokenwire_backends.batching.loop import BatchLoop, Outcome
 from tokenwire_backends.batching.runner import Runner, Segment
@@ -17,6 +18,11 @@ from tokenwire_backends.errors import EngineDead, first_line
 from tokenwire_backends.interface import Job, ModelFacts, Step, Tokenizer
 
 log = logging.getLogger(__name__)
+
+_Message: TypeAlias = tuple[Literal["add", "remove"], Sequence] | None
+
+_LINGER_SHARE = 0.1  # Of a step's duration.
+_MAX_LINGER_SECONDS = 0.003
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,7 @@ class BatchedBackend:
     def __init__(self, load_model: Callable[[], LoadedModel]) -> None:
         self._load_model = load_model
         # In order, so a job that is cancelled leaves its slot before a later one asks for it.
-        self._inbox: SimpleQueue[tuple[Literal["add", "remove"], Sequence] | None] = SimpleQueue()
+        self._inbox: SimpleQueue[_Message] = SimpleQueue()
         self._outboxes: dict[Sequence, asyncio.Queue[int | Exception]] = {}
         self._death: BaseException | None = None
         self._stopped = asyncio.Event()
@@ -102,9 +108,11 @@ class BatchedBackend:
 
     def _serve(self, loop: BatchLoop, events: asyncio.AbstractEventLoop) -> None:
         scheduler = loop.scheduler
+        step_seconds = 0.0
         while True:
-            while scheduler.idle or not self._inbox.empty():
-                match self._inbox.get():
+            linger = min(step_seconds * _LINGER_SHARE, _MAX_LINGER_SECONDS)
+            for message in self._messages(wait=scheduler.idle, linger=linger):
+                match message:
                     case "add", sequence:
                         scheduler.add(sequence)
                     case "remove", sequence:
@@ -112,8 +120,23 @@ class BatchedBackend:
                     case None:
                         events.call_soon_threadsafe(self._die, EngineDead("the engine is closed"))
                         return
-            if outcomes := loop.step():
-                events.call_soon_threadsafe(self._deliver, outcomes)
+            if not scheduler.idle:
+                started = time.perf_counter()
+                if outcomes := loop.step():
+                    events.call_soon_threadsafe(self._deliver, outcomes)
+                step_seconds = time.perf_counter() - started
+
+    def _messages(self, *, wait: bool, linger: float) -> Iterator[_Message]:
+        """Requests come in bursts. An idle engine lingers after the first, since one that misses
+        a step by a millisecond waits for all of it and then needs one more at the end."""
+        if wait:
+            yield self._inbox.get()
+            deadline = time.perf_counter() + linger
+            with suppress(Empty):
+                while (remaining := deadline - time.perf_counter()) > 0:
+                    yield self._inbox.get(timeout=remaining)
+        while not self._inbox.empty():
+            yield self._inbox.get()
 
 
 def _warm_up(runner: Runner) -> None:

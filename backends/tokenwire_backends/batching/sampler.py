@@ -4,7 +4,11 @@ The randomness of a draw is a function of (seed, position), not the state of a r
 so an answer does not depend on its neighbours or on how its steps were scheduled.
 """
 
+import hashlib
+import math
+import struct
 from collections.abc import Collection
+from functools import cache
 from typing import TypeAlias
 
 import numpy as np
@@ -43,12 +47,12 @@ class Sampler:
     def sample(self, logits: Logits) -> int:
         """Choose and accept the next token. `logits` is overwritten."""
         self.adjust(logits)
-        token = int(logits.argmax())
-        if not np.isfinite(logits[token]):
-            raise FloatingPointError(f"the model gave a logit of {logits[token]}")
         if self._sampling.temperature:
             ids, weights = candidates(logits, self._sampling)
             token = draw(ids, weights, self._sampling.seed, self._position)
+        else:
+            token = int(logits.argmax())
+            _finite(logits[token])
         self.accept(token)
         return token
 
@@ -56,8 +60,9 @@ class Sampler:
         """Apply bias, masks and penalties in place."""
         if self._bias.size:
             logits[self._bias_ids] += self._bias
-        early = self._position < self._job.min_tokens
-        logits[self._banned_early if early else self._banned] = -np.inf
+        banned = self._banned_early if self._position < self._job.min_tokens else self._banned
+        if banned.size:
+            logits[banned] = -np.inf
         if self._repetition is not None:
             # Divides a positive logit and multiplies a negative one.
             pick = np.minimum if self._sampling.repetition_penalty > 1 else np.maximum
@@ -78,20 +83,25 @@ class Sampler:
 
 
 def candidates(logits: Logits, sampling: Sampling) -> tuple[Ids, Weights]:
-    """The tokens left by top-k, top-p and min-p, by rising id, with unnormalised probabilities."""
+    """The tokens left by top-k, top-p and min-p, by rising id, with unnormalised probabilities.
+
+    `logits` is overwritten.
+    """
     if 0 < sampling.top_k < logits.size:
         ids = _top_k(logits, sampling.top_k)
         logits = logits[ids]
     else:
-        ids = np.arange(logits.size)
-    weights = np.exp((logits - logits.max()) / np.float32(sampling.temperature))
+        ids = _all_ids(logits.size)
+    logits -= _finite(logits.max())
+    logits /= sampling.temperature
+    weights = np.exp(logits, out=logits)
     # The best token weighs 1, so each filter comes down to a least weight.
     least = sampling.min_p
     if sampling.top_p < 1:
         least = max(least, _least_nucleus_weight(weights, sampling.top_p))
     if not least:
         return ids, weights
-    kept = np.flatnonzero(weights >= least)
+    (kept,) = (weights >= least).nonzero()
     return ids[kept], weights[kept]
 
 
@@ -102,13 +112,22 @@ def draw(ids: Ids, weights: Weights, seed: int, position: int) -> int:
     walk along cumulative sums, that result rarely changes when rounding nudges the weights. A race
     among blocks of ids, then one inside the winner, needs far less noise than one among all ids.
     """
-    blocks = ids // _BLOCK
-    block_weights = np.bincount(blocks, weights)
-    source = np.random.Generator(np.random.Philox(key=seed, counter=position << 64))
-    noise = source.standard_exponential(_BLOCK + block_weights.size)
-    block = (block_weights / noise[_BLOCK:]).argmax()
-    inside = slice(*blocks.searchsorted((block, block + 1)))
-    return int(ids[inside][(weights[inside] / noise[ids[inside] % _BLOCK]).argmax()])
+    if ids.size == 1:
+        return int(ids[0])
+    if ids[-1] == ids.size - 1:
+        block_weights = np.add.reduceat(weights, ids[::_BLOCK])  # No id is missing.
+    else:
+        block_weights = np.bincount(ids // _BLOCK, weights)
+    noise = _noise(seed, position, _BLOCK + block_weights.size)
+    first = int((block_weights / noise[_BLOCK:]).argmax()) * _BLOCK
+    start, stop = ids.searchsorted((first, first + _BLOCK))
+    return int(ids[start + (weights[start:stop] / noise[ids[start:stop] - first]).argmax()])
+
+
+def _noise(seed: int, position: int, count: int) -> NDArray[np.float64]:
+    """Exponential variates, from a hash of the key: setting up a generator costs far more."""
+    data = hashlib.shake_128(struct.pack("<QQ", seed, position)).digest(4 * count)
+    return -np.log((np.frombuffer(data, "<u4") + 0.5) / 2**32)
 
 
 def _top_k(logits: Logits, k: int) -> Ids:
@@ -117,7 +136,9 @@ def _top_k(logits: Logits, k: int) -> Ids:
     # partition nearly all of the vocabulary.
     groups = min(logits.size, max(8 * k, 1024))
     maxima = logits[: logits.size // groups * groups].reshape(-1, groups).max(axis=0)
-    ids = np.flatnonzero(logits >= np.partition(maxima, -k)[-k])
+    _finite(maxima.max())
+    maxima.partition(-k)
+    (ids,) = (logits >= maxima[-k]).nonzero()
     shortlist = logits[ids]
     best: Ids = ids[shortlist >= np.partition(shortlist, -k)[-k]]
     return best
@@ -134,3 +155,14 @@ def _least_nucleus_weight(weights: Weights, top_p: float) -> float:
 
 def _as_ids(ids: Collection[int]) -> Ids:
     return np.fromiter(ids, np.intp, len(ids))
+
+
+@cache
+def _all_ids(vocab_size: int) -> Ids:
+    return np.arange(vocab_size)
+
+
+def _finite(best_logit: np.float32) -> np.float32:
+    if not math.isfinite(best_logit):
+        raise FloatingPointError(f"the model gave a logit of {best_logit}")
+    return best_logit

@@ -2,6 +2,7 @@
 
 import logging
 from functools import partial
+from pathlib import Path
 
 from tokenwire_backends import host
 from tokenwire_backends.batching.backend import BatchedBackend, LoadedModel
@@ -9,7 +10,7 @@ from tokenwire_backends.batching.sizing import choose_sizes
 from tokenwire_backends.errors import LoadError
 from tokenwire_backends.fingerprint import fingerprint_files
 from tokenwire_backends.interface import Backend, LoadOptions, ModelFacts
-from tokenwire_backends.llama_cpp import bindings
+from tokenwire_backends.llama_cpp import bindings, huge_pages
 from tokenwire_backends.llama_cpp.runner import LlamaCppRunner
 from tokenwire_backends.llama_cpp.tokenizer import GgufTokenizer
 from tokenwire_backends.sources import gguf_file, gguf_parts
@@ -48,7 +49,8 @@ def load_model(options: LoadOptions) -> LoadedModel:
     model_arguments, context_arguments = bindings.split_arguments(options.engine_args)
     gpu_layers = _gpu_layers(options)
     source = gguf_file(options.model, options.revision)
-    model = bindings.Model(source.path, n_gpu_layers=gpu_layers, **model_arguments)
+    huge = not gpu_layers and "load_mode" not in model_arguments and _suits_huge_pages(source.path)
+    model = bindings.Model(source.path, huge_pages=huge, n_gpu_layers=gpu_layers, **model_arguments)
     if not model.is_decoder_only:
         raise LoadError(
             f"{options.model} is a {model.architecture} model; serve a decoder-only language model"
@@ -79,6 +81,12 @@ def load_model(options: LoadOptions) -> LoadedModel:
     )
     runner = LlamaCppRunner(model, sizes, threads, context_arguments)
     return LoadedModel(facts, GgufTokenizer(model), runner)
+
+
+def _suits_huge_pages(path: Path) -> bool:
+    """A model that barely fits stays mapped, so that the kernel can page it out."""
+    size = sum(part.stat().st_size for part in gguf_parts(path) if part.exists())
+    return huge_pages.available() and size < host.free_memory() // 2
 
 
 def _gpu_layers(options: LoadOptions) -> int:

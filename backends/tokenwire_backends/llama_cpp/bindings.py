@@ -14,6 +14,7 @@ import numpy as np
 
 from tokenwire_backends.batching.runner import Logits, Segment
 from tokenwire_backends.errors import EngineDead, LoadError
+from tokenwire_backends.llama_cpp.huge_pages import HugePages
 
 log = logging.getLogger(__name__)
 
@@ -116,9 +117,18 @@ def _fill(parameters: Any, values: Mapping[str, Any]) -> Any:
 class Model:
     """The weights and the vocabulary of a GGUF file."""
 
-    def __init__(self, path: Path, **parameters: Any) -> None:
+    def __init__(self, path: Path, *, huge_pages: bool = False, **parameters: Any) -> None:
         _recent_errors.clear()
         filled = _fill(_api.llama_model_default_params(), parameters)
+        if huge_pages:
+            pages = HugePages()
+
+            def on_progress(*_: object) -> bool:
+                pages.advise()
+                return True
+
+            filled.load_mode = _api.LLAMA_LOAD_MODE_NONE  # Read the file; do not map it.
+            filled.progress_callback = _api.llama_progress_callback(on_progress)
         # `GgufTokenizer` adds this space itself. An entry with an empty key ends the list.
         overrides = filled.kv_overrides = (_api.llama_model_kv_override * 2)()
         overrides[0].key = _ADD_SPACE_KEY.encode()
