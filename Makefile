@@ -9,7 +9,7 @@ SETUP = $(or $(PYTHON),$(error this needs Python 3.11 or newer; install it or se
 	-m tools.environment
 BIN := .venv/bin
 
-.PHONY: run test lint bench stubs dev
+.PHONY: run test test-vllm test-exllamav2 test-gpu lint bench stubs dev
 
 run:
 	@$(SETUP) $(if $(filter %.gguf %.GGUF,$(MODEL)),llama-cpp,transformers)
@@ -19,6 +19,21 @@ test: dev
 	@$(BIN)/python -m tools.artifacts
 	@echo "==> Running the tests (about 5 minutes on 2 cores)"
 	$(BIN)/pytest $(ARGS)
+
+test-vllm: dev
+	@$(BIN)/python -m tools.rigs vllm
+	@echo "==> Running the contract suite on vLLM (about 7 minutes on 2 cores)"
+	$(BIN)/pytest --backends vllm tests/contract tests/engines/test_vllm.py $(ARGS)
+
+# The real library without a GPU; its forward pass is a stand-in.
+test-exllamav2: dev
+	$(BIN)/python -m tools.rigs exllamav2 -m pytest --backends exllamav2 --tiny \
+		tests/contract tests/engines/test_exllamav2.py $(ARGS)
+
+# Installs nothing: it tests the engines that are installed beside this checkout in PYTHON.
+test-gpu:
+	$(PYTHON) -m pytest --gpu \
+		tests/contract tests/engines/test_exllamav2.py $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check .

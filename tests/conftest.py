@@ -5,11 +5,12 @@ import pytest
 from hypothesis import HealthCheck, settings
 from transformers import AutoTokenizer
 
-from tests.support import tiny_models
+from tests.support import gguf_files, tiny_chat, tiny_models
+from tests.support.engines import Engines
 from tests.support.reference import Reference
 from tests.support.scripted import ScriptedModel
-from tests.support.servers import ServerProcess, ServerThread
-from tokenwire_backends.transformers.tokenizer import HubTokenizer
+from tests.support.servers import ServerThread
+from tokenwire_backends.hub.tokenizer import HubTokenizer
 from tools import artifacts
 
 settings.register_profile(
@@ -21,26 +22,56 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-BACKENDS = ("llama-cpp", "transformers")
+
+def pytest_addoption(parser):
+    parser.addoption("--backends", help="for the contract suite, separated by commas")
+    parser.addoption("--tiny", action="store_true", help="make a model instead of downloading one")
+    parser.addoption("--gpu", action="store_true", help="--tiny, on CUDA, on each installed engine")
+
+
+def pytest_configure(config):
+    config.engines = Engines(config.option.backends, gpu=config.option.gpu)
+    config.option.tiny |= config.option.gpu
+    Reference.tolerance = config.engines.tolerance
 
 
 @pytest.fixture(scope="session")
-def reference():
-    return Reference(artifacts.hub_model())
+def engines(pytestconfig):
+    return pytestconfig.engines
 
 
 @pytest.fixture(scope="session")
-def real_server():
-    """Gives the one server of a backend: SmolLM2-135M-Instruct in float32."""
+def chat_model(pytestconfig, tmp_path_factory):
+    """Gives SmolLM2-135M-Instruct in float32, or its tiny likeness, in the format of a backend."""
+
+    @cache
+    def build(backend):
+        if not pytestconfig.option.tiny:
+            return artifacts.gguf_model("f32") if backend == "llama-cpp" else artifacts.hub_model()
+        if backend == "llama-cpp":
+            return gguf_files.save_llama(build("transformers"))
+        if backend != "transformers":
+            return build("transformers")
+        return tiny_chat.save(tmp_path_factory.mktemp("chat"))
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def reference(chat_model):
+    return Reference(chat_model("transformers"))
+
+
+@pytest.fixture(scope="session")
+def real_server(pytestconfig, engines, chat_model):
+    """Gives the one server of a backend."""
+    # Some tests need an answer to outlast something, and a tiny model is quick.
+    context = 8192 if pytestconfig.option.tiny else 640
+    options = ("--served-name", "smol", "--context-length", context, "--max-concurrent", 8)
     with ExitStack() as stack:
-
-        @cache
-        def start(backend):
-            model = artifacts.gguf_model("f32") if backend == "llama-cpp" else artifacts.hub_model()
-            options = ("--served-name", "smol", "--context-length", 640, "--max-concurrent", 8)
-            return stack.enter_context(ServerProcess(model, *options))
-
-        yield start
+        yield cache(
+            lambda name: stack.enter_context(engines.serve(name, chat_model(name), *options))
+        )
 
 
 @pytest.fixture(scope="session")
@@ -55,8 +86,7 @@ def tiny_model(tmp_path_factory, sentencepiece_folder):
     @cache
     def build(architecture="llama", backend="transformers"):
         if backend == "llama-cpp":
-            folder = build(architecture, "transformers")
-            return artifacts.convert_to_gguf(folder, folder.with_suffix(".gguf"), "f32")
+            return gguf_files.save_llama(build(architecture, "transformers"))
         folder = tmp_path_factory.mktemp(architecture)
         return tiny_models.save_model(folder, sentencepiece_folder, architecture)
 
@@ -82,10 +112,8 @@ def scripted(byte_level):
         def start(tokenizer=byte_level, settings=None, **options):
             options.setdefault("end_ids", frozenset({2}))
             model = ScriptedModel(tokenizer, **options)
-            settings = {"max_concurrent": model.runner.sizes.slots, **(settings or {})}
-            server = stack.enter_context(ServerThread(model.backend, **settings))
+            server = stack.enter_context(ServerThread(model.backend, **settings or {}))
             stack.callback(model.runner.resume)
-            model.runner.batches.clear()
             models.append(model)
             return model, server
 

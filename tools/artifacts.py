@@ -1,5 +1,6 @@
 """Models and programs that tests and benchmarks need, fetched or built once into the cache."""
 
+import json
 import os
 import shutil
 import sys
@@ -39,11 +40,14 @@ def llama_cpp_source() -> Path:
     return folder / "vendor/llama.cpp"
 
 
-def convert_to_gguf(folder: Path, target: Path, kind: str) -> Path:
-    partial = target.with_suffix(".partial")
-    converter = llama_cpp_source() / "convert_hf_to_gguf.py"
-    run_quietly(sys.executable, converter, folder, "--outtype", kind, "--outfile", partial)
-    return partial.rename(target)
+def convert_lora_to_gguf(folder: Path) -> Path:
+    target = folder / "adapter.gguf"
+    converter = llama_cpp_source() / "convert_lora_to_gguf.py"
+    base = json.loads((folder / "adapter_config.json").read_text())["base_model_name_or_path"]
+    run_quietly(
+        sys.executable, converter, folder, "--base", base, "--outtype=f32", "--outfile", target
+    )
+    return target
 
 
 def gguf_model(kind: str, name: str = TEST_MODEL) -> Path:
@@ -52,7 +56,12 @@ def gguf_model(kind: str, name: str = TEST_MODEL) -> Path:
     if not target.exists():
         say(f"Converting {name} to {target.name} (under a minute, once)")
         target.parent.mkdir(parents=True, exist_ok=True)
-        convert_to_gguf(hub_model(name), target, kind)
+        partial = target.with_suffix(".partial")
+        converter = llama_cpp_source() / "convert_hf_to_gguf.py"
+        run_quietly(
+            sys.executable, converter, hub_model(name), "--outtype", kind, "--outfile", partial
+        )
+        partial.rename(target)
     return target
 
 

@@ -31,14 +31,14 @@ def run_quietly(*command: str | Path, cwd: Path | None = None) -> None:
         sys.exit(f"{result.stdout[-6000:]}\nerror: this failed: {' '.join(map(str, command))}")
 
 
-def side_environment(name: str, *requirements: str) -> Path:
+def side_environment(name: str, *requirements: str, minutes: int = 1) -> Path:
     """The `bin` folder of a cached environment, for tools that cannot share the main one."""
     folder = CACHE / "environments" / name
     stamp = folder / "requirements.txt"
     wanted = "\n".join(requirements)
     if not stamp.exists() or stamp.read_text() != wanted:
-        say(f"Installing {', '.join(requirements)} (under a minute, once)")
+        say(f"Making an environment for {name} (about {minutes} min, once)")
         run_quietly(sys.executable, "-m", "venv", "--clear", folder)
-        run_quietly(folder / "bin/pip", "install", *requirements)
+        run_quietly(folder / "bin/pip", "install", "--no-compile", *requirements)
         stamp.write_text(wanted)
     return folder / "bin"

@@ -1,18 +1,22 @@
 """Engines behind one small interface: token ids in, token ids out."""
 
-from tokenwire_backends.errors import EngineDead, JobFailed, LoadError
+from tokenwire_backends.errors import EngineDead, JobFailed, LoadError, Unsupported
 from tokenwire_backends.interface import (
+    TOKEN_CAPABILITIES,
     Backend,
     Job,
     LoadOptions,
     ModelFacts,
     Sampling,
     Step,
+    TextJob,
+    TextStep,
     Tokenizer,
     Vocabulary,
 )
 
 __all__ = [
+    "TOKEN_CAPABILITIES",
     "Backend",
     "EngineDead",
     "Job",
@@ -22,6 +26,9 @@ __all__ = [
     "ModelFacts",
     "Sampling",
     "Step",
+    "TextJob",
+    "TextStep",
     "Tokenizer",
+    "Unsupported",
     "Vocabulary",
 ]

@@ -1,4 +1,4 @@
-"""The three ways in which a backend fails."""
+"""The ways in which a backend fails."""
 
 
 class LoadError(Exception):
@@ -7,6 +7,14 @@ class LoadError(Exception):
 
 class JobFailed(Exception):
     """One job failed. The engine and the other jobs are fine."""
+
+
+class Unsupported(Exception):
+    """A job holds a value that is valid, but beyond this engine. `field` is the request's."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field
 
 
 class EngineDead(Exception):

@@ -8,6 +8,17 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+# Request options that a backend may lack. Each is also the name of a capability.
+OPTIONS = frozenset(
+    {
+        *("temperature", "top_k", "top_p", "min_p", "seed", "logit_bias"),
+        *("repetition_penalty", "frequency_penalty", "presence_penalty"),
+        *("min_tokens", "stop_token_ids", "suppress_eos"),
+    }
+)
+# What every backend that works on token ids can do.
+TOKEN_CAPABILITIES = OPTIONS | {"token_ids", "token_counts", "tokenize", "continue_final_message"}
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LoadOptions:
@@ -17,13 +28,23 @@ class LoadOptions:
     revision: str | None = None
     context_length: int | None = None
     cache_tokens: int | None = None
-    max_concurrent: int = 16
+    max_concurrent: int | None = None
     threads: int | None = None
     device: str | None = None
     dtype: str | None = None
     gpu_layers: int | None = None
     trust_remote_code: bool = False
     engine_args: Mapping[str, Any] = field(default_factory=dict)
+    adapters: Mapping[str, str] = field(default_factory=dict)  # Paths, by name.
+    max_memory: Mapping[str, str] = field(default_factory=dict)  # Sizes, by device.
+    offload_folder: str | None = None
+    loader: str | None = None
+    loop_text: str | None = None
+
+    @property
+    def slots(self) -> int:
+        """How many jobs run at once on an engine that batches."""
+        return self.max_concurrent or 16
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -42,6 +63,15 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class TextJob:
+    """A request as a backend without the `token_ids` capability needs it."""
+
+    prompt: str
+    messages: Sequence[Mapping[str, str]]  # A raw prompt is one user message.
+    options: Mapping[str, Any]  # Only what someone set: `OPTIONS`, `max_tokens` and `stop`.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Job:
     """One answer to generate. It is valid and complete, so no engine's own default can leak in.
 
@@ -55,6 +85,9 @@ class Job:
     min_tokens: int = 0  # None of the first `min_tokens` tokens may be one of `ending_ids`.
     ending_ids: frozenset[int] = frozenset()
     banned_ids: frozenset[int] = frozenset()
+    adapter: str = ""
+    soft_tokens: int = 0  # Positions that the adapter takes before the prompt.
+    text: TextJob | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +95,17 @@ class Step:
     """The tokens that a job has gained since its last step."""
 
     token_ids: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TextStep:
+    """The text that a job has gained, from a backend without the `token_ids` capability."""
+
+    text: str
+    answer_tokens: int  # In the whole answer so far; never above the job's `max_tokens`.
+    prompt_tokens: int | None = None  # If the backend knows better than its tokenizer.
+    last: bool = False
+    cut_short: bool = False  # With `last`: a limit ended the answer, not the model.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -99,15 +143,17 @@ class ModelFacts:
     """What the server needs to know of a loaded model, and what it tells callers."""
 
     context_length: int
+    max_concurrent: int
     end_ids: frozenset[int]  # Every token that ends a turn.
     capabilities: frozenset[str]
-    chat_template: str | None
+    chat_template: str | None  # Its source, or the name of a built-in one.
     sampling_defaults: Mapping[str, float]  # The model's own, by the field names of `Sampling`.
     fingerprint: str  # Of the weights and the tokenizer.
     revision: str
     device: str
     quantization: str
     versions: Mapping[str, str]
+    adapters: Mapping[str, int] = field(default_factory=dict)  # Each one's `soft_tokens`.
 
 
 class Backend(Protocol):
@@ -122,11 +168,14 @@ class Backend(Protocol):
     async def load(self) -> None:
         """Get ready to serve without blocking the event loop, or raise `LoadError`."""
 
-    def generate(self, job: Job) -> AsyncGenerator[Step, None]:
+    def generate(self, job: Job) -> AsyncGenerator[Step | TextStep, None]:
         """Yield the job's tokens. Closing the generator cancels the job.
 
         Raises `EngineDead` if the engine is lost. Any other error fails this job alone.
         """
+
+    async def watch(self) -> None:
+        """Never return; raise `EngineDead` if the engine is lost, even while it is idle."""
 
     async def close(self) -> None:
         """Stop the engine and free what it holds."""

@@ -1,56 +1,103 @@
-"""The backends by name. An engine is imported only when it is chosen."""
+"""The backends by name. An engine is imported only when it is chosen.
+
+Another package adds one with an entry point in the group `tokenwire.backends`, which names a
+function from `LoadOptions` to `Backend`.
+"""
 
 from dataclasses import dataclass
 from importlib import import_module
+from importlib.metadata import entry_points
 from importlib.util import find_spec
 
 from tokenwire_backends.errors import LoadError
 from tokenwire_backends.interface import Backend, LoadOptions
 from tokenwire_backends.sources import is_gguf
 
+_PLUGINS = "tokenwire.backends"
+
 
 @dataclass(frozen=True)
 class _Engine:
     module: str  # Has `create(options) -> Backend`.
     imports: tuple[str, ...]
-    options: frozenset[str]  # Which of `_ENGINE_OPTIONS` it honours.
+    install: str
+    options: str  # Which of `_FLAGS` it honours.
 
 
-_ENGINE_OPTIONS = ("dtype", "gpu_layers", "trust_remote_code")
+# The options that not every engine can honour.
+_FLAGS = {
+    name: "--" + name.replace("_", "-")
+    for name in (
+        *("revision", "cache_tokens", "threads", "device", "dtype", "gpu_layers"),
+        *("trust_remote_code", "max_memory", "offload_folder", "loader", "loop_text"),
+    )
+} | {"adapters": "--adapter"}
 
-# Each name is also the name of the extra that installs the engine.
 _ENGINES = {
     "transformers": _Engine(
-        "tokenwire_backends.transformers.backend",
-        imports=("torch", "transformers"),
-        options=frozenset({"dtype", "trust_remote_code"}),
+        "transformers.backend",
+        ("torch", "transformers"),
+        "'tokenwire[transformers]'",
+        "revision cache_tokens threads device dtype trust_remote_code adapters"
+        " max_memory offload_folder",
     ),
     "llama-cpp": _Engine(
-        "tokenwire_backends.llama_cpp.backend",
-        imports=("llama_cpp",),
-        options=frozenset({"gpu_layers"}),
+        "llama_cpp.backend",
+        ("llama_cpp",),
+        "'tokenwire[llama-cpp]'",
+        "revision cache_tokens threads device gpu_layers adapters",
+    ),
+    "vllm": _Engine(
+        "vllm.backend", ("vllm",), "'tokenwire[vllm]'", "revision dtype trust_remote_code adapters"
+    ),
+    "exllamav2": _Engine(
+        "exllamav2.backend",
+        ("exllamav2", "transformers"),
+        "'tokenwire[exllamav2]'",
+        "revision cache_tokens",
+    ),
+    "chatglm": _Engine(
+        "yield_loop.chatglm",
+        ("torch", "transformers"),
+        "'tokenwire[server]' torch sentencepiece 'transformers==4.40.*'",
+        "revision threads device dtype trust_remote_code",
+    ),
+    "python": _Engine(
+        "yield_loop.python",
+        (),
+        "'tokenwire[server]'",
+        "revision threads device dtype trust_remote_code loader loop_text",
     ),
 }
 
-BACKEND_NAMES = tuple(_ENGINES)
+
+def backend_names() -> list[str]:
+    return [*_ENGINES, *sorted(entry_points(group=_PLUGINS).names - _ENGINES.keys())]
 
 
 def choose_backend(name: str, options: LoadOptions) -> str:
     """Resolve `auto`, and check that the backend is installed and honours every option given."""
     if name == "auto":
         name = "llama-cpp" if is_gguf(options.model) else "transformers"
-    engine = _ENGINES[name]
+    if not (engine := _ENGINES.get(name)):
+        if name not in backend_names():
+            raise LoadError(f"--backend {name} is not known; use {', '.join(backend_names())}")
+        return name
     if not all(find_spec(package) for package in engine.imports):
-        raise LoadError(f"the {name} backend is not installed: pip install 'tokenwire[{name}]'")
+        raise LoadError(f"the {name} backend is not installed: pip install {engine.install}")
     unset = LoadOptions(model=options.model)
-    for option in _ENGINE_OPTIONS:
-        if option not in engine.options and getattr(options, option) != getattr(unset, option):
-            flag = "--" + option.replace("_", "-")
+    for option, flag in _FLAGS.items():
+        given = getattr(options, option) != getattr(unset, option)
+        if given and option not in engine.options.split():
             raise LoadError(f"{flag} does not apply to the {name} backend; leave it out")
     return name
 
 
 def create_backend(name: str, options: LoadOptions) -> Backend:
     """Import the engine, which can take seconds, and make a backend that is yet to load."""
-    backend: Backend = import_module(_ENGINES[name].module).create(options)
+    if name in _ENGINES:
+        create = import_module(f"tokenwire_backends.{_ENGINES[name].module}").create
+    else:
+        create = entry_points(group=_PLUGINS)[name].load()
+    backend: Backend = create(options)
     return backend

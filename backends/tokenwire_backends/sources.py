@@ -9,11 +9,19 @@ from pathlib import Path, PurePath, PurePosixPath
 from typing import TypeVar
 
 from tokenwire_backends.errors import LoadError, first_line
+from tokenwire_backends.fingerprint import fingerprint_files
 
 PathT = TypeVar("PathT", bound=PurePath)
 
 _GGUF_PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 _DESCRIPTION_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab*.txt"]
+_IDENTIFYING_FILES = (
+    "config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+)
 # In order of preference. Repositories often hold the same weights in several formats.
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "*.safetensors")
 
@@ -22,6 +30,11 @@ _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "*.safetensors")
 class Source:
     path: Path
     revision: str = ""  # The commit, if the files came from the hub.
+
+    def fingerprint(self, weights: list[Path]) -> str:
+        """Of a model's folder."""
+        small = [self.path / name for name in _IDENTIFYING_FILES]
+        return fingerprint_files([*filter(Path.exists, small), *weights])
 
 
 def is_gguf(model: str) -> bool:
@@ -111,7 +124,7 @@ def _hub_file(repo: str, path: PurePosixPath, revision: str | None) -> Source:
     # The hub's library is imported late: a local model should not pay its time and memory.
     from huggingface_hub import hf_hub_download
 
-    with _hub_errors(repo, revision):
+    with _hub_errors(repo, revision, path):
         first, *_ = (hf_hub_download(repo, str(p), revision=revision) for p in gguf_parts(path))
     return Source(Path(first), Path(first).parents[len(path.parts) - 1].name)
 
@@ -124,14 +137,15 @@ def _snapshot(repo: str, revision: str | None, patterns: list[str]) -> Path:
             folder = snapshot_download(
                 repo, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
             )
-        except errors.IncompleteSnapshotError as error:
+        except errors.LocalEntryNotFoundError as error:
             # Offline, and another tool cached fewer files than we ask for. They may be enough.
-            folder = error.snapshot_path
+            if not (folder := getattr(error, "snapshot_path", "")):
+                raise
     return Path(folder)
 
 
 @contextmanager
-def _hub_errors(repo: str, revision: str | None) -> Iterator[None]:
+def _hub_errors(repo: str, revision: str | None, file: object = "") -> Iterator[None]:
     from huggingface_hub import errors
 
     try:
@@ -144,11 +158,10 @@ def _hub_errors(repo: str, revision: str | None) -> Iterator[None]:
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         cure = "check the name, and set HF_TOKEN if it is private"
         raise LoadError(f"{repo} is neither on disk nor on the hub; {cure}") from error
-    except errors.RemoteEntryNotFoundError as error:
-        missing = error.response.url.path.rpartition("/")[2]
-        raise LoadError(f"{repo} has no file {missing}; check the name") from error
     except errors.LocalEntryNotFoundError as error:
         cure = "check the name, the network, HF_ENDPOINT and HF_HUB_OFFLINE"
         raise LoadError(f"{repo} is not cached and the hub did not serve it; {cure}") from error
+    except errors.EntryNotFoundError as error:
+        raise LoadError(f"{repo} has no file {file}; check the name") from error
     except Exception as error:
         raise LoadError(f"cannot download {repo} ({first_line(error)}); try again") from error

@@ -11,6 +11,7 @@ from tokenwire._client import AsyncClient, Client
 from tokenwire._completion import Completion
 from tokenwire._errors import TokenwireError
 from tokenwire._requests import GenerateOptions, Message, PromptOptions
+from tokenwire._transcript import messages_from_transcript
 from tokenwire.v1.generation_pb2 import FinishReason
 
 __all__ = [
@@ -22,4 +23,5 @@ __all__ = [
     "Message",
     "PromptOptions",
     "TokenwireError",
+    "messages_from_transcript",
 ]

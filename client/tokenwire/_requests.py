@@ -46,6 +46,7 @@ class GenerateOptions(PromptOptions, total=False):
     keep_special_tokens: bool | None
     min_chunk_tokens: int | None
     request_id: str | None
+    adapter: str | None
 
 
 # Where each option lives in a request, unless that is the top level.

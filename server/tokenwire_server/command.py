@@ -22,7 +22,8 @@ _SERVER_IMPORTS = ("grpc_reflection", "huggingface_hub", "jinja2", "numpy", "psu
 def serve(**values: Any) -> None:
     """Serve a model over gRPC.
 
-    MODEL is a hub name, a folder, a .gguf file, or org/repo/file.gguf on the hub.
+    MODEL is a hub name, a folder, a .gguf file, or org/repo/file.gguf on the hub. With
+    --backend python it is module:function.
 
     Each option is also an environment variable: TOKENWIRE_LISTEN for --listen, and so on.
     """

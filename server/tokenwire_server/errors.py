@@ -12,13 +12,16 @@ class Reason(Enum):
     PROMPT_TOO_LONG = auto()
     TEMPLATE_REJECTED = auto()
     UNKNOWN_FIELD = auto()
+    UNSUPPORTED = auto()
     UNKNOWN_MODEL = auto()
+    UNKNOWN_ADAPTER = auto()
     NO_CHAT_TEMPLATE = auto()
     RESPONSE_TOO_LARGE = auto()
     LOADING = auto()
     SHUTTING_DOWN = auto()
     ENGINE_DEAD = auto()
     JOB_FAILED = auto()
+    EXTENSION_FAILED = auto()
 
 
 class CallError(Exception):

@@ -3,15 +3,15 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
-from tokenwire_backends import EngineDead
+from tokenwire_backends import EngineDead, Step, TextStep, Unsupported
 from tokenwire_server.errors import CallError, Reason
 from tokenwire_server.model import ServedModel
 from tokenwire_server.request.planner import Plan
-from tokenwire_server.stream.answer import Answer, Ending
+from tokenwire_server.stream.answer import Answer, Delta, Ending, TextAnswer
 from tokenwire_server.stream.mailbox import Mailbox
 
 log = logging.getLogger(__name__)
@@ -27,6 +27,7 @@ class Record:
     queue: float | None = None
     first_token: float | None = None
     last_token: float | None = None
+    prompt_tokens: int = 0
     completion_tokens: int = 0
     ending: Ending | None = None
 
@@ -38,10 +39,13 @@ class Generations:
     """Runs each answer in a task of its own, apart from its reader. However slow that reader is,
     the engine goes on, and a stop sequence frees the slot at once."""
 
-    def __init__(self, max_concurrent: int, on_engine_death: Callable[[EngineDead], None]) -> None:
-        self._slots = asyncio.Semaphore(max_concurrent)
+    def __init__(self, on_engine_death: Callable[[EngineDead], None]) -> None:
+        self._slots = asyncio.Semaphore(0)
         self._on_engine_death = on_engine_death
         self._running: dict[Mailbox, asyncio.Task[None]] = {}
+
+    def open(self, max_concurrent: int) -> None:
+        self._slots = asyncio.Semaphore(max_concurrent)
 
     def start(self, model: ServedModel, plan: Plan, record: Record) -> Mailbox:
         mailbox = Mailbox(plan.min_chunk_tokens)
@@ -67,6 +71,10 @@ class Generations:
             async with self._slots:
                 record.queue = time.monotonic() - queued
                 await _pump(model, plan, record, mailbox)
+        except CallError as error:
+            mailbox.fail(error)
+        except Unsupported as error:
+            mailbox.fail(model.unsupported(error.field, str(error)))
         except EngineDead as error:
             mailbox.fail(CallError(Reason.ENGINE_DEAD, "the engine has died"))
             self._on_engine_death(error)
@@ -76,15 +84,21 @@ class Generations:
 
 
 async def _pump(model: ServedModel, plan: Plan, record: Record, mailbox: Mailbox) -> None:
-    answer = Answer(plan.rules, model.vocabulary)
+    tokens, text = Answer(plan.rules, model.vocabulary), TextAnswer(plan.rules)
+
+    def deltas(step: Step | TextStep) -> Iterable[Delta]:
+        if isinstance(step, Step):
+            return map(tokens.feed, step.token_ids)  # Lazy, so none is fed after the ending.
+        record.prompt_tokens = step.prompt_tokens or record.prompt_tokens
+        return [text.feed(step)]
+
     async with aclosing(model.backend.generate(plan.job)) as steps:
         async for step in steps:
-            for token in step.token_ids:
+            for delta in deltas(step):
                 record.last_token = record.elapsed()
-                if not record.completion_tokens:
-                    record.first_token = record.last_token
-                record.completion_tokens += 1
-                delta = answer.feed(token)
+                record.first_token = record.first_token or record.last_token
+                record.completion_tokens += delta.token_count
+                delta.text = plan.hooks.on_output(delta.text, last=delta.ending is not None)
                 mailbox.put(delta)
                 if delta.ending:
                     record.ending = delta.ending

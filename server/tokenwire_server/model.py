@@ -2,14 +2,17 @@
 
 import hashlib
 import logging
+from math import inf
 
 import jinja2
 
 from tokenwire.v1 import generation_pb2 as pb
 from tokenwire_backends import Backend
-from tokenwire_server.errors import CallError, Reason
+from tokenwire_server.errors import CallError, Reason, StartupError
+from tokenwire_server.extensions import Extensions
 from tokenwire_server.prompt.builder import PromptBuilder
-from tokenwire_server.prompt.template import ChatTemplate
+from tokenwire_server.prompt.template import ChatTemplate, built_in
+from tokenwire_server.request.capabilities import option_needs
 from tokenwire_server.request.defaults import defaults_in_force
 from tokenwire_server.settings import Settings
 
@@ -26,19 +29,22 @@ class ServedModel:
         settings: Settings,
         template: ChatTemplate | None,
         operator_defaults: pb.Defaults,
+        extensions: Extensions,
     ) -> None:
         self.backend = backend
         self.backend_name = backend_name
         self.facts = facts = backend.facts
         self.name = settings.model_name
         self.max_tokens_cap = settings.max_tokens
-        self.max_concurrent = settings.max_concurrent
+        self.extensions = extensions
+        self.gives_tokens = "token_ids" in facts.capabilities
 
         self.vocabulary = backend.tokenizer.vocabulary
-        self.vocab_size = len(self.vocabulary.pieces)
+        # Without a vocabulary, no token id can be called wrong.
+        self.vocab_size = len(self.vocabulary.pieces) if "tokenize" in facts.capabilities else inf
         self.special_tokens = self.vocabulary.special_tokens()
         self.defaults = defaults_in_force(
-            operator_defaults, facts.sampling_defaults, self.vocab_size
+            operator_defaults, facts.sampling_defaults, self.vocab_size, neutral=self.gives_tokens
         )
 
         template = template or _own_template(facts.chat_template)
@@ -48,6 +54,30 @@ class ServedModel:
         identity = f"{facts.fingerprint} {self.template_hash}"
         self.fingerprint = hashlib.sha256(identity.encode()).hexdigest()[:32]
 
+        for capability, field in option_needs(operator_defaults):
+            if capability not in self.capabilities:
+                raise StartupError(f"--default {field}: this {backend_name} backend cannot take it")
+        for name, soft_tokens in facts.adapters.items():
+            if soft_tokens > facts.context_length - 4:
+                raise StartupError(f"the adapter {name} fills the context; raise --context-length")
+        if extensions.change_tokens and not self.gives_tokens:
+            raise StartupError(f"the {backend_name} backend takes text; drop the on_tokens hook")
+
+    def require(self, capability: str, field: str) -> None:
+        if capability not in self.capabilities:
+            raise self.unsupported(field, f"lacks the {capability} capability")
+
+    def unsupported(self, field: str, why: str) -> CallError:
+        return CallError(Reason.UNSUPPORTED, f"the {self.backend_name} backend {why}", field=field)
+
+    def soft_tokens(self, adapter: str) -> int:
+        """How much of the context the adapter takes."""
+        if adapter and adapter not in self.facts.adapters:
+            known = ", ".join(sorted(self.facts.adapters)) or "none"
+            message = f"there is no adapter {adapter!r}; this server has {known}"
+            raise CallError(Reason.UNKNOWN_ADAPTER, message, field="adapter")
+        return self.facts.adapters.get(adapter, 0)
+
     def check_name(self, requested: str) -> None:
         if requested and requested != self.name:
             message = f"this server holds {self.name!r}, not {requested!r}"
@@ -56,7 +86,7 @@ class ServedModel:
 
 def _own_template(source: str | None) -> ChatTemplate | None:
     try:
-        return ChatTemplate(source) if source else None
+        return built_in(source) or ChatTemplate(source) if source else None
     except jinja2.TemplateSyntaxError as error:
         log.warning(
             "chat is off: line %d of the model's chat template does not compile (%s); "

@@ -11,6 +11,7 @@ from tokenwire_backends import Backend, EngineDead
 from tokenwire_server.edge.listeners import listen, new_server
 from tokenwire_server.edge.service import SERVICE_NAME, GenerationService
 from tokenwire_server.errors import Reason
+from tokenwire_server.extensions import Extensions
 from tokenwire_server.generation import Generations
 from tokenwire_server.model import ServedModel
 from tokenwire_server.prompt.template import load_template
@@ -36,7 +37,7 @@ class Server:
             parse_pairs("--default", settings.default), settings.stop
         )
 
-        self._generations = Generations(settings.max_concurrent, self._on_engine_death)
+        self._generations = Generations(self._on_engine_death)
         self._service = GenerationService(self._generations)
         self._health = health.aio.HealthServicer()
         self._stopping = asyncio.Event()
@@ -61,10 +62,13 @@ class Server:
             await asyncio.wait([loading, stopping], return_when=asyncio.FIRST_COMPLETED)
             if loading.done():
                 model = loading.result()
+                self._generations.open(model.facts.max_concurrent)
                 self._service.open(model)
                 await self._set_health(serving=True)
                 log.info("serving %s on %s", model.name, addresses)
+                watching = asyncio.create_task(self._watch(model.backend))
                 await stopping
+                watching.cancel()
         finally:
             loading.cancel()
             await self._refuse_everything()
@@ -77,11 +81,18 @@ class Server:
         self._stopping.set()
 
     async def _load(self) -> ServedModel:
+        settings = self._settings
+        extensions = await asyncio.to_thread(Extensions, settings.extension)
         backend = await asyncio.to_thread(self._make_backend)
         await backend.load()
-        return await asyncio.to_thread(
-            ServedModel, backend, self._backend_name, self._settings, self._template, self._defaults
-        )
+        parts = (backend, self._backend_name, settings, self._template, self._defaults, extensions)
+        return await asyncio.to_thread(ServedModel, *parts)
+
+    async def _watch(self, backend: Backend) -> None:
+        try:
+            await backend.watch()
+        except EngineDead as error:
+            self._on_engine_death(error)
 
     def _on_engine_death(self, error: EngineDead) -> None:
         if not self._engine_died:

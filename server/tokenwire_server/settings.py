@@ -1,14 +1,14 @@
 """Every setting of the server, defined once. Each is a flag and a `TOKENWIRE_*` variable."""
 
 import json
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 import click
 
 from tokenwire_backends import LoadOptions
-from tokenwire_backends.registry import BACKEND_NAMES
 from tokenwire_backends.sources import public_name
 from tokenwire_server.errors import StartupError
 
@@ -24,8 +24,9 @@ class Settings:
     model: str
     backend: str = _setting(
         "auto",
-        "The engine. auto is llama-cpp for a GGUF file and transformers for the rest.",
-        kind=click.Choice(["auto", *BACKEND_NAMES]),
+        "transformers, llama-cpp, vllm, exllamav2, chatglm or python. auto is llama-cpp for a GGUF "
+        "file and transformers for the rest.",
+        "NAME",
     )
     listen: tuple[str, ...] = _setting(
         ("127.0.0.1:50051",), "HOST:PORT or unix:PATH. Repeatable.", "ADDRESS"
@@ -48,7 +49,9 @@ class Settings:
     cache_tokens: int | None = _setting(
         None, "The size of the KV cache that all requests share.", "N", click.IntRange(4, 2**30)
     )
-    max_concurrent: int = _setting(16, "How many requests run at once.", "N", _COUNT)
+    max_concurrent: int | None = _setting(
+        None, "How many requests run at once: 16, or 1 for a yield loop.", "N", _COUNT
+    )
     threads: int | None = _setting(None, "Compute threads.", "N", click.IntRange(1, 512))
     device: str | None = _setting(
         None, "cpu, cuda or cuda:N. Unset: a GPU if there is one.", "NAME"
@@ -66,6 +69,24 @@ class Settings:
     engine_arg: tuple[str, ...] = _setting(
         (), "An argument for the engine itself. Repeatable.", "KEY=VALUE"
     )
+    adapter: tuple[str, ...] = _setting((), "A LoRA or a soft prompt. Repeatable.", "NAME=PATH")
+    max_memory: tuple[str, ...] = _setting(
+        (), "The most that weights may take on a device, such as 8GiB. Repeatable.", "[cpu=]SIZE"
+    )
+    offload_folder: str | None = _setting(None, "Where weights beyond --max-memory go.", "PATH")
+
+    loader: str | None = _setting(
+        None, "Returns the model and tokenizer for a yield loop.", "MODULE:FUNCTION"
+    )
+    loop_text: str | None = _setting(
+        None,
+        "Whether a loop yields new text or all its text so far.",
+        None,
+        click.Choice(["delta", "cumulative"]),
+    )
+    extension: tuple[str, ...] = _setting(
+        (), "Hooks on input and output. Repeatable.", "MODULE:OBJECT"
+    )
 
     @property
     def model_name(self) -> str:
@@ -73,24 +94,33 @@ class Settings:
 
     def load_options(self) -> LoadOptions:
         shared = {option.name for option in fields(LoadOptions)} & vars(self).keys()
-        return LoadOptions(
-            engine_args=parse_pairs("--engine-arg", self.engine_arg),
-            **{name: getattr(self, name) for name in shared},
-        )
+        options = {name: getattr(self, name) for name in shared}
+        options["engine_args"] = parse_pairs("--engine-arg", self.engine_arg)
+        adapters = _split_pairs("--adapter", self.adapter, "NAME=PATH")
+        options["adapters"] = {name: os.path.expanduser(path) for name, path in adapters}
+        if len(options["adapters"]) < len(self.adapter):
+            raise StartupError("two of --adapter have the same name; rename one")
+        options["max_memory"] = dict(size.rpartition("=")[::2] for size in self.max_memory)
+        return LoadOptions(**options)
 
 
 def parse_pairs(flag: str, pairs: Iterable[str]) -> dict[str, Any]:
     """`KEY=VALUE` strings. A value is JSON if it reads as JSON, and text otherwise."""
     parsed = {}
+    for key, value in _split_pairs(flag, pairs, "KEY=VALUE"):
+        try:
+            parsed[key] = json.loads(value.lower() if value in ("True", "False") else value)
+        except ValueError:
+            parsed[key] = value
+    return parsed
+
+
+def _split_pairs(flag: str, pairs: Iterable[str], form: str) -> Iterator[tuple[str, str]]:
     for pair in pairs:
         key, equals, value = pair.partition("=")
         if not (key and equals):
-            raise StartupError(f"{flag} {pair}: expected KEY=VALUE")
-        try:
-            parsed[key.strip()] = json.loads(value.lower() if value in ("True", "False") else value)
-        except ValueError:
-            parsed[key.strip()] = value
-    return parsed
+            raise StartupError(f"{flag} {pair}: expected {form}")
+        yield key.strip(), value
 
 
 def command_parameters() -> list[click.Parameter]:

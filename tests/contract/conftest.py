@@ -1,12 +1,19 @@
-"""Every test in this folder runs against every backend."""
+"""Every test in this folder runs against every backend that works on token ids."""
 
 import pytest
 
-from tests.conftest import BACKENDS
-from tests.support.servers import ServerProcess
+from tests.support import tiny_models
+from tools import artifacts
 
 
-@pytest.fixture(scope="session", params=BACKENDS)
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        metafunc.parametrize(
+            "backend", metafunc.config.engines.names, indirect=True, scope="session"
+        )
+
+
+@pytest.fixture(scope="session")
 def backend(request):
     return request.param
 
@@ -21,9 +28,32 @@ def client(server):
     return server.client
 
 
+@pytest.fixture
+def exact(engines):
+    if engines.tolerance:
+        pytest.skip("a sampled answer repeats exactly only in float32 on a CPU")
+
+
 @pytest.fixture(scope="session")
-def tiny_server(tiny_model, backend):
+def loras(tiny_model, tmp_path_factory, backend, pytestconfig):
+    """PEFT folders by name; none where the backend takes none, or cannot convert one offline."""
+    if backend == "exllamav2" or (backend == "llama-cpp" and pytestconfig.option.tiny):
+        return {}
+    return {
+        name: tiny_models.save_adapter(tmp_path_factory.mktemp(name), tiny_model(), "lora", seed)
+        for seed, name in enumerate(("legal", "medical"))
+    }
+
+
+@pytest.fixture(scope="session")
+def tiny_server(engines, tiny_model, backend, loras):
     """A model with a SentencePiece vocabulary and a BOS, and a cache too small for all slots."""
-    sizes = ("--context-length", 128, "--cache-tokens", 256, "--threads", 1)
-    with ServerProcess(tiny_model("llama", backend), *sizes) as server:
+    options = ["--context-length", 128]
+    if backend != "vllm":
+        options += ["--cache-tokens", 512 if backend == "exllamav2" else 256]
+    for name, folder in loras.items():
+        path = artifacts.convert_lora_to_gguf(folder) if backend == "llama-cpp" else folder
+        options += ["--adapter", f"{name}={path}"]
+    model = tiny_model("llama", backend if backend == "llama-cpp" else "transformers")
+    with engines.serve(backend, model, *options) as server:
         yield server

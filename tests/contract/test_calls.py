@@ -3,12 +3,12 @@
 import hashlib
 import math
 import random
-import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.engines import documented_capabilities
 from tests.support.reference import Reference
 from tests.support.servers import TOKENWIRE, refused
 
@@ -16,17 +16,18 @@ STORY = "Once upon a time"
 ENDLESS = {"suppress_eos": True}
 
 
-def test_get_model(client, backend, reference):
+def test_get_model(client, backend, reference, engines):
     model = client.get_model()
     assert (model.model, model.backend) == ("smol", backend)
-    assert (model.context_length, model.vocab_size) == (640, reference.model.config.vocab_size)
-    assert {"chat", "token_ids"} <= set(model.capabilities)
+    assert model.vocab_size == reference.model.config.vocab_size
+    assert set(model.capabilities) == documented_capabilities(backend)
+    assert model.device.startswith("cuda") or not engines.gpu
     assert (
         model.template_hash
         == hashlib.sha256(reference.tokenizer.chat_template.encode()).hexdigest()
     )
-    assert model.quantization in ("F32", "float32")
-    assert (model.defaults.sampling.temperature, model.limits.max_concurrent) == (1, 8)
+    assert model.quantization in ("F32", "float32", "float16")
+    assert model.defaults.sampling.temperature == 1
     assert "tokenwire" in model.versions
     assert "/" not in str(model)
 
@@ -43,11 +44,17 @@ def test_bad_values_leave_a_neighbour_untouched(client, reference):
     ]:
         with refused("INVALID_ARGUMENT", "INVALID_FIELD", field):
             client.complete(**options)
-    all_biased = dict.fromkeys(range(49152), -100)
-    answer = client.complete(STORY, logit_bias=all_biased, temperature=0, max_tokens=2)
     tokens += [token for chunk in neighbour for token in chunk.token_ids]
-    assert tokens == reference.greedy(reference.ids(STORY), 24)
-    assert answer.token_ids == tokens[:2]
+    reference.assert_greedy(STORY, tokens, 24)
+
+
+def test_a_bias_against_every_token_changes_nothing_or_is_refused(client, reference, backend):
+    options = {"logit_bias": dict.fromkeys(range(len(reference.tokenizer)), -100), "temperature": 0}
+    if backend == "vllm" and len(reference.tokenizer) > 1000:
+        with refused("UNIMPLEMENTED", "UNSUPPORTED", "sampling.logit_bias"):
+            client.complete(STORY, **options)
+    else:
+        reference.assert_greedy(STORY, client.complete(STORY, max_tokens=2, **options).token_ids, 2)
 
 
 def test_a_request_that_bans_every_token_is_refused(tiny_server):
@@ -63,7 +70,7 @@ def test_two_live_calls_may_share_a_request_id(client, reference):
     heads = [next(first), next(second)]
     for head, rest in zip(heads, (first, second), strict=True):
         tokens = [token for chunk in (head, *rest) for token in chunk.token_ids]
-        assert tokens == reference.greedy(reference.ids(STORY), 8)
+        reference.assert_greedy(STORY, tokens, 8)
 
 
 def test_a_deadline_ends_the_work(server):
@@ -94,7 +101,6 @@ def test_a_killed_client_ends_the_work(server):
 
 def test_cancel_and_resend_200_times(tiny_server, tiny_model):
     client, reference = tiny_server.client, Reference(tiny_model())
-    expected = reference.greedy(reference.ids(STORY), 100, suppress_tokens=[2])
 
     def cancel_after(messages):
         stream = client.generate(STORY, temperature=0, max_tokens=100, **ENDLESS)
@@ -104,9 +110,10 @@ def test_cancel_and_resend_200_times(tiny_server, tiny_model):
 
     with ThreadPoolExecutor(20) as pool:
         for tokens in pool.map(cancel_after, random.Random(0).choices(range(1, 5), k=200)):
-            assert tokens == expected[: len(tokens)]
+            reference.assert_greedy(STORY, tokens, len(tokens), suppress_tokens=[2])
     # Nearly a whole context, which could not be had if cells had leaked.
-    assert client.complete(STORY, temperature=0, max_tokens=100, **ENDLESS).token_ids == expected
+    answer = client.complete(STORY, temperature=0, max_tokens=100, **ENDLESS)
+    reference.assert_greedy(STORY, answer.token_ids, 100, suppress_tokens=[2])
     assert "Traceback" not in tiny_server.log
 
 
@@ -136,6 +143,7 @@ def test_a_request_id_cannot_forge_a_log_line(server, request_id):
 
 
 def test_the_sizes_are_printed_at_start(server):
-    assert re.search(
-        r"context 640 tokens, 8 slots .* KV cache of 5120 tokens \(225 MiB\)", server.log
+    model = server.client.get_model()
+    assert (
+        f"context {model.context_length} tokens, {model.limits.max_concurrent} slots" in server.log
     )

@@ -84,8 +84,8 @@ def test_keep_special_tokens(client, reference, natural):
 
 def test_min_tokens_holds_off_every_ending(client, reference, natural):
     least = len(natural) + 3
-    expected = reference.greedy(reference.ids(QUESTION), least, min_new_tokens=least)
-    assert ask(client, min_tokens=least, max_tokens=least, stop="capital").token_ids == expected
+    answer = ask(client, min_tokens=least, max_tokens=least, stop="capital")
+    reference.assert_greedy(QUESTION, answer.token_ids, least, min_new_tokens=least)
 
 
 def test_suppress_eos_spares_listed_stop_tokens(client, natural):
@@ -99,7 +99,8 @@ def test_suppress_eos_spares_listed_stop_tokens(client, natural):
 def test_echo_is_not_searched_for_stops(client, reference):
     prompt = "Once upon a time"
     answer = client.complete(prompt, echo=True, stop="upon a", temperature=0, max_tokens=5)
-    assert answer.text == prompt + reference.text(reference.greedy(reference.ids(prompt), 5))
+    reference.assert_greedy(prompt, answer.token_ids, 5)
+    assert answer.text == prompt + reference.text(answer.token_ids)
 
 
 def test_min_chunk_tokens(client, natural):

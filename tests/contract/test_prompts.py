@@ -52,9 +52,10 @@ def test_the_three_inputs_agree(client, reference):
     tokenized = client.tokenize(messages=chat)
     render = reference.tokenizer.apply_chat_template
     assert tokenized.text == render(chat, add_generation_prompt=True, tokenize=False)
-    expected = reference.greedy(reference.ids(chat), 5)
     for given in ({"messages": chat}, {"prompt": tokenized.text}, {"tokens": tokenized.token_ids}):
-        assert client.complete(**given, temperature=0, max_tokens=5).token_ids == expected
+        reference.assert_greedy(
+            chat, client.complete(**given, temperature=0, max_tokens=5).token_ids, 5
+        )
 
 
 @pytest.mark.parametrize(
@@ -130,25 +131,33 @@ def test_truncation_keeps_the_bos_and_the_end(tiny_server, tiny_model):
         tokens=ids, truncation="keep_end", max_tokens=10, temperature=0, suppress_eos=True
     )
     kept = [BOS, *ids[-117:]]
-    assert answer.token_ids == Reference(tiny_model()).greedy(kept, 10, suppress_tokens=[EOS])
+    Reference(tiny_model()).assert_greedy(kept, answer.token_ids, 10, suppress_tokens=[EOS])
     assert (answer.usage.prompt_tokens, answer.choices[0].start.truncated_tokens) == (118, 83)
 
 
 def test_truncation_drops_whole_turns_and_keeps_the_system_message(client, reference):
+    context = client.get_model().context_length
     system = [{"role": "system", "content": "Be brief."}]
     turns = [
-        [*user(f"Question {n}: " + "why? " * 20), {"role": "assistant", "content": f"Answer {n}."}]
+        [
+            *user(f"Question {n}: " + "why? " * (context // 32)),
+            {"role": "assistant", "content": f"Answer {n}."},
+        ]
         for n in range(20)
     ]
 
     def from_turn(first):
         return [*system, *(message for turn in turns[first:] for message in turn), *user("And?")]
 
-    # With no max_tokens, a quarter of the context of 640 is left for the answer.
-    expected = next(ids for n in range(20) if len(ids := reference.ids(from_turn(n))) <= 480)
+    # With no max_tokens, a quarter of the context is left for the answer.
+    expected = next(
+        ids for n in range(20) if len(ids := reference.ids(from_turn(n))) <= context * 3 // 4
+    )
     assert client.tokenize(messages=from_turn(0), truncation="keep_end").token_ids == expected
     assert client.tokenize(messages=from_turn(0)).token_ids == reference.ids(from_turn(0))
-    answer = client.complete(messages=from_turn(0), truncation="keep_end", max_tokens=160, stop=" ")
+    answer = client.complete(
+        messages=from_turn(0), truncation="keep_end", max_tokens=context // 4, stop=list(" aeiou")
+    )
     assert answer.usage.prompt_tokens == len(expected)
     cut = len(reference.ids(from_turn(0))) - len(expected)
     assert answer.choices[0].start.truncated_tokens == cut
@@ -156,4 +165,6 @@ def test_truncation_drops_whole_turns_and_keeps_the_system_message(client, refer
 
 def test_a_last_turn_that_cannot_fit_is_refused(client):
     with refused("INVALID_ARGUMENT", "PROMPT_TOO_LONG", "chat"):
-        client.complete(messages=user("why? " * 700), truncation="keep_end")
+        client.complete(
+            messages=user("why? " * client.get_model().context_length), truncation="keep_end"
+        )

@@ -30,10 +30,10 @@ def together(*calls):
 
 @pytest.mark.parametrize(("prompt", "length"), PROMPTS, ids=range(len(PROMPTS)))
 def test_greedy_equals_plain_transformers(client, reference, prompt, length):
-    expected = reference.greedy(reference.ids(prompt), length)
     chunks = list(client.generate(**as_input(prompt), temperature=0, max_tokens=length))
-    assert [token for chunk in chunks for token in chunk.token_ids] == expected
-    assert "".join(chunk.text for chunk in chunks) == reference.text(expected)
+    tokens = [token for chunk in chunks for token in chunk.token_ids]
+    reference.assert_greedy(prompt, tokens, length)
+    assert "".join(chunk.text for chunk in chunks) == reference.text(tokens)
 
 
 def test_greedy_equals_plain_transformers_in_a_mixed_batch(client, reference):
@@ -43,11 +43,13 @@ def test_greedy_equals_plain_transformers_in_a_mixed_batch(client, reference):
     noise = [lambda: client.complete("Noise", temperature=1.5, top_k=50, max_tokens=30)] * 4
     answers = together(*[ask(*case) for case in PROMPTS], *noise)
     for (prompt, length), answer in zip(PROMPTS, answers, strict=False):
-        expected = reference.greedy(reference.ids(prompt), length)
-        assert (answer.token_ids, answer.text) == (expected, reference.text(expected))
+        reference.assert_greedy(prompt, answer.token_ids, length)
+        assert answer.text == reference.text(answer.token_ids)
 
 
 def test_a_request_joins_and_leaves_a_running_batch(client, server):
+    if client.get_model().limits.max_concurrent == 1:
+        pytest.skip("this engine runs one request at a time here")
     long = client.generate(STORY, suppress_eos=True, request_id="outlasts")
     next(long)
     assert client.complete("Hi", max_tokens=3, suppress_eos=True).usage.completion_tokens == 3
@@ -63,9 +65,10 @@ def test_answers_that_outgrow_the_cache_are_recomputed_exactly(tiny_server, tiny
         *[lambda ids=ids: tiny_server.client.complete(tokens=ids, **options) for ids in prompts]
     )
     for ids, answer in zip(prompts, answers, strict=True):
-        assert answer.token_ids == reference.greedy(ids, 80, suppress_tokens=[2])
+        reference.assert_greedy(ids, answer.token_ids, 80, suppress_tokens=[2])
 
 
+@pytest.mark.usefixtures("exact")
 def test_a_seed_gives_the_same_tokens_alone_and_beside_seven_others(client):
     def ask(seed):
         return lambda: client.complete(STORY, seed=seed, max_tokens=20, min_tokens=20).token_ids
@@ -76,6 +79,7 @@ def test_a_seed_gives_the_same_tokens_alone_and_beside_seven_others(client):
     assert len({tuple(tokens) for tokens in crowd}) == 8
 
 
+@pytest.mark.usefixtures("exact")
 def test_the_reported_seed_repeats_the_answer(client):
     first = client.complete(STORY, max_tokens=12)
     seed = first.choices[0].start.seed
@@ -84,6 +88,7 @@ def test_the_reported_seed_repeats_the_answer(client):
     assert client.complete(STORY, max_tokens=1).choices[0].start.seed != seed
 
 
+@pytest.mark.usefixtures("exact")
 @pytest.mark.parametrize("seed", [0, 2**64 - 1])
 def test_every_seed_is_a_seed(client, seed):
     first, second = (client.complete(STORY, seed=seed, max_tokens=8) for _ in range(2))
@@ -95,13 +100,15 @@ def test_every_seed_is_a_seed(client, seed):
     "options", [{"temperature": 1e-40}, {"top_k": 1}, {"top_p": 1e-300}, {"min_p": 1}], ids=str
 )
 def test_the_narrowest_filters_are_greedy(client, reference, options):
-    expected = reference.greedy(reference.ids(STORY), 8)
-    assert client.complete(STORY, max_tokens=8, **options).token_ids == expected
+    reference.assert_greedy(STORY, client.complete(STORY, max_tokens=8, **options).token_ids, 8)
 
 
+@pytest.mark.usefixtures("exact")
 def test_top_k_of_zero_or_above_the_vocabulary_is_off(client, reference):
     def ask(**options):
-        return client.complete(STORY, temperature=5, seed=1, max_tokens=6, **options).token_ids
+        return client.complete(
+            STORY, temperature=2, seed=1, max_tokens=12, min_tokens=12, **options
+        ).token_ids
 
     tokens = ask(top_k=0)
     assert ask(top_k=2**31 - 1) == tokens
@@ -115,23 +122,32 @@ def test_repetition_penalty_and_bias_equal_plain_transformers(client, reference)
     prompt = "red green blue red green blue red green"
     ids = reference.ids(prompt)
     [blue], [cat] = reference.ids(" blue"), reference.ids(" cat")
-    expected = reference.greedy(
-        ids, 16, repetition_penalty=1.6, sequence_bias=[[[blue], -6.0], [[cat], 9.0]]
-    )
     answer = client.complete(
         prompt, temperature=0, max_tokens=16, repetition_penalty=1.6, logit_bias={blue: -6, cat: 9}
     )
-    assert answer.token_ids == expected != reference.greedy(ids, 16)
+    bias = [[[blue], -6.0], [[cat], 9.0]]
+    reference.assert_greedy(ids, answer.token_ids, 16, repetition_penalty=1.6, sequence_bias=bias)
+    assert answer.token_ids != reference.greedy(ids, 16)
 
 
 def test_frequency_and_presence_count_the_answer_alone(client, reference):
     prompt = "red green blue red green blue red green"
-    ids, expected = reference.ids(prompt), []
-    for _ in range(10):
-        logits = reference.logits(ids + expected)[-1].copy()
-        for token in set(expected):
-            logits[token] -= 1.5 * expected.count(token) + 4
-        expected.append(int(logits.argmax()))
-    penalties = {"frequency_penalty": 1.5, "presence_penalty": 4}
-    answer = client.complete(prompt, temperature=0, max_tokens=10, **penalties)
-    assert answer.token_ids == expected != reference.greedy(ids, 10)
+    ids = reference.ids(prompt)
+    # The bias makes a token repeat, on any model, until the penalties outweigh it.
+    [favourite] = reference.ids(" red")
+    options = {"frequency_penalty": 1.5, "presence_penalty": 2, "logit_bias": {favourite: 12}}
+    answer = client.complete(prompt, temperature=0, max_tokens=16, **options).token_ids
+    for position, logits in enumerate(reference.logits(ids + answer)[len(ids) - 1 : -1].copy()):
+        logits[favourite] += 12
+        for token in set(answer[:position]):
+            logits[token] -= 1.5 * answer[:position].count(token) + 2
+        assert logits[answer[position]] >= logits.max() - reference.tolerance
+    assert 1 < answer.count(favourite) < len(answer)
+
+
+def test_a_shared_opening_changes_nothing(client, reference):
+    opening = " ".join(f"Item {number} is in stock." for number in range(40))
+    for prompt in (f"{opening} So", f"{opening} But then"):
+        reference.assert_greedy(
+            prompt, client.complete(prompt, temperature=0, max_tokens=4).token_ids, 4
+        )

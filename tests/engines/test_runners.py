@@ -30,6 +30,7 @@ def assert_close(actual, expected):
     params=[
         ("llama-cpp", "llama", True),
         ("transformers", "llama", True),
+        ("transformers", "glm4", True),
         ("transformers", "mistral", True),
         ("transformers", "gemma3_text", True),
         ("transformers", "qwen3", True),
@@ -42,7 +43,7 @@ def assert_close(actual, expected):
 )
 def loaded(request, tiny_model):
     backend, architecture, can_rewind = request.param
-    with closing(load(backend, tiny_model(architecture, backend)).runner) as runner:
+    with closing(load(backend, tiny_model(architecture, backend)).loop.runner) as runner:
         # On transformers this also tells that the model runs as one packed batch.
         assert runner.can_rewind == can_rewind
         yield runner, Reference(tiny_model(architecture))
@@ -95,7 +96,7 @@ def test_trim(case):
 def test_long_rope_does_not_depend_on_a_neighbour(
     tmp_path, sentencepiece_folder, context_length, length
 ):
-    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 32, "long_factor": [4.0] * 32}
     folder = tiny_models.save_model(
         tmp_path,
         sentencepiece_folder,
@@ -106,4 +107,4 @@ def test_long_rope_does_not_depend_on_a_neighbour(
     model = load("transformers", folder, context_length=context_length)
     assert model.facts.context_length == (context_length or 32)
     expected = Reference(folder).logits(A[:length])
-    assert_close(model.runner.run([Segment(0, 0, A[:10], 10)]), expected[:10])
+    assert_close(model.loop.runner.run([Segment(0, 0, A[:10], 10)]), expected[:10])

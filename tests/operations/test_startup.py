@@ -65,6 +65,9 @@ def test_a_folder_that_cannot_be_served(tiny_model, tmp_path, damage, complaint)
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [
+        ("--backend llamacpp", "not known; use transformers, llama-cpp"),
+        ("--adapter a=/no/such.gguf", "cannot load the adapter"),
+        ("--extension json:dumps", "has none of on_input"),
         ("--dtype float16", "--dtype does not apply to the llama-cpp backend"),
         ("--revision main", "--revision is for hub models"),
         ("--context-length 999", "above the model's window; use 256"),

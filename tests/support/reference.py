@@ -5,9 +5,16 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
 class Reference:
-    def __init__(self, folder):
+    # How far below the best logit a token may be and still count as greedy; 0 in float32 on a CPU.
+    tolerance = 0.0
+
+    def __init__(self, folder, adapter=None):
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
         self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+        if adapter:
+            from peft import PeftModel
+
+            self.model = PeftModel.from_pretrained(self.model, adapter)
         self._answers = {}
 
     def ids(self, prompt):
@@ -16,19 +23,32 @@ class Reference:
             return self.tokenizer(prompt).input_ids
         return self.tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"]
 
-    def greedy(self, ids, max_tokens, **options):
-        key = repr((ids, max_tokens, options))
+    def greedy(self, ids, max_tokens, *, near=(), **options):
+        """`near` is an answer to check: a near tie, within the tolerance, goes its way."""
+        near = list(near) if self.tolerance else []
+
+        def break_ties(so_far, scores):
+            for token in near[so_far.shape[1] - len(ids) :][:1]:
+                scores[0, token] += self.tolerance
+            return scores
+
+        key = repr((ids, max_tokens, near, options))
         if key not in self._answers:
             inputs = torch.tensor([ids])
             output = self.model.generate(
-                inputs,
+                input_ids=inputs,
                 attention_mask=torch.ones_like(inputs),
                 do_sample=False,
                 max_new_tokens=max_tokens,
+                logits_processor=[break_ties] if near else None,
                 **options,
             )
             self._answers[key] = output[0, len(ids) :].tolist()
         return self._answers[key]
+
+    def assert_greedy(self, prompt, tokens, max_tokens, **options):
+        ids = prompt if isinstance(prompt[0], int) else self.ids(prompt)
+        assert list(tokens) == self.greedy(ids, max_tokens, near=tokens, **options)
 
     def logits(self, ids):
         with torch.inference_mode():

@@ -6,16 +6,18 @@ from collections import defaultdict
 import numpy as np
 
 from tests.support.servers import PATIENCE
-from tokenwire_backends import ModelFacts
+from tokenwire_backends import TOKEN_CAPABILITIES, ModelFacts
 from tokenwire_backends.batching.backend import BatchedBackend, LoadedModel
+from tokenwire_backends.batching.loop import BatchLoop
 from tokenwire_backends.batching.sizing import Sizes
 
 
 def scripted_facts(**overrides):
     facts = {
         "context_length": 4096,
+        "max_concurrent": 4,
         "end_ids": frozenset(),
-        "capabilities": frozenset({"token_ids"}),
+        "capabilities": TOKEN_CAPABILITIES,
         "chat_template": None,
         "sampling_defaults": {"temperature": 0},
         "fingerprint": "scripted",
@@ -61,7 +63,11 @@ class ScriptedRunner:
     def held_tokens(self):
         return sum(map(len, list(self.slots.values())))
 
+    def batch_key(self, adapter):
+        return adapter
+
     def run(self, segments):
+        self._check(len({segment.adapter for segment in segments}) == 1, "batch key")
         if permits := self._permits:
             self.blocked.set()
             permits.acquire()
@@ -113,7 +119,7 @@ class ScriptedModel:
         self.tokenizer = tokenizer
         self.filler = tokenizer.encode("a")[-1]
         self._scripts = {}
-        facts = scripted_facts(**facts)
+        facts = scripted_facts(max_concurrent=slots, **facts)
         sizes = Sizes(
             context_length=facts.context_length,
             slots=slots,
@@ -121,7 +127,7 @@ class ScriptedModel:
             batch_tokens=batch_tokens,
         )
         self.runner = ScriptedRunner(sizes, len(tokenizer.vocabulary.pieces), self._next_token)
-        self.backend = BatchedBackend(lambda: LoadedModel(facts, tokenizer, self.runner))
+        self.backend = BatchedBackend(lambda: LoadedModel(facts, tokenizer, BatchLoop(self.runner)))
 
     def script(self, prompt, *parts):
         """`parts` are entries, or texts that stand for their tokens. Returns the entries."""

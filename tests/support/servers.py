@@ -21,7 +21,7 @@ from tokenwire_server.server import Server
 from tokenwire_server.settings import Settings
 
 TOKENWIRE = (sys.executable, "-m", "tokenwire")
-PATIENCE = 180  # Seconds. It only keeps a broken test from hanging.
+PATIENCE = 600  # Seconds. It only keeps a broken test from hanging.
 
 
 def eventually(condition):

@@ -17,16 +17,17 @@ TEMPLATE = (
     "{% if add_generation_prompt %}{{ ' assistant:' }}{% endif %}"
 )
 _ATTENTION = {
-    "hidden_size": 64,
-    "intermediate_size": 128,
+    "hidden_size": 256,
+    "intermediate_size": 256,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
-    "head_dim": 16,
+    "head_dim": 64,
     "max_position_embeddings": 256,
 }
 ARCHITECTURES = {
-    "llama": _ATTENTION,
+    # A base other than 10,000, which an engine that misreads the configuration would use.
+    "llama": _ATTENTION | {"rope_parameters": {"rope_type": "default", "rope_theta": 500_000.0}},
     "mistral": _ATTENTION | {"sliding_window": 12},
     "gemma3_text": _ATTENTION
     | {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]},
@@ -69,7 +70,27 @@ def save_model(folder, tokenizer_folder, architecture, **overrides):
     with torch.no_grad():
         for weight in model.parameters():
             if weight.dim() == 2 and min(weight.shape) >= 16:
-                weight.normal_(std=0.2)
+                weight.normal_(std=1.6 / weight.shape[1] ** 0.5)
     shutil.copytree(tokenizer_folder, folder, dirs_exist_ok=True)
     model.save_pretrained(folder)
+    return folder
+
+
+def save_adapter(folder, model_folder, kind, seed):
+    """A PEFT adapter with random weights; `kind` is `lora` or `soft`."""
+    import peft
+
+    torch.manual_seed(seed)
+    if kind == "lora":
+        config = peft.LoraConfig(
+            task_type="CAUSAL_LM",
+            r=8,
+            lora_alpha=16,
+            target_modules=["q_proj", "v_proj", "down_proj"],
+            init_lora_weights=False,
+        )
+    else:
+        config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=10)
+    model = AutoModelForCausalLM.from_pretrained(model_folder)
+    peft.get_peft_model(model, config).save_pretrained(folder)
     return folder

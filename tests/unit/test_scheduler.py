@@ -24,9 +24,14 @@ def new_loop(**sizes):
     return BatchLoop(runner), runner
 
 
-def sequence(prompt, max_tokens):
+def sequence(prompt, max_tokens, adapter=""):
     return Sequence(
-        Job(prompt_ids=tuple(prompt), sampling=Sampling(temperature=0), max_tokens=max_tokens)
+        Job(
+            prompt_ids=tuple(prompt),
+            sampling=Sampling(temperature=0),
+            max_tokens=max_tokens,
+            adapter=adapter,
+        )
     )
 
 
@@ -47,16 +52,18 @@ def sequence(prompt, max_tokens):
 )
 def test_every_job_gets_its_own_tokens_under_any_pressure(jobs, slots, cache_tokens, batch_tokens):
     loop, runner = new_loop(slots=slots, cache_tokens=cache_tokens, batch_tokens=batch_tokens)
-    plans = {sequence(prompt, length): times for prompt, length, *times in jobs}
+    plans = {
+        sequence(prompt, length, "ab"[prompt[0] % 2]): times for prompt, length, *times in jobs
+    }
     received = {job: [] for job in plans}
     step = 0
-    while step <= 60 or not loop.scheduler.idle:
+    while step <= 60 or not loop.idle:
         for job, (arrival, lifetime) in plans.items():
             if step == arrival:
-                loop.scheduler.add(job)
+                loop.add(job)
             if lifetime is not None and step == arrival + lifetime:
-                loop.scheduler.remove(job)
-        for job, token in [] if loop.scheduler.idle else loop.step():
+                loop.remove(job)
+        for job, token in [] if loop.idle else loop.step():
             received[job].append(token)
         step += 1
         assert step < 5000
@@ -73,9 +80,19 @@ def test_every_job_gets_its_own_tokens_under_any_pressure(jobs, slots, cache_tok
 def test_a_running_stream_gains_a_token_in_every_step_of_a_long_prefill():
     loop, runner = new_loop(slots=2, cache_tokens=200, batch_tokens=16)
     running, long = sequence([1], 50), sequence([2] * 90, 1)
-    loop.scheduler.add(running)
+    loop.add(running)
     loop.step()
-    loop.scheduler.add(long)
+    loop.add(long)
     while not long.finished:
         assert running in dict(loop.step())
     assert len(runner.batches) == 1 + 90 // 15
+
+
+def test_batch_keys_take_turns():
+    loop, _ = new_loop(slots=3, cache_tokens=300, batch_tokens=16)
+    sequences = [sequence([1], 90, adapter) for adapter in "abc"]
+    for job in sequences:
+        loop.add(job)
+    for _ in range(24):
+        loop.step()
+    assert [job.generated for job in sequences] == [8, 8, 8]

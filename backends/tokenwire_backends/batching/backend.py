@@ -1,7 +1,6 @@
-"""A `Backend` for any `Runner`: the batch loop on its own thread, bridged to the event loop."""
+"""A `Backend` for any `StepLoop`: the loop on its own thread, bridged to the event loop."""
 
 import asyncio
-import logging
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
@@ -11,13 +10,10 @@ from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Literal, TypeAlias
 
-from tokenwire_backends.batching.loop import BatchLoop, Outcome
-from tokenwire_backends.batching.runner import Runner, Segment
+from tokenwire_backends.batching.loop import Outcome, StepLoop
 from tokenwire_backends.batching.sequence import Sequence
 from tokenwire_backends.errors import EngineDead, first_line
 from tokenwire_backends.interface import Job, ModelFacts, Step, Tokenizer
-
-log = logging.getLogger(__name__)
 
 _Message: TypeAlias = tuple[Literal["add", "remove"], Sequence] | None
 
@@ -29,7 +25,7 @@ _MAX_LINGER_SECONDS = 0.003
 class LoadedModel:
     facts: ModelFacts
     tokenizer: Tokenizer
-    runner: Runner
+    loop: StepLoop
 
 
 class BatchedBackend:
@@ -72,6 +68,10 @@ class BatchedBackend:
             del self._outboxes[sequence]
             self._inbox.put(("remove", sequence))
 
+    async def watch(self) -> None:
+        await self._stopped.wait()
+        raise EngineDead(first_line(self._death or EngineDead())) from self._death
+
     async def close(self) -> None:
         self._inbox.put(None)
         await self._stopped.wait()
@@ -94,11 +94,9 @@ class BatchedBackend:
         try:
             # Loading here too keeps the engine to one OpenMP team; each thread would get its own.
             model = self._load_model()
-            with closing(model.runner) as runner:
-                _warm_up(runner)
-                log.info("%s", runner.sizes)
+            with closing(model.loop) as loop:
                 loaded.set_result(model)
-                self._serve(BatchLoop(runner), events)
+                self._serve(loop, events)
         except BaseException as error:
             if not loaded.done():
                 loaded.set_exception(error)
@@ -106,21 +104,20 @@ class BatchedBackend:
         finally:
             events.call_soon_threadsafe(self._stopped.set)
 
-    def _serve(self, loop: BatchLoop, events: asyncio.AbstractEventLoop) -> None:
-        scheduler = loop.scheduler
+    def _serve(self, loop: StepLoop, events: asyncio.AbstractEventLoop) -> None:
         step_seconds = 0.0
         while True:
             linger = min(step_seconds * _LINGER_SHARE, _MAX_LINGER_SECONDS)
-            for message in self._messages(wait=scheduler.idle, linger=linger):
+            for message in self._messages(wait=loop.idle, linger=linger):
                 match message:
                     case "add", sequence:
-                        scheduler.add(sequence)
+                        loop.add(sequence)
                     case "remove", sequence:
-                        scheduler.remove(sequence)
+                        loop.remove(sequence)
                     case None:
                         events.call_soon_threadsafe(self._die, EngineDead("the engine is closed"))
                         return
-            if not scheduler.idle:
+            if not loop.idle:
                 started = time.perf_counter()
                 if outcomes := loop.step():
                     events.call_soon_threadsafe(self._deliver, outcomes)
@@ -137,9 +134,3 @@ class BatchedBackend:
                     yield self._inbox.get(timeout=remaining)
         while not self._inbox.empty():
             yield self._inbox.get()
-
-
-def _warm_up(runner: Runner) -> None:
-    """Page the weights in and start the thread pool before the first caller has to."""
-    runner.run([Segment(slot=0, start=0, token_ids=[0], logit_rows=1)])
-    runner.free(0)

@@ -1,9 +1,9 @@
 """One step of the batch loop: schedule, run, sample."""
 
 import logging
-from typing import TypeAlias
+from typing import Protocol, Self, TypeAlias
 
-from tokenwire_backends.batching.runner import Logits, Runner
+from tokenwire_backends.batching.runner import Logits, Runner, Segment
 from tokenwire_backends.batching.scheduler import Scheduler
 from tokenwire_backends.batching.sequence import Sequence
 from tokenwire_backends.errors import EngineDead, JobFailed, first_line
@@ -14,17 +14,52 @@ log = logging.getLogger(__name__)
 Outcome: TypeAlias = tuple[Sequence, int | JobFailed]
 
 
-class BatchLoop:
+class StepLoop(Protocol):
     """Synchronous and single-threaded: it knows nothing of readers, so it never waits for one."""
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
-        self.scheduler = Scheduler(runner)
+    @property
+    def idle(self) -> bool: ...
+
+    def add(self, sequence: Sequence) -> None: ...
+
+    def remove(self, sequence: Sequence) -> None:
+        """Forget a sequence wherever it is; one that has already left is ignored."""
 
     def step(self) -> list[Outcome]:
-        batch = self.scheduler.schedule()
+        """Advance the sequences. One that finishes or fails leaves by itself."""
+
+    def close(self) -> None: ...
+
+
+def job_failure(cause: Exception) -> JobFailed:
+    failure = JobFailed(first_line(cause))
+    failure.__cause__ = cause
+    return failure
+
+
+class BatchLoop:
+    """The `StepLoop` for a `Runner`."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+        self._scheduler = scheduler = Scheduler(runner)
+        self.add, self.remove, self.close = scheduler.add, scheduler.remove, runner.close
+
+    @property
+    def idle(self) -> bool:
+        return self._scheduler.idle
+
+    def warm_up(self) -> Self:
+        """Page the weights in and start the thread pool before the first caller has to."""
+        log.info("%s", self.runner.sizes)
+        self.runner.run([Segment(slot=0, start=0, token_ids=[0], logit_rows=1)])
+        self.runner.free(0)
+        return self
+
+    def step(self) -> list[Outcome]:
+        batch = self._scheduler.schedule()
         try:
-            rows = iter(self._runner.run(list(batch.values())))
+            rows = iter(self.runner.run(list(batch.values())))
         except EngineDead:
             raise
         except Exception as error:
@@ -42,7 +77,7 @@ class BatchLoop:
         except Exception as error:
             return self._fail(sequence, error)
         if sequence.finished:
-            self.scheduler.remove(sequence)
+            self._scheduler.remove(sequence)
         return sequence, token
 
     def _recover(self, batch: list[Sequence], error: Exception) -> list[Outcome]:
@@ -51,11 +86,9 @@ class BatchLoop:
             return [self._fail(batch[0], error)]
         log.warning("a batch of %d failed (%s); each will run alone", len(batch), first_line(error))
         for sequence in batch:
-            self.scheduler.isolate(sequence)
+            self._scheduler.isolate(sequence)
         return []
 
     def _fail(self, sequence: Sequence, cause: Exception) -> Outcome:
-        self.scheduler.remove(sequence)
-        failure = JobFailed(first_line(cause))
-        failure.__cause__ = cause
-        return sequence, failure
+        self._scheduler.remove(sequence)
+        return sequence, job_failure(cause)

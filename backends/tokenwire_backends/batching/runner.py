@@ -20,6 +20,8 @@ class Segment:
     start: int  # The position of the first token, which is the number that the slot holds.
     token_ids: Sequence[int]
     logit_rows: int  # How many of the last tokens need their logits.
+    # A soft prompt's embeddings replace those of the first positions, whatever ids they hold.
+    adapter: str = ""
 
 
 class Runner(Protocol):
@@ -31,6 +33,9 @@ class Runner(Protocol):
     @property
     def can_rewind(self) -> bool:
         """False if the state sums up its past: then only a whole sequence can be copied."""
+
+    def batch_key(self, adapter: str) -> str:
+        """Only segments with equal keys may share a forward pass."""
 
     def run(self, segments: Sequence[Segment]) -> Logits:
         """One forward pass over segments in distinct slots: the rows asked for, in order.

@@ -127,7 +127,8 @@ def draw(ids: Ids, weights: Weights, seed: int, position: int) -> int:
 def _noise(seed: int, position: int, count: int) -> NDArray[np.float64]:
     """Exponential variates, from a hash of the key: setting up a generator costs far more."""
     data = hashlib.shake_128(struct.pack("<QQ", seed, position)).digest(4 * count)
-    return -np.log((np.frombuffer(data, "<u4") + 0.5) / 2**32)
+    uniform: NDArray[np.float64] = (np.frombuffer(data, "<u4") + 0.5) / 2**32
+    return -np.log(uniform)
 
 
 def _top_k(logits: Logits, k: int) -> Ids:

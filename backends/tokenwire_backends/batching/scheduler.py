@@ -8,6 +8,8 @@ from tokenwire_backends.batching.sequence import Sequence
 # A newcomer must leave each running sequence room for this many tokens, or it would be evicted
 # before its prefill had paid off.
 _HEADROOM_TOKENS = 32
+# Changing the batch key makes the engine plan its memory anew, so each key keeps it a while.
+_STEPS_PER_TURN = 8
 
 
 class Scheduler:
@@ -23,6 +25,8 @@ class Scheduler:
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []  # Oldest first.
         self._free_slots = set(range(self._sizes.slots))
+        self._turns: deque[str] = deque()  # Batch keys; the first has the turn.
+        self._steps_in_turn = 0
 
     @property
     def idle(self) -> bool:
@@ -32,7 +36,6 @@ class Scheduler:
         self._waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        """Forget a sequence wherever it is; one that has already left is ignored."""
         if sequence in self._running:
             self._vacate(sequence)
         elif sequence in self._waiting:
@@ -50,7 +53,9 @@ class Scheduler:
         self._admit()
         suspects = [sequence for sequence in self._running if sequence.suspect]
         # Decoding goes first, so that a long prompt never takes a running stream's place.
-        order = suspects[:1] or sorted(self._running, key=lambda sequence: sequence.pending > 1)
+        order = suspects[:1] or sorted(
+            self._sharing_next_step(), key=lambda sequence: sequence.pending > 1
+        )
         batch: dict[Sequence, Segment] = {}
         budget = self._sizes.batch_tokens
         for sequence in order:
@@ -58,9 +63,24 @@ class Scheduler:
             if count:
                 start = sequence.computed
                 tokens = sequence.ids[start : start + count]
-                batch[sequence] = Segment(sequence.slot, start, tokens, count == sequence.pending)
+                rows = int(count == sequence.pending)
+                batch[sequence] = Segment(sequence.slot, start, tokens, rows, sequence.job.adapter)
                 budget -= count
         return batch
+
+    def _sharing_next_step(self) -> list[Sequence]:
+        """The running sequences with the batch key whose turn it is."""
+        by_key: dict[str, list[Sequence]] = {}
+        for sequence in self._running:
+            by_key.setdefault(self._runner.batch_key(sequence.job.adapter), []).append(sequence)
+        if len(by_key) < 2:
+            return self._running
+        self._turns += [key for key in by_key if key not in self._turns]
+        self._steps_in_turn += 1
+        while self._steps_in_turn > _STEPS_PER_TURN or self._turns[0] not in by_key:
+            self._turns.rotate(-1)
+            self._steps_in_turn = 1
+        return by_key[self._turns[0]]
 
     def _evict(self) -> None:
         """When answers outgrow the cache, the newest sequence waits and is recomputed later."""

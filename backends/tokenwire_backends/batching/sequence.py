@@ -10,7 +10,8 @@ class Sequence:
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.ids = list(job.prompt_ids)
+        self.ids = [0] * job.soft_tokens + list(job.prompt_ids)
+        self.generated = 0
         self.slot = -1
         self.computed = 0
         self.finished = False
@@ -29,6 +30,6 @@ class Sequence:
         token = self._sampler.sample(logits)
         self.ids.append(token)
         self.suspect = False
-        generated = len(self.ids) - len(self.job.prompt_ids)
-        self.finished = token in self.job.ending_ids or generated >= self.job.max_tokens
+        self.generated += 1
+        self.finished = token in self.job.ending_ids or self.generated >= self.job.max_tokens
         return token

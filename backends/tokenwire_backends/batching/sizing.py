@@ -35,6 +35,15 @@ class Sizes:
         )
 
 
+def default_context(window: int | None) -> int:
+    return min(window or _DEFAULT_CONTEXT_LIMIT, _DEFAULT_CONTEXT_LIMIT)
+
+
+def check_context(context: int | None, window: int | None) -> None:
+    if context and window and context > window:
+        raise LoadError(f"--context-length {context} is above the model's window; use {window}")
+
+
 def choose_sizes(
     options: LoadOptions, *, window: int | None, bytes_per_token: int, free_bytes: int, gpu: bool
 ) -> Sizes:
@@ -43,8 +52,8 @@ def choose_sizes(
     `window` is the length that the model was trained for, or `None` if it has no limit.
     """
     context, cache = options.context_length, options.cache_tokens
-    if context and window and context > window:
-        raise LoadError(f"--context-length {context} is above the model's window; use {window}")
+    if bytes_per_token:  # With no KV cache there are no positions to run out of.
+        check_context(context, window)
     if context and cache and cache < context:
         raise LoadError(f"--cache-tokens {cache} cannot hold one request; use {context} or more")
 
@@ -52,9 +61,9 @@ def choose_sizes(
     affordable = int(free_bytes * share) // max(bytes_per_token, 1)
     if not context:
         room = cache or max(affordable, _MIN_DEFAULT_CONTEXT)
-        context = min(window or _DEFAULT_CONTEXT_LIMIT, _DEFAULT_CONTEXT_LIMIT, room)
+        context = min(default_context(window), room)
     if not cache:
-        wanted = context * options.max_concurrent
+        wanted = context * options.slots
         if bytes_per_token:
             wanted = min(wanted, affordable) if gpu else min(wanted, affordable, _CPU_CACHE_TOKENS)
         cache = max(context, wanted)
@@ -65,8 +74,8 @@ def choose_sizes(
         )
     return Sizes(
         context_length=context,
-        slots=options.max_concurrent,
+        slots=options.slots,
         cache_tokens=cache,
-        batch_tokens=max(_GPU_BATCH_TOKENS if gpu else _CPU_BATCH_TOKENS, options.max_concurrent),
+        batch_tokens=max(_GPU_BATCH_TOKENS if gpu else _CPU_BATCH_TOKENS, options.slots),
         bytes_per_token=bytes_per_token,
     )

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from tokenwire_backends import host
 from tokenwire_backends.batching.backend import BatchedBackend, LoadedModel
+from tokenwire_backends.batching.loop import BatchLoop
 from tokenwire_backends.batching.sizing import choose_sizes
 from tokenwire_backends.errors import LoadError
 from tokenwire_backends.fingerprint import fingerprint_files
-from tokenwire_backends.interface import Backend, LoadOptions, ModelFacts
+from tokenwire_backends.interface import TOKEN_CAPABILITIES, Backend, LoadOptions, ModelFacts
 from tokenwire_backends.llama_cpp import bindings, huge_pages
 from tokenwire_backends.llama_cpp.runner import LlamaCppRunner
 from tokenwire_backends.llama_cpp.tokenizer import GgufTokenizer
@@ -42,7 +43,7 @@ def create(options: LoadOptions) -> Backend:
 
 
 def load_model(options: LoadOptions) -> LoadedModel:
-    if options.max_concurrent > bindings.MAX_SEQUENCES:
+    if options.slots > bindings.MAX_SEQUENCES:
         raise LoadError(f"llama.cpp runs at most {bindings.MAX_SEQUENCES}; lower --max-concurrent")
     for name in options.engine_args.keys() & _OWN_FLAGS.keys():
         raise LoadError(f"--engine-arg {name} is set by Tokenwire; use {_OWN_FLAGS[name]}")
@@ -55,6 +56,8 @@ def load_model(options: LoadOptions) -> LoadedModel:
         raise LoadError(
             f"{options.model} is a {model.architecture} model; serve a decoder-only language model"
         )
+
+    loras = {name: model.load_lora(Path(path)) for name, path in options.adapters.items()}
 
     gpus = bindings.gpus() if gpu_layers else []
     sizes = choose_sizes(
@@ -70,7 +73,8 @@ def load_model(options: LoadOptions) -> LoadedModel:
     facts = ModelFacts(
         context_length=sizes.context_length,
         end_ids=model.end_ids(),
-        capabilities=frozenset({"token_ids"}),
+        max_concurrent=sizes.slots,
+        capabilities=TOKEN_CAPABILITIES | {"lora"},
         chat_template=model.chat_template,
         sampling_defaults=_sampling_defaults(model),
         fingerprint=fingerprint_files(gguf_parts(source.path)),
@@ -78,9 +82,10 @@ def load_model(options: LoadOptions) -> LoadedModel:
         device=device,
         quantization=model.quantization,
         versions={"llama-cpp-python": bindings.VERSION},
+        adapters=dict.fromkeys(loras, 0),
     )
-    runner = LlamaCppRunner(model, sizes, threads, context_arguments)
-    return LoadedModel(facts, GgufTokenizer(model), runner)
+    runner = LlamaCppRunner(model, sizes, threads, loras, context_arguments)
+    return LoadedModel(facts, GgufTokenizer(model), BatchLoop(runner).warm_up())
 
 
 def _suits_huge_pages(path: Path) -> bool:

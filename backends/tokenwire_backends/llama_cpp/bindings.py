@@ -195,6 +195,15 @@ class Model:
         source: bytes | None = _api.llama_model_chat_template(self.pointer, None)
         return source.decode(errors="replace") if source else None
 
+    def load_lora(self, path: Path) -> int:
+        """A handle that lives as long as the model."""
+        _recent_errors.clear()
+        handle = _bind("llama_adapter_lora_init")(self.pointer, bytes(path))
+        if not handle:
+            cure = "give a LoRA for this model, converted to GGUF"
+            raise LoadError(f"cannot load the adapter {path} ({_take_error()}); {cure}")
+        return int(ctypes.cast(handle, ctypes.c_void_p).value or 0)
+
     def pieces(self) -> list[bytes]:
         buffer = ctypes.create_string_buffer(2**16)
         to_piece = _bind("llama_token_to_piece")
@@ -281,6 +290,13 @@ class Context:
         values = ctypes.addressof(_api.llama_get_logits(self._pointer).contents)
         buffer = (ctypes.c_float * (rows * self._model.vocab_size)).from_address(values)
         return np.frombuffer(memoryview(buffer), np.float32).reshape(rows, -1)
+
+    def use_lora(self, handle: int | None) -> None:
+        """For the whole context, until the next call."""
+        handles = (_api.llama_adapter_lora_p_ctypes * 1)(
+            ctypes.cast(handle or 0, _api.llama_adapter_lora_p_ctypes)
+        )
+        _api.llama_set_adapters_lora(self._pointer, handles, int(bool(handle)), ctypes.c_float(1))
 
     def copy(self, source: int, target: int, length: int) -> None:
         _copy(self._memory, source, target, 0, length)

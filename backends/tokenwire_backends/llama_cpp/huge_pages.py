@@ -18,7 +18,7 @@ def available() -> bool:
 
 
 class HugePages:
-    """Make it before a load. Call `advise` once buffers are allocated, and before they are filled."""
+    """Make it before a load; call `advise` when buffers are allocated but not yet filled."""
 
     def __init__(self) -> None:
         self._known = _large_anonymous_mappings()

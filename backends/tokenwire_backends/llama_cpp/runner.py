@@ -13,8 +13,15 @@ _FLASH_ATTENTION_OFF = 0
 
 class LlamaCppRunner:
     def __init__(
-        self, model: Model, sizes: Sizes, threads: int, overrides: Mapping[str, Any]
+        self,
+        model: Model,
+        sizes: Sizes,
+        threads: int,
+        loras: Mapping[str, int],
+        overrides: Mapping[str, Any],
     ) -> None:
+        self._loras = loras
+        self._adapter = ""
         self.sizes = sizes
         self.can_rewind = not model.has_recurrent_state
         parameters = {
@@ -34,7 +41,13 @@ class LlamaCppRunner:
             parameters |= {"flash_attn_type": _FLASH_ATTENTION_OFF}
         self._context = Context(model, **{**parameters, **overrides})
 
+    def batch_key(self, adapter: str) -> str:
+        return adapter
+
     def run(self, segments: Sequence[Segment]) -> Logits:
+        if segments[0].adapter != self._adapter:
+            self._adapter = segments[0].adapter
+            self._context.use_lora(self._loras.get(self._adapter))
         return self._context.process(segments)
 
     def copy(self, source: int, target: int, length: int) -> None:

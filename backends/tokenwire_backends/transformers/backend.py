@@ -10,12 +10,15 @@ import transformers
 
 from tokenwire_backends import host
 from tokenwire_backends.batching.backend import BatchedBackend, LoadedModel
+from tokenwire_backends.batching.loop import BatchLoop
 from tokenwire_backends.batching.sizing import choose_sizes
 from tokenwire_backends.errors import LoadError
-from tokenwire_backends.interface import Backend, LoadOptions, ModelFacts
-from tokenwire_backends.transformers.checkpoint import Checkpoint, reading
+from tokenwire_backends.hub.checkpoint import Checkpoint, reading
+from tokenwire_backends.interface import TOKEN_CAPABILITIES, Backend, LoadOptions
+from tokenwire_backends.transformers.adapters import Adapters
 from tokenwire_backends.transformers.cpu_linear import use_onednn
 from tokenwire_backends.transformers.device import choose_device, choose_dtype, free_memory
+from tokenwire_backends.transformers.offload import offload_arguments
 from tokenwire_backends.transformers.runner_choice import choose_runner
 
 log = logging.getLogger(__name__)
@@ -38,9 +41,14 @@ def load_model(options: LoadOptions) -> LoadedModel:
     checkpoint = Checkpoint(options)
     tokenizer = checkpoint.tokenizer()
     window = _settle_long_rope(checkpoint.config, options.context_length) or checkpoint.window
-    model = _load_weights(checkpoint, options, dtype).to(device)
-    make_runner, bytes_per_token = choose_runner(model, tokenizer.encode(_TRIAL_TEXT))
-    use_onednn(model)
+    model = _load_weights(checkpoint, options, dtype, device)
+    adapters = Adapters(model, options.adapters, device)
+    make_runner, bytes_per_token = choose_runner(
+        model, adapters, device, tokenizer.encode(_TRIAL_TEXT)
+    )
+    if not options.max_memory:
+        use_onednn(model)
+    adapters.attach()
     sizes = choose_sizes(
         options,
         window=window,
@@ -48,25 +56,24 @@ def load_model(options: LoadOptions) -> LoadedModel:
         free_bytes=free_memory(device),
         gpu=device.type != "cpu",
     )
-    quantizer = getattr(model, "quantization_method", None)
-    quantization = getattr(quantizer, "value", str(model.dtype).removeprefix("torch."))
+    quantization = checkpoint.quantization or str(model.dtype).removeprefix("torch.")
     log.info("transformers: %s on %s, %d threads", quantization, device, threads)
-    facts = ModelFacts(
+    facts = checkpoint.facts(
         context_length=sizes.context_length,
-        end_ids=checkpoint.end_ids,
-        capabilities=frozenset({"token_ids"}),
-        chat_template=checkpoint.chat_template,
-        sampling_defaults=checkpoint.sampling_defaults,
-        fingerprint=checkpoint.fingerprint,
-        revision=checkpoint.source.revision,
+        max_concurrent=sizes.slots,
+        capabilities=TOKEN_CAPABILITIES | {"lora", "soft_prompts"},
         device=str(device),
         quantization=quantization,
         versions={"torch": str(torch.__version__), "transformers": transformers.__version__},
+        adapters=adapters.soft_tokens,
     )
-    return LoadedModel(facts, tokenizer, make_runner(sizes))
+    return LoadedModel(facts, tokenizer, BatchLoop(make_runner(sizes)).warm_up())
 
 
-def _load_weights(checkpoint: Checkpoint, options: LoadOptions, dtype: torch.dtype | str) -> Any:
+def _load_weights(
+    checkpoint: Checkpoint, options: LoadOptions, dtype: torch.dtype | str, device: torch.device
+) -> Any:
+    placement = offload_arguments(options, device)
     # The library's bar and report would bury the one line that we give for a bad file.
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
@@ -77,14 +84,14 @@ def _load_weights(checkpoint: Checkpoint, options: LoadOptions, dtype: torch.dty
             dtype=dtype,
             trust_remote_code=options.trust_remote_code,
             output_loading_info=True,
-            **options.engine_args,
+            **{**placement, **options.engine_args},
         )
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
         # The library would fill them with random numbers and carry on.
         what = f"{len(missing)} of its weights, such as {missing[0]}"
         raise LoadError(f"{checkpoint.name} lacks {what}; download or save it again")
-    return model.eval()
+    return model.eval() if placement else model.to(device).eval()
 
 
 def _settle_long_rope(config: Any, context_length: int | None) -> int | None:

@@ -8,6 +8,7 @@ from transformers import AttentionInterface
 
 from tokenwire_backends.batching.runner import Logits, Segment
 from tokenwire_backends.batching.sizing import Sizes
+from tokenwire_backends.transformers.adapters import Adapters
 from tokenwire_backends.transformers.attention import PackedBatch, packed_attention
 from tokenwire_backends.transformers.device import fatal_device_errors
 from tokenwire_backends.transformers.kv_pool import KvPool
@@ -21,10 +22,11 @@ class PackedRunner:
 
     can_rewind = True
 
-    def __init__(self, model: Any, sizes: Sizes) -> None:
+    def __init__(self, model: Any, adapters: Adapters, device: torch.device, sizes: Sizes) -> None:
         self.sizes = sizes
         self._model = model
-        self._device = model.device
+        self._adapters = adapters
+        self._device = device
         self._windows = _attention_windows(model)
         self._pool = KvPool(sizes.cache_tokens)
         self._own_attention = model.config._attn_implementation
@@ -35,6 +37,9 @@ class PackedRunner:
         """Known once a batch has run."""
         return self._pool.bytes_per_token
 
+    def batch_key(self, adapter: str) -> str:
+        return ""
+
     @torch.inference_mode()
     def run(self, segments: Sequence[Segment]) -> Logits:
         tokens: list[int] = []
@@ -44,6 +49,7 @@ class PackedRunner:
             tokens += segment.token_ids
             positions += range(segment.start, segment.start + len(segment.token_ids))
             rows += range(len(tokens) - segment.logit_rows, len(tokens))
+        self._adapters.select(segments)
         with fatal_device_errors():
             output = self._model(
                 input_ids=torch.tensor([tokens], device=self._device),

@@ -15,6 +15,7 @@ import torch
 from tokenwire_backends.batching.runner import Logits, Runner, Segment
 from tokenwire_backends.batching.sizing import Sizes
 from tokenwire_backends.errors import LoadError, first_line
+from tokenwire_backends.transformers.adapters import Adapters
 from tokenwire_backends.transformers.packed_runner import PackedRunner
 from tokenwire_backends.transformers.serial_runner import SerialRunner
 
@@ -26,18 +27,20 @@ _TRIAL_SIZES = Sizes(context_length=16, slots=2, cache_tokens=32, batch_tokens=3
 _TRIAL_LENGTH = 8
 
 
-def choose_runner(model: Any, sample_ids: list[int]) -> tuple[RunnerFactory, int]:
+def choose_runner(
+    model: Any, adapters: Adapters, device: torch.device, sample_ids: list[int]
+) -> tuple[RunnerFactory, int]:
     """How to make the runner, and the bytes of cache that it needs for a token."""
     ids = (sample_ids * _TRIAL_LENGTH)[:_TRIAL_LENGTH]
     with torch.inference_mode():
-        output = model(input_ids=torch.tensor([ids], device=model.device))
+        output = model(input_ids=torch.tensor([ids], device=device))
     expected = output.logits[0].float().cpu().numpy()
     tolerance = 1e-3 if model.dtype == torch.float32 else 0.1
 
     candidates: list[RunnerFactory] = [
-        partial(PackedRunner, model),
-        partial(SerialRunner, model),
-        partial(SerialRunner, model, token_by_token=True),
+        partial(PackedRunner, model, adapters, device),
+        partial(SerialRunner, model, adapters, device),
+        partial(SerialRunner, model, adapters, device, token_by_token=True),
     ]
     objections: list[str] = []
     for candidate in candidates:

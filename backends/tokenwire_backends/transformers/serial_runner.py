@@ -6,12 +6,14 @@ Sequences take turns within a step, each with the model's own cache, so nothing 
 import copy
 import inspect
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from tokenwire_backends.batching.runner import Logits, Segment
 from tokenwire_backends.batching.sizing import Sizes
+from tokenwire_backends.transformers.adapters import Adapters
 from tokenwire_backends.transformers.device import fatal_device_errors
 
 # What models call their memory, as an argument of `forward` and as a field of its result.
@@ -21,10 +23,20 @@ _STATE_NAMES = ("cache", "state", "cache_params", "past_key_values")
 class SerialRunner:
     can_rewind = False
 
-    def __init__(self, model: Any, sizes: Sizes, *, token_by_token: bool = False) -> None:
+    def __init__(
+        self,
+        model: Any,
+        adapters: Adapters,
+        device: torch.device,
+        sizes: Sizes,
+        *,
+        token_by_token: bool = False,
+    ) -> None:
         """`token_by_token` is for models that heed their state only when given a single token."""
         self.sizes = sizes
         self._model = model
+        self._adapters = adapters
+        self._device = device
         self._token_by_token = token_by_token
         self._states: dict[int, Any] = {}
         parameters = inspect.signature(model.forward).parameters
@@ -43,6 +55,9 @@ class SerialRunner:
         head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
         return int(2 * config.num_hidden_layers * kv_heads * head_size * self._model.dtype.itemsize)
 
+    def batch_key(self, adapter: str) -> str:
+        return ""
+
     @torch.inference_mode()
     def run(self, segments: Sequence[Segment]) -> Logits:
         with fatal_device_errors():
@@ -51,13 +66,17 @@ class SerialRunner:
         return logits
 
     def _advance(self, segment: Segment) -> torch.Tensor:
-        tokens = torch.tensor([segment.token_ids], device=self._model.device)
-        parts = tokens.split(1, dim=1) if self._token_by_token and segment.start else [tokens]
+        parts = [segment]
+        if self._token_by_token and segment.start:
+            singles = enumerate(segment.token_ids, segment.start)
+            parts = [replace(segment, start=position, token_ids=[id_]) for position, id_ in singles]
         arguments = {"logits_to_keep": max(segment.logit_rows, 1)} if self._can_skip_logits else {}
         rows = []
         for part in parts:
             state = {self._state_name: self._states.get(segment.slot)}
-            output = self._model(input_ids=part, use_cache=True, **state, **arguments)
+            tokens = torch.tensor([part.token_ids], device=self._device)
+            self._adapters.select([part])
+            output = self._model(input_ids=tokens, use_cache=True, **state, **arguments)
             self._states[segment.slot] = next(output[n] for n in _STATE_NAMES if n in output)
             rows.append(output.logits[0])
         logits = torch.cat(rows)

@@ -24,8 +24,9 @@ def chat(target: str, system: str | None, **options: Any) -> None:
     history = shared.system_messages(system)
     failed = False
     with shared.connect(target) as client:
-        name = client.get_model(timeout=options["timeout"]).model
-        click.echo(f"Talking to {name}. Ctrl-C stops an answer; Ctrl-D exits.", err=True)
+        model = client.get_model(timeout=options["timeout"])
+        options["truncation"] = "keep_end" if "token_counts" in model.capabilities else None
+        click.echo(f"Talking to {model.model}. Ctrl-C stops an answer; Ctrl-D exits.", err=True)
         for line in _lines():
             if line == "/clear":
                 history = shared.system_messages(system)
@@ -66,7 +67,7 @@ def _lines() -> Iterator[str]:
 def _answer(client: Client, messages: list[Message], options: dict[str, Any]) -> str:
     """Print an answer, and return as much of it as was printed."""
     parts = []
-    stream = client.generate(messages=messages, truncation="keep_end", **options)
+    stream = client.generate(messages=messages, **options)
     try:
         with closing(stream):
             for chunk in stream:

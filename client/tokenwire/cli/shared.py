@@ -67,6 +67,7 @@ answer_options = _together(
     click.option("--frequency-penalty", type=float, help="0 is off."),
     click.option("--presence-penalty", type=float, help="0 is off."),
     click.option("--seed", type=int, help="Makes a sampled answer repeatable."),
+    click.option("--adapter", metavar="NAME", help="One of the server's adapters."),
     click.option("--timeout", type=float, metavar="SECONDS", help="A deadline for the answer."),
 )
 

@@ -30,7 +30,8 @@ class GenerationServiceStub(object):
 
     A failure is always a gRPC status, never a stream that ends OK. The status carries
     google.rpc.ErrorInfo with a stable reason, which the trailer `tokenwire-error` repeats. A request
-    field or enum value that the server does not know is refused with UNIMPLEMENTED.
+    field or enum value that the server does not know, or that its backend lacks the capability for,
+    is refused with UNIMPLEMENTED.
     """
 
     def __init__(self, channel):
@@ -71,7 +72,8 @@ class GenerationServiceServicer(object):
 
     A failure is always a gRPC status, never a stream that ends OK. The status carries
     google.rpc.ErrorInfo with a stable reason, which the trailer `tokenwire-error` repeats. A request
-    field or enum value that the server does not know is refused with UNIMPLEMENTED.
+    field or enum value that the server does not know, or that its backend lacks the capability for,
+    is refused with UNIMPLEMENTED.
     """
 
     def Generate(self, request, context):
@@ -153,7 +155,8 @@ class GenerationService(object):
 
     A failure is always a gRPC status, never a stream that ends OK. The status carries
     google.rpc.ErrorInfo with a stable reason, which the trailer `tokenwire-error` repeats. A request
-    field or enum value that the server does not know is refused with UNIMPLEMENTED.
+    field or enum value that the server does not know, or that its backend lacks the capability for,
+    is refused with UNIMPLEMENTED.
     """
 
     @staticmethod

@@ -18,6 +18,7 @@ def tokenize(payload: bytes, model: ServedModel) -> bytes:
 def detokenize(payload: bytes, model: ServedModel) -> bytes:
     request = parse(pb.DetokenizeRequest, payload)
     model.check_name(request.model)
+    model.require("tokenize", "token_ids")
     check_token_ids("token_ids", request.token_ids, model.vocab_size)
     text = detokenizer.detokenize(
         model.vocabulary, request.token_ids, keep_special_tokens=request.keep_special_tokens

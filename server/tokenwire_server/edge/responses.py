@@ -18,26 +18,27 @@ class Responder:
 
     def __init__(self, model: ServedModel, plan: Plan, record: Record) -> None:
         self._record = record
-        self._prompt_tokens = len(plan.job.prompt_ids)
+        self._estimated = "token_counts" not in model.capabilities
         self._sent_tokens = 0
         self._start: pb.Start | None = pb.Start(
             request_id=record.request_id,
             model=model.name,
             fingerprint=model.fingerprint,
-            seed=plan.job.sampling.seed,
+            seed=plan.seed,
             truncated_tokens=plan.truncated_tokens,
         )
 
     def message(self, delta: Delta) -> pb.GenerateResponse:
-        self._sent_tokens += len(delta.token_ids)
+        self._sent_tokens += delta.token_count
         response = pb.GenerateResponse(
             text=delta.text, token_ids=delta.token_ids, start=self._start
         )
         self._start = None
         usage = response.usage
-        usage.prompt_tokens = self._prompt_tokens
+        usage.prompt_tokens = self._record.prompt_tokens
         usage.completion_tokens = self._sent_tokens
-        usage.total_tokens = self._prompt_tokens + self._sent_tokens
+        usage.total_tokens = self._record.prompt_tokens + self._sent_tokens
+        usage.estimated = self._estimated
         if ending := delta.ending:
             response.finish_reason = getattr(pb, f"FINISH_REASON_{ending.reason.name}")
             response.stop_sequence = ending.stop_sequence
@@ -76,7 +77,7 @@ def describe(model: ServedModel) -> pb.GetModelResponse:
         model=model.name,
         backend=model.backend_name,
         context_length=facts.context_length,
-        vocab_size=model.vocab_size,
+        vocab_size=len(model.vocabulary.pieces) if "tokenize" in model.capabilities else 0,
         capabilities=sorted(model.capabilities),
         fingerprint=model.fingerprint,
         defaults=model.defaults,
@@ -87,7 +88,7 @@ def describe(model: ServedModel) -> pb.GetModelResponse:
             stop_sequence_bytes=limits.STOP_SEQUENCE_BYTES,
             stop_token_ids=limits.STOP_TOKEN_IDS,
             logit_bias_entries=limits.LOGIT_BIAS_ENTRIES,
-            max_concurrent=model.max_concurrent,
+            max_concurrent=facts.max_concurrent,
             max_tokens=model.max_tokens_cap,
         ),
         versions={"tokenwire": version("tokenwire"), **facts.versions},
@@ -95,4 +96,5 @@ def describe(model: ServedModel) -> pb.GetModelResponse:
         device=facts.device,
         quantization=facts.quantization,
         template_hash=model.template_hash,
+        adapters=sorted(facts.adapters),
     )

@@ -91,6 +91,7 @@ class GenerationService:
         self, payload: bytes, record: Record, send: Callable[[pb.GenerateResponse], Awaitable[None]]
     ) -> None:
         plan = record.plan = await self._off_loop(partial(_plan, record), payload)
+        record.prompt_tokens = len(plan.job.prompt_ids)
         model = self._model()
         responder = responses.Responder(model, plan, record)
         mailbox = self._generations.start(model, plan, record)
@@ -154,19 +155,19 @@ def _logged(context: Context) -> Iterator[Record]:
 
 
 def _log(record: Record, status: str, reason: str | None = None) -> None:
-    job = record.plan.job if record.plan else None
+    plan = record.plan
     decoding = (record.last_token or 0) - (record.first_token or 0)
     log_request(
         record.request_id,
         status=status,
         reason=reason,
         finish=record.ending.reason.name if record.ending else None,
-        prompt_tokens=len(job.prompt_ids) if job else None,
-        completion_tokens=record.completion_tokens if job else None,
+        prompt_tokens=record.prompt_tokens if plan else None,
+        completion_tokens=record.completion_tokens if plan else None,
         queue_ms=_milliseconds(record.queue),
         first_token_ms=_milliseconds(record.first_token),
         tokens_per_second=round((record.completion_tokens - 1) / decoding, 1) if decoding else None,
-        seed=job.sampling.seed if job else None,
+        seed=plan.seed if plan else None,
     )
 
 

@@ -18,6 +18,8 @@ CODES = {
     Reason.PROMPT_TOO_LONG: grpc.StatusCode.INVALID_ARGUMENT,
     Reason.TEMPLATE_REJECTED: grpc.StatusCode.INVALID_ARGUMENT,
     Reason.UNKNOWN_FIELD: grpc.StatusCode.UNIMPLEMENTED,
+    Reason.UNSUPPORTED: grpc.StatusCode.UNIMPLEMENTED,
+    Reason.UNKNOWN_ADAPTER: grpc.StatusCode.NOT_FOUND,
     Reason.UNKNOWN_MODEL: grpc.StatusCode.NOT_FOUND,
     Reason.NO_CHAT_TEMPLATE: grpc.StatusCode.FAILED_PRECONDITION,
     Reason.RESPONSE_TOO_LARGE: grpc.StatusCode.OUT_OF_RANGE,
@@ -25,6 +27,7 @@ CODES = {
     Reason.SHUTTING_DOWN: grpc.StatusCode.UNAVAILABLE,
     Reason.ENGINE_DEAD: grpc.StatusCode.UNAVAILABLE,
     Reason.JOB_FAILED: grpc.StatusCode.INTERNAL,
+    Reason.EXTENSION_FAILED: grpc.StatusCode.INTERNAL,
 }
 
 

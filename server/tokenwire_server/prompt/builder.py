@@ -37,6 +37,7 @@ class Prompt:
     ids: list[int]
     text: str | None = None  # `None` if the ids do not come from a text as they stand.
     truncated_tokens: int = 0
+    messages: Sequence[Message] = ()  # Those of a chat that are left after truncation.
 
 
 class PromptBuilder:
@@ -47,34 +48,38 @@ class PromptBuilder:
         self._vocabulary = vocabulary = tokenizer.vocabulary
         self._template = template
         self._guard = SpecialTokenGuard(tokenizer)
-        self._longest_piece = max(map(len, vocabulary.pieces))
+        # A tokenizer that only counts has no piece for its one id, and so gives no such bound.
+        self._longest_piece = max(map(len, vocabulary.pieces)) if any(vocabulary.pieces[:1]) else 0
 
     def from_text(self, text: str, add_bos: bool | None, fit: Fit) -> Prompt:
         self._refuse_hopeless(text, fit, "prompt")
         add_bos = self._vocabulary.adds_bos if add_bos is None else add_bos
         ids = self._with_one_bos(self._tokenizer.encode(text), add_bos)
-        return self._check(self._keep_end(Prompt(ids, text), fit), fit, "prompt")
+        return check_fit(self._keep_end(Prompt(ids, text), fit), fit, "prompt")
 
     def from_ids(self, ids: list[int], add_bos: bool | None, fit: Fit) -> Prompt:
         if add_bos:
             ids = self._with_one_bos(ids, add_bos)
-        return self._check(self._keep_end(Prompt(ids), fit), fit, "tokens.ids")
+        return check_fit(self._keep_end(Prompt(ids), fit), fit, "tokens.ids")
 
     def from_chat(self, chat: Conversation, add_bos: bool | None, fit: Fit) -> Prompt:
         if not chat.allow_special_tokens:
             chat = replace(chat, messages=[self._disguise(message) for message in chat.messages])
         rendered = self._render(chat)
         self._refuse_hopeless(rendered, fit, "chat")
-        prompt = self._encode_chat(rendered, add_bos)
+        prompt = replace(self._encode_chat(rendered, add_bos), messages=chat.messages)
         if fit.cuts(len(prompt.ids)):
             shorter = self._drop_oldest_turns(chat, add_bos, fit.cut_to)
             prompt = replace(shorter, truncated_tokens=len(prompt.ids) - len(shorter.ids))
-        return self._check(prompt, fit, "chat")
+        return check_fit(prompt, fit, "chat")
 
     def text_of(self, prompt: Prompt, *, keep_special_tokens: bool) -> str:
         if prompt.text is not None:
             return prompt.text
         return detokenize(self._vocabulary, prompt.ids, keep_special_tokens=keep_special_tokens)
+
+    def holds_special_text(self, text: str) -> bool:
+        return self._guard.disguise(text) != text
 
     def _disguise(self, message: Message) -> Message:
         return {key: self._guard.disguise(value) for key, value in message.items()}
@@ -102,7 +107,8 @@ class PromptBuilder:
 
         def starting_at(turn: int) -> Prompt:
             kept = [*messages[:opening], *messages[turn:]]
-            return self._encode_chat(self._render(replace(chat, messages=kept)), add_bos)
+            prompt = self._encode_chat(self._render(replace(chat, messages=kept)), add_bos)
+            return replace(prompt, messages=kept)
 
         first_fit = bisect_left(turns[:-1], True, key=lambda t: len(starting_at(t).ids) <= target)
         return starting_at(turns[first_fit])
@@ -123,14 +129,15 @@ class PromptBuilder:
 
     def _refuse_hopeless(self, text: str, fit: Fit, field: str) -> None:
         """Spare the tokenizer a text that even the longest tokens could not fit."""
-        fewest = len(text) // self._longest_piece
+        fewest = len(text) // self._longest_piece if self._longest_piece else 0
         if fit.cut_above is None and fit.refuse_above is not None and fewest > fit.refuse_above:
             raise _too_long(fewest, fit.refuse_above, field, "at least ")
 
-    def _check(self, prompt: Prompt, fit: Fit, field: str) -> Prompt:
-        if fit.refuse_above is not None and len(prompt.ids) > fit.refuse_above:
-            raise _too_long(len(prompt.ids), fit.refuse_above, field)
-        return prompt
+
+def check_fit(prompt: Prompt, fit: Fit, field: str) -> Prompt:
+    if fit.refuse_above is not None and len(prompt.ids) > fit.refuse_above:
+        raise _too_long(len(prompt.ids), fit.refuse_above, field)
+    return prompt
 
 
 def _too_long(tokens: int, limit: int, field: str, qualifier: str = "") -> CallError:

@@ -67,10 +67,16 @@ def built_in_names() -> list[str]:
     return sorted(file.name.removesuffix(".jinja") for file in _BUILT_IN.iterdir())
 
 
+def built_in(name: str) -> ChatTemplate | None:
+    if name not in built_in_names():
+        return None
+    return ChatTemplate((_BUILT_IN / f"{name}.jinja").read_text("utf-8"))
+
+
 def load_template(name_or_path: str) -> ChatTemplate:
     """The operator's template: a built-in one, or a file."""
-    if name_or_path in built_in_names():
-        return ChatTemplate((_BUILT_IN / f"{name_or_path}.jinja").read_text("utf-8"))
+    if template := built_in(name_or_path):
+        return template
     where = f"--chat-template {name_or_path}"
     try:
         source = _decode(Path(name_or_path).expanduser().read_bytes())

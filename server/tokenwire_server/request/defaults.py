@@ -55,11 +55,13 @@ def operator_defaults(values: Mapping[str, Any], stops: tuple[str, ...]) -> pb.D
 
 
 def defaults_in_force(
-    operator: pb.Defaults, model: Mapping[str, float], vocab_size: int
+    operator: pb.Defaults, model: Mapping[str, float], vocab_size: float, *, neutral: bool
 ) -> pb.Defaults:
+    """Without `neutral`, what nobody set stays unset, so that a yield loop's own defaults hold."""
     _check(operator, vocab_size)
     defaults = pb.Defaults()
-    defaults.CopyFrom(_NEUTRAL)
+    if neutral:
+        defaults.CopyFrom(_NEUTRAL)
     for name, value in model.items():
         try:
             default = json_format.ParseDict({"sampling": {name: value}}, pb.Defaults())

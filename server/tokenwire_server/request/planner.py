@@ -6,10 +6,14 @@ from dataclasses import dataclass
 from tokenwire.v1 import generation_pb2 as pb
 from tokenwire_backends import Job, Sampling
 from tokenwire_server.errors import invalid
+from tokenwire_server.extensions import Hooks
 from tokenwire_server.model import ServedModel
 from tokenwire_server.prompt.builder import Fit, Prompt
 from tokenwire_server.request import validation
+from tokenwire_server.request.capabilities import request_needs
 from tokenwire_server.request.defaults import with_defaults
+from tokenwire_server.request.inputs import build_prompt, fit_for, runnable_prompt
+from tokenwire_server.request.text_jobs import text_job
 from tokenwire_server.stream.answer import AnswerRules, Ending, FinishReason
 
 # Dividing logits by less than this overflows, and the result is the most likely token anyway.
@@ -25,18 +29,28 @@ class Plan:
     echo: str
     min_chunk_tokens: int
     truncated_tokens: int
+    seed: int | None  # `None` if the backend was given none.
+    hooks: Hooks
 
 
 def plan_generation(request: pb.GenerateRequest, model: ServedModel) -> Plan:
     """Raises `CallError` for anything that the engine must not see. Blocks while it tokenizes."""
     model.check_name(request.model)
     validation.check_options(request, model.vocab_size)
+    for capability, field in request_needs(request):
+        model.require(capability, field)
+    soft_tokens = model.soft_tokens(request.adapter)
     options = with_defaults(request, model.defaults)
     stopping, output = options.stopping, options.output
     max_tokens = _max_tokens(request, stopping, model.max_tokens_cap)
 
-    prompt = _runnable_prompt(request, model, max_tokens)
-    room = model.facts.context_length - len(prompt.ids)
+    context = model.facts.context_length - soft_tokens
+    hooks = model.extensions.for_request()
+    prompt = runnable_prompt(
+        request, model, hooks, fit_for(context, request.truncation, max_tokens)
+    )
+    room = context - len(prompt.ids)
+    passed_max_tokens = max_tokens and min(max_tokens, room)
     if max_tokens and max_tokens <= room:
         at_max_tokens = FinishReason.MAX_TOKENS
     else:
@@ -48,15 +62,20 @@ def plan_generation(request: pb.GenerateRequest, model: ServedModel) -> Plan:
     if len(banned | endings.keys() if stopping.min_tokens else banned) >= model.vocab_size:
         raise invalid("stopping", "leaves no token that could be sampled")
 
+    sampling = _sampling(options.sampling)
+    text = None if model.gives_tokens else text_job(prompt, model, options, passed_max_tokens)
     keep_special = output.keep_special_tokens
     return Plan(
         job=Job(
             prompt_ids=tuple(prompt.ids),
-            sampling=_sampling(options.sampling),
+            sampling=sampling,
             max_tokens=max_tokens,
             min_tokens=stopping.min_tokens,
             ending_ids=frozenset(endings),
             banned_ids=frozenset(banned),
+            adapter=request.adapter,
+            soft_tokens=soft_tokens,
+            text=text,
         ),
         rules=AnswerRules(
             max_tokens=max_tokens,
@@ -69,16 +88,22 @@ def plan_generation(request: pb.GenerateRequest, model: ServedModel) -> Plan:
         echo=model.prompts.text_of(prompt, keep_special_tokens=keep_special) if output.echo else "",
         min_chunk_tokens=max(output.min_chunk_tokens, 1),
         truncated_tokens=prompt.truncated_tokens,
+        seed=sampling.seed if not text or "seed" in text.options else None,
+        hooks=hooks,
     )
 
 
 def plan_tokenization(request: pb.TokenizeRequest, model: ServedModel) -> Prompt:
     """The prompt that `plan_generation` would make, but with no limit unless it is to be cut."""
     model.check_name(request.model)
-    if not request.truncation:
-        return _prompt(request, model, Fit())
-    max_tokens = _max_tokens(pb.GenerateRequest(), model.defaults.stopping, model.max_tokens_cap)
-    return _prompt(request, model, _fit(model, request.truncation, max_tokens))
+    model.require("tokenize", request.WhichOneof("input") or "input")
+    fit = Fit()
+    if request.truncation:
+        max_tokens = _max_tokens(
+            pb.GenerateRequest(), model.defaults.stopping, model.max_tokens_cap
+        )
+        fit = fit_for(model.facts.context_length, request.truncation, max_tokens)
+    return build_prompt(request, model, model.extensions.for_request(), fit)
 
 
 def _max_tokens(request: pb.GenerateRequest, stopping: pb.Stopping, cap: int | None) -> int | None:
@@ -90,46 +115,6 @@ def _max_tokens(request: pb.GenerateRequest, stopping: pb.Stopping, cap: int | N
         message = f"is {stopping.min_tokens}, above this server's cap of {cap} tokens"
         raise invalid("stopping.min_tokens", message)
     return min(filter(None, (wanted, cap)), default=None)
-
-
-def _fit(model: ServedModel, truncation: pb.Truncation, max_tokens: int | None) -> Fit:
-    context = model.facts.context_length
-    longest = context - 1
-    if truncation != pb.TRUNCATION_KEEP_END:
-        return Fit(refuse_above=longest)
-    if max_tokens is None:
-        return Fit(refuse_above=longest, cut_above=longest, cut_to=context * 3 // 4)
-    target = context - min(max_tokens, context // 2)
-    return Fit(refuse_above=longest, cut_above=target, cut_to=target)
-
-
-def _runnable_prompt(
-    request: pb.GenerateRequest, model: ServedModel, max_tokens: int | None
-) -> Prompt:
-    prompt = _prompt(request, model, _fit(model, request.truncation, max_tokens))
-    field = request.WhichOneof("input") or ""
-    if not prompt.ids:
-        raise invalid(field, "is empty and has no BOS to start from; send some text, or add_bos")
-    # A tokenizer can have added tokens for which the model has no embedding.
-    validation.check_token_ids(field, prompt.ids, model.vocab_size)
-    return prompt
-
-
-def _prompt(
-    request: pb.GenerateRequest | pb.TokenizeRequest, model: ServedModel, fit: Fit
-) -> Prompt:
-    add_bos = request.add_bos if request.HasField("add_bos") else None
-    if add_bos and model.vocabulary.bos_id is None:
-        raise invalid("add_bos", "this model has no BOS token")
-    if request.HasField("prompt"):
-        return model.prompts.from_text(request.prompt, add_bos, fit)
-    if request.HasField("chat"):
-        return model.prompts.from_chat(validation.conversation(request.chat), add_bos, fit)
-    if isinstance(request, pb.GenerateRequest) and request.HasField("tokens"):
-        validation.check_token_ids("tokens.ids", request.tokens.ids, model.vocab_size)
-        return model.prompts.from_ids(list(request.tokens.ids), add_bos, fit)
-    choices = ", ".join(field.name for field in request.DESCRIPTOR.oneofs_by_name["input"].fields)
-    raise invalid("input", f"is not set; send one of {choices}")
 
 
 def _ending_tokens(
@@ -145,14 +130,9 @@ def _ending_tokens(
 
 
 def _sampling(given: pb.Sampling) -> Sampling:
-    return Sampling(
-        temperature=given.temperature if given.temperature >= _GREEDY_BELOW else 0.0,
-        top_k=given.top_k,
-        top_p=given.top_p,
-        min_p=given.min_p,
-        repetition_penalty=given.repetition_penalty,
-        frequency_penalty=given.frequency_penalty,
-        presence_penalty=given.presence_penalty,
-        seed=given.seed if given.HasField("seed") else secrets.randbits(_SEED_BITS),
-        logit_bias=dict(given.logit_bias),
-    )
+    values = {field.name: value for field, value in given.ListFields()}
+    values["logit_bias"] = dict(given.logit_bias)
+    values.setdefault("seed", secrets.randbits(_SEED_BITS))
+    if values.get("temperature", 1) < _GREEDY_BELOW:
+        values["temperature"] = 0.0
+    return Sampling(**values)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from tokenwire_backends import Vocabulary
+from tokenwire_backends import TextStep, Vocabulary
 from tokenwire_server.stream.detokenizer import Detokenizer
 from tokenwire_server.stream.stops import StopMatcher
 
@@ -30,6 +30,11 @@ class Delta:
     token_ids: list[int]
     text: str
     ending: Ending | None = None
+    tokens_without_ids: int = 0  # From a backend that gives only text.
+
+    @property
+    def token_count(self) -> int:
+        return len(self.token_ids) + self.tokens_without_ids
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -71,3 +76,27 @@ class Answer:
         elif ending:
             text += self._stops.finish()
         return Delta([token], text, ending)
+
+
+class TextAnswer:
+    """`Answer` for a backend that gives text, and has already held it to `max_tokens`."""
+
+    def __init__(self, rules: AnswerRules) -> None:
+        self._rules = rules
+        self._stops = StopMatcher(rules.stop_sequences)
+        self._length = 0
+
+    def feed(self, step: TextStep) -> Delta:
+        rules = self._rules
+        gained, self._length = step.answer_tokens - self._length, step.answer_tokens
+        armed = not 0 < self._length <= rules.min_tokens
+        text, matched = self._stops.feed(step.text, armed=armed)
+        if matched:
+            return Delta([], text, Ending(FinishReason.STOP_SEQUENCE, matched), gained)
+        if not step.last:
+            return Delta([], text, None, gained)
+        if self._length >= rules.max_tokens:
+            reason = rules.at_max_tokens
+        else:
+            reason = FinishReason.MAX_TOKENS if step.cut_short else FinishReason.EOS
+        return Delta([], text + self._stops.finish(), Ending(reason), gained)

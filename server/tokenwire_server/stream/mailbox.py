@@ -20,6 +20,7 @@ class Mailbox:
         self._min_tokens = min_chunk_tokens
         self._deltas: deque[Delta] = deque()
         self._tokens = 0
+        self._has_news = False  # Something beyond the text of `put_text`.
         self._closed = False
         self._error: Exception | None = None
         self._ready = asyncio.Event()
@@ -31,7 +32,8 @@ class Mailbox:
 
     def put(self, delta: Delta) -> None:
         self._deltas.append(delta)
-        self._tokens += len(delta.token_ids)
+        self._tokens += delta.token_count
+        self._has_news = True
         self._closed = delta.ending is not None
         self._update()
 
@@ -44,7 +46,7 @@ class Mailbox:
     async def take(self) -> Delta:
         """All that has arrived, up to the size of one message."""
         await self._ready.wait()
-        if self._error and not self._tokens:
+        if self._error and not self._has_news:
             raise self._error
         taken = [self._deltas.popleft()]
         characters = len(taken[0].text)
@@ -52,12 +54,14 @@ class Mailbox:
             taken.append(self._deltas.popleft())
             characters += len(taken[-1].text)
         merged = taken[0] if len(taken) == 1 else _merge(taken)
-        self._tokens -= len(merged.token_ids)
+        self._tokens -= merged.token_count
+        self._has_news = bool(self._deltas)
         self._update()
         return merged
 
     def _update(self) -> None:
-        if self._closed or self._tokens >= self._min_tokens:
+        # A text backend can add characters without completing a token.
+        if self._closed or (self._has_news and max(self._tokens, 1) >= self._min_tokens):
             self._ready.set()
         else:
             self._ready.clear()
@@ -65,4 +69,5 @@ class Mailbox:
 
 def _merge(deltas: list[Delta]) -> Delta:
     token_ids = [token for delta in deltas for token in delta.token_ids]
-    return Delta(token_ids, "".join(delta.text for delta in deltas), deltas[-1].ending)
+    text = "".join(delta.text for delta in deltas)
+    return Delta(token_ids, text, deltas[-1].ending, sum(d.tokens_without_ids for d in deltas))

@@ -9,15 +9,13 @@ from typing import Any
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 
 from tokenwire_backends.errors import LoadError, first_line
-from tokenwire_backends.fingerprint import fingerprint_files
-from tokenwire_backends.interface import LoadOptions
+from tokenwire_backends.hub.tokenizer import HubTokenizer, default_template
+from tokenwire_backends.interface import LoadOptions, ModelFacts
 from tokenwire_backends.sources import model_folder, model_weights
-from tokenwire_backends.transformers.tokenizer import HubTokenizer
 
 _GENERATING_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _WINDOW_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length")
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
 
 
 class Checkpoint:
@@ -51,11 +49,21 @@ class Checkpoint:
         text = self.config.get_text_config()
         return HubTokenizer(self._tokenizer, text.vocab_size, getattr(text, "bos_token_id", None))
 
+    def facts(self, **engine: Any) -> ModelFacts:
+        """What the files say, together with the fields that only the engine knows."""
+        return ModelFacts(
+            end_ids=self.end_ids,
+            chat_template=default_template(self._tokenizer),
+            sampling_defaults=self.sampling_defaults,
+            fingerprint=self.source.fingerprint(self.weights),
+            revision=self.source.revision,
+            **engine,
+        )
+
     @property
-    def chat_template(self) -> str | None:
-        template = self._tokenizer.chat_template
-        source: str | None = template.get("default") if isinstance(template, dict) else template
-        return source
+    def quantization(self) -> str | None:
+        config = getattr(self.config, "quantization_config", None)
+        return config.get("quant_method") if isinstance(config, dict) else None
 
     @property
     def end_ids(self) -> frozenset[int]:
@@ -75,11 +83,6 @@ class Checkpoint:
         if self._generation.get("do_sample") is False:
             values["temperature"] = 0
         return {key: value for key, value in values.items() if value is not None}
-
-    @property
-    def fingerprint(self) -> str:
-        small = [self.folder / name for name in ("config.json", *_TOKENIZER_FILES)]
-        return fingerprint_files([*filter(Path.exists, small), *self.weights])
 
     def _refuse_other_kinds(self) -> None:
         config = self.config

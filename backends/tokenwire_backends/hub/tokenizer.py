@@ -58,6 +58,11 @@ class HubTokenizer:
         return plain
 
 
+def default_template(tokenizer: Any) -> str | None:
+    template = getattr(tokenizer, "chat_template", None)
+    return template.get("default") if isinstance(template, dict) else template
+
+
 def _encode(tokenizer: Any, text: str) -> list[int]:
     # Unlike `encode`, the batch call lets go of the GIL.
     ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids

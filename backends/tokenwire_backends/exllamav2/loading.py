@@ -1,0 +1,135 @@
+"""Load a model, its cache and the dynamic generator."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import exllamav2
+import torch
+from exllamav2 import attn
+from exllamav2.generator import ExLlamaV2DynamicGenerator
+
+from tokenwire_backends.batching.backend import LoadedModel
+from tokenwire_backends.batching.sizing import choose_sizes
+from tokenwire_backends.errors import LoadError
+from tokenwire_backends.exllamav2.loop import GeneratorLoop
+from tokenwire_backends.hub.checkpoint import Checkpoint, reading
+from tokenwire_backends.interface import TOKEN_CAPABILITIES, LoadOptions
+
+log = logging.getLogger(__name__)
+
+_PAGE_TOKENS = 256
+_ORIGINAL_WINDOW = "original_max_position_embeddings"
+# Each with the bytes that one number takes, its share of the scales included.
+_CACHES = {
+    "fp16": (exllamav2.ExLlamaV2Cache, 2.0),
+    "q8": (exllamav2.ExLlamaV2Cache_Q8, 1.0625),
+    "q6": (exllamav2.ExLlamaV2Cache_Q6, 0.8125),
+    "q4": (exllamav2.ExLlamaV2Cache_Q4, 0.5625),
+}
+
+
+def load_model(options: LoadOptions) -> LoadedModel:
+    cache_type, gpu_split = _engine_arguments(options)
+    cache_class, bytes_per_value = _CACHES[cache_type]
+    checkpoint = Checkpoint(options)
+    config = read_config(checkpoint)
+    # Without paged attention the generator holds one job, in one page as long as the cache.
+    paged = attn.has_flash_attn_with_paged and not config.no_flash_attn
+    slots = options.slots if paged else 1
+    if not paged:
+        log.warning("flash-attn is missing or cannot run this model, so requests run one at a time")
+
+    values = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    budget = sum(gpu_split) * 2**30 if gpu_split else free_gpu_memory()
+    sizes = choose_sizes(
+        replace(options, max_concurrent=slots),
+        window=config.max_seq_len,
+        bytes_per_token=int(values * bytes_per_value),
+        free_bytes=max(0, int(budget) - sum(path.stat().st_size for path in checkpoint.weights)),
+        gpu=True,
+    )
+    cache_tokens = _whole_pages(sizes.cache_tokens)
+    config.max_seq_len = _whole_pages(sizes.context_length)
+    with reading(checkpoint.name, "weights"):
+        model = exllamav2.ExLlamaV2(config)
+        if gpu_split:
+            model.load(gpu_split)
+            cache = cache_class(model, max_seq_len=cache_tokens)
+        else:
+            cache = cache_class(model, max_seq_len=cache_tokens, lazy=True)
+            model.load_autosplit(cache)
+        tokenizer = exllamav2.ExLlamaV2Tokenizer(config)
+        # The generator looks up each token's text, and has none for a model's spare rows.
+        pieces = tokenizer.get_id_to_piece_list()
+        pieces += [""] * (config.vocab_size - len(pieces))
+        generator = ExLlamaV2DynamicGenerator(
+            model,
+            cache,
+            tokenizer,
+            max_batch_size=slots,
+            max_q_size=1,  # It drafts no tokens.
+            max_sampling_threads=1,  # Our sampler runs on the engine thread.
+            filter_background_eval=False,
+            paged=paged,
+        )
+    log.info("ExLlamaV2: %s cache; %s", cache_type, sizes)
+    facts = checkpoint.facts(
+        context_length=sizes.context_length,
+        max_concurrent=slots,
+        capabilities=TOKEN_CAPABILITIES,
+        device="cuda",
+        quantization=checkpoint.quantization or "float16",
+        versions={"exllamav2": exllamav2.__version__, "torch": str(torch.__version__)},
+    )
+    return LoadedModel(facts, checkpoint.tokenizer(), GeneratorLoop(generator).warm_up())
+
+
+def free_gpu_memory() -> int:
+    return sum(torch.cuda.mem_get_info(index)[0] for index in range(torch.cuda.device_count()))
+
+
+def read_config(checkpoint: Checkpoint) -> Any:
+    with reading(checkpoint.name, "configuration"):
+        config = exllamav2.ExLlamaV2Config(str(checkpoint.folder))
+    config.arch_compat_overrides(quiet=True)
+    # ExLlamaV2 reads the keys that transformers 4 wrote. Given a configuration that version 5
+    # saved, it would use a base of 10,000 and no scaling, in silence.
+    rope = getattr(checkpoint.config.get_text_config(), "rope_parameters", None) or {}
+    rope = rope.get("full_attention", rope)
+    config.rotary_embedding_base = float(rope.get("rope_theta", config.rotary_embedding_base))
+    match rope.get("rope_type", "default"):
+        case "linear":
+            config.scale_pos_emb = rope["factor"]
+        case "llama3":
+            config.alt_rope_method = "llama3"
+            for key in ("factor", "low_freq_factor", "high_freq_factor", _ORIGINAL_WINDOW):
+                setattr(config, f"l3_rope_{key}", rope[key])
+        case "default" | "dynamic":  # Dynamic scaling starts only beyond the window.
+            pass
+        case other if not getattr(config, "alt_rope_method", None):
+            cure = "move `rope_parameters` to `rope_scaling` in its config.json"
+            raise LoadError(f"ExLlamaV2 would ignore the {other} scaling of this model; {cure}")
+    return config
+
+
+def _engine_arguments(options: LoadOptions) -> tuple[str, list[float] | None]:
+    arguments = dict(options.engine_args)
+    cache_type = str(arguments.pop("cache_type", "fp16")).lower()
+    split = arguments.pop("gpu_split", None)
+    for name in arguments:
+        raise LoadError(
+            f"--engine-arg {name} is not known to ExLlamaV2; use cache_type or gpu_split"
+        )
+    if cache_type not in _CACHES:
+        raise LoadError(f"--engine-arg cache_type={cache_type}: use {', '.join(_CACHES)}")
+    if split is None:
+        return cache_type, None
+    try:
+        return cache_type, [float(size) for size in str(split).strip("[]").split(",")]
+    except ValueError as error:
+        raise LoadError("--engine-arg gpu_split takes GiB for each GPU, such as 20,24") from error
+
+
+def _whole_pages(tokens: int) -> int:
+    return -(-tokens // _PAGE_TOKENS) * _PAGE_TOKENS

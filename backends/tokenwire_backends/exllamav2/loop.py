@@ -1,0 +1,82 @@
+"""ExLlamaV2's dynamic generator as a `StepLoop`: its scheduler and cache, with our sampler.
+
+Its own sampler orders and counts penalties differently, and its results withhold a token while a
+character is unfinished. Taking each job's logits avoids both.
+"""
+
+from typing import Any, Self
+
+import torch
+from exllamav2.generator import ExLlamaV2DynamicJob
+
+from tokenwire_backends.batching.loop import Outcome, job_failure
+from tokenwire_backends.batching.sequence import Sequence
+from tokenwire_backends.errors import EngineDead, JobFailed, first_line
+from tokenwire_backends.interface import Job, Sampling
+
+
+class _SampledJob(ExLlamaV2DynamicJob):  # type: ignore[misc]
+    def __init__(self, sequence: Sequence, outcomes: list[Outcome]) -> None:
+        super().__init__(torch.tensor([sequence.ids]), max_new_tokens=sequence.job.max_tokens)
+        self._sequence = sequence
+        self._outcomes = outcomes
+
+    def receive_logits(self, logits: torch.Tensor) -> tuple[torch.Tensor, None, None, None, bool]:
+        """Returns the token, three kinds of probability that we do not ask for, and "stop"."""
+        row = logits[0, 0, : self.generator.model.config.vocab_size].numpy()
+        try:
+            token = self._sequence.extend(row)
+            self._outcomes.append((self._sequence, token))
+        except Exception as error:
+            token = 0
+            self._outcomes.append((self._sequence, job_failure(error)))
+        return torch.tensor([[token]]), None, None, None, False
+
+
+class GeneratorLoop:
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
+        self._jobs: dict[Sequence, _SampledJob] = {}
+        self._outcomes: list[Outcome] = []
+
+    @property
+    def idle(self) -> bool:
+        return not (self._jobs or self._outcomes)
+
+    def warm_up(self) -> Self:
+        self.add(Sequence(Job(prompt_ids=(0, 0), sampling=Sampling(), max_tokens=2)))
+        while not self.idle:
+            for _, result in self.step():
+                if isinstance(result, JobFailed):
+                    raise result
+        return self
+
+    def add(self, sequence: Sequence) -> None:
+        try:
+            job = _SampledJob(sequence, self._outcomes)
+            self._generator.enqueue(job)
+        except Exception as error:
+            self._outcomes.append((sequence, job_failure(error)))
+        else:
+            self._jobs[sequence] = job
+
+    @torch.inference_mode()  # Cancelling can move pages of the cache.
+    def remove(self, sequence: Sequence) -> None:
+        if job := self._jobs.pop(sequence, None):
+            self._generator.cancel(job)
+
+    def step(self) -> list[Outcome]:
+        try:
+            self._generator.iterate()
+        except Exception as error:
+            # It keeps no record of which pages a step that failed had already changed.
+            raise EngineDead(first_line(error)) from error
+        outcomes = self._outcomes.copy()
+        self._outcomes.clear()
+        for sequence, result in outcomes:
+            if sequence.finished or isinstance(result, JobFailed):
+                self.remove(sequence)
+        return outcomes
+
+    def close(self) -> None:
+        self._generator.model.unload()

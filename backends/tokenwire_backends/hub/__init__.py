@@ -1,0 +1,1 @@
+"""Models in the hub's folder format, which several engines load."""

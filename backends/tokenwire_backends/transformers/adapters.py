@@ -1,0 +1,93 @@
+"""Give each token of a forward pass its own request's adapter, through hooks on the layers.
+
+PEFT switches adapters for a whole row, and here one row packs the tokens of many requests.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from tokenwire_backends.batching.runner import Segment
+from tokenwire_backends.errors import LoadError
+from tokenwire_backends.hub.adapter_files import Adapter, read_adapter
+
+
+class Adapters:
+    def __init__(self, model: Any, paths: Mapping[str, str], device: torch.device) -> None:
+        self._model = model
+        self._device = device
+        self._adapters = {
+            name: self._fitted(name, read_adapter(name, path)) for name, path in paths.items()
+        }
+        self._lora_rows: dict[str, torch.Tensor] = {}
+        self._soft_spans: list[tuple[int, torch.Tensor]] = []
+
+    @property
+    def soft_tokens(self) -> dict[str, int]:
+        prompts = {name: adapter.soft_prompt for name, adapter in self._adapters.items()}
+        return {name: 0 if prompt is None else len(prompt) for name, prompt in prompts.items()}
+
+    def attach(self) -> None:
+        """Call it once the model's layers are final."""
+        for layer in {layer for adapter in self._adapters.values() for layer in adapter.lora}:
+            self._model.get_submodule(layer).register_forward_hook(partial(self._add_lora, layer))
+        if any(self.soft_tokens.values()):
+            self._model.get_input_embeddings().register_forward_hook(self._insert_soft_prompts)
+
+    def select(self, segments: Sequence[Segment]) -> None:
+        """Say which tokens the next forward pass holds."""
+        rows: dict[str, list[int]] = {}
+        self._soft_spans = []
+        offset = 0
+        for segment in segments:
+            count = len(segment.token_ids)
+            if adapter := self._adapters.get(segment.adapter):
+                if adapter.soft_prompt is None:
+                    rows.setdefault(segment.adapter, []).extend(range(offset, offset + count))
+                else:
+                    span = adapter.soft_prompt[segment.start : segment.start + count]
+                    self._soft_spans.append((offset, span))
+            offset += count
+        self._lora_rows = {name: torch.tensor(rows[name], device=self._device) for name in rows}
+
+    def _add_lora(
+        self, layer: str, _: Any, inputs: tuple[torch.Tensor], output: torch.Tensor
+    ) -> None:
+        for name, rows in self._lora_rows.items():
+            if weights := self._adapters[name].lora.get(layer):
+                down, up = weights
+                output.index_add_(-2, rows, inputs[0].index_select(-2, rows) @ down.T @ up.T)
+
+    def _insert_soft_prompts(self, _: Any, __: Any, output: torch.Tensor) -> None:
+        for offset, span in self._soft_spans:
+            output[0, offset : offset + len(span)] = span
+
+    def _fitted(self, name: str, adapter: Adapter) -> Adapter:
+        """The adapter on the model's device, once it is known to be made for this model."""
+        model = self._model
+
+        def placed(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.to(self._device, model.dtype)
+
+        def mismatch(what: str) -> LoadError:
+            return LoadError(f"the adapter {name} {what}; give one that was trained on this model")
+
+        if (prompt := adapter.soft_prompt) is not None:
+            width = model.get_input_embeddings().weight.shape[1]
+            if prompt.dim() != 2 or prompt.shape[1] != width:
+                raise mismatch(f"has shape {list(prompt.shape)}, not [tokens, {width}]")
+            return Adapter(soft_prompt=placed(prompt))
+        layers = dict(model.named_modules())
+        for layer, (down, up) in adapter.lora.items():
+            shape = getattr(getattr(layers.get(layer), "weight", None), "shape", ())
+            # GPT-2 stores its weights transposed.
+            if sorted(shape) != sorted((down.shape[1], up.shape[0])):
+                raise mismatch(f"does not fit the layer {layer}")
+            # These two see only some of a batch's tokens.
+            if layers[layer] is model.get_output_embeddings() or ".experts." in layer:
+                raise LoadError(f"the adapter {name} changes {layer}; merge it into the model")
+        return Adapter(
+            lora={k: (placed(down), placed(up)) for k, (down, up) in adapter.lora.items()}
+        )

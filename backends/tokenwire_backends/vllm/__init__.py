@@ -1,0 +1,1 @@
+"""A thin adapter over vLLM's async engine, which brings its own scheduler and sampler."""

@@ -1,0 +1,154 @@
+"""Token ids in, deltas out, abort on cancel."""
+
+import asyncio
+import itertools
+import logging
+import os
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import fields
+from importlib.metadata import version
+from typing import Any
+
+from vllm import AsyncEngineArgs, SamplingParams, __version__
+from vllm.inputs import tokens_input
+from vllm.lora.request import LoRARequest
+from vllm.platforms import current_platform
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.exceptions import EngineDeadError
+
+from tokenwire_backends.batching.sizing import default_context
+from tokenwire_backends.errors import EngineDead, LoadError, first_line
+from tokenwire_backends.hub.adapter_files import read_adapter
+from tokenwire_backends.hub.checkpoint import Checkpoint
+from tokenwire_backends.interface import (
+    TOKEN_CAPABILITIES,
+    Backend,
+    Job,
+    LoadOptions,
+    ModelFacts,
+    Sampling,
+    Step,
+    Tokenizer,
+)
+from tokenwire_backends.vllm import lifeline
+from tokenwire_backends.vllm.sampling import sampling_arguments
+
+log = logging.getLogger(__name__)
+
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # The sizes that its kernels come in.
+_WATCH_SECONDS = 0.5
+
+
+def create(options: LoadOptions) -> Backend:
+    # A fork would copy gRPC's threads and sockets into each worker.
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+    lifeline.enable()
+    return VllmBackend(options)
+
+
+class VllmBackend:
+    facts: ModelFacts
+    tokenizer: Tokenizer
+
+    def __init__(self, options: LoadOptions) -> None:
+        self._options = options
+        # Ours, because two callers may send the same label and vLLM treats it as a key.
+        self._request_ids = map(str, itertools.count())
+        self._loras = {
+            name: LoRARequest(name, number, path)
+            for number, (name, path) in enumerate(options.adapters.items(), 1)
+        }
+
+    async def load(self) -> None:
+        await asyncio.to_thread(self._start_engine)
+        # vLLM reads an adapter at its first use, where a bad one would kill the engine.
+        for adapter in ("", *self._loras):
+            job = Job(prompt_ids=(0,), sampling=Sampling(), max_tokens=1, adapter=adapter)
+            try:
+                async for _ in self.generate(job):
+                    pass
+            except Exception as error:
+                what = f"the adapter {adapter}" if adapter else self._options.model
+                raise LoadError(f"vLLM cannot run {what}; its log above has the cause") from error
+
+    async def generate(self, job: Job) -> AsyncGenerator[Step, None]:
+        arguments = sampling_arguments(job, len(self.tokenizer.vocabulary.pieces))
+        outputs = self._engine.generate(
+            tokens_input(list(job.prompt_ids)),
+            SamplingParams(**arguments, output_kind=RequestOutputKind.DELTA),
+            next(self._request_ids),
+            lora_request=self._loras.get(job.adapter),
+        )
+        try:
+            async with aclosing(outputs):
+                async for output in outputs:
+                    yield Step(output.outputs[0].token_ids)
+        except Exception as error:
+            if isinstance(error, EngineDeadError) or self._engine.errored:
+                raise EngineDead("vLLM's engine process has stopped") from error
+            raise
+
+    async def watch(self) -> None:
+        while not self._engine.errored:
+            await asyncio.sleep(_WATCH_SECONDS)
+        raise EngineDead("vLLM's engine process has stopped")
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._engine.shutdown)
+
+    def _start_engine(self) -> None:
+        options = self._options
+        if not current_platform.device_type:
+            raise LoadError("vLLM finds no GPU; on a CPU, use --backend transformers or llama-cpp")
+        for name in options.engine_args.keys() - {field.name for field in fields(AsyncEngineArgs)}:
+            raise LoadError(f"--engine-arg {name} is not known to vLLM; see its AsyncEngineArgs")
+        checkpoint = Checkpoint(options)
+        arguments = {
+            "model": str(checkpoint.folder),
+            "dtype": options.dtype or "auto",
+            "max_model_len": options.context_length or default_context(checkpoint.window),
+            "max_num_seqs": options.slots,
+            "trust_remote_code": options.trust_remote_code,
+            "generation_config": "vllm",
+            "disable_log_stats": True,
+            **_lora_arguments(options),
+            **options.engine_args,
+        }
+        try:
+            self._engine: Any = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments))
+        except Exception as error:
+            cause = " ".join(str(error).split())[:300] or first_line(error)
+            raise LoadError(f"vLLM did not start ({cause}); its log above has more") from error
+
+        config = self._engine.model_config
+        log.info("vLLM: context %d tokens, %d slots", config.max_model_len, options.slots)
+        self.tokenizer = checkpoint.tokenizer()
+        self.facts = checkpoint.facts(
+            context_length=config.max_model_len,
+            max_concurrent=options.slots,
+            capabilities=TOKEN_CAPABILITIES | {"lora"},
+            device=current_platform.device_type,
+            quantization=config.quantization or str(config.dtype).removeprefix("torch."),
+            versions={"vllm": __version__, "torch": version("torch")},
+            adapters=dict.fromkeys(self._loras, 0),
+        )
+
+
+def _lora_arguments(options: LoadOptions) -> dict[str, Any]:
+    ranks = []
+    for name, path in options.adapters.items():
+        if not (lora := read_adapter(name, path).lora):
+            raise LoadError(f"the adapter {name} is a soft prompt; use --backend transformers")
+        ranks += [len(down) for down, _ in lora.values()]
+    if not ranks:
+        return {}
+    rank = next((size for size in _LORA_RANKS if size >= max(ranks)), max(ranks))
+    count = len(options.adapters)
+    return {
+        "enable_lora": True,
+        "max_lora_rank": rank,
+        "max_loras": min(count, options.slots),
+        "max_cpu_loras": count,
+    }

@@ -1,0 +1,42 @@
+"""A job as the arguments of vLLM's `SamplingParams`, with none left to vLLM's defaults."""
+
+import math
+from typing import Any
+
+from tokenwire_backends.errors import Unsupported
+from tokenwire_backends.interface import Job
+
+_MAX_MAGNITUDE = 2
+# Its sampler on a GPU keeps these in tables of 1,024 and 128 entries, and dies on more. The rest
+# is room for the model's own end tokens.
+_MAX_BIAS_ENTRIES = 1000
+_MAX_ENDING_IDS = 100
+
+
+def sampling_arguments(job: Job, vocab_size: int) -> dict[str, Any]:
+    sampling = job.sampling
+    for name in ("temperature", "frequency_penalty", "presence_penalty"):
+        if abs(getattr(sampling, name)) > _MAX_MAGNITUDE:
+            raise Unsupported(f"sampling.{name}", f"takes no value beyond {_MAX_MAGNITUDE}")
+    if len(sampling.logit_bias) > _MAX_BIAS_ENTRIES:
+        raise Unsupported("sampling.logit_bias", f"takes at most {_MAX_BIAS_ENTRIES} entries")
+    few_endings = len(job.ending_ids) <= _MAX_ENDING_IDS
+    if job.min_tokens and not few_endings:
+        raise Unsupported("stopping.token_ids", f"takes at most {_MAX_ENDING_IDS} with min_tokens")
+    return {
+        "temperature": sampling.temperature,
+        "top_k": sampling.top_k if sampling.top_k < vocab_size else 0,
+        "top_p": sampling.top_p,
+        "min_p": sampling.min_p,
+        "repetition_penalty": sampling.repetition_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+        "presence_penalty": sampling.presence_penalty,
+        "seed": sampling.seed % 2**63,  # It must fit a signed integer, and -1 would mean "unset".
+        "logit_bias": {**sampling.logit_bias, **dict.fromkeys(job.banned_ids, -math.inf)} or None,
+        "max_tokens": job.max_tokens,
+        "min_tokens": min(job.min_tokens, job.max_tokens),
+        # The job's endings stand in for vLLM's own. Without them it runs on until it is aborted.
+        "ignore_eos": True,
+        "stop_token_ids": sorted(job.ending_ids) if few_endings else [],
+        "detokenize": False,
+    }

@@ -1,0 +1,141 @@
+"""Run a generator of text off the event loop, and turn its yields into steps."""
+
+import asyncio
+import inspect
+import threading
+from collections.abc import AsyncGenerator, AsyncIterable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from tokenwire_backends.interface import Job, ModelFacts, TextJob, TextStep, Tokenizer
+from tokenwire_backends.yield_loop.counting import Counter
+from tokenwire_backends.yield_loop.deltas import CumulativeDeltas, Deltas, read_yield
+
+
+@dataclass(frozen=True)
+class LoadedLoop:
+    facts: ModelFacts
+    tokenizer: Tokenizer
+    start: Callable[[TextJob], Any]  # Returns an iterable, plain or async.
+    cumulative: bool
+
+
+class YieldLoopBackend:
+    """A call holds its worker thread until its generator has closed, even after a cancellation, so
+    the loop never has more callers than the operator allowed."""
+
+    facts: ModelFacts
+    tokenizer: Tokenizer
+
+    def __init__(self, load_loop: Callable[[], LoadedLoop]) -> None:
+        self._load_loop = load_loop
+        # Async generators get an event loop of their own: one that blocks must not stall ours.
+        self._their_events = asyncio.new_event_loop()
+
+    async def load(self) -> None:
+        self._loop = await asyncio.to_thread(self._load_loop)
+        self.facts, self.tokenizer = self._loop.facts, self._loop.tokenizer
+        self._workers = ThreadPoolExecutor(self.facts.max_concurrent, "loop")
+        threading.Thread(target=self._their_events.run_forever, name="loops", daemon=True).start()
+
+    async def generate(self, job: Job) -> AsyncGenerator[TextStep, None]:
+        events = asyncio.get_running_loop()
+        results: asyncio.Queue[TextStep | Exception] = asyncio.Queue()
+
+        def send(result: TextStep | Exception) -> None:
+            events.call_soon_threadsafe(results.put_nowait, result)
+
+        call = _Call(self._loop, job, send, self._their_events)
+        self._workers.submit(call.run)
+        try:
+            while True:
+                result = await results.get()
+                if isinstance(result, Exception):
+                    raise result
+                yield result
+                if result.last:
+                    return
+        finally:
+            call.cancel()
+
+    async def watch(self) -> None:
+        await asyncio.Event().wait()  # There is no engine apart from the calls.
+
+    async def close(self) -> None:
+        self._workers.shutdown(wait=False, cancel_futures=True)
+        self._their_events.call_soon_threadsafe(self._their_events.stop)
+
+
+class _Call:
+    def __init__(
+        self,
+        loop: LoadedLoop,
+        job: Job,
+        send: Callable[[TextStep | Exception], None],
+        their_events: asyncio.AbstractEventLoop,
+    ) -> None:
+        assert job.text
+        self._loop, self._job, self._send, self._their_events = loop, job.text, send, their_events
+        options = job.text.options
+        self._deltas = CumulativeDeltas(options.get("stop", ())) if loop.cumulative else Deltas()
+        counting = loop.tokenizer if "token_counts" in loop.facts.capabilities else None
+        self._counter = Counter(counting, job.max_tokens, "max_tokens" in options)
+        self._over = False
+        self._task: asyncio.Task[Any] | None = None
+
+    def cancel(self) -> None:
+        self._over = True
+        if self._task:
+            self._their_events.call_soon_threadsafe(self._task.cancel)
+
+    def run(self) -> None:
+        """On one thread from start to close: `torch.no_grad` and its like are per thread."""
+        try:
+            if not self._over:
+                items = self._loop.start(self._job)
+                if isinstance(items, AsyncIterable):
+                    asyncio.run_coroutine_threadsafe(
+                        self._read_async(items), self._their_events
+                    ).result()
+                else:
+                    self._read(items)
+            if not self._over:
+                self._send(self._counter.step(self._deltas.finish(), None))
+        except BaseException as error:  # Even `SystemExit` fails only this call.
+            failure = RuntimeError(f"the loop raised {type(error).__name__}")
+            failure.__cause__ = error
+            self._send(failure)
+
+    def _read(self, items: Any) -> None:
+        try:
+            for item in items:
+                self._accept(item)
+                if self._over:
+                    return
+        finally:
+            if inspect.isgenerator(items):
+                items.close()
+
+    async def _read_async(self, items: Any) -> None:
+        self._task = asyncio.current_task()
+        try:
+            if self._over:
+                return
+            async for item in items:
+                self._accept(item)
+                if self._over:
+                    return
+        except SystemExit as error:  # It would stop the event loop that all calls share.
+            raise RuntimeError("the loop tried to exit") from error
+        finally:
+            self._task = None
+            if inspect.isasyncgen(items):
+                await items.aclose()
+
+    def _accept(self, item: object) -> None:
+        yielded = read_yield(item)
+        step = self._counter.step(self._deltas.feed(yielded), yielded)
+        self._over = self._over or step.last
+        if step.text or step.last:
+            self._send(step)

@@ -1,0 +1,73 @@
+"""Count the tokens of an answer that arrives as text, and hold it to its limit."""
+
+from bisect import bisect_right
+
+from tokenwire_backends.interface import TextStep, Tokenizer
+from tokenwire_backends.yield_loop.deltas import Yielded
+
+# Text before a space tokenizes the same whatever follows, so only this much is counted again.
+_RECOUNTED_CHARACTERS = 256
+
+
+class Counter:
+    """Counts with the tokenizer if there is one, else believes the loop, else counts its yields."""
+
+    def __init__(
+        self, tokenizer: Tokenizer | None, max_tokens: int, limit_was_passed: bool
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._max_tokens = max_tokens
+        self._limit_was_passed = limit_was_passed
+        self._tokens = 0
+        self._settled_tokens = 0
+        self._tail = ""
+        self._claims = Yielded("")
+
+    def step(self, text: str, claims: Yielded | None) -> TextStep:
+        """The step for new `text`. `claims` is the yield that it came from; `None` at the end."""
+        self._claims = claims or self._claims
+        if self._tokenizer:
+            text, over = self._count(self._tokenizer, text)
+        else:
+            claimed = self._claims.answer_tokens
+            self._tokens = max(
+                self._tokens, self._tokens + bool(text) if claimed is None else claimed
+            )
+            over = self._tokens >= self._max_tokens
+        return TextStep(
+            text=text,
+            answer_tokens=min(self._tokens, self._max_tokens),
+            prompt_tokens=None if self._tokenizer else self._claims.prompt_tokens,
+            last=over or claims is None,
+            cut_short=over or (claims is None and self._ended_at_a_limit()),
+        )
+
+    def _count(self, tokenizer: Tokenizer, text: str) -> tuple[str, bool]:
+        """The part of `text` that fits, and whether some did not."""
+
+        def total(length: int) -> int:
+            tail = self._tail + text[:length]
+            return self._settled_tokens + len(tokenizer.encode_plain(tail, after_special=True))
+
+        tokens = total(len(text))
+        # Half a word can take more tokens than the whole, and usage must never fall.
+        self._tokens = max(self._tokens, tokens)
+        if tokens > self._max_tokens:
+            fitting = bisect_right(range(1, len(text)), self._max_tokens, key=total)
+            return text[:fitting], True
+        self._tail += text
+        if len(self._tail) > _RECOUNTED_CHARACTERS:
+            head = self._tail.rpartition(" ")[0].rstrip()
+            if len(self._tail) - len(head) > 16 * _RECOUNTED_CHARACTERS:
+                head = self._tail[:-_RECOUNTED_CHARACTERS]  # A script with no spaces.
+            self._settled_tokens += len(tokenizer.encode_plain(head, after_special=True))
+            self._tail = self._tail[len(head) :]
+        return text, False
+
+    def _ended_at_a_limit(self) -> bool:
+        if self._tokens >= self._max_tokens:
+            return True
+        if self._tokenizer and self._limit_was_passed:
+            # Text can tokenize a little shorter than it was generated; a claim far off is wrong.
+            return self._claims.hit_limit and self._tokens >= 0.8 * self._max_tokens
+        return self._claims.hit_limit

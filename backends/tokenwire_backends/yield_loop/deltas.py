@@ -1,0 +1,107 @@
+"""Make clean deltas of whatever a loop yields."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+# Tidying a decode moves a few characters at its end. More than this is another text.
+_MAX_REWRITE = 16
+
+
+@dataclass(frozen=True)
+class Yielded:
+    """One yield, with what the loop claims about it."""
+
+    text: str
+    answer_tokens: int | None = None
+    prompt_tokens: int | None = None
+    hit_limit: bool = False
+
+
+def read_yield(item: object) -> Yielded:
+    match item:
+        case str():
+            return Yielded(item)
+        case (str() as text, int() as count):
+            return Yielded(text, count)
+        case {"text": str() as text} if isinstance(item, Mapping):
+            if item.get("error_code"):
+                raise RuntimeError(f"the loop reported error code {item['error_code']}")
+            usage = item.get("usage") or {}
+            hit_limit = item.get("finish_reason") == "length"
+            return Yielded(
+                text, usage.get("completion_tokens"), usage.get("prompt_tokens"), hit_limit
+            )
+    shapes = "a string, a (text, count) pair, or a dict with `text`"
+    raise TypeError(f"the loop yielded a {type(item).__name__}; it must yield {shapes}")
+
+
+class Deltas:
+    """For a loop whose yields are already deltas."""
+
+    def __init__(self) -> None:
+        self._previous: Yielded | None = None
+
+    def feed(self, item: Yielded) -> str:
+        previous, self._previous = self._previous, item
+        # The same text twice is real, unless the loop's own count shows that nothing was added.
+        repeated = (
+            previous is not None
+            and item.answer_tokens is not None
+            and (item.text, item.answer_tokens) == (previous.text, previous.answer_tokens)
+        )
+        return "" if repeated else item.text
+
+    def finish(self) -> str:
+        return ""
+
+
+class CumulativeDeltas:
+    """For a loop that yields all its text so far. Holds back an ending that it may yet rewrite: an
+    unfinished character, a space before punctuation, or the start of a stop sequence."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._sent = ""
+        self._held = ""
+        self._retracted = ""
+
+    def feed(self, item: Yielded) -> str:
+        text = item.text
+        before = self._sent + self._held
+        if len(text) < len(before) and before.startswith(text):
+            self._retracted = before[len(text) :]
+        elif text != before:
+            self._retracted = ""
+        settled = text.rstrip("\ufffd ")
+        settled = settled[: len(settled) - self._stop_prefix_length(settled)]
+        delta = self._beyond_sent(settled)
+        self._held = text[len(self._sent) :]
+        return delta
+
+    def finish(self) -> str:
+        """The held text. If the loop took back the start of a stop sequence, the whole sequence,
+        so that the answer ends for its true reason."""
+        cut = (stop for stop in self._stops if self._retracted and stop.startswith(self._retracted))
+        return self._held + next(cut, "")
+
+    def _stop_prefix_length(self, text: str) -> int:
+        return max(
+            (
+                len(text) - start
+                for stop in self._stops
+                for start in range(max(0, len(text) - len(stop) + 1), len(text))
+                if text[start] == stop[0] and stop.startswith(text[start:])
+            ),
+            default=0,
+        )
+
+    def _beyond_sent(self, text: str) -> str:
+        sent = self._sent
+        if sent.startswith(text):
+            return ""
+        if not text.startswith(sent):
+            common = next(i for i, (a, b) in enumerate(zip(sent, text, strict=False)) if a != b)
+            if not common or len(sent) - common > _MAX_REWRITE:
+                raise ValueError("the loop rewrote text that was already sent; is it cumulative?")
+        self._sent = text
+        return text[len(sent) :]

@@ -1,0 +1,108 @@
+"""`--backend python`: serve the operator's own generator."""
+
+import hashlib
+import logging
+import platform
+from functools import partial
+from typing import Any
+
+from tokenwire_backends import host
+from tokenwire_backends.batching.sizing import default_context
+from tokenwire_backends.errors import LoadError, first_line
+from tokenwire_backends.interface import OPTIONS, Backend, LoadOptions, ModelFacts, TextJob
+from tokenwire_backends.references import import_reference
+from tokenwire_backends.yield_loop.backend import LoadedLoop, YieldLoopBackend
+from tokenwire_backends.yield_loop.signatures import Function
+from tokenwire_backends.yield_loop.tokenizer import adapt_tokenizer
+
+log = logging.getLogger(__name__)
+
+# What loops with a `params` dictionary are known to read from it.
+_PARAMS_OPTIONS = {"temperature", "top_p", "top_k", "repetition_penalty", "stop_token_ids"}
+# For a loop that lays out `messages` itself; it only gives the prompt a length.
+_PLAIN_TEMPLATE = "{% for message in messages %}{{ message.content ~ '\n' }}{% endfor %}"
+_LOADER_FLAGS = ("revision", "dtype", "trust_remote_code")
+
+
+def create(options: LoadOptions) -> Backend:
+    if not options.loop_text:
+        cure = "set --loop-text delta if each yield is new text, or cumulative if it is all so far"
+        raise LoadError(f"Tokenwire does not guess what a loop yields; {cure}")
+    return YieldLoopBackend(partial(_load, options))
+
+
+def _load(options: LoadOptions) -> LoadedLoop:
+    loop = Function(import_reference(options.model), options.model)
+    loader = Function(import_reference(options.loader), options.loader) if options.loader else None
+    if not loop.names & {"prompt", "messages", "params"}:
+        raise LoadError(f"{options.model} needs a parameter named prompt, messages or params")
+    given = dict(options.engine_args)
+    given |= {name: getattr(options, name) for name in _LOADER_FLAGS if getattr(options, name)}
+    for name in given:
+        if not (loop.takes(name) or (loader and loader.takes(name))):
+            raise LoadError(f"neither the loop nor a loader takes `{name}`; leave that setting out")
+
+    place = {"device": options.device or "cpu", "threads": options.threads or host.usable_threads()}
+    model, raw_tokenizer = _run_loader(loader, place, given) if loader else (None, None)
+    tokenizer, capabilities = adapt_tokenizer(raw_tokenizer)
+    window = getattr(getattr(model, "config", None), "max_position_embeddings", None)
+    context_length = options.context_length or default_context(window)
+    device = options.device or str(getattr(model, "device", "cpu"))
+    offered = place | {"model": model, "tokenizer": raw_tokenizer, "device": device}
+    offered |= {"context_len": context_length, "stream_interval": 1} | given
+    fixed = {name: value for name, value in given.items() if not (loader and loader.takes(name))}
+    loop.check_required({*offered, "prompt", "messages", "params"})
+
+    takes_prompt = bool(loop.names & {"prompt", "params"})
+    capabilities |= {name for name in OPTIONS if loop.takes(name)}
+    capabilities |= _PARAMS_OPTIONS if "params" in loop.names else set()
+    capabilities |= {"continue_final_message"} if takes_prompt else set()
+    template = getattr(raw_tokenizer, "chat_template", None)
+    if not isinstance(template, str):
+        template = _PLAIN_TEMPLATE if "messages" in loop.names else None
+    identity = repr(
+        (options.model, options.loader, getattr(model, "name_or_path", "").split("/")[-1])
+    )
+    facts = ModelFacts(
+        context_length=context_length,
+        max_concurrent=options.max_concurrent or 1,
+        end_ids=frozenset(),
+        capabilities=frozenset(capabilities),
+        chat_template=template,
+        sampling_defaults={},
+        fingerprint=hashlib.sha256(identity.encode()).hexdigest(),
+        revision=options.revision or "",
+        device=device,
+        quantization=str(getattr(model, "dtype", "")).removeprefix("torch."),
+        versions={"python": platform.python_version()},
+    )
+    log.info("context %d tokens, %d calls at a time", context_length, facts.max_concurrent)
+    start = partial(_start, loop, offered, fixed)
+    return LoadedLoop(facts, tokenizer, start, cumulative=options.loop_text == "cumulative")
+
+
+def _run_loader(
+    loader: Function, offered: dict[str, Any], given: dict[str, Any]
+) -> tuple[Any, Any]:
+    loader.check_required({*offered, *given})
+    try:
+        loaded = loader.call(offered, given)
+    except Exception as error:
+        log.exception("the loader failed")
+        raise LoadError(f"the loader raised {type(error).__name__}: {first_line(error)}") from error
+    if not (isinstance(loaded, tuple) and len(loaded) == 2):
+        raise LoadError("the loader must return (model, tokenizer); the tokenizer may be None")
+    return loaded
+
+
+def _start(loop: Function, offered: dict[str, Any], fixed: dict[str, Any], job: TextJob) -> Any:
+    options = dict(job.options)
+    if "max_tokens" in options and loop.names & {"max_new_tokens", "params"}:
+        options["max_new_tokens"] = options.pop("max_tokens")
+    request = {
+        "prompt": job.prompt,
+        "messages": [dict(message) for message in job.messages],
+        # Such loops echo unless they are told not to, and the server does that itself.
+        "params": {"prompt": job.prompt, "echo": False, **options},
+    }
+    return loop.call(offered | request, fixed | options)

@@ -1,0 +1,46 @@
+"""The best `Tokenizer` that can be made of whatever a loader returned."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from tokenwire_backends.interface import Tokenizer, Vocabulary
+
+_BYTES_PER_TOKEN = 4
+
+
+class LengthOnlyTokenizer:
+    """Its ids are all 0: it tells how long a text is, and with no `tokenizer` only guesses."""
+
+    def __init__(self, tokenizer: Any = None, special_texts: Iterable[str] = ()) -> None:
+        self._tokenizer = tokenizer
+        pieces = [b"", *(text.encode() for text in special_texts)]
+        self.vocabulary = Vocabulary(
+            pieces=pieces,
+            special_ids=frozenset(range(1, len(pieces))),
+            bos_id=None,
+            adds_bos=False,
+            adds_space=False,
+            named_tokens=dict(getattr(tokenizer, "special_tokens_map", {})),
+        )
+        # Whatever it adds to every text, such as a BOS, is no part of an answer.
+        self._added = len(tokenizer.encode("")) if tokenizer is not None else 0
+
+    def encode(self, text: str) -> list[int]:
+        if self._tokenizer is None:
+            return [0] * max(1, -(-len(text.encode()) // _BYTES_PER_TOKEN))
+        return [0] * max(1, len(self._tokenizer.encode(text)))
+
+    def encode_plain(self, text: str, *, after_special: bool) -> list[int]:
+        return self.encode(text)[self._added :] if text else []
+
+
+def adapt_tokenizer(tokenizer: Any) -> tuple[Tokenizer, set[str]]:
+    """Also returns the capabilities that it gives."""
+    if hasattr(tokenizer, "backend_tokenizer"):
+        from tokenwire_backends.hub.tokenizer import HubTokenizer
+
+        return HubTokenizer(tokenizer, len(tokenizer)), {"token_counts", "tokenize"}
+    if hasattr(tokenizer, "encode"):
+        special_texts = getattr(tokenizer, "all_special_tokens", ())
+        return LengthOnlyTokenizer(tokenizer, special_texts), {"token_counts"}
+    return LengthOnlyTokenizer(), set()

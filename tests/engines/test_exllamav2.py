@@ -1,0 +1,91 @@
+"""What is particular to ExLlamaV2. `make test-exllamav2` and `make test-gpu` run these."""
+
+import json
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from tests.support import tiny_models
+from tests.support.reference import Reference
+from tests.support.servers import run_command
+from tokenwire_backends import LoadError, LoadOptions
+from tokenwire_backends.exllamav2.backend import create
+from tokenwire_backends.hub.checkpoint import Checkpoint
+
+without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
+
+
+@pytest.fixture
+def loading(engines):
+    if "exllamav2" not in engines.names:
+        pytest.skip("ExLlamaV2 has an environment of its own: run `make test-exllamav2`")
+    from tokenwire_backends.exllamav2 import loading
+
+    return loading
+
+
+@without_gpu
+def test_no_gpu_is_refused_before_the_library_is_imported(monkeypatch):
+    monkeypatch.setitem(sys.modules, "exllamav2", None)
+    with pytest.raises(LoadError, match="needs a GPU"):
+        create(LoadOptions(model="any"))
+
+
+@without_gpu
+@pytest.mark.usefixtures("loading")
+def test_no_gpu_is_one_line(tiny_model):
+    result = run_command("serve", tiny_model(), "--backend=exllamav2", "--listen=127.0.0.1:0")
+    assert result.returncode == 1
+    assert result.stderr.splitlines()[-1].startswith("Error: ExLlamaV2 needs a GPU")
+
+
+def test_rope_settings_saved_by_transformers_5(loading, tmp_path, sentencepiece_folder):
+    scaling = {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+    }
+    scaling["original_max_position_embeddings"] = 64
+    rope = scaling | {"rope_theta": 5e5}
+    new = tiny_models.save_model(
+        tmp_path / "new", sentencepiece_folder, "llama", rope_parameters=rope
+    )
+    old = shutil.copytree(new, tmp_path / "old")
+    saved = json.loads((old / "config.json").read_text())
+    del saved["rope_parameters"]
+    (old / "config.json").write_text(
+        json.dumps(saved | {"rope_theta": 5e5, "rope_scaling": scaling})
+    )
+
+    def rope_settings(config):
+        return {k: v for k, v in vars(config).items() if "rope" in k or "rotary" in k}
+
+    ours = loading.read_config(Checkpoint(LoadOptions(model=str(new))))
+    assert rope_settings(ours) == rope_settings(loading.exllamav2.ExLlamaV2Config(str(old)))
+
+
+@pytest.mark.usefixtures("loading")
+@pytest.mark.parametrize("argument", ["cache_type=q8", "gpu_split=4"])
+def test_options_and_one_request_at_a_time(engines, tiny_model, monkeypatch, argument):
+    monkeypatch.setenv("EXLLAMA_NO_FLASH_ATTN", "1")
+    reference = Reference(tiny_model())
+    reference.tolerance = 0.5  # A quantised cache rounds more.
+    prompts = ["Good morning", "Good morning all", "野"]
+    with engines.serve("exllamav2", tiny_model(), "--engine-arg", argument) as server:
+        assert server.client.get_model().limits.max_concurrent == 1
+        with ThreadPoolExecutor(3) as pool:
+            answers = list(
+                pool.map(lambda p: server.client.complete(p, temperature=0, max_tokens=8), prompts)
+            )
+    for prompt, answer in zip(prompts, answers, strict=True):
+        reference.assert_greedy(prompt, answer.token_ids, 8)
+
+
+@pytest.mark.parametrize("arguments", [{"cache_type": "q3"}, {"gpu_split": "half"}, {"size": 1}])
+def test_a_bad_engine_argument(loading, tiny_model, arguments):
+    with pytest.raises(LoadError, match=f"--engine-arg {next(iter(arguments))}"):
+        loading.load_model(LoadOptions(model=str(tiny_model()), engine_args=arguments))

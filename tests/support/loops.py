@@ -1,0 +1,106 @@
+"""Yield loops, loaders and extensions for the server to import."""
+
+import asyncio
+import json
+import threading
+
+from tools import artifacts
+
+WORDS = ["red", " green", " blue"]
+TEXTS = ["red", "red green", "red green blue"]
+
+
+def load_tokenizer():
+    from transformers import AutoTokenizer
+
+    return object(), AutoTokenizer.from_pretrained(artifacts.hub_model())
+
+
+def replay(prompt):
+    """Yields what the prompt lists, as JSON; a list stands for a pair."""
+    for item in json.loads(prompt):
+        if item == "!":
+            raise ValueError("secret detail")
+        yield tuple(item) if isinstance(item, list) else item
+
+
+async def replay_async(prompt):
+    for item in replay(prompt):
+        await asyncio.sleep(0)
+        yield item
+
+
+def widespread(model, tokenizer, params, device, context_len, stream_interval=2):
+    seen = [type(model).__name__, tokenizer.eos_token, params, device, context_len, stream_interval]
+    text = json.dumps(seen).replace("@", "\\u0040")  # Or it would be its own stop sequence.
+    yield {"text": text, "usage": {"completion_tokens": 1}, "finish_reason": None}
+
+
+def by_keyword(messages, temperature=0.7, seed=None, max_new_tokens=None, greeting="unset"):
+    yield json.dumps([messages, temperature, seed, max_new_tokens, greeting])
+
+
+def needs_temperature(prompt, temperature):
+    yield prompt
+
+
+class Endless:
+    """Tells a test how many calls are inside it."""
+
+    def __init__(self):
+        self.inside = self.most_inside = 0
+        self.may_leave = threading.Event()
+
+    def plain(self, prompt):
+        self._enter()
+        try:
+            while True:
+                yield "word "
+                self.may_leave.wait(0.001)
+        finally:
+            self.may_leave.wait()
+            self.inside -= 1
+
+    async def waiting(self, prompt):
+        self._enter()
+        try:
+            yield "word "
+            await asyncio.Event().wait()
+        finally:
+            self.inside -= 1
+
+    def _enter(self):
+        self.inside += 1
+        self.most_inside = max(self.most_inside, self.inside)
+
+
+endless = Endless()
+
+
+class Shout:
+    """An extension with state for each request."""
+
+    def __init__(self):
+        self.characters = 0
+
+    def on_input(self, text, role):
+        if "input" in text:
+            raise ValueError("secret detail")
+        return text.replace("colour", "color") + ("!" if role == "user" else "")
+
+    def on_tokens(self, ids):
+        return [*ids, 99_999] if len(ids) == 5 else [7, *ids]
+
+    def on_output(self, text, last):
+        if "boom" in text:
+            return None
+        self.characters += len(text)
+        return text.upper() + (f" ({self.characters})" if last else "")
+
+
+class _Brackets:
+    def on_output(self, text, last):
+        return text.replace("(", "[").replace(")", "]")
+
+
+brackets = _Brackets()
