@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
@@ -15,7 +16,8 @@ from benchmarks.contenders import Contender
 from benchmarks.workload import Score, story_prompts
 from tokenwire_backends.host import usable_threads
 from tools.artifacts import TEST_MODEL, gguf_model, hub_model
-from tools.workspace import say
+from tools.rigs import VLLM_VARIABLES, rig_python
+from tools.workspace import CACHE, say
 
 Field: TypeAlias = Sequence[AbstractAsyncContextManager[Contender]]
 
@@ -23,7 +25,7 @@ Field: TypeAlias = Sequence[AbstractAsyncContextManager[Contender]]
 def llama_cpp_field(model: str, threads: int) -> Field:
     gguf = gguf_model("q8_0", model)
     return [
-        contenders.tokenwire(gguf, threads),
+        contenders.tokenwire(gguf, "--threads", threads),
         contenders.llama_server(gguf, threads),
         # Its default is 4 slots. These give it our 16 in the same memory, in both its KV modes.
         contenders.llama_server(gguf, threads, "-np", "16", "-c", "8192"),
@@ -34,14 +36,36 @@ def llama_cpp_field(model: str, threads: int) -> Field:
 def transformers_field(model: str, threads: int) -> Field:
     folder = hub_model(model)
     return [
-        contenders.tokenwire(folder, threads, "--device", "cpu"),
+        contenders.tokenwire(folder, "--threads", threads, "--device", "cpu"),
         contenders.plain_generate(folder, threads),
+    ]
+
+
+def vllm_field(model: str, _: int) -> Field:
+    """vLLM picks its own threads, the same for both."""
+    folder, python = hub_model(model), rig_python("vllm")
+    os.environ.update(VLLM_VARIABLES)
+    ours = ("--backend=vllm", "--engine-arg=enforce_eager=true")
+    return [
+        contenders.tokenwire(folder, *ours, python=python),
+        contenders.vllm_serve(folder, python, "--enforce-eager"),
+    ]
+
+
+def offloading_field(model: str, threads: int) -> Field:
+    folder, flags = hub_model(model), ("--threads", threads, "--device=cpu")
+    spilling = ("--max-memory=200MB", "--offload-folder", CACHE / "offload")
+    return [
+        contenders.tokenwire(folder, *flags),
+        contenders.tokenwire(folder, *flags, *spilling, name="Tokenwire --max-memory 200MB"),
     ]
 
 
 FIELDS: dict[str, Callable[[str, int], Field]] = {
     "llama-cpp": llama_cpp_field,
     "transformers": transformers_field,
+    "vllm": vllm_field,
+    "offloading": offloading_field,
 }
 
 
@@ -96,7 +120,7 @@ def print_table(
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="benchmarks", description=__doc__)
-    parser.add_argument("--engines", nargs="+", choices=list(FIELDS), default=list(FIELDS))
+    parser.add_argument("--engines", nargs="+", choices=list(FIELDS), default=list(FIELDS)[:2])
     parser.add_argument("--model", default=TEST_MODEL, help="a hub name")
     parser.add_argument("--streams", nargs="+", type=int, default=[1, 4, 16])
     parser.add_argument("--rounds", type=int, default=7)

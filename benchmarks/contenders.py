@@ -13,6 +13,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,17 +36,24 @@ class Contender:
     run: Callable[[list[list[int]]], Awaitable[Score]]
 
     def peak_bytes(self) -> int:
-        """Resident memory at its highest; where the system keeps no such mark, as it is now."""
-        with suppress(OSError):
-            if peak := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text()):
-                return int(peak[1]) * 1024
-        return psutil.Process(self.pid).memory_info().rss
+        process = psutil.Process(self.pid)
+        return sum(map(_peak_bytes, [process, *process.children(recursive=True)]))
+
+
+def _peak_bytes(process: psutil.Process) -> int:
+    """Resident memory at its highest; where the system keeps no such mark, as it is now."""
+    with suppress(OSError):
+        if peak := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
+            return int(peak[1]) * 1024
+    return process.memory_info().rss
 
 
 @asynccontextmanager
-async def tokenwire(model: Path, threads: int, *flags: str) -> AsyncIterator[Contender]:
+async def tokenwire(
+    model: Path, *flags: object, python: Path = Path(sys.executable), name: str = "Tokenwire"
+) -> AsyncIterator[Contender]:
     port = _free_port()
-    command = [sys.executable, "-m", "tokenwire", "serve", model, "--listen", f"{HOST}:{port}"]
+    command = [python, "-m", "tokenwire", "serve", model, "--listen", f"{HOST}:{port}"]
 
     async def is_ready() -> bool:
         with Client(f"{HOST}:{port}") as client:
@@ -60,8 +68,8 @@ async def tokenwire(model: Path, threads: int, *flags: str) -> AsyncIterator[Con
         async for message in grpc_messages(port, _GENERATE, request.SerializeToString()):
             yield len(pb.GenerateResponse.FromString(message).token_ids)
 
-    async with _serving([*command, "--threads", threads, *flags], is_ready) as pid:
-        yield Contender("Tokenwire", pid, lambda prompts: score_streams(list(map(stream, prompts))))
+    async with _serving([*command, *flags], is_ready) as pid:
+        yield Contender(name, pid, lambda prompts: score_streams(list(map(stream, prompts))))
 
 
 @asynccontextmanager
@@ -69,22 +77,30 @@ async def llama_server(model: Path, threads: int, *flags: str) -> AsyncIterator[
     port = _free_port()
     command = [llama_cpp_program("llama-server"), "-m", model, "--host", HOST, "--port", port]
 
-    async def is_ready() -> bool:
-        lines = [line async for line in http_lines(port, "GET /health")]
-        return bool(lines) and b" 200 " in lines[0]
-
-    async def stream(prompt: list[int]) -> AsyncIterator[int]:
+    def stream(prompt: list[int]) -> AsyncIterator[int]:
         body = {"prompt": prompt, "n_predict": ANSWER_TOKENS, "ignore_eos": True, "stream": True}
-        seen = 0
-        async for line in http_lines(port, "POST /completion", body | SAMPLING):
-            if line.startswith(b"data: "):
-                total = json.loads(line[6:])["tokens_predicted"]
-                yield total - seen
-                seen = total
+        return _events(port, "/completion", body, lambda event: event["tokens_predicted"])
 
+    is_ready = partial(_is_healthy, port)
     async with _serving([*command, "--threads", threads, *flags], is_ready) as pid:
         name = " ".join(["llama-server", *flags])
         yield Contender(name, pid, lambda prompts: score_streams(list(map(stream, prompts))))
+
+
+@asynccontextmanager
+async def vllm_serve(model: Path, python: Path, *flags: str) -> AsyncIterator[Contender]:
+    port = _free_port()
+    command = [python.with_name("vllm"), "serve", model, "--host", HOST, "--port", port, *flags]
+
+    def stream(prompt: list[int]) -> AsyncIterator[int]:
+        body = {"prompt": prompt, "max_tokens": ANSWER_TOKENS, "ignore_eos": True, "stream": True}
+        body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
+        return _events(port, "/v1/completions", body, lambda e: e["usage"]["completion_tokens"])
+
+    async with _serving(command, partial(_is_healthy, port)) as pid:
+        yield Contender(
+            "vllm serve", pid, lambda prompts: score_streams(list(map(stream, prompts)))
+        )
 
 
 @asynccontextmanager
@@ -120,6 +136,23 @@ async def _serving(
             yield process.pid
         finally:
             process.terminate()
+
+
+async def _is_healthy(port: int) -> bool:
+    lines = [line async for line in http_lines(port, "GET /health")]
+    return bool(lines) and b" 200 " in lines[0]
+
+
+async def _events(
+    port: int, path: str, body: dict[str, Any], total_tokens: Callable[[Any], int]
+) -> AsyncIterator[int]:
+    """The new tokens in each server-sent event."""
+    seen = 0
+    async for line in http_lines(port, f"POST {path}", body | SAMPLING):
+        if line.startswith(b"data: {"):
+            total = total_tokens(json.loads(line[6:]))
+            yield total - seen
+            seen = total
 
 
 def _free_port() -> int:

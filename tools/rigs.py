@@ -10,6 +10,13 @@ from pathlib import Path
 from tools.workspace import CACHE, ROOT, run_quietly, say, side_environment
 
 _MINUTES = {"vllm": 3, "exllamav2": 5, "transformers-4": 1}
+# A small cache, and no traffic beyond loopback.
+VLLM_VARIABLES = {
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
 
 
 def rig_python(name: str) -> Path:

@@ -71,6 +71,7 @@ class Server:
                 watching.cancel()
         finally:
             loading.cancel()
+            stopping.cancel()
             await self._refuse_everything()
             await server.stop(_FLUSH_SECONDS)
         if model and not self._engine_died:

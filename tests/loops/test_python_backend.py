@@ -100,8 +100,12 @@ def test_the_widespread_signature_gets_only_what_someone_set(serve):
     options = {"temperature": 0, "top_p": 0.5, "top_k": 3, "repetition_penalty": 1.5}
     text = client.complete("Hi", **options, max_tokens=500, stop_token_ids=[7], echo=True).text
     assert json.loads(text.removeprefix("Hi"))[2] == {
-        "prompt": "Hi", "echo": False, "stop": ["@@"], **options,
-        "max_new_tokens": 500, "stop_token_ids": [7],
+        "prompt": "Hi",
+        "echo": False,
+        "stop": ["@@"],
+        **options,
+        "max_new_tokens": 500,
+        "stop_token_ids": [7],
     }
 
 

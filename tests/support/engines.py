@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support.servers import TOKENWIRE, ServerProcess
-from tools.rigs import rig_python
+from tools.rigs import VLLM_VARIABLES, rig_python
 from tools.workspace import ROOT
 
 # In the order in which a GPU run takes them, each with the package that it needs.
@@ -17,12 +17,6 @@ _PACKAGES = {
     "transformers": "transformers",
     "llama-cpp": "llama_cpp",
     "vllm": "vllm",
-}
-VLLM_VARIABLES = {
-    "VLLM_CPU_KVCACHE_SPACE": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_NO_USAGE_STATS": "1",
-    "GLOO_SOCKET_IFNAME": "lo",
 }
 
 

@@ -146,9 +146,11 @@ def _lora_arguments(options: LoadOptions) -> dict[str, Any]:
         return {}
     rank = next((size for size in _LORA_RANKS if size >= max(ranks)), max(ranks))
     count = len(options.adapters)
+    # On a CPU, vLLM gives a request with no adapter the weights in its last slot: keep that empty.
+    slots = count + 1 if current_platform.is_cpu() else min(count, options.slots)
     return {
         "enable_lora": True,
         "max_lora_rank": rank,
-        "max_loras": min(count, options.slots),
-        "max_cpu_loras": count,
+        "max_loras": slots,
+        "max_cpu_loras": max(count, slots),
     }
