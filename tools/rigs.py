@@ -52,4 +52,4 @@ if __name__ == "__main__":
     rig, *arguments = sys.argv[1:]
     interpreter = rig_python(rig)
     if rig == "exllamav2":
-        os.execve(interpreter, [interpreter, *arguments], compile_exllamav2())
+        os.execve(interpreter, [str(interpreter), *arguments], compile_exllamav2())

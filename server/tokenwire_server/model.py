@@ -60,6 +60,11 @@ class ServedModel:
         for name, soft_tokens in facts.adapters.items():
             if soft_tokens > facts.context_length - 4:
                 raise StartupError(f"the adapter {name} fills the context; raise --context-length")
+        # Only a backend that takes the rendered text can leave a message open.
+        if settings.chat_template and "continue_final_message" not in facts.capabilities:
+            raise StartupError(
+                f"this {backend_name} backend lays out messages itself; drop --chat-template"
+            )
         if extensions.change_tokens and not self.gives_tokens:
             raise StartupError(f"the {backend_name} backend takes text; drop the on_tokens hook")
 

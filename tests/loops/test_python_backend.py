@@ -41,6 +41,10 @@ def test_every_shape_of_yield(serve, loop, text, texts):
         (["a\ufffd", "a\ufffd b", "a\ufffd b\ufffd"], "a\ufffd b\ufffd"),
         (["Hi", "Hi ", "Hi, you"], "Hi, you"),
         (["Hi ", "Hi", "Hi there"], "Hi there"),
+        (["it", "it '", "it's", "it's fine"], "it 's fine"),
+        ([" Hi", " Hi there", "Hi there"], " Hi there"),
+        (["a\n", "a", "a\nb"], "a\nb"),
+        (["好,", "好，吧"], "好,吧"),
         (["", "x", "x", "xx"], "xx"),
     ],
     ids=ascii,
@@ -67,6 +71,8 @@ def test_our_counts_and_reasons_beat_the_loops(serve, reference):
     assert play(client, lying, max_tokens=50) == ("red green blue", 3, "EOS")
     assert play(client, lying, max_tokens=2) == ("red green", 2, "MAX_TOKENS")
     assert play(client, WORDS, max_tokens=3) == ("red green blue", 3, "MAX_TOKENS")
+    # Three tokens were generated, though their text makes two.
+    assert play(client, [["red", 1], [" gre", 2], ["en", 3]], max_tokens=3)[2] == "MAX_TOKENS"
     # With no limit from us, only the loop can know that it reached one of its own.
     assert play(client, lying) == ("red green blue", 3, "MAX_TOKENS")
 
@@ -74,6 +80,11 @@ def test_our_counts_and_reasons_beat_the_loops(serve, reference):
     usage = client.complete(json.dumps(words)).usage
     assert usage.prompt_tokens == len(reference.ids(json.dumps(words)))
     assert (usage.completion_tokens, usage.estimated) == (len(reference.ids("".join(words))), False)
+
+
+def test_a_loop_that_truncates_does_not_change_our_counts(serve):
+    client = serve("truncating", tokenizer=True)
+    assert [client.complete("red " * 9 + "red").usage.total_tokens for _ in range(2)] == [20, 20]
 
 
 def test_with_no_tokenizer_usage_is_marked_as_estimated(serve):
@@ -90,12 +101,14 @@ def test_stops_and_echo_are_ours(serve):
     assert play(client, TEXTS, echo=True)[0] == json.dumps(TEXTS) + "red green blue"
     # This loop cuts the stop sequence off itself.
     assert play(client, ["a", "a#", "a"], stop="##")[::2] == ("a", "STOP_SEQUENCE")
+    assert play(client, ["a", "a\n", "a"], stop="\nUser:")[::2] == ("a", "EOS")
+    assert play(client, ["a", "a #"], stop="##", max_tokens=2) == ("a #", 2, "MAX_TOKENS")
 
 
 def test_the_widespread_signature_gets_only_what_someone_set(serve):
     client = serve("widespread", "cumulative", tokenizer=True, context_length=999, stop=("@@",))
     assert json.loads(client.complete("Hi", echo=False).text) == [
-        *("object", "<|im_end|>", {"prompt": "Hi", "echo": False, "stop": ["@@"]}, "cpu", 999, 1)
+        *("object", "<|im_end|>", {"prompt": "Hi", "echo": False, "stop": ["@@"]}, "cpu", 999, 2)
     ]
     options = {"temperature": 0, "top_p": 0.5, "top_k": 3, "repetition_penalty": 1.5}
     text = client.complete("Hi", **options, max_tokens=500, stop_token_ids=[7], echo=True).text
@@ -194,6 +207,9 @@ def test_the_operator_allows_more_calls_and_a_waiting_one_can_be_cancelled(serve
         ("load_tokenizer", {}, "a parameter named prompt"),
         ("needs_temperature", {}, "needs the argument `temperature`"),
         ("replay", {"engine_arg": ("colour=red",)}, "takes `colour`"),
+        ("widespread", {}, "set --loader"),
+        ("replay", {"device": "cuda"}, "takes `device`"),
+        ("by_keyword", {"chat_template": "llama-2"}, "lays out messages itself"),
         ("replay", {"default": ("top_k=3",)}, "sampling.top_k"),
         ("replay", {"extension": ("tests.support.loops:Shout",)}, "on_tokens"),
     ],

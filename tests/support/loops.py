@@ -40,6 +40,11 @@ def by_keyword(messages, temperature=0.7, seed=None, max_new_tokens=None, greeti
     yield json.dumps([messages, temperature, seed, max_new_tokens, greeting])
 
 
+def truncating(tokenizer, prompt):
+    tokenizer(prompt, truncation=True, max_length=2)
+    yield prompt
+
+
 def needs_temperature(prompt, temperature):
     yield prompt
 

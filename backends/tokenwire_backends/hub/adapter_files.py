@@ -18,6 +18,7 @@ from tokenwire_backends.errors import LoadError, first_line
 _LORA_KEY = re.compile(r"base_model\.model\.(.+)\.lora_A\.weight")
 # Variants that keep LoRA's tensors and change what they mean.
 _LORA_VARIANTS = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication")
+_REWRITING_STARTS = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,8 @@ def _lora(
 ) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
     for variant in filter(config.get, _LORA_VARIANTS):
         raise ValueError(f"it sets {variant}")
+    if str(start := config.get("init_lora_weights")).lower().startswith(_REWRITING_STARTS):
+        raise ValueError(f"its {start} start rewrites the base weights")
     layers = {}
     for match in filter(None, map(_LORA_KEY.fullmatch, list(tensors))):
         layer = match[1]

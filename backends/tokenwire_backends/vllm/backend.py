@@ -105,7 +105,7 @@ class VllmBackend:
         for name in options.engine_args.keys() - {field.name for field in fields(AsyncEngineArgs)}:
             raise LoadError(f"--engine-arg {name} is not known to vLLM; see its AsyncEngineArgs")
         checkpoint = Checkpoint(options)
-        arguments = {
+        arguments: dict[str, Any] = {
             "model": str(checkpoint.folder),
             "dtype": options.dtype or "auto",
             "max_model_len": options.context_length or default_context(checkpoint.window),
@@ -122,12 +122,12 @@ class VllmBackend:
             cause = " ".join(str(error).split())[:300] or first_line(error)
             raise LoadError(f"vLLM did not start ({cause}); its log above has more") from error
 
-        config = self._engine.model_config
-        log.info("vLLM: context %d tokens, %d slots", config.max_model_len, options.slots)
+        config, slots = self._engine.model_config, arguments["max_num_seqs"]
+        log.info("vLLM: context %d tokens, %d slots", config.max_model_len, slots)
         self.tokenizer = checkpoint.tokenizer()
         self.facts = checkpoint.facts(
             context_length=config.max_model_len,
-            max_concurrent=options.slots,
+            max_concurrent=slots,
             capabilities=TOKEN_CAPABILITIES | {"lora"},
             device=current_platform.device_type,
             quantization=config.quantization or str(config.dtype).removeprefix("torch."),

@@ -5,7 +5,7 @@ import inspect
 import threading
 from collections.abc import AsyncGenerator, AsyncIterable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tokenwire_backends.interface import Job, ModelFacts, TextJob, TextStep, Tokenizer
@@ -79,7 +79,8 @@ class _Call:
         self._loop, self._job, self._send, self._their_events = loop, job.text, send, their_events
         options = job.text.options
         self._deltas = CumulativeDeltas(options.get("stop", ())) if loop.cumulative else Deltas()
-        counting = loop.tokenizer if "token_counts" in loop.facts.capabilities else None
+        self._counts_text = "token_counts" in loop.facts.capabilities
+        counting = loop.tokenizer if self._counts_text else None
         self._counter = Counter(counting, job.max_tokens, "max_tokens" in options)
         self._over = False
         self._task: asyncio.Task[Any] | None = None
@@ -136,6 +137,9 @@ class _Call:
     def _accept(self, item: object) -> None:
         yielded = read_yield(item)
         step = self._counter.step(self._deltas.feed(yielded), yielded)
+        if step.last and not self._counts_text:
+            # The loop's own count covers the held text too.
+            step = replace(step, text=step.text + self._deltas.finish())
         self._over = self._over or step.last
         if step.text or step.last:
             self._send(step)

@@ -69,5 +69,7 @@ class Counter:
             return True
         if self._tokenizer and self._limit_was_passed:
             # Text can tokenize a little shorter than it was generated; a claim far off is wrong.
-            return self._claims.hit_limit and self._tokens >= 0.8 * self._max_tokens
+            claims = self._claims
+            claimed = claims.hit_limit or (claims.answer_tokens or 0) >= self._max_tokens
+            return claimed and self._tokens >= int(0.8 * self._max_tokens)
         return self._claims.hit_limit

@@ -1,7 +1,9 @@
 """Make clean deltas of whatever a loop yields."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import SupportsIndex
 
 # Tidying a decode moves a few characters at its end. More than this is another text.
 _MAX_REWRITE = 16
@@ -21,16 +23,15 @@ def read_yield(item: object) -> Yielded:
     match item:
         case str():
             return Yielded(item)
-        case (str() as text, int() as count):
-            return Yielded(text, count)
+        case (str() as text, SupportsIndex() as count):
+            return Yielded(text, operator.index(count))
         case {"text": str() as text} if isinstance(item, Mapping):
             if item.get("error_code"):
                 raise RuntimeError(f"the loop reported error code {item['error_code']}")
             usage = item.get("usage") or {}
-            hit_limit = item.get("finish_reason") == "length"
-            return Yielded(
-                text, usage.get("completion_tokens"), usage.get("prompt_tokens"), hit_limit
-            )
+            counts = (usage.get(key) for key in ("completion_tokens", "prompt_tokens"))
+            answer, prompt = (None if count is None else int(count) for count in counts)
+            return Yielded(text, answer, prompt, hit_limit=item.get("finish_reason") == "length")
     shapes = "a string, a (text, count) pair, or a dict with `text`"
     raise TypeError(f"the loop yielded a {type(item).__name__}; it must yield {shapes}")
 
@@ -75,14 +76,14 @@ class CumulativeDeltas:
         settled = text.rstrip("\ufffd ")
         settled = settled[: len(settled) - self._stop_prefix_length(settled)]
         delta = self._beyond_sent(settled)
-        self._held = text[len(self._sent) :]
+        self._held = text[len(settled) :]
         return delta
 
     def finish(self) -> str:
-        """The held text. If the loop took back the start of a stop sequence, the whole sequence,
-        so that the answer ends for its true reason."""
-        cut = (stop for stop in self._stops if self._retracted and stop.startswith(self._retracted))
-        return self._held + next(cut, "")
+        """The held text. If the loop took back what can only be the start of one stop sequence,
+        that whole sequence, so that the answer ends for its true reason."""
+        cut = {stop for stop in self._stops if stop.startswith(self._retracted)}
+        return self._held + (cut.pop() if self._retracted.strip() and len(cut) == 1 else "")
 
     def _stop_prefix_length(self, text: str) -> int:
         return max(
@@ -96,12 +97,26 @@ class CumulativeDeltas:
         )
 
     def _beyond_sent(self, text: str) -> str:
-        sent = self._sent
-        if sent.startswith(text):
+        if not text.startswith(self._sent):
+            self._sent = _respelled(self._sent, text)
+        if not text.startswith(self._sent):
             return ""
-        if not text.startswith(sent):
-            common = next(i for i, (a, b) in enumerate(zip(sent, text, strict=False)) if a != b)
-            if not common or len(sent) - common > _MAX_REWRITE:
-                raise ValueError("the loop rewrote text that was already sent; is it cumulative?")
-        self._sent = text
-        return text[len(sent) :]
+        delta, self._sent = text[len(self._sent) :], text
+        return delta
+
+
+def _respelled(sent: str, text: str) -> str:
+    """The start of `text` that stands for `sent`; or `sent`, if `text` has not got that far.
+
+    Tidying moves spaces and swaps punctuation, so the two are lined up by their other characters.
+    """
+    old, new = "".join(sent.split()), "".join(text.split())
+    common = next((i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), None)
+    if common is not None and (not common or len(old) - common > _MAX_REWRITE):
+        raise ValueError("the loop rewrote text that was already sent; is it cumulative?")
+    if len(new) <= len(old):
+        return sent
+    ends = [0, *(i for i, character in enumerate(text, 1) if not character.isspace())]
+    head = text[: ends[len(old)]]
+    trailing_space = sent[len(sent.rstrip()) :]
+    return head + trailing_space if text.startswith(trailing_space, len(head)) else head

@@ -17,11 +17,12 @@ from tokenwire_backends.yield_loop.tokenizer import adapt_tokenizer
 
 log = logging.getLogger(__name__)
 
+_INPUTS = {"prompt", "messages", "params"}
 # What loops with a `params` dictionary are known to read from it.
 _PARAMS_OPTIONS = {"temperature", "top_p", "top_k", "repetition_penalty", "stop_token_ids"}
 # For a loop that lays out `messages` itself; it only gives the prompt a length.
 _PLAIN_TEMPLATE = "{% for message in messages %}{{ message.content ~ '\n' }}{% endfor %}"
-_LOADER_FLAGS = ("revision", "dtype", "trust_remote_code")
+_FLAGS = ("revision", "dtype", "trust_remote_code", "device", "threads")
 
 
 def create(options: LoadOptions) -> Backend:
@@ -34,24 +35,24 @@ def create(options: LoadOptions) -> Backend:
 def _load(options: LoadOptions) -> LoadedLoop:
     loop = Function(import_reference(options.model), options.model)
     loader = Function(import_reference(options.loader), options.loader) if options.loader else None
-    if not loop.names & {"prompt", "messages", "params"}:
+    if not loop.names & _INPUTS:
         raise LoadError(f"{options.model} needs a parameter named prompt, messages or params")
     given = dict(options.engine_args)
-    given |= {name: getattr(options, name) for name in _LOADER_FLAGS if getattr(options, name)}
+    given |= {name: getattr(options, name) for name in _FLAGS if getattr(options, name)}
     for name in given:
         if not (loop.takes(name) or (loader and loader.takes(name))):
             raise LoadError(f"neither the loop nor a loader takes `{name}`; leave that setting out")
 
-    place = {"device": options.device or "cpu", "threads": options.threads or host.usable_threads()}
-    model, raw_tokenizer = _run_loader(loader, place, given) if loader else (None, None)
+    fallbacks = {"device": "cpu", "threads": host.usable_threads(), "stream_interval": 1}
+    model, raw_tokenizer = _run_loader(loader, fallbacks, given) if loader else (None, None)
     tokenizer, capabilities = adapt_tokenizer(raw_tokenizer)
     window = getattr(getattr(model, "config", None), "max_position_embeddings", None)
     context_length = options.context_length or default_context(window)
     device = options.device or str(getattr(model, "device", "cpu"))
-    offered = place | {"model": model, "tokenizer": raw_tokenizer, "device": device}
-    offered |= {"context_len": context_length, "stream_interval": 1} | given
+    offered = {"context_len": context_length} | given
+    offered |= {"model": model, "tokenizer": raw_tokenizer} if loader else {}
+    offered = loop.bind(fallbacks | {"device": device}, {*offered, *_INPUTS}) | offered
     fixed = {name: value for name, value in given.items() if not (loader and loader.takes(name))}
-    loop.check_required({*offered, "prompt", "messages", "params"})
 
     takes_prompt = bool(loop.names & {"prompt", "params"})
     capabilities |= {name for name in OPTIONS if loop.takes(name)}
@@ -82,9 +83,9 @@ def _load(options: LoadOptions) -> LoadedLoop:
 
 
 def _run_loader(
-    loader: Function, offered: dict[str, Any], given: dict[str, Any]
+    loader: Function, fallbacks: dict[str, Any], given: dict[str, Any]
 ) -> tuple[Any, Any]:
-    loader.check_required({*offered, *given})
+    offered = loader.bind(fallbacks, given)
     try:
         loaded = loader.call(offered, given)
     except Exception as error:

@@ -26,11 +26,16 @@ class Function:
     def takes(self, name: str) -> bool:
         return self.takes_any or name in self.names
 
-    def check_required(self, always_given: Collection[str]) -> None:
+    def bind(self, fallbacks: Mapping[str, Any], coming: Collection[str]) -> dict[str, Any]:
+        """Of `fallbacks`, those that the function has no default of its own for."""
         for name in self._required:
-            if name not in always_given:
-                cure = f"give it a default, or set --engine-arg {name}=VALUE"
+            if name not in fallbacks and name not in coming:
+                flag = (
+                    "--loader" if name in ("model", "tokenizer") else f"--engine-arg {name}=VALUE"
+                )
+                cure = f"give it a default, or set {flag}"
                 raise LoadError(f"{self._reference} needs the argument `{name}`; {cure}")
+        return {name: value for name, value in fallbacks.items() if name in self._required}
 
     def call(self, offered: Mapping[str, Any], given: Mapping[str, Any]) -> Any:
         """`offered` goes only to parameters of the same names; `given` to `**kwargs` too."""

@@ -1,5 +1,6 @@
 """The best `Tokenizer` that can be made of whatever a loader returned."""
 
+import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -39,7 +40,8 @@ def adapt_tokenizer(tokenizer: Any) -> tuple[Tokenizer, set[str]]:
     if hasattr(tokenizer, "backend_tokenizer"):
         from tokenwire_backends.hub.tokenizer import HubTokenizer
 
-        return HubTokenizer(tokenizer, len(tokenizer)), {"token_counts", "tokenize"}
+        # A copy: a call such as `tokenizer(text, truncation=True)` leaves truncation switched on.
+        return HubTokenizer(copy.deepcopy(tokenizer), len(tokenizer)), {"token_counts", "tokenize"}
     if hasattr(tokenizer, "encode"):
         special_texts = getattr(tokenizer, "all_special_tokens", ())
         return LengthOnlyTokenizer(tokenizer, special_texts), {"token_counts"}
