@@ -123,7 +123,7 @@ def main() -> None:
     parser.add_argument("--engines", nargs="+", choices=list(FIELDS), default=list(FIELDS)[:2])
     parser.add_argument("--model", default=TEST_MODEL, help="a hub name")
     parser.add_argument("--streams", nargs="+", type=int, default=[1, 4, 16])
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--threads", type=int, default=usable_threads())
     options = parser.parse_args()
     for engine in options.engines:

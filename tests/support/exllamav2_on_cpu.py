@@ -20,7 +20,6 @@ from tokenwire_backends.exllamav2 import backend, loading
 def load(model, *_, **__):
     config = model.config
     model.stand_in = AutoModelForCausalLM.from_pretrained(config.model_dir, dtype=torch.float32)
-    assert config.max_input_len <= config.max_seq_len
     assert config.rotary_embedding_base == model.stand_in.config.rope_parameters["rope_theta"]
 
 

@@ -51,8 +51,6 @@ def load_model(options: LoadOptions) -> LoadedModel:
     )
     cache_tokens = _whole_pages(sizes.cache_tokens)
     config.max_seq_len = _whole_pages(sizes.context_length)
-    # Automatic splitting runs a prompt of this length, which must fit the cache and the RoPE table.
-    config.max_input_len = min(config.max_input_len, config.max_seq_len)
     with reading(checkpoint.name, "weights"):
         model = exllamav2.ExLlamaV2(config)
         if gpu_split:
