@@ -48,7 +48,7 @@ def vllm_field(model: str, _: int) -> Field:
     ours = ("--backend=vllm", "--engine-arg=enforce_eager=true")
     return [
         contenders.tokenwire(folder, *ours, python=python),
-        contenders.vllm_serve(folder, python, "--enforce-eager"),
+        contenders.vllm_serve(folder, "--enforce-eager"),
     ]
 
 

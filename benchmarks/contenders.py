@@ -25,6 +25,7 @@ from benchmarks.workload import ANSWER_TOKENS, SAMPLING, Score, score_streams
 from tokenwire import Client, TokenwireError
 from tokenwire.v1 import generation_pb2 as pb
 from tools.artifacts import llama_cpp_program
+from tools.rigs import vllm_command
 
 _GENERATE = "/tokenwire.v1.GenerationService/Generate"
 
@@ -88,9 +89,9 @@ async def llama_server(model: Path, threads: int, *flags: str) -> AsyncIterator[
 
 
 @asynccontextmanager
-async def vllm_serve(model: Path, python: Path, *flags: str) -> AsyncIterator[Contender]:
+async def vllm_serve(model: Path, *flags: str) -> AsyncIterator[Contender]:
     port = _free_port()
-    command = [python.with_name("vllm"), "serve", model, "--host", HOST, "--port", port, *flags]
+    command = [vllm_command(), "serve", model, "--host", HOST, "--port", port, *flags]
 
     def stream(prompt: list[int]) -> AsyncIterator[int]:
         body = {"prompt": prompt, "max_tokens": ANSWER_TOKENS, "ignore_eos": True, "stream": True}

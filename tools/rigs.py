@@ -28,6 +28,15 @@ def rig_python(name: str) -> Path:
     return folder / "python"
 
 
+def vllm_command() -> Path:
+    """The rig's `vllm`, which looks up its own version under the official package's name."""
+    python = rig_python("vllm")
+    alias = next(python.parents[1].glob("lib/*/site-packages")) / "vllm-0+cpu.dist-info"
+    alias.mkdir(exist_ok=True)
+    (alias / "METADATA").write_text("Metadata-Version: 2.1\nName: vllm\nVersion: 0+cpu\n")
+    return python.with_name("vllm")
+
+
 def compile_exllamav2() -> dict[str, str]:
     """Build its extension with the CUDA compiler from pip. Returns the variables that find it."""
     python = rig_python("exllamav2")

@@ -53,20 +53,7 @@ class ServedModel:
         self.capabilities = facts.capabilities | ({"chat"} if template else set())
         identity = f"{facts.fingerprint} {self.template_hash}"
         self.fingerprint = hashlib.sha256(identity.encode()).hexdigest()[:32]
-
-        for capability, field in option_needs(operator_defaults):
-            if capability not in self.capabilities:
-                raise StartupError(f"--default {field}: this {backend_name} backend cannot take it")
-        for name, soft_tokens in facts.adapters.items():
-            if soft_tokens > facts.context_length - 4:
-                raise StartupError(f"the adapter {name} fills the context; raise --context-length")
-        # Only a backend that takes the rendered text can leave a message open.
-        if settings.chat_template and "continue_final_message" not in facts.capabilities:
-            raise StartupError(
-                f"this {backend_name} backend lays out messages itself; drop --chat-template"
-            )
-        if extensions.change_tokens and not self.gives_tokens:
-            raise StartupError(f"the {backend_name} backend takes text; drop the on_tokens hook")
+        self._check_settings(settings, operator_defaults)
 
     def require(self, capability: str, field: str) -> None:
         if capability not in self.capabilities:
@@ -88,10 +75,27 @@ class ServedModel:
             message = f"this server holds {self.name!r}, not {requested!r}"
             raise CallError(Reason.UNKNOWN_MODEL, message, field="model")
 
+    def _check_settings(self, settings: Settings, operator_defaults: pb.Defaults) -> None:
+        """Refuse what the operator set and this backend would ignore."""
+        backend, facts = self.backend_name, self.facts
+        for capability, field in option_needs(operator_defaults):
+            if capability not in self.capabilities:
+                raise StartupError(f"--default {field}: this {backend} backend cannot take it")
+        for name, soft_tokens in facts.adapters.items():
+            if soft_tokens > facts.context_length - 4:
+                raise StartupError(f"the adapter {name} fills the context; raise --context-length")
+        # Only a backend that takes the rendered text can leave a message open.
+        if settings.chat_template and "continue_final_message" not in facts.capabilities:
+            raise StartupError(
+                f"this {backend} backend lays out messages itself; drop --chat-template"
+            )
+        if self.extensions.change_tokens and not self.gives_tokens:
+            raise StartupError(f"the {backend} backend takes text; drop the on_tokens hook")
+
 
 def _own_template(source: str | None) -> ChatTemplate | None:
     try:
-        return built_in(source) or ChatTemplate(source) if source else None
+        return (built_in(source) or ChatTemplate(source)) if source else None
     except jinja2.TemplateSyntaxError as error:
         log.warning(
             "chat is off: line %d of the model's chat template does not compile (%s); "

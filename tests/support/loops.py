@@ -30,7 +30,7 @@ async def replay_async(prompt):
         yield item
 
 
-def widespread(model, tokenizer, params, device, context_len, stream_interval=2):
+def widespread(model, tokenizer, params, device, context_len, stream_interval=2, **others):
     seen = [type(model).__name__, tokenizer.eos_token, params, device, context_len, stream_interval]
     text = json.dumps(seen).replace("@", "\\u0040")  # Or it would be its own stop sequence.
     yield {"text": text, "usage": {"completion_tokens": 1}, "finish_reason": None}

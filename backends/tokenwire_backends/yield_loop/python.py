@@ -55,8 +55,11 @@ def _load(options: LoadOptions) -> LoadedLoop:
     fixed = {name: value for name, value in given.items() if not (loader and loader.takes(name))}
 
     takes_prompt = bool(loop.names & {"prompt", "params"})
-    capabilities |= {name for name in OPTIONS if loop.takes(name)}
-    capabilities |= _PARAMS_OPTIONS if "params" in loop.names else set()
+    if "params" in loop.names:
+        # Such a loop reads its options from there, even if it also has `**kwargs`.
+        capabilities |= _PARAMS_OPTIONS | (OPTIONS & loop.names)
+    else:
+        capabilities |= set(filter(loop.takes, OPTIONS))
     capabilities |= {"continue_final_message"} if takes_prompt else set()
     template = getattr(raw_tokenizer, "chat_template", None)
     if not isinstance(template, str):
