@@ -21,9 +21,9 @@ def main(model: str, *flags: str) -> int:
     tokenwire = os.path.relpath(Path(sys.executable).with_name("tokenwire"))
     target = f"127.0.0.1:{_free_port()}"
     say(f"Starting {model} (a model from the hub is downloaded once, which can take minutes)")
-    # In its own session, so that Ctrl-C reaches it once, from here.
+    # In its own process group, so that Ctrl-C reaches it once, from here.
     server = subprocess.Popen(
-        [tokenwire, "serve", model, "--listen", target, *flags], start_new_session=True
+        [tokenwire, "serve", model, "--listen", target, *flags], process_group=0
     )
     for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(signum, lambda *_: server.terminate())

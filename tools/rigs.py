@@ -20,7 +20,7 @@ VLLM_VARIABLES = {
 
 
 def rig_python(name: str) -> Path:
-    """The rig's interpreter, with this checkout installed. Each list of pins is complete."""
+    """The rig's interpreter, with this checkout installed. Only its pins are installed."""
     pins = (ROOT / f"tools/pins/{name}.txt").read_text().split()
     folder = side_environment(
         name, "--no-deps", *pins, f"--editable={ROOT}", minutes=_MINUTES[name]

@@ -7,6 +7,7 @@ import sentencepiece
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tokenwire_backends.yield_loop.deltas import CumulativeDeltas, Yielded
 from tokenwire_server.stream.answer import Answer, AnswerRules, Delta, Ending, FinishReason
 from tokenwire_server.stream.detokenizer import Detokenizer
 from tokenwire_server.stream.mailbox import Mailbox
@@ -129,3 +130,13 @@ def test_the_mailbox_keeps_tokens_with_their_text_whenever_it_is_read(reads, min
     assert [token for delta in taken for token in delta.token_ids] == list(range(len(reads) + 1))
     assert all(delta.text == "".join(f"<{t}>" for t in delta.token_ids) for delta in taken)
     assert [bool(delta.ending) for delta in taken] == [False] * (len(taken) - 1) + [True]
+
+
+@given(text=texts, stops=stop_lists, interval=st.integers(1, 3))
+def test_a_loop_that_decodes_all_its_tokens_each_time_gives_its_final_text(
+    reference, text, stops, interval
+):
+    tokens, deltas = reference.ids(text), CumulativeDeltas(stops)
+    lengths = [*range(1, len(tokens), interval), len(tokens), len(tokens)]
+    sent = "".join(deltas.feed(Yielded(reference.text(tokens[:length]))) for length in lengths)
+    assert sent + deltas.finish() == text
