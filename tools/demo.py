@@ -2,10 +2,13 @@
 
 import os
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import termios
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -20,26 +23,43 @@ _DEFAULT_PORT = 50051
 def main(model: str, *flags: str) -> int:
     tokenwire = os.path.relpath(Path(sys.executable).with_name("tokenwire"))
     target = f"127.0.0.1:{_free_port()}"
-    say(f"Starting {model} (a model from the hub is downloaded once, which can take minutes)")
-    # In its own process group, so that Ctrl-C reaches it once, from here.
+    say(f"Starting {model}" + ("" if Path(model).exists() else " (a first download takes minutes)"))
+    # The server's log passes through here, so that it cannot break into the answer. A terminal of
+    # its own keeps its progress bars, and a process group of its own makes Ctrl-C reach it once.
+    log, server_side = os.openpty()
+    termios.tcsetwinsize(server_side, (24, shutil.get_terminal_size().columns))
     server = subprocess.Popen(
-        [tokenwire, "serve", model, "--listen", target, *flags], process_group=0
+        [tokenwire, "serve", model, "--listen", target, *flags],
+        stderr=server_side,
+        process_group=0,
     )
+    os.close(server_side)
+    screen = threading.Lock()
+    relay = threading.Thread(target=_relay, args=(log, screen), daemon=True)
+    relay.start()
     for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(signum, lambda *_: server.terminate())
     try:
         with Client(target) as client, suppress(TokenwireError):
             while server.poll() is None and not _is_ready(client):
                 time.sleep(0.2)
-            can_chat = _show_answer(client)
-            command = ["chat"] if can_chat else ["generate", "Once upon a time"]
-            if not target.endswith(f":{_DEFAULT_PORT}"):
-                command += ["--target", target]
-            say(f"Serving on {target} until Ctrl-C. In another terminal, try:")
-            print(f"\n    {shlex.join([tokenwire, *command])}\n", flush=True)
+            with screen:
+                command = ["chat"] if _show_answer(client) else ["generate", "Once upon a time"]
+                if not target.endswith(f":{_DEFAULT_PORT}"):
+                    command += ["--target", target]
+                say(f"Serving on {target} until Ctrl-C. In another terminal, try:")
+                print(f"\n    {shlex.join([tokenwire, *command])}\n", flush=True)
         return server.wait()
     finally:
         server.terminate()
+        relay.join(timeout=5)
+
+
+def _relay(log: int, screen: threading.Lock) -> None:
+    with suppress(OSError):  # How Linux says that the other side has closed.
+        while data := os.read(log, 4096):
+            with screen:
+                os.write(sys.stderr.fileno(), data)
 
 
 def _free_port() -> int:
