@@ -1,4 +1,4 @@
-"""`tokenwire serve`. Every client command loads this file, so it imports little until it runs."""
+"""`tokenwire serve`. `tokenwire --help` loads this file, so it imports little until it runs."""
 
 import logging
 import os
@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from tokenwire_backends import LoadError
-from tokenwire_backends.registry import choose_backend
+from tokenwire_backends.registry import choose_backend, create_backend
 from tokenwire_server.errors import StartupError
 from tokenwire_server.settings import Settings, command_parameters
 
@@ -41,7 +41,8 @@ def serve(**values: Any) -> None:
 
 
 def _run(settings: Settings) -> int:
-    backend_name = choose_backend(settings.backend, settings.load_options())
+    options = settings.load_options()
+    backend_name = choose_backend(settings.backend, options)
     if not all(map(find_spec, _SERVER_IMPORTS)):
         raise StartupError(f"the server is not installed: pip install 'tokenwire[{backend_name}]'")
 
@@ -49,12 +50,11 @@ def _run(settings: Settings) -> int:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     import asyncio
 
-    from tokenwire_backends.registry import create_backend
     from tokenwire_server.logs import configure_logging
     from tokenwire_server.server import Server
 
     configure_logging()
-    make_backend = partial(create_backend, backend_name, settings.load_options())
+    make_backend = partial(create_backend, backend_name, options)
     server = Server(settings, backend_name, make_backend)
     # Not `asyncio.run`, which waits for those same threads.
     loop = asyncio.new_event_loop()

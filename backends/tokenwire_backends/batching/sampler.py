@@ -125,7 +125,7 @@ def draw(ids: Ids, weights: Weights, seed: int, position: int) -> int:
 
 
 def _noise(seed: int, position: int, count: int) -> NDArray[np.float64]:
-    """Exponential variates, from a hash of the key: setting up a generator costs far more."""
+    """Exponential variates, from a hash of the key: setting up a generator costs more."""
     data = hashlib.shake_128(struct.pack("<QQ", seed, position)).digest(4 * count)
     uniform: NDArray[np.float64] = (np.frombuffer(data, "<u4") + 0.5) / 2**32
     return -np.log(uniform)

@@ -39,11 +39,6 @@ def default_context(window: int | None) -> int:
     return min(window or _DEFAULT_CONTEXT_LIMIT, _DEFAULT_CONTEXT_LIMIT)
 
 
-def check_context(context: int | None, window: int | None) -> None:
-    if context and window and context > window:
-        raise LoadError(f"--context-length {context} is above the model's window; use {window}")
-
-
 def choose_sizes(
     options: LoadOptions, *, window: int | None, bytes_per_token: int, free_bytes: int, gpu: bool
 ) -> Sizes:
@@ -52,8 +47,9 @@ def choose_sizes(
     `window` is the length that the model was trained for, or `None` if it has no limit.
     """
     context, cache = options.context_length, options.cache_tokens
-    if bytes_per_token:  # With no KV cache there are no positions to run out of.
-        check_context(context, window)
+    # With no KV cache there are no positions to run out of.
+    if bytes_per_token and context and window and context > window:
+        raise LoadError(f"--context-length {context} is above the model's window; use {window}")
     if context and cache and cache < context:
         raise LoadError(f"--cache-tokens {cache} cannot hold one request; use {context} or more")
 

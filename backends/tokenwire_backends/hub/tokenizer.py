@@ -25,7 +25,7 @@ class HubTokenizer:
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         added = self._tokenizer.get_added_tokens_decoder()
-        pieces = _pieces(self._tokenizer, vocab_size)
+        pieces = _pieces(self._tokenizer, added, vocab_size)
         special_ids = frozenset(i for i, t in added.items() if t.special and i < vocab_size)
         if tokenizer.bos_token_id is not None or bos_id not in special_ids:
             bos_id = tokenizer.bos_token_id
@@ -69,10 +69,9 @@ def _encode(tokenizer: Any, text: str) -> list[int]:
     return ids
 
 
-def _pieces(tokenizer: Any, vocab_size: int) -> list[bytes]:
+def _pieces(tokenizer: Any, added: dict[int, Any], vocab_size: int) -> list[bytes]:
     """Each token's bytes. A model's spare rows, which no token names, get none."""
     to_bytes = _spelling_rule(tokenizer)
-    added = tokenizer.get_added_tokens_decoder()
 
     def piece(token: int) -> bytes:
         if token in added and added[token].special:

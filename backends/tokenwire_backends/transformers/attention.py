@@ -134,6 +134,6 @@ def packed_attention(
     if attention_mask is not None or others.get("s_aux") is not None:
         raise NotImplementedError("it has its own attention mask, or attention sinks")
     window = packed_windows[module.layer_idx] if packed_windows else None
-    by_token = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    output = packed_batch.attend(next(by_token), next(by_token), next(by_token), scaling, window)
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    output = packed_batch.attend(query, key, value, scaling, window)
     return output[None], None

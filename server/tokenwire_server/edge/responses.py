@@ -12,6 +12,8 @@ from tokenwire_server.request import limits
 from tokenwire_server.request.planner import Plan
 from tokenwire_server.stream.answer import Delta
 
+_VERSION = version("tokenwire")
+
 
 class Responder:
     """Turns the deltas of one call into its messages, in order."""
@@ -91,7 +93,7 @@ def describe(model: ServedModel) -> pb.GetModelResponse:
             max_concurrent=facts.max_concurrent,
             max_tokens=model.max_tokens_cap,
         ),
-        versions={"tokenwire": version("tokenwire"), **facts.versions},
+        versions={"tokenwire": _VERSION, **facts.versions},
         revision=facts.revision,
         device=facts.device,
         quantization=facts.quantization,
