@@ -44,7 +44,7 @@ def _run(settings: Settings) -> int:
     options = settings.load_options()
     backend_name = choose_backend(settings.backend, options)
     if not all(map(find_spec, _SERVER_IMPORTS)):
-        raise StartupError(f"the server is not installed: pip install 'tokenwire[{backend_name}]'")
+        raise StartupError("the server is not installed: pip install 'tokenwire[server]'")
 
     # NumPy's BLAS would start threads that we never use, and that spin beside the engine's.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

@@ -74,6 +74,8 @@ def test_the_plain_install_is_a_light_client(wheel, gguf, tmp_path, fails_to_sta
     assert "grpc" in installed
     assert not installed & {"torch", "numpy", "jinja2", "llama_cpp"}
     assert fails_to_start(gguf, command=command).endswith("pip install 'tokenwire[llama-cpp]'")
+    no_engine = fails_to_start("loops:mine", "--backend=python", command=command)
+    assert no_engine.endswith("pip install 'tokenwire[server]'")
     with ServerProcess(gguf) as server:
         arguments = ("generate", "--target", server.target, "--temperature=0", "Good")
         expected = server.client.complete("Good", temperature=0, max_tokens=5).text
