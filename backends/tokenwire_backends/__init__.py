@@ -4,6 +4,7 @@ from tokenwire_backends.errors import EngineDead, JobFailed, LoadError, Unsuppor
 from tokenwire_backends.interface import (
     TOKEN_CAPABILITIES,
     Backend,
+    EngineStats,
     Job,
     LoadOptions,
     ModelFacts,
@@ -19,6 +20,7 @@ __all__ = [
     "TOKEN_CAPABILITIES",
     "Backend",
     "EngineDead",
+    "EngineStats",
     "Job",
     "JobFailed",
     "LoadError",

@@ -6,7 +6,10 @@ class LoadError(Exception):
 
 
 class JobFailed(Exception):
-    """One job failed. The engine and the other jobs are fine."""
+    """One job failed. The engine and the other jobs are fine.
+
+    The message is logged, so it must not quote the job. That of any other error is not.
+    """
 
 
 class Unsupported(Exception):

@@ -17,7 +17,9 @@ OPTIONS = frozenset(
     }
 )
 # What every backend that works on token ids can do.
-TOKEN_CAPABILITIES = OPTIONS | {"token_ids", "token_counts", "tokenize", "continue_final_message"}
+TOKEN_CAPABILITIES = OPTIONS | {
+    *("token_ids", "token_counts", "tokenize", "continue_final_message", "resume")
+}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -75,11 +77,13 @@ class TextJob:
 class Job:
     """One answer to generate. It is valid and complete, so no engine's own default can leak in.
 
-    The prompt is not empty, and with `max_tokens` it fits the context. The job is over after
-    `max_tokens` tokens, or after one of `ending_ids`.
+    The prompt is not empty, and with `max_tokens` it fits the context. The job is over once the
+    answer has `max_tokens` tokens, or after one of `ending_ids`.
     """
 
     prompt_ids: tuple[int, ...]
+    # The start of the answer, generated elsewhere. It counts towards every limit and penalty.
+    resumed_ids: tuple[int, ...] = ()
     sampling: Sampling
     max_tokens: int
     min_tokens: int = 0  # None of the first `min_tokens` tokens may be one of `ending_ids`.
@@ -90,11 +94,12 @@ class Job:
     text: TextJob | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Step:
-    """The tokens that a job has gained since its last step."""
+    """What a job has gained since its last step."""
 
-    token_ids: Sequence[int]
+    token_ids: Sequence[int] = ()
+    prefilled: int = 0  # In a step with no tokens: how much of the prompt has been computed.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -154,6 +159,13 @@ class ModelFacts:
     quantization: str
     versions: Mapping[str, str]
     adapters: Mapping[str, int] = field(default_factory=dict)  # Each one's `soft_tokens`.
+    # False if the engine takes `resumed_ids` as part of the prompt, which some options can tell.
+    replays_sampler: bool = True
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EngineStats:
+    cache_use: float | None = None  # The share of the KV cache that running jobs hold, if known.
 
 
 class Backend(Protocol):
@@ -174,8 +186,8 @@ class Backend(Protocol):
         Raises `EngineDead` if the engine is lost. Any other error fails this job alone.
         """
 
-    async def watch(self) -> None:
-        """Never return; raise `EngineDead` if the engine is lost, even while it is idle."""
+    async def ping(self) -> EngineStats:
+        """Return once the engine has shown that it is not stuck, or raise `EngineDead`."""
 
     async def close(self) -> None:
         """Stop the engine and free what it holds."""

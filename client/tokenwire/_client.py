@@ -1,5 +1,7 @@
 """The two clients. They share all but the way in which they wait."""
 
+import asyncio
+import time
 from collections.abc import AsyncGenerator, Generator, Sequence
 from typing import Any, Self, Unpack
 
@@ -8,23 +10,33 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tokenwire._channel import DEFAULT_TARGET, ChannelOptions, channel_options
 from tokenwire._completion import Completion
-from tokenwire._errors import translated_errors
+from tokenwire._errors import TokenwireError, translated_errors
 from tokenwire._requests import GenerateOptions, PromptOptions, generate_request, tokenize_request
+from tokenwire._resume import Resumption
+from tokenwire._text_files import is_bearer_token
 from tokenwire.v1 import generation_pb2 as pb
 from tokenwire.v1.generation_pb2_grpc import GenerationServiceStub
 
 
 class _Connection:
     _grpc: Any
+    _closed = False
 
     def __init__(
         self,
         target: str = DEFAULT_TARGET,
         *,
         credentials: grpc.ChannelCredentials | None = None,
+        token: str | None = None,
+        resume_attempts: int = 10,
         options: ChannelOptions = (),
     ) -> None:
-        """`target` is `HOST:PORT` or `unix:PATH`; `options` are gRPC channel arguments."""
+        """`target` is `HOST:PORT` or `unix:PATH`, `token` is a bearer token, and `options` are
+        gRPC channel arguments. A stream that breaks may make `resume_attempts` further calls."""
+        if token is not None and not is_bearer_token(token := token.strip()):
+            raise ValueError("token: must be printable ASCII, with no spaces")
+        self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        self._resume_attempts = max(resume_attempts, 0)
         options = channel_options(target, options)
         if credentials:
             self._channel = self._grpc.secure_channel(target, credentials, options)
@@ -32,6 +44,12 @@ class _Connection:
             self._channel = self._grpc.insecure_channel(target, options)
         self._stub = GenerationServiceStub(self._channel)
         self._health: Any = health_pb2_grpc.HealthStub(self._channel)
+
+    def _open(self, stream: Resumption) -> Any:
+        if self._closed:
+            raise TokenwireError(grpc.StatusCode.CANCELLED, "the client is closed")
+        request = stream.request()
+        return self._stub.Generate(request, timeout=stream.timeout, metadata=self._metadata)
 
 
 class Client(_Connection):
@@ -52,7 +70,10 @@ class Client(_Connection):
         timeout: float | None = None,
         **options: Unpack[GenerateOptions],
     ) -> Generator[pb.GenerateResponse, None, None]:
-        """Stream an answer to `prompt`, `messages` or `tokens`. Leaving the loop cancels it."""
+        """Stream an answer to `prompt`, `messages` or `tokens`. Leaving the loop cancels it.
+
+        If its replica is lost, the stream goes on from the next token on another one.
+        """
         return self._stream(generate_request(prompt, options), timeout)
 
     def complete(
@@ -93,11 +114,13 @@ class Client(_Connection):
         model: pb.GetModelResponse = self._call(self._stub.GetModel, pb.GetModelRequest(), timeout)
         return model
 
-    def health(self, *, timeout: float | None = None) -> bool:
-        """Whether the server is ready for calls. Raises if it cannot be reached."""
-        return _is_serving(self._call(self._health.Check, health_pb2.HealthCheckRequest(), timeout))
+    def health(self, service: str = "", *, timeout: float | None = None) -> bool:
+        """Whether the server is ready or, for "liveness", alive. Raises if it cannot be reached."""
+        request = health_pb2.HealthCheckRequest(service=service)
+        return _is_serving(self._call(self._health.Check, request, timeout))
 
     def close(self) -> None:
+        self._closed = True
         self._channel.close()
 
     def __enter__(self) -> Self:
@@ -108,17 +131,25 @@ class Client(_Connection):
 
     def _call(self, method: Any, request: object, timeout: float | None) -> Any:
         with translated_errors():
-            return method(request, timeout=timeout)
+            return method(request, timeout=timeout, metadata=self._metadata)
 
     def _stream(
         self, request: pb.GenerateRequest, timeout: float | None
     ) -> Generator[pb.GenerateResponse, None, None]:
-        call = self._stub.Generate(request, timeout=timeout)
-        try:
-            with translated_errors():
-                yield from call
-        finally:
-            call.cancel()
+        stream = Resumption(request, timeout, self._resume_attempts)
+        while True:
+            call = self._open(stream)
+            try:
+                with translated_errors():
+                    yield from map(stream.accept, call)
+                return
+            except TokenwireError as error:
+                if stream.finished:
+                    return
+                pause = stream.pause_after(error)
+            finally:
+                call.cancel()
+            time.sleep(pause)
 
 
 class AsyncClient(_Connection):
@@ -176,11 +207,12 @@ class AsyncClient(_Connection):
         model: pb.GetModelResponse = await self._call(self._stub.GetModel, request, timeout)
         return model
 
-    async def health(self, *, timeout: float | None = None) -> bool:
-        request = health_pb2.HealthCheckRequest()
+    async def health(self, service: str = "", *, timeout: float | None = None) -> bool:
+        request = health_pb2.HealthCheckRequest(service=service)
         return _is_serving(await self._call(self._health.Check, request, timeout))
 
     async def close(self) -> None:
+        self._closed = True
         await self._channel.close()
 
     async def __aenter__(self) -> Self:
@@ -191,18 +223,26 @@ class AsyncClient(_Connection):
 
     async def _call(self, method: Any, request: object, timeout: float | None) -> Any:
         with translated_errors():
-            return await method(request, timeout=timeout)
+            return await method(request, timeout=timeout, metadata=self._metadata)
 
     async def _stream(
         self, request: pb.GenerateRequest, timeout: float | None
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
-        call = self._stub.Generate(request, timeout=timeout)
-        try:
-            with translated_errors():
-                async for response in call:
-                    yield response
-        finally:
-            call.cancel()
+        stream = Resumption(request, timeout, self._resume_attempts)
+        while True:
+            call = self._open(stream)
+            try:
+                with translated_errors():
+                    async for response in call:
+                        yield stream.accept(response)
+                return
+            except TokenwireError as error:
+                if stream.finished:
+                    return
+                pause = stream.pause_after(error)
+            finally:
+                call.cancel()
+            await asyncio.sleep(pause)
 
 
 def _is_serving(response: health_pb2.HealthCheckResponse) -> bool:

@@ -47,6 +47,8 @@ class GenerateOptions(PromptOptions, total=False):
     min_chunk_tokens: int | None
     request_id: str | None
     adapter: str | None
+    priority: int | None
+    resume: pb.Resume | Mapping[str, Any] | None
 
 
 # Where each option lives in a request, unless that is the top level.

@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import sys
+from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -14,8 +15,12 @@ from tokenwire_backends import LoadError
 from tokenwire_backends.registry import choose_backend, create_backend
 from tokenwire_server.errors import StartupError
 from tokenwire_server.settings import Settings, command_parameters
+from tokenwire_server.telemetry.logs import configure_logging
 
-_SERVER_IMPORTS = ("grpc_reflection", "huggingface_hub", "jinja2", "numpy", "psutil")
+_SERVER_IMPORTS = (
+    *("grpc_reflection", "huggingface_hub", "jinja2", "numpy"),
+    *("opentelemetry", "prometheus_client", "psutil"),
+)
 
 
 @click.command(params=command_parameters())
@@ -30,7 +35,10 @@ def serve(**values: Any) -> None:
     try:
         status = _run(Settings(**values))
     except (LoadError, StartupError) as error:
-        click.echo(f"Error: {error}", err=True)
+        if values["log_format"] == "json":
+            logging.critical("%s", error)
+        else:
+            click.echo(f"Error: {error}", err=True)
         status = 1
     # A download, a load or a tokenizer call cannot be interrupted, and a normal exit would wait for
     # its thread or tear the interpreter down under it.
@@ -41,6 +49,7 @@ def serve(**values: Any) -> None:
 
 
 def _run(settings: Settings) -> int:
+    configure_logging(settings.log_format)
     options = settings.load_options()
     backend_name = choose_backend(settings.backend, options)
     if not all(map(find_spec, _SERVER_IMPORTS)):
@@ -50,14 +59,21 @@ def _run(settings: Settings) -> int:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     import asyncio
 
-    from tokenwire_server.logs import configure_logging
-    from tokenwire_server.server import Server
+    import psutil
 
-    configure_logging()
+    from tokenwire_server.server import Server
+    from tokenwire_server.watchdog import postpone_last_resort
+
     make_backend = partial(create_backend, backend_name, options)
-    server = Server(settings, backend_name, make_backend)
+    on_pulse = partial(postpone_last_resort, settings.watchdog_seconds)
+    server = Server(settings, backend_name, make_backend, on_pulse)
     # Not `asyncio.run`, which waits for those same threads.
     loop = asyncio.new_event_loop()
     for signum in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(signum, server.stop)
-    return loop.run_until_complete(server.run())
+    if status := loop.run_until_complete(server.run()):
+        # A frozen worker cannot notice that we have gone, and would keep the GPU.
+        for worker in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                worker.kill()
+    return status

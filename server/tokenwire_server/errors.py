@@ -16,7 +16,12 @@ class Reason(Enum):
     UNKNOWN_MODEL = auto()
     UNKNOWN_ADAPTER = auto()
     NO_CHAT_TEMPLATE = auto()
+    RESUME_MISMATCH = auto()
+    RESUME_INCOMPATIBLE = auto()
     RESPONSE_TOO_LARGE = auto()
+    BAD_TOKEN = auto()
+    QUEUE_FULL = auto()
+    READER_STALLED = auto()
     LOADING = auto()
     SHUTTING_DOWN = auto()
     ENGINE_DEAD = auto()
@@ -33,6 +38,10 @@ class CallError(Exception):
         self.description = message
         self.field = field
         self.facts = facts
+
+
+def overloaded(message: str, retry_seconds: float) -> CallError:
+    return CallError(Reason.QUEUE_FULL, message, retry_ms=round(retry_seconds * 1000))
 
 
 def invalid(field: str, message: str) -> CallError:

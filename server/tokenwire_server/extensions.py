@@ -1,14 +1,13 @@
 """The operator's hooks on a request's text, its tokens and its output."""
 
-import logging
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+from tokenwire_backends import JobFailed
 from tokenwire_backends.references import import_reference
 from tokenwire_server.errors import CallError, Reason, StartupError
-
-log = logging.getLogger(__name__)
+from tokenwire_server.telemetry.logs import log_failure
 
 T = TypeVar("T")
 
@@ -59,13 +58,13 @@ def _guarded(reference: str, function: Callable[..., T], *arguments: object) -> 
     try:
         return function(*arguments)
     except (Exception, SystemExit) as error:
-        log.exception("the extension %s failed", reference)
+        log_failure(f"the extension {reference}", error)
         message = "an extension failed; see the server's log"
         raise CallError(Reason.EXTENSION_FAILED, message) from error
 
 
 def _as_text(result: object) -> str:
     if not isinstance(result, str):
-        raise TypeError(f"the hook returned {type(result).__name__}, not str")
+        raise JobFailed(f"the hook returned {type(result).__name__}, not str")
     result.encode()  # Refuses a lone surrogate, on whose absence the special-token guard relies.
     return result

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from importlib.metadata import version
 from math import inf
 
 import jinja2
@@ -13,7 +14,7 @@ from tokenwire_server.extensions import Extensions
 from tokenwire_server.prompt.builder import PromptBuilder
 from tokenwire_server.prompt.template import ChatTemplate, built_in
 from tokenwire_server.request.capabilities import option_needs
-from tokenwire_server.request.defaults import defaults_in_force
+from tokenwire_server.request.defaults import beyond_neutral, defaults_in_force
 from tokenwire_server.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,9 @@ class ServedModel:
         self.facts = facts = backend.facts
         self.name = settings.model_name
         self.max_tokens_cap = settings.max_tokens
+        self.max_queue = settings.max_queue
         self.extensions = extensions
+        self.versions = {"tokenwire": version("tokenwire"), **facts.versions}
         self.gives_tokens = "token_ids" in facts.capabilities
 
         self.vocabulary = backend.tokenizer.vocabulary
@@ -46,6 +49,7 @@ class ServedModel:
         self.defaults = defaults_in_force(
             operator_defaults, facts.sampling_defaults, self.vocab_size, neutral=self.gives_tokens
         )
+        self.lean_defaults = beyond_neutral(self.defaults).SerializeToString()
 
         template = template or _own_template(facts.chat_template)
         self.prompts = PromptBuilder(backend.tokenizer, template)

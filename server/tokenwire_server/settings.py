@@ -1,6 +1,7 @@
 """Every setting of the server, defined once. Each is a flag and a `TOKENWIRE_*` variable."""
 
 import json
+import math
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields
@@ -13,6 +14,16 @@ from tokenwire_backends.sources import public_name
 from tokenwire_server.errors import StartupError
 
 _COUNT = click.IntRange(1, 2**31 - 1)
+
+
+class _Seconds(click.FloatRange):
+    def __init__(self, least: float) -> None:
+        super().__init__(least, 86_400)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(seconds := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a number of seconds", param, ctx)
+        return seconds
 
 
 def _setting(default: Any, help: str, metavar: str | None = None, kind: Any = str) -> Any:
@@ -52,6 +63,9 @@ class Settings:
     max_concurrent: int | None = _setting(
         None, "How many requests run at once: 16, or 1 for a yield loop.", "N", _COUNT
     )
+    max_queue: int = _setting(
+        64, "How many requests may wait. The next is refused.", "N", click.IntRange(0, 2**16)
+    )
     threads: int | None = _setting(None, "Compute threads.", "N", click.IntRange(1, 512))
     device: str | None = _setting(
         None, "cpu, cuda or cuda:N. Unset: a GPU if there is one.", "NAME"
@@ -86,6 +100,32 @@ class Settings:
     )
     extension: tuple[str, ...] = _setting(
         (), "Hooks on input and output. Repeatable.", "MODULE:OBJECT"
+    )
+
+    drain_delay: float = _setting(
+        0, "After SIGTERM, how long new calls are still accepted.", "SECONDS", _Seconds(0)
+    )
+    drain_seconds: float = _setting(
+        25, "After the delay, how long running calls may take to finish.", "SECONDS", _Seconds(0)
+    )
+    stall_seconds: float = _setting(
+        300, "How long a caller may leave its stream unread.", "SECONDS", _Seconds(1)
+    )
+    watchdog_seconds: float = _setting(
+        120, "How long one step of the engine may take before we exit.", "SECONDS", _Seconds(1)
+    )
+
+    tls_cert: str | None = _setting(None, "A PEM certificate chain, for TLS on each port.", "FILE")
+    tls_key: str | None = _setting(None, "The PEM key of --tls-cert.", "FILE")
+    tls_client_ca: str | None = _setting(
+        None, "PEM authorities, one of which must have signed each client's certificate.", "FILE"
+    )
+    token_file: str | None = _setting(None, "Bearer tokens that may call, one a line.", "FILE")
+    socket_mode: str = _setting("660", "The file mode of each Unix socket.", "OCTAL")
+
+    metrics_listen: str | None = _setting(None, "Where to serve Prometheus metrics.", "HOST:PORT")
+    log_format: str = _setting(
+        "text", "How the log is written.", None, click.Choice(["text", "json"])
     )
 
     @property

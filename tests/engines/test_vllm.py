@@ -24,6 +24,11 @@ def workers(server):
     return children
 
 
+def engine_core(children):
+    [engine] = [child for child in children if "EngineCore" in " ".join(child.cmdline())]
+    return engine
+
+
 def assert_all_end(processes):
     def is_gone(process):
         try:
@@ -55,8 +60,18 @@ def test_workers_are_spawned_and_none_outlives_the_server(server, ending):
 
 def test_a_dead_engine_is_reported_even_while_idle(server):
     children = workers(server)
-    [engine] = [child for child in children if "EngineCore" in " ".join(child.cmdline())]
-    engine.kill()
+    engine_core(children).kill()
     assert server.process.wait(PATIENCE) == 1
     assert "the engine has died" in server.log
     assert_all_end(children)
+
+
+def test_a_frozen_engine_is_noticed_and_killed(engines, tiny_model):
+    with engines.serve("vllm", tiny_model(), "--watchdog-seconds=10") as server:
+        children = workers(server)
+        engine_core(children).suspend()
+        with refused("UNAVAILABLE", "ENGINE_DEAD"):
+            list(server.client.generate("Hi"))
+        assert server.process.wait(PATIENCE) == 1
+        assert "frozen" in server.log
+        assert_all_end(children)

@@ -3,16 +3,12 @@
 import pytest
 
 from tests.support.scripted import scripted_facts
-from tests.support.servers import ServerThread, refused
+from tests.support.servers import ServerThread, refused, text_of
 from tokenwire import FinishReason
 from tokenwire.v1.generation_pb2 import GenerateRequest
-from tokenwire_backends import Step
+from tokenwire_backends import EngineStats, Step
 
 END = 2
-
-
-def text_of(stream):
-    return "".join(chunk.text for chunk in stream)
 
 
 def test_characters_split_across_tokens(scripted, reference):
@@ -83,7 +79,8 @@ def test_tokens_past_the_ending_appear_nowhere(byte_level):
 
         async def load(self): ...
 
-        async def watch(self): ...
+        async def ping(self):
+            return EngineStats()
 
         async def close(self): ...
 

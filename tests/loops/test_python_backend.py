@@ -8,7 +8,7 @@ from tests.support import loops
 from tests.support.engines import documented_capabilities
 from tests.support.loops import TEXTS, WORDS
 from tests.support.reference import user
-from tests.support.servers import ServerProcess, eventually, refused
+from tests.support.servers import ServerProcess, eventually, refused, text_of
 from tokenwire import FinishReason
 from tokenwire_backends import LoadError
 from tokenwire_server.errors import StartupError
@@ -249,3 +249,18 @@ def test_another_package_registers_a_backend(tmp_path):
     with ServerProcess("polly", "--backend=parrot", env={"PYTHONPATH": str(tmp_path)}) as server:
         assert server.client.get_model().backend == "parrot"
         assert server.client.complete("Hello").text == "Hello"
+
+
+def test_the_watchdog_spares_a_slow_loop_and_catches_a_stuck_one(serve):
+    client = serve("slows_to_a_halt", watchdog_seconds=2)
+    chunks = []
+    with refused("UNAVAILABLE", "ENGINE_DEAD"):
+        chunks.extend(client.generate("a"))
+    assert text_of(chunks) == "." * 30
+
+
+def test_a_loop_offers_no_resumption(serve):
+    client = serve("quotes_its_prompt")
+    assert not client.complete("a").choices[0].start.resume_token
+    with refused("UNIMPLEMENTED", "UNSUPPORTED", "resume"):
+        client.complete("a", resume={"resume_token": "x"})

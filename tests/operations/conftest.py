@@ -1,3 +1,6 @@
+import tempfile
+from pathlib import Path
+
 import pytest
 
 from tests.support.servers import run_command
@@ -24,3 +27,10 @@ def fails_to_start():
         return lines[-1]
 
     return serve
+
+
+@pytest.fixture
+def socket_path():
+    # Not under `tmp_path`, which can be longer than a socket's name may be.
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder, "socket")

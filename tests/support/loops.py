@@ -1,8 +1,10 @@
 """Yield loops, loaders and extensions for the server to import."""
 
 import asyncio
+import ctypes
 import json
 import threading
+import time
 
 from tools import artifacts
 
@@ -109,3 +111,21 @@ class _Brackets:
 
 
 brackets = _Brackets()
+
+
+def freezes_the_interpreter(prompt):
+    ctypes.PyDLL(None).sleep(3600)
+    yield ""
+
+
+def quotes_its_prompt(prompt):
+    if prompt.startswith("raise"):
+        raise KeyError(prompt)
+    yield prompt
+
+
+def slows_to_a_halt(prompt):
+    for _ in range(30):
+        time.sleep(0.1)
+        yield "."
+    time.sleep(10)

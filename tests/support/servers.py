@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -15,6 +16,7 @@ from pathlib import Path
 import grpc
 import pytest
 
+from tests.support.scrape import Scrape
 from tokenwire import Client, TokenwireError
 from tokenwire.v1.generation_pb2_grpc import GenerationServiceStub
 from tokenwire_server.server import Server
@@ -31,6 +33,20 @@ def eventually(condition):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
     return result
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def tokens_of(chunks):
+    return [token for chunk in chunks for token in chunk.token_ids]
+
+
+def text_of(chunks):
+    return "".join(chunk.text for chunk in chunks)
 
 
 def run_command(*arguments, stdin="", env=None, command=TOKENWIRE):
@@ -56,7 +72,8 @@ def refused(code, reason, field=None):
 class Endpoint:
     def connect(self, target):
         self.target = target
-        self.client = Client(target, options=[("grpc.initial_reconnect_backoff_ms", 100)])
+        quick = [("grpc.initial_reconnect_backoff_ms", 100)]
+        self.client = Client(target, resume_attempts=0, options=quick)
         self.channel = grpc.insecure_channel(target, [("grpc.enable_http_proxy", 0)])
         self.stub = GenerationServiceStub(self.channel)
 
@@ -93,7 +110,7 @@ class ServerProcess(Endpoint):
                 stderr=log,
             )
         try:
-            self.connect(self.wait_for_log(r"serving .* on ([^\s,]+)")[1])
+            self.connect(self.wait_for_log(r"serving .* on ([^\s,\"]+)")[1])
         except BaseException:
             self.stop()
             raise
@@ -111,6 +128,10 @@ class ServerProcess(Endpoint):
 
         return eventually(found)
 
+    def metrics(self):
+        """Of a server started with `--metrics-listen`."""
+        return Scrape(self.wait_for_log(r"metrics on (\S+/metrics)")[1])
+
     def logged(self, request_id):
         """The fields of a request's log line."""
         line = self.wait_for_log(f'request id="{request_id}" (.*)\n')[1]
@@ -119,6 +140,9 @@ class ServerProcess(Endpoint):
     def stop(self):
         self.process.terminate()
         try:
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(3)
+            self.process.terminate()  # A test may have left a stream open.
             self.process.wait(30)
         finally:
             self.process.kill()
@@ -128,10 +152,10 @@ class ServerProcess(Endpoint):
 class ServerThread(Endpoint):
     """The whole server around a backend that the test can reach into."""
 
-    def __init__(self, backend, *, wait=True, **settings):
+    def __init__(self, backend, *, wait=True, listen=(), **settings):
         self._folder = tempfile.TemporaryDirectory()
         address = f"unix:{self._folder.name}/socket"
-        settings = Settings(model="scripted", listen=(address,), **settings)
+        settings = Settings(model="scripted", listen=(*listen, address), **settings)
         self.server = Server(settings, "scripted", lambda: backend)
         self.exit_status = Future()
         self._loop = asyncio.new_event_loop()
@@ -148,11 +172,16 @@ class ServerThread(Endpoint):
         except BaseException as error:
             self.exit_status.set_exception(error)
 
+    def wait_for_load(self, running, waiting=0):
+        totals = self.server._telemetry.totals
+        eventually(lambda: (totals.running, totals.waiting) == (running, waiting))
+
     def signal(self):
         """What SIGTERM does."""
         self._loop.call_soon_threadsafe(self.server.stop)
 
     def stop(self):
+        self.signal()
         self.signal()
         self.exit_status.result(PATIENCE)
         self._folder.cleanup()

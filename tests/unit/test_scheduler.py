@@ -63,8 +63,8 @@ def test_every_job_gets_its_own_tokens_under_any_pressure(jobs, slots, cache_tok
                 loop.add(job)
             if lifetime is not None and step == arrival + lifetime:
                 loop.remove(job)
-        for job, token in [] if loop.idle else loop.step():
-            received[job].append(token)
+        for job, gain in [] if loop.idle else loop.step():
+            received[job] += gain.token_ids
         step += 1
         assert step < 5000
 

@@ -37,7 +37,7 @@ def test_the_environment_is_that_of_transformers(reference):
     source = (
         "{% for m in messages %}\n  {% if loop.index > 1 %}{% break %}{% endif %}\n"
         "{% generation %}{{ m | tojson(indent=1) }}{% endgeneration %}\n{% endfor %}"
-        "{{ tools is none }} {{ strftime_now('%%') }}\n"
+        "{{ tools is none }}\n"
     )
     chat = user("<é> & 'x'") * 2
     expected = reference.tokenizer.apply_chat_template(chat, chat_template=source, tokenize=False)

@@ -13,9 +13,9 @@ from typing import Literal, TypeAlias
 from tokenwire_backends.batching.loop import Outcome, StepLoop
 from tokenwire_backends.batching.sequence import Sequence
 from tokenwire_backends.errors import EngineDead, first_line
-from tokenwire_backends.interface import Job, ModelFacts, Step, Tokenizer
+from tokenwire_backends.interface import EngineStats, Job, ModelFacts, Step, Tokenizer
 
-_Message: TypeAlias = tuple[Literal["add", "remove"], Sequence] | None
+_Message: TypeAlias = tuple[Literal["add", "remove"], Sequence] | Literal["ping", "close"]
 
 _LINGER_SHARE = 0.1  # Of a step's duration.
 _MAX_LINGER_SECONDS = 0.003
@@ -38,7 +38,8 @@ class BatchedBackend:
         self._load_model = load_model
         # In order, so a job that is cancelled leaves its slot before a later one asks for it.
         self._inbox: SimpleQueue[_Message] = SimpleQueue()
-        self._outboxes: dict[Sequence, asyncio.Queue[int | Exception]] = {}
+        self._outboxes: dict[Sequence, asyncio.Queue[Step | Exception]] = {}
+        self._pongs: asyncio.Queue[EngineStats | None] = asyncio.Queue()
         self._death: BaseException | None = None
         self._stopped = asyncio.Event()
 
@@ -51,30 +52,40 @@ class BatchedBackend:
         self.facts, self.tokenizer = model.facts, model.tokenizer
 
     async def generate(self, job: Job) -> AsyncGenerator[Step, None]:
-        if self._death:
-            raise EngineDead(first_line(self._death)) from self._death
+        self._check_alive()
         sequence = Sequence(job)
         outbox = self._outboxes[sequence] = asyncio.Queue()
         self._inbox.put(("add", sequence))
         try:
-            for _ in range(job.max_tokens):
+            remaining = job.max_tokens - len(job.resumed_ids)
+            while remaining > 0:
                 result = await outbox.get()
                 if isinstance(result, Exception):
                     raise result
-                yield Step((result,))
-                if result in job.ending_ids:
+                yield result
+                remaining -= len(result.token_ids)
+                if not job.ending_ids.isdisjoint(result.token_ids):
                     return
         finally:
             del self._outboxes[sequence]
             self._inbox.put(("remove", sequence))
 
-    async def watch(self) -> None:
-        await self._stopped.wait()
-        raise EngineDead(first_line(self._death or EngineDead())) from self._death
+    async def ping(self) -> EngineStats:
+        """The engine thread answers between two steps."""
+        self._check_alive()
+        self._inbox.put("ping")
+        stats = await self._pongs.get()
+        self._check_alive()
+        assert stats
+        return stats
 
     async def close(self) -> None:
-        self._inbox.put(None)
+        self._inbox.put("close")
         await self._stopped.wait()
+
+    def _check_alive(self) -> None:
+        if self._death:
+            raise EngineDead(first_line(self._death)) from self._death
 
     def _deliver(self, outcomes: list[Outcome]) -> None:
         for sequence, result in outcomes:
@@ -83,6 +94,7 @@ class BatchedBackend:
 
     def _die(self, cause: BaseException) -> None:
         self._death = self._death or cause
+        self._pongs.put_nowait(None)
         for outbox in self._outboxes.values():
             error = EngineDead(first_line(cause))
             error.__cause__ = cause
@@ -114,7 +126,9 @@ class BatchedBackend:
                         loop.add(sequence)
                     case "remove", sequence:
                         loop.remove(sequence)
-                    case None:
+                    case "ping":
+                        events.call_soon_threadsafe(self._pongs.put_nowait, loop.stats())
+                    case "close":
                         events.call_soon_threadsafe(self._die, EngineDead("the engine is closed"))
                         return
             if not loop.idle:

@@ -7,11 +7,12 @@ from tokenwire_backends.batching.runner import Logits, Runner, Segment
 from tokenwire_backends.batching.scheduler import Scheduler
 from tokenwire_backends.batching.sequence import Sequence
 from tokenwire_backends.errors import EngineDead, JobFailed, first_line
+from tokenwire_backends.interface import TOKEN_CAPABILITIES, EngineStats, Step
 
 log = logging.getLogger(__name__)
 
-# What a step did for one sequence: its new token, or the error that ended it.
-Outcome: TypeAlias = tuple[Sequence, int | JobFailed]
+# What a step did for one sequence: its gain, or the error that ended it.
+Outcome: TypeAlias = tuple[Sequence, Step | JobFailed]
 
 
 class StepLoop(Protocol):
@@ -28,7 +29,14 @@ class StepLoop(Protocol):
     def step(self) -> list[Outcome]:
         """Advance the sequences. One that finishes or fails leaves by itself."""
 
+    def stats(self) -> EngineStats: ...
+
     def close(self) -> None: ...
+
+
+def loop_capabilities(*, float32: bool) -> frozenset[str]:
+    """What a `BatchLoop` can do. With coarser numbers, the shape of a batch can change a token."""
+    return TOKEN_CAPABILITIES | ({"exact_resume"} if float32 else set())
 
 
 def job_failure(cause: Exception) -> JobFailed:
@@ -49,6 +57,9 @@ class BatchLoop:
     def idle(self) -> bool:
         return self._scheduler.idle
 
+    def stats(self) -> EngineStats:
+        return EngineStats(cache_use=self._scheduler.cache_use)
+
     def warm_up(self) -> Self:
         """Page the weights in and start the thread pool before the first caller has to."""
         log.info("%s", self.runner.sizes)
@@ -64,11 +75,13 @@ class BatchLoop:
             raise
         except Exception as error:
             return self._recover(list(batch), error)
-        outcomes = []
+        outcomes: list[Outcome] = []
         for sequence, segment in batch.items():
             sequence.computed += len(segment.token_ids)
             if segment.logit_rows:
                 outcomes.append(self._sample(sequence, next(rows)))
+            else:
+                outcomes.append((sequence, Step(prefilled=sequence.prefilled)))
         return outcomes
 
     def _sample(self, sequence: Sequence, logits: Logits) -> Outcome:
@@ -78,7 +91,7 @@ class BatchLoop:
             return self._fail(sequence, error)
         if sequence.finished:
             self._scheduler.remove(sequence)
-        return sequence, token
+        return sequence, Step((token,))
 
     def _recover(self, batch: list[Sequence], error: Exception) -> list[Outcome]:
         """Blame a sequence only for a forward pass in which it ran alone."""

@@ -43,6 +43,8 @@ class Sampler:
         if sampling.frequency_penalty or sampling.presence_penalty:
             self._deductions = np.zeros(vocab_size, np.float32)
         self._answered: set[int] = set()
+        for token in job.resumed_ids:
+            self.accept(token)
 
     def sample(self, logits: Logits) -> int:
         """Choose and accept the next token. `logits` is overwritten."""

@@ -32,6 +32,10 @@ class Scheduler:
     def idle(self) -> bool:
         return not (self._running or self._waiting)
 
+    @property
+    def cache_use(self) -> float:
+        return sum(sequence.computed for sequence in self._running) / self._sizes.cache_tokens
+
     def add(self, sequence: Sequence) -> None:
         self._waiting.append(sequence)
 

@@ -10,8 +10,8 @@ class Sequence:
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.ids = [0] * job.soft_tokens + list(job.prompt_ids)
-        self.generated = 0
+        self.ids = [*[0] * job.soft_tokens, *job.prompt_ids, *job.resumed_ids]
+        self.generated = len(job.resumed_ids)
         self.slot = -1
         self.computed = 0
         self.finished = False
@@ -22,6 +22,11 @@ class Sequence:
     def pending(self) -> int:
         """Tokens to compute before the next can be sampled: 1 while decoding."""
         return len(self.ids) - self.computed
+
+    @property
+    def prefilled(self) -> int:
+        """How much of the caller's prompt has been computed."""
+        return max(0, min(self.computed - self.job.soft_tokens, len(self.job.prompt_ids)))
 
     def extend(self, logits: Logits) -> int:
         """Sample the next token and append it."""

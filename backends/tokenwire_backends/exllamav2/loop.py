@@ -12,12 +12,13 @@ from exllamav2.generator import ExLlamaV2DynamicJob
 from tokenwire_backends.batching.loop import Outcome, job_failure
 from tokenwire_backends.batching.sequence import Sequence
 from tokenwire_backends.errors import EngineDead, JobFailed, first_line
-from tokenwire_backends.interface import Job, Sampling
+from tokenwire_backends.interface import EngineStats, Job, Sampling, Step
 
 
 class _SampledJob(ExLlamaV2DynamicJob):  # type: ignore[misc]
     def __init__(self, sequence: Sequence, outcomes: list[Outcome]) -> None:
-        super().__init__(torch.tensor([sequence.ids]), max_new_tokens=sequence.job.max_tokens)
+        remaining = sequence.job.max_tokens - sequence.generated
+        super().__init__(torch.tensor([sequence.ids]), remaining, identifier=sequence)
         self._sequence = sequence
         self._outcomes = outcomes
 
@@ -26,7 +27,7 @@ class _SampledJob(ExLlamaV2DynamicJob):  # type: ignore[misc]
         row = logits[0, 0, : self.generator.model.config.vocab_size].numpy()
         try:
             token = self._sequence.extend(row)
-            self._outcomes.append((self._sequence, token))
+            self._outcomes.append((self._sequence, Step((token,))))
         except Exception as error:
             token = 0
             self._outcomes.append((self._sequence, job_failure(error)))
@@ -42,6 +43,10 @@ class GeneratorLoop:
     @property
     def idle(self) -> bool:
         return not (self._jobs or self._outcomes)
+
+    def stats(self) -> EngineStats:
+        generator = self._generator
+        return EngineStats(cache_use=len(generator.referenced_pages) / generator.max_pages)
 
     def warm_up(self) -> Self:
         self.add(Sequence(Job(prompt_ids=(0, 0), sampling=Sampling(), max_tokens=2)))
@@ -67,11 +72,17 @@ class GeneratorLoop:
 
     def step(self) -> list[Outcome]:
         try:
-            self._generator.iterate()
+            events = self._generator.iterate()
         except Exception as error:
             # It keeps no record of which pages a step that failed had already changed.
             raise EngineDead(first_line(error)) from error
-        outcomes = self._outcomes.copy()
+        outcomes: list[Outcome] = []
+        for event in events:
+            if event["stage"] == "prefill":
+                sequence = event["job"].identifier
+                sequence.computed = event["curr_progress"]
+                outcomes.append((sequence, Step(prefilled=sequence.prefilled)))
+        outcomes += self._outcomes
         self._outcomes.clear()
         for sequence, result in outcomes:
             if sequence.finished or isinstance(result, JobFailed):

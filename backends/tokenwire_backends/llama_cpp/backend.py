@@ -6,11 +6,11 @@ from pathlib import Path
 
 from tokenwire_backends import host
 from tokenwire_backends.batching.backend import BatchedBackend, LoadedModel
-from tokenwire_backends.batching.loop import BatchLoop
+from tokenwire_backends.batching.loop import BatchLoop, loop_capabilities
 from tokenwire_backends.batching.sizing import choose_sizes
 from tokenwire_backends.errors import LoadError
 from tokenwire_backends.fingerprint import fingerprint_files
-from tokenwire_backends.interface import TOKEN_CAPABILITIES, Backend, LoadOptions, ModelFacts
+from tokenwire_backends.interface import Backend, LoadOptions, ModelFacts
 from tokenwire_backends.llama_cpp import bindings, huge_pages
 from tokenwire_backends.llama_cpp.runner import LlamaCppRunner
 from tokenwire_backends.llama_cpp.tokenizer import GgufTokenizer
@@ -74,7 +74,7 @@ def load_model(options: LoadOptions) -> LoadedModel:
         context_length=sizes.context_length,
         end_ids=model.end_ids(),
         max_concurrent=sizes.slots,
-        capabilities=TOKEN_CAPABILITIES | {"lora"},
+        capabilities=loop_capabilities(float32=model.is_float32) | {"lora"},
         chat_template=model.chat_template,
         sampling_defaults=_sampling_defaults(model),
         fingerprint=fingerprint_files(gguf_parts(source.path)),

@@ -10,11 +10,11 @@ import transformers
 
 from tokenwire_backends import host
 from tokenwire_backends.batching.backend import BatchedBackend, LoadedModel
-from tokenwire_backends.batching.loop import BatchLoop
+from tokenwire_backends.batching.loop import BatchLoop, loop_capabilities
 from tokenwire_backends.batching.sizing import choose_sizes
 from tokenwire_backends.errors import LoadError
 from tokenwire_backends.hub.checkpoint import Checkpoint, reading
-from tokenwire_backends.interface import TOKEN_CAPABILITIES, Backend, LoadOptions
+from tokenwire_backends.interface import Backend, LoadOptions
 from tokenwire_backends.transformers.adapters import Adapters
 from tokenwire_backends.transformers.cpu_linear import use_onednn
 from tokenwire_backends.transformers.device import choose_device, choose_dtype, free_memory
@@ -61,7 +61,8 @@ def load_model(options: LoadOptions) -> LoadedModel:
     facts = checkpoint.facts(
         context_length=sizes.context_length,
         max_concurrent=sizes.slots,
-        capabilities=TOKEN_CAPABILITIES | {"lora", "soft_prompts"},
+        capabilities=loop_capabilities(float32=quantization == "float32")
+        | {"lora", "soft_prompts"},
         device=str(device),
         quantization=quantization,
         versions={"torch": str(torch.__version__), "transformers": transformers.__version__},

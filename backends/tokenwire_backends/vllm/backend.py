@@ -17,6 +17,7 @@ from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
+from vllm.v1.metrics.loggers import StatLoggerBase
 
 from tokenwire_backends.batching.sizing import default_context
 from tokenwire_backends.errors import EngineDead, LoadError, first_line
@@ -25,6 +26,7 @@ from tokenwire_backends.hub.checkpoint import Checkpoint
 from tokenwire_backends.interface import (
     TOKEN_CAPABILITIES,
     Backend,
+    EngineStats,
     Job,
     LoadOptions,
     ModelFacts,
@@ -38,7 +40,7 @@ from tokenwire_backends.vllm.sampling import sampling_arguments
 log = logging.getLogger(__name__)
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # The sizes that its kernels come in.
-_WATCH_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 
 
 def create(options: LoadOptions) -> Backend:
@@ -48,12 +50,27 @@ def create(options: LoadOptions) -> Backend:
     return VllmBackend(options)
 
 
+class _CacheGauge(StatLoggerBase):  # type: ignore[misc]
+    """vLLM reports each step to its loggers, and in no other way."""
+
+    def __init__(self) -> None:
+        self.cache_use = 0.0
+
+    def record(self, scheduler_stats: Any, *_: Any, **__: Any) -> None:
+        if scheduler_stats:
+            self.cache_use = scheduler_stats.kv_cache_usage
+
+    def log_engine_initialized(self) -> None:
+        pass
+
+
 class VllmBackend:
     facts: ModelFacts
     tokenizer: Tokenizer
 
     def __init__(self, options: LoadOptions) -> None:
         self._options = options
+        self._gauge = _CacheGauge()
         # Ours, because two callers may send the same label and vLLM treats it as a key.
         self._request_ids = map(str, itertools.count())
         self._loras = {
@@ -76,7 +93,7 @@ class VllmBackend:
     async def generate(self, job: Job) -> AsyncGenerator[Step, None]:
         arguments = sampling_arguments(job, len(self.tokenizer.vocabulary.pieces))
         outputs = self._engine.generate(
-            tokens_input(list(job.prompt_ids)),
+            tokens_input([*job.prompt_ids, *job.resumed_ids]),
             SamplingParams(**arguments, output_kind=RequestOutputKind.DELTA),
             next(self._request_ids),
             lora_request=self._loras.get(job.adapter),
@@ -90,10 +107,17 @@ class VllmBackend:
                 raise EngineDead("vLLM's engine process has stopped") from error
             raise
 
-    async def watch(self) -> None:
-        while not self._engine.errored:
-            await asyncio.sleep(_WATCH_SECONDS)
-        raise EngineDead("vLLM's engine process has stopped")
+    async def ping(self) -> EngineStats:
+        """Its own health check misses a hang. This question is answered between two steps."""
+        answer = asyncio.create_task(self._engine.is_sleeping())
+        try:
+            while not (answer.done() or self._engine.errored):
+                await asyncio.wait([answer], timeout=_POLL_SECONDS)
+            if self._engine.errored or answer.exception():
+                raise EngineDead("vLLM's engine process has stopped")
+        finally:
+            answer.cancel()
+        return EngineStats(cache_use=self._gauge.cache_use)
 
     async def close(self) -> None:
         await asyncio.to_thread(self._engine.shutdown)
@@ -117,7 +141,9 @@ class VllmBackend:
             **options.engine_args,
         }
         try:
-            self._engine: Any = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments))
+            self._engine: Any = AsyncLLM.from_engine_args(
+                AsyncEngineArgs(**arguments), stat_loggers=[lambda *_: self._gauge]
+            )
         except Exception as error:
             cause = " ".join(str(error).split())[:300] or first_line(error)
             raise LoadError(f"vLLM did not start ({cause}); its log above has more") from error
@@ -133,6 +159,7 @@ class VllmBackend:
             quantization=config.quantization or str(config.dtype).removeprefix("torch."),
             versions={"vllm": __version__, "torch": version("torch")},
             adapters=dict.fromkeys(self._loras, 0),
+            replays_sampler=False,
         )
 
 

@@ -11,6 +11,7 @@ _MAX_MAGNITUDE = 2
 # is room for the model's own end tokens.
 _MAX_BIAS_ENTRIES = 1000
 _MAX_ENDING_IDS = 100
+_ODD_STRIDE = 0x9E3779B97F4A7C15
 
 
 def sampling_arguments(job: Job, vocab_size: int) -> dict[str, Any]:
@@ -23,6 +24,7 @@ def sampling_arguments(job: Job, vocab_size: int) -> dict[str, Any]:
     few_endings = len(job.ending_ids) <= _MAX_ENDING_IDS
     if job.min_tokens and not few_endings:
         raise Unsupported("stopping.token_ids", f"takes at most {_MAX_ENDING_IDS} with min_tokens")
+    resumed = len(job.resumed_ids)
     return {
         "temperature": sampling.temperature,
         "top_k": sampling.top_k if sampling.top_k < vocab_size else 0,
@@ -31,10 +33,11 @@ def sampling_arguments(job: Job, vocab_size: int) -> dict[str, Any]:
         "repetition_penalty": sampling.repetition_penalty,
         "frequency_penalty": sampling.frequency_penalty,
         "presence_penalty": sampling.presence_penalty,
-        "seed": sampling.seed % 2**63,  # It must fit a signed integer, and -1 would mean "unset".
+        # It must fit a signed integer. A resumed answer must not draw the same numbers again.
+        "seed": (sampling.seed + resumed * _ODD_STRIDE) % 2**63,
         "logit_bias": {**sampling.logit_bias, **dict.fromkeys(job.banned_ids, -math.inf)} or None,
-        "max_tokens": job.max_tokens,
-        "min_tokens": min(job.min_tokens, job.max_tokens),
+        "max_tokens": job.max_tokens - resumed,
+        "min_tokens": max(0, min(job.min_tokens, job.max_tokens) - resumed),
         # The job's endings stand in for vLLM's own. Without them it runs on until it is aborted.
         "ignore_eos": True,
         "stop_token_ids": sorted(job.ending_ids) if few_endings else [],

@@ -8,9 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tokenwire_backends.interface import Job, ModelFacts, TextJob, TextStep, Tokenizer
+from tokenwire_backends.errors import JobFailed
+from tokenwire_backends.interface import EngineStats, Job, ModelFacts, TextJob, TextStep, Tokenizer
 from tokenwire_backends.yield_loop.counting import Counter
 from tokenwire_backends.yield_loop.deltas import CumulativeDeltas, Deltas, read_yield
+
+_POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class YieldLoopBackend:
         self._load_loop = load_loop
         # Async generators get an event loop of their own: one that blocks must not stall ours.
         self._their_events = asyncio.new_event_loop()
+        self._calls: set[_Call] = set()  # Those that have a worker, or wait for one.
 
     async def load(self) -> None:
         self._loop = await asyncio.to_thread(self._load_loop)
@@ -47,7 +51,9 @@ class YieldLoopBackend:
             events.call_soon_threadsafe(results.put_nowait, result)
 
         call = _Call(self._loop, job, send, self._their_events)
-        self._workers.submit(call.run)
+        self._calls.add(call)
+        running = asyncio.wrap_future(self._workers.submit(call.run))
+        running.add_done_callback(lambda _: self._calls.remove(call))
         try:
             while True:
                 result = await results.get()
@@ -59,8 +65,14 @@ class YieldLoopBackend:
         finally:
             call.cancel()
 
-    async def watch(self) -> None:
-        await asyncio.Event().wait()  # There is no engine apart from the calls.
+    async def ping(self) -> EngineStats:
+        """There is no engine apart from the calls, so it is stuck while all of them are."""
+        before = {call: call.yields for call in self._calls}
+        while self._calls and self._calls >= before.keys():
+            await asyncio.sleep(_POLL_SECONDS)
+            if any(call.yields > before.get(call, 0) for call in self._calls):
+                break
+        return EngineStats()
 
     async def close(self) -> None:
         self._workers.shutdown(wait=False, cancel_futures=True)
@@ -82,6 +94,7 @@ class _Call:
         self._counts_text = "token_counts" in loop.facts.capabilities
         counting = loop.tokenizer if self._counts_text else None
         self._counter = Counter(counting, job.max_tokens, "max_tokens" in options)
+        self.yields = 0
         self._over = False
         self._task: asyncio.Task[Any] | None = None
 
@@ -103,8 +116,10 @@ class _Call:
                     self._read(items)
             if not self._over:
                 self._send(self._counter.step(self._deltas.finish(), None))
+        except JobFailed as error:
+            self._send(error)
         except BaseException as error:  # Even `SystemExit` fails only this call.
-            failure = RuntimeError(f"the loop raised {type(error).__name__}")
+            failure = JobFailed(f"the loop raised {type(error).__name__}")
             failure.__cause__ = error
             self._send(failure)
 
@@ -135,6 +150,7 @@ class _Call:
                 await items.aclose()
 
     def _accept(self, item: object) -> None:
+        self.yields += 1
         yielded = read_yield(item)
         step = self._counter.step(self._deltas.feed(yielded), yielded)
         if step.last and not self._counts_text:

@@ -16,7 +16,7 @@ import transformers
 
 from tokenwire_backends import host
 from tokenwire_backends.batching.sizing import default_context
-from tokenwire_backends.errors import LoadError, first_line
+from tokenwire_backends.errors import JobFailed, LoadError, first_line
 from tokenwire_backends.interface import Backend, LoadOptions, ModelFacts, TextJob
 from tokenwire_backends.sources import model_folder, model_weights
 from tokenwire_backends.transformers.device import choose_device, choose_dtype
@@ -108,7 +108,7 @@ def _stream_chat(
     ):
         # The third generation parses a tool call into a dictionary as it goes.
         if not isinstance(text, str):
-            raise TypeError(f"stream_chat gave a {type(text).__name__} instead of text")
+            raise JobFailed(f"stream_chat gave a {type(text).__name__} instead of text")
         yield text
 
 

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import SupportsIndex
 
+from tokenwire_backends.errors import JobFailed
+
 # Tidying a decode moves a few characters at its end. More than this is another text.
 _MAX_REWRITE = 16
 
@@ -27,13 +29,13 @@ def read_yield(item: object) -> Yielded:
             return Yielded(text, operator.index(count))
         case {"text": str() as text} if isinstance(item, Mapping):
             if item.get("error_code"):
-                raise RuntimeError(f"the loop reported error code {item['error_code']}")
+                raise JobFailed(f"the loop reported error code {item['error_code']}")
             usage = item.get("usage") or {}
             counts = (usage.get(key) for key in ("completion_tokens", "prompt_tokens"))
             answer, prompt = (None if count is None else int(count) for count in counts)
             return Yielded(text, answer, prompt, hit_limit=item.get("finish_reason") == "length")
     shapes = "a string, a (text, count) pair, or a dict with `text`"
-    raise TypeError(f"the loop yielded a {type(item).__name__}; it must yield {shapes}")
+    raise JobFailed(f"the loop yielded a {type(item).__name__}; it must yield {shapes}")
 
 
 class Deltas:
@@ -113,7 +115,7 @@ def _respelled(sent: str, text: str) -> str:
     old, new = "".join(sent.split()), "".join(text.split())
     common = next((i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), None)
     if common is not None and (not common or len(old) - common > _MAX_REWRITE):
-        raise ValueError("the loop rewrote text that was already sent; is it cumulative?")
+        raise JobFailed("the loop rewrote text that was already sent; is it cumulative?")
     if len(new) <= len(old):
         return sent
     ends = [0, *(i for i, character in enumerate(text, 1) if not character.isspace())]

@@ -9,13 +9,14 @@ import click
 
 from tokenwire import Client, Message, TokenwireError
 from tokenwire.cli import shared
+from tokenwire.cli.connection import Connection, connection_options
 
 
 @click.command()
-@shared.connection_options
+@connection_options
 @shared.system_option
 @shared.answer_options
-def chat(target: str, system: str | None, **options: Any) -> None:
+def chat(connection: Connection, system: str | None, **options: Any) -> None:
     """Hold a conversation.
 
     Ctrl-C stops an answer, /clear forgets the conversation, and Ctrl-D or /exit ends it. When the
@@ -23,7 +24,7 @@ def chat(target: str, system: str | None, **options: Any) -> None:
     """
     history = shared.system_messages(system)
     failed = False
-    with shared.connect(target) as client:
+    with connection.open() as client:
         model = client.get_model(timeout=options["timeout"])
         options["truncation"] = "keep_end" if "token_counts" in model.capabilities else None
         click.echo(f"Talking to {model.model}. Ctrl-C stops an answer; Ctrl-D exits.", err=True)
@@ -35,7 +36,7 @@ def chat(target: str, system: str | None, **options: Any) -> None:
             try:
                 answer = _answer(client, [*history, question], options)
             except TokenwireError as error:
-                click.echo(f"Error: {shared.explain(error, target)}", err=True)
+                click.echo(f"Error: {connection.explain(error)}", err=True)
                 failed = True
             else:
                 if answer:

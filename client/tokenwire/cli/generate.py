@@ -5,10 +5,11 @@ from typing import Any
 import click
 
 from tokenwire.cli import shared
+from tokenwire.cli.connection import Connection, connection_options
 
 
 @click.command()
-@shared.connection_options
+@connection_options
 @shared.prompt_options
 @shared.answer_options
 @shared.switch("--suppress-eos", "Do not let the model end its turn.")
@@ -16,11 +17,16 @@ from tokenwire.cli import shared
 @shared.switch("--keep-special-tokens", "Spell out special tokens.")
 @click.option("--json", "as_json", is_flag=True, help="Print each message as a line of JSON.")
 def generate(
-    target: str, text: str | None, chat: bool, system: str | None, as_json: bool, **options: Any
+    connection: Connection,
+    text: str | None,
+    chat: bool,
+    system: str | None,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Stream an answer to TEXT, or to standard input."""
     options |= shared.read_input(text, chat, system)
-    with shared.connect(target) as client:
+    with connection.open() as client:
         started = False
         try:
             for chunk in client.generate(**options):

@@ -8,6 +8,7 @@ from google.protobuf import json_format
 from google.protobuf.message import Message
 
 from tokenwire.cli import shared
+from tokenwire.cli.connection import Connection, connection_options
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print the response as JSON.")
 _timeout_option = click.option(
@@ -16,16 +17,21 @@ _timeout_option = click.option(
 
 
 @click.command()
-@shared.connection_options
+@connection_options
 @shared.prompt_options
 @_timeout_option
 @_json_option
 def tokenize(
-    target: str, text: str | None, chat: bool, system: str | None, as_json: bool, **options: Any
+    connection: Connection,
+    text: str | None,
+    chat: bool,
+    system: str | None,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Print the token ids of TEXT, or of standard input."""
     options |= shared.read_input(text, chat, system)
-    with shared.connect(target) as client:
+    with connection.open() as client:
         response = client.tokenize(**options)
     if as_json:
         shared.write_json(response)
@@ -34,12 +40,12 @@ def tokenize(
 
 
 @click.command()
-@shared.connection_options
+@connection_options
 @_timeout_option
 @_json_option
-def info(target: str, timeout: float, as_json: bool) -> None:
+def info(connection: Connection, timeout: float, as_json: bool) -> None:
     """Describe the served model, its defaults and its limits."""
-    with shared.connect(target) as client:
+    with connection.open() as client:
         model = client.get_model(timeout=timeout)
     if as_json:
         shared.write_json(model, indent=2)
@@ -48,12 +54,13 @@ def info(target: str, timeout: float, as_json: bool) -> None:
 
 
 @click.command()
-@shared.connection_options
+@connection_options
 @_timeout_option
-def health(target: str, timeout: float) -> None:
+@click.option("--service", default="", metavar="NAME", help="`liveness`: ask only if it is alive.")
+def health(connection: Connection, timeout: float, service: str) -> None:
     """Exit with 0 if the server is ready for calls, and with 1 if not."""
-    with shared.connect(target) as client:
-        serving = client.health(timeout=timeout)
+    with connection.open() as client:
+        serving = client.health(service, timeout=timeout)
     click.echo("SERVING" if serving else "NOT_SERVING")
     sys.exit(not serving)
 

@@ -1,18 +1,15 @@
-"""What the client commands have in common: options, input, output and errors."""
+"""What the client commands have in common: options, input and output."""
 
 import json
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
-import grpc
 from google.protobuf import json_format
 from google.protobuf.message import Message as Proto
 
-from tokenwire import Client, FinishReason, Message, TokenwireError
-from tokenwire._channel import DEFAULT_TARGET
+from tokenwire import FinishReason, Message
 from tokenwire.v1 import generation_pb2 as pb
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -37,14 +34,6 @@ def switch(name: str, help: str) -> Callable[[Any], Any]:
     return click.option(name, default=None, is_flag=True, help=help)
 
 
-connection_options = click.option(
-    "--target",
-    default=DEFAULT_TARGET,
-    envvar="TOKENWIRE_TARGET",
-    show_default=True,
-    metavar="ADDRESS",
-    help="The server: HOST:PORT or unix:PATH. Also TOKENWIRE_TARGET.",
-)
 system_option = click.option("--system", metavar="TEXT", help="A system message.")
 prompt_options = _together(
     click.argument("text", required=False),
@@ -68,27 +57,9 @@ answer_options = _together(
     click.option("--presence-penalty", type=float, help="0 is off."),
     click.option("--seed", type=int, help="Makes a sampled answer repeatable."),
     click.option("--adapter", metavar="NAME", help="One of the server's adapters."),
+    click.option("--priority", type=int, help="Higher goes first in the queue."),
     click.option("--timeout", type=float, metavar="SECONDS", help="A deadline for the answer."),
 )
-
-
-@contextmanager
-def connect(target: str) -> Iterator[Client]:
-    """A client whose failures end the command with one line."""
-    try:
-        with Client(target) as client:
-            yield client
-    except TokenwireError as error:
-        raise click.ClickException(explain(error, target)) from error
-    except ValueError as error:
-        raise click.ClickException(str(error)) from error
-
-
-def explain(error: TokenwireError, target: str) -> str:
-    if error.code is grpc.StatusCode.UNAVAILABLE and not error.reason:
-        cause = error.message.rpartition(": ")[2]
-        return f"cannot reach a server at {target} ({cause}); start one, or set --target"
-    return str(error)
 
 
 def read_input(text: str | None, chat: bool, system: str | None) -> dict[str, Any]:

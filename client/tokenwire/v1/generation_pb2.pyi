@@ -41,7 +41,7 @@ FINISH_REASON_MAX_TOKENS: FinishReason
 FINISH_REASON_CONTEXT_FULL: FinishReason
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("prompt", "chat", "tokens", "sampling", "stopping", "output", "truncation", "add_bos", "model", "request_id", "adapter")
+    __slots__ = ("prompt", "chat", "tokens", "sampling", "stopping", "output", "truncation", "add_bos", "model", "request_id", "adapter", "priority", "resume")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     CHAT_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -53,6 +53,8 @@ class GenerateRequest(_message.Message):
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    RESUME_FIELD_NUMBER: _ClassVar[int]
     prompt: str
     chat: Chat
     tokens: Tokens
@@ -64,7 +66,17 @@ class GenerateRequest(_message.Message):
     model: str
     request_id: str
     adapter: str
-    def __init__(self, prompt: _Optional[str] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., truncation: _Optional[_Union[Truncation, str]] = ..., add_bos: bool = ..., model: _Optional[str] = ..., request_id: _Optional[str] = ..., adapter: _Optional[str] = ...) -> None: ...
+    priority: int
+    resume: Resume
+    def __init__(self, prompt: _Optional[str] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., truncation: _Optional[_Union[Truncation, str]] = ..., add_bos: bool = ..., model: _Optional[str] = ..., request_id: _Optional[str] = ..., adapter: _Optional[str] = ..., priority: _Optional[int] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ...) -> None: ...
+
+class Resume(_message.Message):
+    __slots__ = ("resume_token", "token_ids")
+    RESUME_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    resume_token: str
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, resume_token: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Chat(_message.Message):
     __slots__ = ("messages", "add_generation_prompt", "continue_final_message", "allow_special_tokens")
@@ -148,7 +160,7 @@ class Output(_message.Message):
     def __init__(self, echo: bool = ..., keep_special_tokens: bool = ..., min_chunk_tokens: _Optional[int] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
-    __slots__ = ("index", "text", "token_ids", "usage", "finish_reason", "stop_sequence", "start", "timing")
+    __slots__ = ("index", "text", "token_ids", "usage", "finish_reason", "stop_sequence", "start", "timing", "progress")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -157,6 +169,7 @@ class GenerateResponse(_message.Message):
     STOP_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     TIMING_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
     index: int
     text: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -165,7 +178,16 @@ class GenerateResponse(_message.Message):
     stop_sequence: str
     start: Start
     timing: Timing
-    def __init__(self, index: _Optional[int] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., stop_sequence: _Optional[str] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ...) -> None: ...
+    progress: Progress
+    def __init__(self, index: _Optional[int] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., stop_sequence: _Optional[str] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ...) -> None: ...
+
+class Progress(_message.Message):
+    __slots__ = ("queue_position", "prefilled_tokens")
+    QUEUE_POSITION_FIELD_NUMBER: _ClassVar[int]
+    PREFILLED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    queue_position: int
+    prefilled_tokens: int
+    def __init__(self, queue_position: _Optional[int] = ..., prefilled_tokens: _Optional[int] = ...) -> None: ...
 
 class Usage(_message.Message):
     __slots__ = ("prompt_tokens", "completion_tokens", "total_tokens", "estimated")
@@ -180,18 +202,20 @@ class Usage(_message.Message):
     def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., total_tokens: _Optional[int] = ..., estimated: bool = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("request_id", "model", "fingerprint", "seed", "truncated_tokens")
+    __slots__ = ("request_id", "model", "fingerprint", "seed", "truncated_tokens", "resume_token")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     TRUNCATED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    RESUME_TOKEN_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     model: str
     fingerprint: str
     seed: int
     truncated_tokens: int
-    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., fingerprint: _Optional[str] = ..., seed: _Optional[int] = ..., truncated_tokens: _Optional[int] = ...) -> None: ...
+    resume_token: str
+    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., fingerprint: _Optional[str] = ..., seed: _Optional[int] = ..., truncated_tokens: _Optional[int] = ..., resume_token: _Optional[str] = ...) -> None: ...
 
 class Timing(_message.Message):
     __slots__ = ("queue", "first_token", "total")
@@ -307,7 +331,7 @@ class Defaults(_message.Message):
     def __init__(self, sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., added_stop_sequences: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("request_bytes", "messages", "stop_sequences", "stop_sequence_bytes", "stop_token_ids", "logit_bias_entries", "max_concurrent", "max_tokens")
+    __slots__ = ("request_bytes", "messages", "stop_sequences", "stop_sequence_bytes", "stop_token_ids", "logit_bias_entries", "max_concurrent", "max_tokens", "max_queue")
     REQUEST_BYTES_FIELD_NUMBER: _ClassVar[int]
     MESSAGES_FIELD_NUMBER: _ClassVar[int]
     STOP_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
@@ -316,6 +340,7 @@ class Limits(_message.Message):
     LOGIT_BIAS_ENTRIES_FIELD_NUMBER: _ClassVar[int]
     MAX_CONCURRENT_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_QUEUE_FIELD_NUMBER: _ClassVar[int]
     request_bytes: int
     messages: int
     stop_sequences: int
@@ -324,4 +349,5 @@ class Limits(_message.Message):
     logit_bias_entries: int
     max_concurrent: int
     max_tokens: int
-    def __init__(self, request_bytes: _Optional[int] = ..., messages: _Optional[int] = ..., stop_sequences: _Optional[int] = ..., stop_sequence_bytes: _Optional[int] = ..., stop_token_ids: _Optional[int] = ..., logit_bias_entries: _Optional[int] = ..., max_concurrent: _Optional[int] = ..., max_tokens: _Optional[int] = ...) -> None: ...
+    max_queue: int
+    def __init__(self, request_bytes: _Optional[int] = ..., messages: _Optional[int] = ..., stop_sequences: _Optional[int] = ..., stop_sequence_bytes: _Optional[int] = ..., stop_token_ids: _Optional[int] = ..., logit_bias_entries: _Optional[int] = ..., max_concurrent: _Optional[int] = ..., max_tokens: _Optional[int] = ..., max_queue: _Optional[int] = ...) -> None: ...

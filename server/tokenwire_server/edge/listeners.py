@@ -1,56 +1,89 @@
 """Open the listening sockets, without ever taking one from another server."""
 
 import errno
+import logging
 import os
+import re
 import socket
 import stat
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import grpc
 
+from tokenwire_server.addresses import is_loopback, resolve
 from tokenwire_server.errors import StartupError
 from tokenwire_server.request import limits
+from tokenwire_server.settings import Settings
+
+log = logging.getLogger(__name__)
 
 
-def new_server() -> grpc.aio.Server:
-    return grpc.aio.server(
-        options=[
-            # By default a second server would share the port in silence, and get half the calls.
-            ("grpc.so_reuseport", 0),
-            ("grpc.max_receive_message_length", limits.REQUEST_BYTES),
-        ]
-    )
+def new_server(
+    settings: Settings, interceptors: Sequence[grpc.aio.ServerInterceptor]
+) -> grpc.aio.Server:
+    patience_ms = round(settings.stall_seconds * 1000)
+    options = {
+        # By default a second server would share the port in silence, and get half the calls.
+        "grpc.so_reuseport": 0,
+        "grpc.max_receive_message_length": limits.REQUEST_BYTES,
+        # By default a client that pings more often than every 5 minutes is sent away.
+        "grpc.http2.min_ping_interval_without_data_ms": 500,
+        "grpc.keepalive_permit_without_calls": 1,
+        # A caller that has vanished gets as long as one that has stalled.
+        "grpc.keepalive_time_ms": 60_000,
+        "grpc.keepalive_timeout_ms": patience_ms,
+        "grpc.http2.ping_timeout_ms": patience_ms,
+    }
+    return grpc.aio.server(options=list(options.items()), interceptors=interceptors)
 
 
-def listen(server: grpc.aio.Server, addresses: Iterable[str]) -> list[str]:
+def listen(
+    server: grpc.aio.Server, settings: Settings, tls: grpc.ServerCredentials | None
+) -> list[str]:
     """Returns the addresses as bound, which tells what port 0 became."""
+    if not re.fullmatch("0?[0-7]{3}", settings.socket_mode):
+        raise StartupError(f"--socket-mode {settings.socket_mode}: expected octal, such as 660")
     bound = []
-    for address in addresses:
+    for address in settings.listen:
         try:
             if address.startswith("unix:"):
-                _check_socket_file(address.removeprefix("unix:").removeprefix("//"))
-                server.add_insecure_port(address)
+                _listen_on_file(server, address, int(settings.socket_mode, 8))
                 bound.append(address)
-            else:
-                host = _check_port(address)
-                bound.append(f"{host}:{server.add_insecure_port(address)}")
+                continue
+            _check_port(address)
+            port = (
+                server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
+            )
+            bound.append(f"{address.rpartition(':')[0]}:{port}")
+            if not (tls or settings.token_file or is_loopback("--listen", address)):
+                cure = "set --tls-cert or --token-file, unless a mesh guards the port"
+                log.warning("anyone who can reach %s can call this model; %s", bound[-1], cure)
         except (OSError, RuntimeError) as error:
             cause = getattr(error, "strerror", None) or error
             raise StartupError(f"cannot listen on {address}: {cause}; change --listen") from error
     return bound
 
 
-def _check_port(address: str) -> str:
-    """Returns the host. gRPC gives no cause when it cannot bind, and is content with one of a
-    name's addresses, so each is tried here first."""
-    host, _, port = address.rpartition(":")
-    if not (host and port.isascii() and port.isdigit() and int(port) < 2**16):
-        raise StartupError(f"--listen {address}: expected HOST:PORT or unix:PATH")
-    candidates = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+def _listen_on_file(server: grpc.aio.Server, address: str, mode: int) -> None:
+    path = address.removeprefix("unix:").removeprefix("//")
+    # The socket is private from its first moment, and opens up only to the mode that was asked for.
+    umask = os.umask(0o077)
+    try:
+        _check_socket_file(path)
+        server.add_insecure_port(address)
+    finally:
+        os.umask(umask)
+    os.chmod(path, mode)
+
+
+def _check_port(address: str) -> None:
+    """gRPC gives no cause when it cannot bind, and is content with one of a name's addresses, so
+    each is tried here first."""
+    candidates = resolve("--listen", address)
     failures = []
-    for family, kind, _, _, endpoint in candidates:
+    for family, endpoint in candidates:
         try:
-            with socket.socket(family, kind) as probe:
+            with socket.socket(family) as probe:
                 probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
                 probe.bind(endpoint)
         except OSError as error:
@@ -58,7 +91,6 @@ def _check_port(address: str) -> str:
     for failure in failures:
         if failure.errno == errno.EADDRINUSE or len(failures) == len(candidates):
             raise failure
-    return host
 
 
 def _check_socket_file(path: str) -> None:

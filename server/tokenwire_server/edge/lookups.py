@@ -9,13 +9,13 @@ from tokenwire_server.request.validation import check_token_ids
 from tokenwire_server.stream import detokenizer
 
 
-def tokenize(payload: bytes, model: ServedModel) -> bytes:
+def tokenize(model: ServedModel, payload: bytes) -> bytes:
     prompt = plan_tokenization(parse(pb.TokenizeRequest, payload), model)
     text = model.prompts.text_of(prompt, keep_special_tokens=True)
     return serialize(pb.TokenizeResponse(token_ids=prompt.ids, text=text), "send less text")
 
 
-def detokenize(payload: bytes, model: ServedModel) -> bytes:
+def detokenize(model: ServedModel, payload: bytes) -> bytes:
     request = parse(pb.DetokenizeRequest, payload)
     model.check_name(request.model)
     model.require("tokenize", "token_ids")
@@ -26,6 +26,9 @@ def detokenize(payload: bytes, model: ServedModel) -> bytes:
     return serialize(pb.DetokenizeResponse(text=text), "send fewer tokens")
 
 
-def get_model(payload: bytes, model: ServedModel) -> bytes:
+def get_model(model: ServedModel, payload: bytes) -> bytes:
     model.check_name(parse(pb.GetModelRequest, payload).model)
     return describe(model).SerializeToString()
+
+
+BY_METHOD = {"Tokenize": tokenize, "Detokenize": detokenize, "GetModel": get_model}

@@ -1,18 +1,14 @@
 """Build the messages that go back to a caller."""
 
-from importlib.metadata import version
-
 from google.protobuf.message import Message
 
 from tokenwire.v1 import generation_pb2 as pb
 from tokenwire_server.errors import CallError, Reason
-from tokenwire_server.generation import Record
 from tokenwire_server.model import ServedModel
 from tokenwire_server.request import limits
-from tokenwire_server.request.planner import Plan
+from tokenwire_server.request.plan import Plan
 from tokenwire_server.stream.answer import Delta
-
-_VERSION = version("tokenwire")
+from tokenwire_server.telemetry.record import Record
 
 
 class Responder:
@@ -21,14 +17,21 @@ class Responder:
     def __init__(self, model: ServedModel, plan: Plan, record: Record) -> None:
         self._record = record
         self._estimated = "token_counts" not in model.capabilities
-        self._sent_tokens = 0
+        self._sent_tokens = len(plan.job.resumed_ids)
         self._start: pb.Start | None = pb.Start(
             request_id=record.request_id,
             model=model.name,
             fingerprint=model.fingerprint,
             seed=plan.seed,
             truncated_tokens=plan.truncated_tokens,
+            resume_token=plan.resume_token,
         )
+
+    def heartbeat(self, queue_position: int, prefilled_tokens: int) -> pb.GenerateResponse:
+        response = self.message(Delta([], ""))
+        response.progress.queue_position = queue_position
+        response.progress.prefilled_tokens = prefilled_tokens
+        return response
 
     def message(self, delta: Delta) -> pb.GenerateResponse:
         self._sent_tokens += delta.token_count
@@ -92,8 +95,9 @@ def describe(model: ServedModel) -> pb.GetModelResponse:
             logit_bias_entries=limits.LOGIT_BIAS_ENTRIES,
             max_concurrent=facts.max_concurrent,
             max_tokens=model.max_tokens_cap,
+            max_queue=model.max_queue,
         ),
-        versions={"tokenwire": _VERSION, **facts.versions},
+        versions=model.versions,
         revision=facts.revision,
         device=facts.device,
         quantization=facts.quantization,

@@ -5,171 +5,168 @@ our statuses.
 """
 
 import asyncio
-import logging
-import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
-from typing import TypeAlias, TypeVar
 
 import grpc
 
 from tokenwire.v1 import generation_pb2 as pb
 from tokenwire_server.edge import lookups, responses, statuses
+from tokenwire_server.edge.lanes import Lanes
+from tokenwire_server.edge.statuses import Context
+from tokenwire_server.edge.writer import Writer
 from tokenwire_server.errors import CallError, Reason
-from tokenwire_server.generation import Generations, Record
-from tokenwire_server.logs import log_request
+from tokenwire_server.generation import Generation, Generations
 from tokenwire_server.model import ServedModel
 from tokenwire_server.request import limits
 from tokenwire_server.request.parsing import parse
-from tokenwire_server.request.planner import Plan, plan_generation
-
-log = logging.getLogger(__name__)
-
-Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
-T = TypeVar("T")
+from tokenwire_server.request.plan import Plan
+from tokenwire_server.request.planner import plan_generation
+from tokenwire_server.telemetry.logs import log_failure
+from tokenwire_server.telemetry.record import Record
+from tokenwire_server.telemetry.reporter import Telemetry
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["GenerationService"].full_name
-_LARGE_REQUEST_BYTES = 64 * 2**10
 # A client enforces its deadline a little before the server's copy of it runs out.
 _DEADLINE_SLACK = 0.05
 
 
 class GenerationService:
-    def __init__(self, generations: Generations) -> None:
-        self._generations = generations
-        self._state: ServedModel | tuple[Reason, str] = (Reason.LOADING, "the model is loading")
-        # Large requests wait only for each other, and never take more than one core.
-        self._small_requests = ThreadPoolExecutor(4, "request")
-        self._large_requests = ThreadPoolExecutor(1, "large-request")
+    def __init__(self, telemetry: Telemetry, stall_seconds: float) -> None:
+        self._telemetry = telemetry
+        self._stall_seconds = stall_seconds
+        self._lanes = Lanes()
+        self._generations: Generations | None = None
+        self._refusal: tuple[Reason, str] | None = (Reason.LOADING, "the model is loading")
+        self._open_calls = 0
+        self._idle = asyncio.Event()
 
-    def open(self, model: ServedModel) -> None:
-        self._state = model
+    def open(self, generations: Generations) -> None:
+        self._generations, self._refusal = generations, None
 
     def close(self, reason: Reason, message: str) -> None:
-        """Refuse new calls. Those under way go on."""
-        self._state = (reason, message)
+        """Refuse new calls and those in the queue. Running ones go on."""
+        self._refusal = (reason, message)
+        if self._generations:
+            self._generations.admission.refuse_waiting(reason, message)
+
+    def abort(self, reason: Reason, message: str) -> None:
+        """Refuse new calls, and fail all that are open."""
+        self._refusal = (reason, message)
+        if self._generations:
+            self._generations.fail_all(reason, message)
+
+    async def idle(self) -> None:
+        """Wait until no call is open."""
+        while self._open_calls:
+            self._idle.clear()
+            await self._idle.wait()
 
     def handler(self) -> grpc.GenericRpcHandler:
         unary = grpc.unary_unary_rpc_method_handler
         methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
             "Generate": grpc.unary_stream_rpc_method_handler(self._generate),
             "Complete": unary(self._complete),
-            "Tokenize": unary(partial(self._look_up, lookups.tokenize)),
-            "Detokenize": unary(partial(self._look_up, lookups.detokenize)),
-            "GetModel": unary(partial(self._look_up, lookups.get_model)),
         }
+        for name, lookup in lookups.BY_METHOD.items():
+            methods[name] = unary(partial(self._look_up, name, lookup))
         return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
 
     async def _generate(self, payload: bytes, context: Context) -> None:
-        async def send(message: pb.GenerateResponse) -> None:
-            await context.write(message.SerializeToString())
-
-        async with _errors_as_statuses(context):
-            with _logged(context) as record:
-                await self._answer(payload, record, send)
+        writer = Writer(context, self._stall_seconds)
+        async with (
+            self._call("Generate", context) as record,
+            self._answer(payload, record) as (generation, responder),
+            writer.watched(on_silence=generation.mailbox.nudge),
+        ):
+            while True:
+                if not (delta := await generation.mailbox.take()):
+                    progress = (generation.queue_position, generation.prefilled_tokens)
+                    await writer.write(responder.heartbeat(*progress))
+                    continue
+                await writer.write(responder.message(delta))
+                if delta.ending:
+                    return
 
     async def _complete(self, payload: bytes, context: Context) -> bytes:
         messages: list[pb.GenerateResponse] = []
-
-        async def keep(message: pb.GenerateResponse) -> None:
-            messages.append(message)
-
-        async with _errors_as_statuses(context):
-            with _logged(context) as record:
-                await self._answer(payload, record, keep)
-                return responses.serialize(responses.join(messages), "use Generate")
+        async with (
+            self._call("Complete", context) as record,
+            self._answer(payload, record) as (generation, responder),
+        ):
+            while not (messages and messages[-1].finish_reason):
+                if delta := await generation.mailbox.take():
+                    messages.append(responder.message(delta))
+            return responses.serialize(responses.join(messages), "use Generate")
 
     async def _look_up(
-        self, lookup: Callable[[bytes, ServedModel], bytes], payload: bytes, context: Context
+        self,
+        method: str,
+        lookup: Callable[[ServedModel, bytes], bytes],
+        payload: bytes,
+        context: Context,
     ) -> bytes:
-        async with _errors_as_statuses(context):
-            return await self._off_loop(lookup, payload)
+        async with self._call(method, context):
+            return await self._lanes.run(partial(lookup, self._accepting().model), payload)
 
+    @asynccontextmanager
     async def _answer(
-        self, payload: bytes, record: Record, send: Callable[[pb.GenerateResponse], Awaitable[None]]
-    ) -> None:
-        plan = record.plan = await self._off_loop(partial(_plan, record), payload)
-        record.prompt_tokens = len(plan.job.prompt_ids)
-        model = self._model()
-        responder = responses.Responder(model, plan, record)
-        mailbox = self._generations.start(model, plan, record)
+        self, payload: bytes, record: Record
+    ) -> AsyncIterator[tuple[Generation, responses.Responder]]:
+        generations = self._accepting()
+        generations.admission.check_room()  # An overloaded server spends nothing on a request.
+        plan = await self._lanes.run(partial(_plan, generations.model, record), payload)
+        record.sampling, record.max_tokens = plan.job.sampling, plan.job.max_tokens
+        record.seed, record.prompt_tokens = plan.seed, len(plan.job.prompt_ids)
+        generation = Generation(self._accepting(), plan, record)
         try:
-            while True:
-                delta = await mailbox.take()
-                await send(responder.message(delta))
-                if delta.ending:
-                    return
+            yield generation, responses.Responder(generations.model, plan, record)
         finally:
-            self._generations.cancel(mailbox)
+            generation.cancel()
 
-    async def _off_loop(self, work: Callable[[bytes, ServedModel], T], payload: bytes) -> T:
-        large = len(payload) > _LARGE_REQUEST_BYTES
-        threads = self._large_requests if large else self._small_requests
-        return await asyncio.wrap_future(threads.submit(work, payload, self._model()))
+    @asynccontextmanager
+    async def _call(self, method: str, context: Context) -> AsyncIterator[Record]:
+        """Every call ends here: with a status, a load report and a record."""
+        record = Record.begin(method, context.time_remaining(), context.invocation_metadata())
+        try:
+            with self._recorded(record):
+                yield record
+        except CallError as error:
+            await statuses.abort(context, error, self._telemetry.load_report())
+        context.set_trailing_metadata((self._telemetry.load_report(),))
 
-    def _model(self) -> ServedModel:
-        if isinstance(self._state, tuple):
-            raise CallError(*self._state)
-        return self._state
+    @contextmanager
+    def _recorded(self, record: Record) -> Iterator[None]:
+        self._open_calls += 1
+        try:
+            yield
+        except CallError as error:
+            record.status, record.reason = statuses.CODES[error.reason].name, error.reason.name
+            raise
+        except (asyncio.CancelledError, grpc.aio.BaseError):  # The caller has gone.
+            expired = record.arrived + record.elapsed() > record.deadline - _DEADLINE_SLACK
+            record.status = "DEADLINE_EXCEEDED" if expired else "CANCELLED"
+            raise
+        except Exception as error:
+            log_failure(f"request {record.request_id!a}", error)
+            record.status, record.reason = "INTERNAL", Reason.JOB_FAILED.name
+            raise CallError(Reason.JOB_FAILED, "see the server's log") from None
+        finally:
+            self._open_calls -= 1
+            self._idle.set()
+            self._telemetry.ended(record)
+
+    def _accepting(self) -> Generations:
+        if self._refusal:
+            raise CallError(*self._refusal)
+        assert self._generations
+        return self._generations
 
 
-def _plan(record: Record, payload: bytes, model: ServedModel) -> Plan:
+def _plan(model: ServedModel, record: Record, payload: bytes) -> Plan:
     request = parse(pb.GenerateRequest, payload)
     limits.check_size("request_id", request.request_id, limits.REQUEST_ID_CHARACTERS, "characters")
     record.request_id = request.request_id or record.request_id
+    record.chat, record.resumed = request.HasField("chat"), request.HasField("resume")
     return plan_generation(request, model)
-
-
-@asynccontextmanager
-async def _errors_as_statuses(context: Context) -> AsyncIterator[None]:
-    try:
-        yield
-    except CallError as error:
-        await statuses.abort(context, error)
-    except grpc.aio.BaseError:
-        raise  # A write failed: the caller has gone.
-    except Exception:
-        log.exception("a call failed")
-        await statuses.abort(context, CallError(Reason.JOB_FAILED, "see the server's log"))
-
-
-@contextmanager
-def _logged(context: Context) -> Iterator[Record]:
-    record = Record(secrets.token_hex(8))
-    try:
-        yield record
-    except CallError as error:
-        _log(record, statuses.CODES[error.reason].name, error.reason.name)
-        raise
-    except (asyncio.CancelledError, grpc.aio.BaseError):
-        remaining = context.time_remaining()
-        expired = remaining is not None and remaining < _DEADLINE_SLACK
-        _log(record, "DEADLINE_EXCEEDED" if expired else "CANCELLED")
-        raise
-    except Exception:
-        _log(record, "INTERNAL", Reason.JOB_FAILED.name)
-        raise
-    _log(record, "OK")
-
-
-def _log(record: Record, status: str, reason: str | None = None) -> None:
-    plan = record.plan
-    decoding = (record.last_token or 0) - (record.first_token or 0)
-    log_request(
-        record.request_id,
-        status=status,
-        reason=reason,
-        finish=record.ending.reason.name if record.ending else None,
-        prompt_tokens=record.prompt_tokens if plan else None,
-        completion_tokens=record.completion_tokens if plan else None,
-        queue_ms=_milliseconds(record.queue),
-        first_token_ms=_milliseconds(record.first_token),
-        tokens_per_second=round((record.completion_tokens - 1) / decoding, 1) if decoding else None,
-        seed=plan.seed if plan else None,
-    )
-
-
-def _milliseconds(seconds: float | None) -> float | None:
-    return None if seconds is None else round(seconds * 1000, 1)

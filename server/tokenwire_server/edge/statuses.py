@@ -1,11 +1,13 @@
 """The one place where an error becomes a gRPC status."""
 
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import grpc
 from google.rpc import error_details_pb2, status_pb2
 
 from tokenwire_server.errors import CallError, Reason
+
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 _DOMAIN = "tokenwire"
 # A message may quote a long value, and clients drop trailers above 8 KiB along with the status.
@@ -22,7 +24,12 @@ CODES = {
     Reason.UNKNOWN_ADAPTER: grpc.StatusCode.NOT_FOUND,
     Reason.UNKNOWN_MODEL: grpc.StatusCode.NOT_FOUND,
     Reason.NO_CHAT_TEMPLATE: grpc.StatusCode.FAILED_PRECONDITION,
+    Reason.RESUME_MISMATCH: grpc.StatusCode.FAILED_PRECONDITION,
+    Reason.RESUME_INCOMPATIBLE: grpc.StatusCode.FAILED_PRECONDITION,
     Reason.RESPONSE_TOO_LARGE: grpc.StatusCode.OUT_OF_RANGE,
+    Reason.BAD_TOKEN: grpc.StatusCode.UNAUTHENTICATED,
+    Reason.QUEUE_FULL: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    Reason.READER_STALLED: grpc.StatusCode.ABORTED,
     Reason.LOADING: grpc.StatusCode.UNAVAILABLE,
     Reason.SHUTTING_DOWN: grpc.StatusCode.UNAVAILABLE,
     Reason.ENGINE_DEAD: grpc.StatusCode.UNAVAILABLE,
@@ -31,7 +38,7 @@ CODES = {
 }
 
 
-async def abort(context: "grpc.aio.ServicerContext[Any, Any]", error: CallError) -> NoReturn:
+async def abort(context: Context, error: CallError, *trailers: tuple[str, Any]) -> NoReturn:
     code, message = CODES[error.reason], _shorten(str(error))
     status = status_pb2.Status(code=code.value[0], message=message)
     metadata = {name: str(value) for name, value in error.facts.items()}
@@ -41,7 +48,12 @@ async def abort(context: "grpc.aio.ServicerContext[Any, Any]", error: CallError)
     if error.field:
         violation = {"field": error.field, "description": _shorten(error.description)}
         status.details.add().Pack(error_details_pb2.BadRequest(field_violations=[violation]))
-    trailers: Any = (
+    if retry_ms := error.facts.get("retry_ms"):
+        retry = error_details_pb2.RetryInfo()
+        retry.retry_delay.FromMilliseconds(retry_ms)
+        status.details.add().Pack(retry)
+        trailers += (("grpc-retry-pushback-ms", str(retry_ms)),)
+    trailers += (
         ("tokenwire-error", error.reason.name),
         ("grpc-status-details-bin", status.SerializeToString()),
     )

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 from itertools import dropwhile
 
 from tokenwire_backends import Tokenizer
@@ -15,6 +16,7 @@ from tokenwire_server.stream.detokenizer import detokenize
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Conversation:
     messages: Sequence[Message]
+    now: datetime  # What the template's clock shows.
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     allow_special_tokens: bool = False
@@ -90,7 +92,7 @@ class PromptBuilder:
             raise CallError(Reason.NO_CHAT_TEMPLATE, message, field="chat")
         return self._template.render(
             chat.messages,
-            self._vocabulary.named_tokens,
+            {**self._vocabulary.named_tokens, "strftime_now": chat.now.strftime},
             add_generation_prompt=chat.add_generation_prompt,
             continue_final_message=chat.continue_final_message,
         )

@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from datetime import datetime
 from importlib import resources
 from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
@@ -14,6 +13,7 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from tokenwire._text_files import decode
 from tokenwire_server.errors import CallError, Reason, StartupError, invalid
 
 Message: TypeAlias = dict[str, Any]
@@ -79,24 +79,19 @@ def load_template(name_or_path: str) -> ChatTemplate:
         return template
     where = f"--chat-template {name_or_path}"
     try:
-        source = _decode(Path(name_or_path).expanduser().read_bytes())
+        # Decoded so that replicas agree on the hash however the file was saved.
+        source = decode(Path(name_or_path).expanduser().read_bytes())
         template = ChatTemplate(source)
     except OSError as error:
         choices = ", ".join(built_in_names())
         raise StartupError(f"{where}: {error.strerror}; give a file or one of {choices}") from error
-    except UnicodeError as error:
-        raise StartupError(f"{where}: not UTF-8; save it as UTF-8") from error
+    except ValueError as error:
+        raise StartupError(f"{where}: {error}") from error
     except jinja2.TemplateSyntaxError as error:
         raise StartupError(f"{where}, line {error.lineno}: {error.message}") from error
     if "messages" not in source:
         raise StartupError(f"{where}: it never uses `messages`; give a Jinja chat template")
     return template
-
-
-def _decode(content: bytes) -> str:
-    """Drop what an editor adds. Replicas then agree on the hash however the file was saved."""
-    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    return content.decode(encoding).replace("\r\n", "\n")
 
 
 class _GenerationTag(Extension):
@@ -115,7 +110,6 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _refuse
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     return environment
 
 

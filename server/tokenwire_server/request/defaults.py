@@ -60,8 +60,6 @@ def defaults_in_force(
     """Without `neutral`, what nobody set stays unset, so that a yield loop's own defaults hold."""
     _check(operator, vocab_size)
     defaults = pb.Defaults()
-    if neutral:
-        defaults.CopyFrom(_NEUTRAL)
     for name, value in model.items():
         try:
             default = json_format.ParseDict({"sampling": {name: value}}, pb.Defaults())
@@ -70,6 +68,25 @@ def defaults_in_force(
         except (CallError, json_format.ParseError):
             log.warning("the model's default %s=%r is out of range and is not used", name, value)
     defaults.MergeFrom(operator)
+    return on_neutral(defaults) if neutral else defaults
+
+
+def beyond_neutral(defaults: pb.Defaults) -> pb.Defaults:
+    """The defaults without the neutral ones, which `on_neutral` puts back."""
+    lean = pb.Defaults()
+    lean.CopyFrom(defaults)
+    for section in _SECTIONS:
+        values = getattr(lean, section)
+        for field, neutral in getattr(_NEUTRAL, section).ListFields():
+            if getattr(values, field.name) == neutral:
+                values.ClearField(field.name)
+    return lean
+
+
+def on_neutral(lean: pb.Defaults) -> pb.Defaults:
+    defaults = pb.Defaults()
+    defaults.CopyFrom(_NEUTRAL)
+    defaults.MergeFrom(lean)
     return defaults
 
 

@@ -1,6 +1,7 @@
 """From a request's input, whichever of the three it is, to its prompt."""
 
 from dataclasses import replace
+from datetime import datetime
 from typing import TypeAlias
 
 from tokenwire.v1 import generation_pb2 as pb
@@ -23,8 +24,10 @@ def fit_for(context: int, truncation: pb.Truncation, max_tokens: int | None) -> 
     return Fit(refuse_above=longest, cut_above=target, cut_to=target)
 
 
-def runnable_prompt(request: Request, model: ServedModel, hooks: Hooks, fit: Fit) -> Prompt:
-    prompt = build_prompt(request, model, hooks, fit)
+def runnable_prompt(
+    request: Request, model: ServedModel, hooks: Hooks, fit: Fit, now: datetime
+) -> Prompt:
+    prompt = build_prompt(request, model, hooks, fit, now)
     field = request.WhichOneof("input") or ""
     if not prompt.ids:
         raise invalid(field, "is empty and has no BOS to start from; send some text, or add_bos")
@@ -33,20 +36,25 @@ def runnable_prompt(request: Request, model: ServedModel, hooks: Hooks, fit: Fit
     return prompt
 
 
-def build_prompt(request: Request, model: ServedModel, hooks: Hooks, fit: Fit) -> Prompt:
-    prompt = _tokenized(request, model, hooks, fit)
+def build_prompt(
+    request: Request, model: ServedModel, hooks: Hooks, fit: Fit, now: datetime
+) -> Prompt:
+    prompt = _tokenized(request, model, hooks, fit, now)
     field = request.WhichOneof("input") or ""
     return check_fit(replace(prompt, ids=hooks.on_tokens(prompt.ids)), fit, field)
 
 
-def _tokenized(request: Request, model: ServedModel, hooks: Hooks, fit: Fit) -> Prompt:
+def _tokenized(
+    request: Request, model: ServedModel, hooks: Hooks, fit: Fit, now: datetime
+) -> Prompt:
     add_bos = request.add_bos if request.HasField("add_bos") else None
     if add_bos and model.vocabulary.bos_id is None:
         raise invalid("add_bos", "this model has no BOS token")
     if request.HasField("prompt"):
         return model.prompts.from_text(hooks.on_input(request.prompt, None), add_bos, fit)
     if request.HasField("chat"):
-        return model.prompts.from_chat(_conversation(request.chat, model, hooks), add_bos, fit)
+        conversation = _conversation(request.chat, model, hooks, now)
+        return model.prompts.from_chat(conversation, add_bos, fit)
     if isinstance(request, pb.GenerateRequest) and request.HasField("tokens"):
         validation.check_token_ids("tokens.ids", request.tokens.ids, model.vocab_size)
         return model.prompts.from_ids(list(request.tokens.ids), add_bos, fit)
@@ -54,8 +62,8 @@ def _tokenized(request: Request, model: ServedModel, hooks: Hooks, fit: Fit) -> 
     raise invalid("input", f"is not set; send one of {choices}")
 
 
-def _conversation(chat: pb.Chat, model: ServedModel, hooks: Hooks) -> Conversation:
-    conversation = validation.conversation(chat)
+def _conversation(chat: pb.Chat, model: ServedModel, hooks: Hooks, now: datetime) -> Conversation:
+    conversation = validation.conversation(chat, now)
     # A backend that takes text tokenizes it again, and would parse what we had kept plain.
     unguarded = not (model.gives_tokens or chat.allow_special_tokens)
     for index, message in enumerate(conversation.messages):

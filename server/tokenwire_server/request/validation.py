@@ -1,6 +1,7 @@
 """Check the values of a request against the ranges that the proto states."""
 
 from collections.abc import Collection
+from datetime import datetime
 from math import inf
 
 from google.protobuf.message import Message
@@ -67,7 +68,7 @@ def check_token_ids(field: str, ids: Collection[int], vocab_size: float) -> None
             raise invalid(field, f"token id {token} is outside the vocabulary of {vocab_size}")
 
 
-def conversation(chat: pb.Chat) -> Conversation:
+def conversation(chat: pb.Chat, now: datetime) -> Conversation:
     if not chat.messages:
         raise invalid("chat.messages", "is empty; send at least one message")
     if chat.add_generation_prompt and chat.continue_final_message:
@@ -82,6 +83,7 @@ def conversation(chat: pb.Chat) -> Conversation:
     opens_turn = chat.add_generation_prompt or not chat.HasField("add_generation_prompt")
     return Conversation(
         messages=messages,
+        now=now,
         add_generation_prompt=opens_turn and not chat.continue_final_message,
         continue_final_message=chat.continue_final_message,
         allow_special_tokens=chat.allow_special_tokens,

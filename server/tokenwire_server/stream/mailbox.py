@@ -43,9 +43,19 @@ class Mailbox:
         self._closed = True
         self._update()
 
-    async def take(self) -> Delta:
-        """All that has arrived, up to the size of one message."""
+    def nudge(self) -> None:
+        """Wake a reader that is waiting, though there is nothing to take."""
+        self._ready.set()
+
+    def discard(self) -> None:
+        self._deltas.clear()
+
+    async def take(self) -> Delta | None:
+        """All that has arrived, up to the size of one message; `None` after a `nudge`."""
         await self._ready.wait()
+        if not self._is_due():
+            self._ready.clear()
+            return None
         if self._error and not self._has_news:
             raise self._error
         taken = [self._deltas.popleft()]
@@ -59,9 +69,12 @@ class Mailbox:
         self._update()
         return merged
 
-    def _update(self) -> None:
+    def _is_due(self) -> bool:
         # A text backend can add characters without completing a token.
-        if self._closed or (self._has_news and max(self._tokens, 1) >= self._min_tokens):
+        return self._closed or (self._has_news and max(self._tokens, 1) >= self._min_tokens)
+
+    def _update(self) -> None:
+        if self._is_due():
             self._ready.set()
         else:
             self._ready.clear()

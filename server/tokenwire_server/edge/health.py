@@ -1,0 +1,68 @@
+"""`grpc.health.v1.Health`. The library's own cannot end a watch, which then holds up the exit."""
+
+import asyncio
+
+import grpc
+from grpc_health.v1 import health_pb2
+
+from tokenwire_server.edge.service import SERVICE_NAME
+from tokenwire_server.edge.statuses import Context
+
+HEALTH_SERVICE = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
+LIVENESS = "liveness"
+
+_Response = health_pb2.HealthCheckResponse
+
+
+class Health:
+    def __init__(self) -> None:
+        self._serving = {"": False, SERVICE_NAME: False, LIVENESS: True}
+        self._changed = asyncio.Event()  # Replaced each time that it is set.
+        self._closed = False
+
+    def set_ready(self, ready: bool) -> None:
+        self._serving |= {"": ready, SERVICE_NAME: ready}
+        self._announce()
+
+    def set_dead(self) -> None:
+        self._serving[LIVENESS] = False
+        self.set_ready(False)
+
+    def close(self) -> None:
+        """End each watch, once it has been told the last status."""
+        self._closed = True
+        self.set_ready(False)
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        codecs = (health_pb2.HealthCheckRequest.FromString, _Response.SerializeToString)
+        methods = {
+            "Check": grpc.unary_unary_rpc_method_handler(self._check, *codecs),
+            "Watch": grpc.unary_stream_rpc_method_handler(self._watch, *codecs),
+        }
+        return grpc.method_handlers_generic_handler(HEALTH_SERVICE, methods)
+
+    async def _check(self, request: health_pb2.HealthCheckRequest, context: Context) -> _Response:
+        if request.service not in self._serving:
+            names = ", ".join(map(repr, self._serving))
+            await context.abort(grpc.StatusCode.NOT_FOUND, f"the health names are {names}")
+        return self._status(request.service)
+
+    async def _watch(self, request: health_pb2.HealthCheckRequest, context: Context) -> None:
+        told = None
+        while True:
+            if (status := self._status(request.service)) != told:
+                told = status
+                await context.write(status)
+            elif self._closed:
+                return
+            else:
+                await self._changed.wait()
+
+    def _status(self, service: str) -> _Response:
+        if service not in self._serving:
+            return _Response(status=_Response.SERVICE_UNKNOWN)
+        return _Response(status="SERVING" if self._serving[service] else "NOT_SERVING")
+
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()

@@ -1,0 +1,69 @@
+"""Server credentials that follow their files, so that a certificate rotates with no restart."""
+
+import ssl
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+import grpc
+
+from tokenwire_server.errors import StartupError
+from tokenwire_server.security.rotation import Rotating
+from tokenwire_server.settings import Settings
+
+
+def server_credentials(settings: Settings) -> grpc.ServerCredentials | None:
+    flags = {
+        "--tls-cert": settings.tls_cert,
+        "--tls-key": settings.tls_key,
+        "--tls-client-ca": settings.tls_client_ca,
+    }
+    paths = {flag: Path(path).expanduser() for flag, path in flags.items() if path is not None}
+    if not paths:
+        return None
+    if settings.tls_cert is None or settings.tls_key is None:
+        raise StartupError("TLS needs both --tls-cert and --tls-key")
+    if all(address.startswith("unix:") for address in settings.listen):
+        raise StartupError("a Unix socket takes no TLS; drop --tls-cert, or --listen on a port")
+    files = Rotating(paths, partial(_configuration, paths))
+    in_use = files.current()
+
+    def before_handshake() -> grpc.ServerCertificateConfiguration | None:
+        nonlocal in_use
+        previous, in_use = in_use, files.current()
+        return None if in_use is previous else in_use
+
+    return grpc.dynamic_ssl_server_credentials(
+        in_use,
+        before_handshake,  # type: ignore[arg-type]
+        require_client_authentication="--tls-client-ca" in paths,
+    )
+
+
+def _configuration(
+    paths: dict[str, Path], chain: bytes, key: bytes, authorities: bytes | None = None
+) -> grpc.ServerCertificateConfiguration:
+    """gRPC does not say what is wrong with a pair, so OpenSSL looks at it first."""
+    chain_path, key_path = paths["--tls-cert"], paths["--tls-key"]
+    checker = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        checker.load_cert_chain(chain_path, key_path, password=_refuse_password)
+        # It takes paths, not bytes, so it may have seen newer files than we did.
+        unchanged = (chain_path.read_bytes(), key_path.read_bytes()) == (chain, key)
+    except OSError as error:
+        mismatch = "MISMATCH" in str(error) or "NO_CERTIFICATE" in str(error)
+        what = "is not the key of" if mismatch else "is not a PEM key, or this is no certificate:"
+        raise ValueError(f"--tls-key {key_path} {what} --tls-cert {chain_path}") from error
+    if not unchanged:
+        raise ValueError(f"--tls-cert {chain_path} or its key changed while it was read")
+    if authorities is not None:
+        try:
+            checker.load_verify_locations(cadata=authorities.decode("ascii", errors="ignore"))
+        except (OSError, ValueError) as error:
+            path = paths["--tls-client-ca"]
+            raise ValueError(f"--tls-client-ca {path} holds no PEM certificate") from error
+    return grpc.ssl_server_certificate_configuration([(key, chain)], authorities)
+
+
+def _refuse_password() -> NoReturn:
+    raise ValueError("--tls-key is encrypted; give the key without a password")

@@ -1,0 +1,75 @@
+"""The server's log. It never holds a prompt, an answer or a token."""
+
+import json
+import logging
+import traceback
+from datetime import UTC, datetime
+
+from tokenwire_backends import JobFailed
+from tokenwire_server.telemetry.record import Record
+
+log = logging.getLogger("tokenwire_server.requests")
+
+
+def configure_logging(log_format: str) -> None:
+    handler = logging.StreamHandler()
+    text = logging.Formatter("%(asctime)s %(levelname)s %(message)s")
+    handler.setFormatter(_JsonFormatter() if log_format == "json" else text)
+    logging.basicConfig(handlers=[handler], level=logging.WARNING)
+    logging.captureWarnings(log_format == "json")
+    for package in ("tokenwire_server", "tokenwire_backends"):
+        logging.getLogger(package).setLevel(logging.INFO)
+
+
+def log_request(record: Record, trace_id: str | None) -> None:
+    """One line of `key=value`. The id is quoted as JSON, so that it cannot forge another line."""
+    valid, pace = record.sampling is not None, record.seconds_per_token
+    facts = {
+        "status": record.status,
+        "reason": record.reason or None,
+        "finish": record.finish_reason or None,
+        "resumed": record.resumed or None,
+        "prompt_tokens": record.prompt_tokens if valid else None,
+        "completion_tokens": record.completion_tokens if valid else None,
+        "queue_ms": _milliseconds(record.queue),
+        "first_token_ms": _milliseconds(record.first_token),
+        "tokens_per_second": pace and round(1 / pace, 1),
+        "trace_id": trace_id,
+        "seed": record.seed,
+    }
+    known = {key: value for key, value in facts.items() if value is not None}
+    pairs = " ".join(f"{key}={value}" for key, value in known.items())
+    fields = {"message": "request", "request_id": record.request_id, **known}
+    log.info("request id=%s %s", json.dumps(record.request_id), pairs, extra={"fields": fields})
+
+
+def log_failure(what: str, error: BaseException) -> None:
+    """Where and of what kind each error was, but not its message, which may quote the request."""
+    chain: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause and cause not in chain:
+        chain.append(cause)
+        cause = cause.__cause__ or cause.__context__
+    lines = [f"{what} failed"]
+    for link in reversed(chain):
+        lines.append("Traceback (most recent call last):")
+        lines += [frame.rstrip() for frame in traceback.format_tb(link.__traceback__)]
+        lines.append(type(link).__name__ + (f": {link}" if isinstance(link, JobFailed) else ""))
+    log.error("%s", "\n".join(lines))
+
+
+def _milliseconds(seconds: float | None) -> float | None:
+    return None if seconds is None else round(seconds * 1000, 1)
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat("T", "milliseconds"),
+            "level": record.levelname,
+            "logger": record.name,
+            **getattr(record, "fields", {"message": record.getMessage()}),
+        }
+        if record.exc_info:
+            entry["exception"] = self.formatException(record.exc_info)
+        return json.dumps(entry)

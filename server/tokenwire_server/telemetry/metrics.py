@@ -1,0 +1,142 @@
+"""Prometheus metrics. No label takes its value from a request, so all are bounded."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import prometheus_client as prometheus
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from tokenwire_backends import EngineStats
+from tokenwire_server.addresses import resolve
+from tokenwire_server.errors import StartupError
+from tokenwire_server.telemetry.record import Record
+
+log = logging.getLogger(__name__)
+
+_GEN_AI_LABELS = ("gen_ai_operation_name", "gen_ai_provider_name", "gen_ai_request_model")
+# Those that OpenTelemetry advises, with two more for the answers of minutes that a CPU gives.
+_DURATION_BUCKETS = tuple(0.01 * 2**power for power in range(16))
+_FIRST_TOKEN_BUCKETS = (
+    *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10),
+    *(30, 120),
+)
+_TOKEN_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5)
+
+
+@dataclass(slots=True)
+class Totals:
+    """Plain numbers that a scrape reads, for what changes too often to take a lock each time."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    running: int = 0
+    waiting: int = 0
+    slots: int = 0
+    engine: EngineStats = field(default_factory=EngineStats)
+    about_model: Mapping[str, str] = field(default_factory=dict)
+
+
+class Metrics:
+    def __init__(self, model_name: str, totals: Totals) -> None:
+        self._model_name, self._totals = model_name, totals
+        self._server: Any = None
+        prometheus.disable_created_metrics()
+        self._registry = registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=registry)
+        registry.register(self)
+
+        def histogram(name: str, help: str, buckets: tuple[float, ...], *labels: str) -> Any:
+            return prometheus.Histogram(name, help, labels, buckets=buckets, registry=registry)
+
+        self._requests = prometheus.Counter(
+            "tokenwire_requests",
+            "Calls that have ended.",
+            ("method", "status", "reason", "finish_reason"),
+            registry=registry,
+        )
+        self._resumed = prometheus.Counter(
+            "tokenwire_resumed_requests", "Valid calls that resumed a stream.", registry=registry
+        )
+        self._queue = histogram(
+            "tokenwire_queue_duration_seconds", "The wait for a slot.", _FIRST_TOKEN_BUCKETS
+        )
+        self._first_token = histogram(
+            "gen_ai_server_time_to_first_token_seconds",
+            "From a request's arrival to its first token.",
+            _FIRST_TOKEN_BUCKETS,
+            *_GEN_AI_LABELS,
+        )
+        self._token = histogram(
+            "gen_ai_server_time_per_output_token_seconds",
+            "The mean time of an answer's tokens after the first.",
+            _TOKEN_BUCKETS,
+            *_GEN_AI_LABELS,
+        )
+        self._duration = histogram(
+            "gen_ai_server_request_duration_seconds",
+            "From a request's arrival to the end of its call.",
+            _DURATION_BUCKETS,
+            *_GEN_AI_LABELS,
+            "error_type",
+        )
+
+    def serve(self, address: str) -> None:
+        try:
+            host, port = resolve("--metrics-listen", address)[0][1][:2]
+            self._server, _ = prometheus.start_http_server(port, host, self._registry)
+        except OSError as error:
+            cause = f"{error.strerror}; change --metrics-listen"
+            raise StartupError(f"cannot listen on {address}: {cause}") from error
+        log.info(
+            "metrics on http://%s:%d/metrics", address.rpartition(":")[0], self._server.server_port
+        )
+
+    def close(self) -> None:
+        if self._server:
+            self._server.shutdown()
+            self._server.server_close()
+
+    def count(self, method: str, status: str, reason: str, finish_reason: str = "") -> None:
+        self._requests.labels(method, status, reason, finish_reason).inc()
+
+    def first_token(self, record: Record) -> None:
+        self._queue.observe(record.queue)
+        self._first_token.labels(*self._gen_ai_labels(record)).observe(record.first_token)
+
+    def ended(self, record: Record) -> None:
+        self.count(record.method, record.status, record.reason, record.finish_reason)
+        if not record.generates:
+            return
+        labels = self._gen_ai_labels(record)
+        error_type = "" if record.status == "OK" else record.status
+        self._duration.labels(*labels, error_type).observe(record.elapsed())
+        if pace := record.seconds_per_token:
+            self._token.labels(*labels).observe(pace)
+        if record.resumed and record.sampling:
+            self._resumed.inc()
+
+    def collect(self) -> Iterator[Metric]:
+        totals = self._totals
+        tokens = CounterMetricFamily(
+            "tokenwire_tokens", "Tokens of prompts and of answers.", labels=["gen_ai_token_type"]
+        )
+        tokens.add_metric(["input"], totals.input_tokens)
+        tokens.add_metric(["output"], totals.output_tokens)
+        yield tokens
+        for name, help, value in (
+            ("requests_running", "Requests that hold a slot.", totals.running),
+            ("requests_waiting", "Requests in the queue.", totals.waiting),
+            ("slots", "Requests that may run at once.", totals.slots),
+            ("kv_cache_usage_ratio", "The share of the KV cache in use.", totals.engine.cache_use),
+        ):
+            if value is not None:
+                yield GaugeMetricFamily(f"tokenwire_{name}", help, value)
+        if about := totals.about_model:
+            info = GaugeMetricFamily("tokenwire_model_info", "What is served.", labels=list(about))
+            info.add_metric(list(about.values()), 1)
+            yield info
+
+    def _gen_ai_labels(self, record: Record) -> tuple[str, str, str]:
+        return record.operation, "tokenwire", self._model_name

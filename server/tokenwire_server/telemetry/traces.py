@@ -1,0 +1,98 @@
+"""OpenTelemetry spans, set up by the standard `OTEL_*` variables.
+
+A call's spans are made from its record once it has ended, so they cost the stream nothing.
+"""
+
+import os
+import time
+from importlib.metadata import entry_points, version
+from typing import Any
+
+from opentelemetry import propagate, trace
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+from tokenwire.v1 import generation_pb2 as pb
+from tokenwire_server.errors import StartupError
+from tokenwire_server.telemetry.record import Record
+
+_SERVICE = pb.DESCRIPTOR.services_by_name["GenerationService"].full_name
+_OTLP_EXPORTERS = {"grpc": "otlp_proto_grpc", "http/protobuf": "otlp_proto_http"}
+# The other statuses are the caller's doing, or a sound answer to overload.
+_SERVER_ERRORS = {"DEADLINE_EXCEEDED", "INTERNAL", "UNAVAILABLE", "UNIMPLEMENTED"}
+
+
+class Traces:
+    def __init__(self, model_name: str, exporter_names: list[str]) -> None:
+        self._model_name = model_name
+        resource = Resource.create({"service.version": version("tokenwire")})
+        if str(resource.attributes["service.name"]).startswith("unknown_service"):
+            resource = resource.merge(Resource({"service.name": "tokenwire"}))
+        # Not the global provider, on which an engine's own spans could record a prompt.
+        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+        for name in exporter_names:
+            self._provider.add_span_processor(BatchSpanProcessor(_exporter(name)))
+        self._tracer = self._provider.get_tracer("tokenwire")
+
+    def ended(self, record: Record) -> str:
+        """Returns the id of the trace."""
+        end = time.time_ns()
+        start = end - round(record.elapsed() * 1e9)
+        span = self._tracer.start_span(
+            f"{_SERVICE}/{record.method}",
+            propagate.extract(dict(record.headers)),
+            trace.SpanKind.SERVER,
+            {key: value for key, value in self._attributes(record).items() if value is not None},
+            start_time=start,
+        )
+        if record.status in _SERVER_ERRORS:
+            span.set_status(trace.StatusCode.ERROR, record.reason or record.status)
+        for name, *times in record.phases():
+            began, ended = (start + round(seconds * 1e9) for seconds in times)
+            inside = trace.set_span_in_context(span)
+            self._tracer.start_span(name, inside, start_time=began).end(ended)
+        span.end(end)
+        return trace.format_trace_id(span.get_span_context().trace_id)
+
+    def close(self) -> None:
+        """Send what is left. Blocks while the collector is out of reach."""
+        self._provider.shutdown()
+
+    def _attributes(self, record: Record) -> dict[str, Any]:
+        attributes: dict[str, Any] = {
+            "rpc.system.name": "grpc",
+            "rpc.method": f"{_SERVICE}/{record.method}",
+            "rpc.response.status_code": record.status,
+            "error.type": None if record.status == "OK" else record.reason or record.status,
+        }
+        if sampling := record.sampling:
+            finish_reason = record.finish_reason.lower()
+            attributes |= {
+                "gen_ai.operation.name": record.operation,
+                "gen_ai.provider.name": "tokenwire",
+                "gen_ai.request.model": self._model_name,
+                "gen_ai.request.max_tokens": record.max_tokens,
+                "gen_ai.request.temperature": sampling.temperature,
+                "gen_ai.request.top_p": sampling.top_p,
+                "gen_ai.response.id": record.request_id,
+                "gen_ai.response.finish_reasons": [finish_reason] if finish_reason else None,
+                "gen_ai.usage.input_tokens": record.prompt_tokens,
+                "gen_ai.usage.output_tokens": record.completion_tokens,
+                "tokenwire.resumed": record.resumed,
+            }
+        return attributes
+
+
+def _exporter(name: str) -> Any:
+    if name == "otlp":
+        variables = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
+        protocol = next(filter(None, map(os.environ.get, variables)), "grpc").strip()
+        if protocol not in _OTLP_EXPORTERS:
+            raise StartupError(
+                f"the OTLP protocol {protocol} is unknown; use grpc or http/protobuf"
+            )
+        name = _OTLP_EXPORTERS[protocol]
+    for entry in entry_points(group="opentelemetry_traces_exporter", name=name):
+        return entry.load()()
+    raise StartupError(f"OTEL_TRACES_EXPORTER: {name} is not installed; use otlp or console")
