@@ -1,0 +1,95 @@
+# Envoy in front of Tokenwire replicas. Change the addresses at the end; the rest suits any model.
+# The port is open to whoever can reach it: add TLS here, or give the replicas --token-file.
+admin:
+  address:
+    socket_address: { address: 127.0.0.1, port_value: 9901 }
+
+static_resources:
+  listeners:
+    - name: tokenwire
+      address:
+        socket_address: { address: 0.0.0.0, port_value: 50051 }
+      # A request is retried only if it was buffered whole, and one may be 8 MiB.
+      per_connection_buffer_limit_bytes: 8454144
+      filter_chains:
+        - filters:
+            - name: envoy.filters.network.http_connection_manager
+              typed_config:
+                "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
+                stat_prefix: tokenwire
+                codec_type: HTTP2
+                # Complete is silent until it has the whole answer.
+                stream_idle_timeout: 0s
+                http_filters:
+                  - name: envoy.filters.http.router
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
+                route_config:
+                  virtual_hosts:
+                    - name: tokenwire
+                      domains: ["*"]
+                      # Only a call that has sent nothing is retried. Clients resume the others.
+                      retry_policy:
+                        # gRPC gives `cancelled` to a call that arrives as a replica exits.
+                        retry_on: unavailable,resource-exhausted,cancelled,connect-failure,refused-stream,reset
+                        num_retries: 3
+                        retry_host_predicate:
+                          - name: envoy.retry_host_predicates.previous_hosts
+                            typed_config:
+                              "@type": type.googleapis.com/envoy.extensions.retry.host.previous_hosts.v3.PreviousHostsPredicate
+                        host_selection_retry_max_attempts: 5
+                      # Envoy's default timeout of 15 s would cut an answer. The caller's deadline
+                      # still reaches the replica.
+                      routes:
+                        - match: { path: /tokenwire.v1.GenerationService/Generate }
+                          # A replica sends a heartbeat after 5 s of silence, so one that is silent
+                          # for this long is lost. A reader that stalls this long is cut off too.
+                          route: { cluster: tokenwire, timeout: 0s, idle_timeout: 120s }
+                        - match: { prefix: / }
+                          route: { cluster: tokenwire, timeout: 0s }
+
+  clusters:
+    - name: tokenwire
+      type: STRICT_DNS
+      dns_lookup_family: V4_PREFERRED
+      connect_timeout: 1s
+      typed_extension_protocol_options:
+        envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+          "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+          explicit_http_config:
+            http2_protocol_options:
+              # A machine that loses power closes no connection.
+              connection_keepalive: { interval: 10s, timeout: 10s }
+      # By default only 3 retries may be under way at once, too few for a replica's whole queue.
+      circuit_breakers:
+        thresholds:
+          - { max_retries: 1024, max_requests: 16384, max_pending_requests: 16384 }
+      health_checks:
+        - grpc_health_check: {}
+          interval: 1s
+          no_traffic_interval: 1s
+          timeout: 3s
+          healthy_threshold: 1
+          unhealthy_threshold: 1
+      # Send to replicas that are not ready only if none is.
+      common_lb_config:
+        healthy_panic_threshold: { value: 1 }
+      # Weighs the replicas by the load report in their trailers.
+      load_balancing_policy:
+        policies:
+          - typed_extension_config:
+              name: envoy.load_balancing_policies.client_side_weighted_round_robin
+              typed_config:
+                "@type": type.googleapis.com/envoy.extensions.load_balancing_policies.client_side_weighted_round_robin.v3.ClientSideWeightedRoundRobin
+                blackout_period: 1s
+                weight_expiration_period: 30s
+      load_assignment:
+        cluster_name: tokenwire
+        endpoints:
+          - lb_endpoints:
+              - endpoint:
+                  address:
+                    socket_address: { address: replica-1, port_value: 50051 }
+              - endpoint:
+                  address:
+                    socket_address: { address: replica-2, port_value: 50051 }
