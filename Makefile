@@ -9,7 +9,7 @@ SETUP = $(or $(PYTHON),$(error this needs Python 3.11 or newer; install it or se
 	-m tools.environment
 BIN := .venv/bin
 
-.PHONY: run test test-vllm test-exllamav2 test-gpu lint bench stubs dev
+.PHONY: run test test-vllm test-exllamav2 test-gpu lint bench soak stubs dev
 
 run:
 	@$(SETUP) $(if $(filter %.gguf %.GGUF,$(MODEL)),llama-cpp,transformers)
@@ -43,6 +43,9 @@ lint: dev
 
 bench: dev
 	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: dev
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 stubs: dev
 	$(BIN)/python -m tools.stubs
