@@ -51,16 +51,17 @@ def convert_lora_to_gguf(folder: Path) -> Path:
 
 
 def gguf_model(kind: str, name: str = TEST_MODEL) -> Path:
-    """A hub model as a GGUF file; `kind` is `f32`, `f16` or `q8_0`."""
+    """A hub model as a GGUF file; `kind` is `f32`, `f16`, `q8_0` or `q4_k_m`."""
     target = CACHE / "models" / f"{name.rpartition('/')[2]}-{kind}.gguf"
     if not target.exists():
-        say(f"Converting {name} to {target.name} (under a minute, once)")
+        say(f"Converting {name} to {target.name} (a few minutes at most, once)")
         target.parent.mkdir(parents=True, exist_ok=True)
         partial = target.with_suffix(".partial")
-        converter = llama_cpp_source() / "convert_hf_to_gguf.py"
-        run_quietly(
-            sys.executable, converter, hub_model(name), "--outtype", kind, "--outfile", partial
-        )
+        if kind == "q4_k_m":
+            run_quietly(llama_cpp_program("llama-quantize"), gguf_model("f16", name), partial, kind)
+        else:
+            converter = (sys.executable, llama_cpp_source() / "convert_hf_to_gguf.py")
+            run_quietly(*converter, hub_model(name), "--outtype", kind, "--outfile", partial)
         partial.rename(target)
     return target
 

@@ -6,7 +6,10 @@ reasons are decided once, above it, so that no two engines can disagree on them.
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from tokenwire_backends.constraints import Constraint
 
 # Request options that a backend may lack. Each is also the name of a capability.
 OPTIONS = frozenset(
@@ -18,8 +21,11 @@ OPTIONS = frozenset(
 )
 # What every backend that works on token ids can do.
 TOKEN_CAPABILITIES = OPTIONS | {
-    *("token_ids", "token_counts", "tokenize", "continue_final_message", "resume")
+    *("token_ids", "token_counts", "tokenize", "continue_final_message", "resume"),
+    *("constraints", "logprobs", "prompt_logprobs", "n"),
 }
+# Where a logprob is cut off, so that it is finite.
+LEAST_LOGPROB = -10_000.0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -91,7 +97,21 @@ class Job:
     banned_ids: frozenset[int] = frozenset()
     adapter: str = ""
     soft_tokens: int = 0  # Positions that the adapter takes before the prompt.
+    choice: int = 0  # Jobs that differ only in this must draw different tokens.
+    constraint: "Constraint | None" = None  # This job's own, and already past `resumed_ids`.
+    logprobs: int | None = None  # How many alternatives; `None` for no scores at all.
+    prompt_logprobs: int | None = None  # The same. Never set with `resumed_ids`.
     text: TextJob | None = None
+
+
+@dataclass(slots=True)
+class Score:
+    """A token's logprob in the model's raw distribution, and the likeliest tokens, best first."""
+
+    token_id: int
+    logprob: float | None
+    best_ids: Sequence[int] = ()
+    best_logprobs: Sequence[float] = ()
 
 
 @dataclass(slots=True)
@@ -100,6 +120,8 @@ class Step:
 
     token_ids: Sequence[int] = ()
     prefilled: int = 0  # In a step with no tokens: how much of the prompt has been computed.
+    scores: Sequence[Score] = ()  # One for each of `token_ids`, if the job asks.
+    prompt_scores: Sequence[Score] = ()  # In order, from the prompt's second token on.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -152,6 +174,7 @@ class ModelFacts:
     end_ids: frozenset[int]  # Every token that ends a turn.
     capabilities: frozenset[str]
     chat_template: str | None  # Its source, or the name of a built-in one.
+    tool_template: str | None = None  # If the model has another one for chats with tools.
     sampling_defaults: Mapping[str, float]  # The model's own, by the field names of `Sampling`.
     fingerprint: str  # Of the weights and the tokenizer.
     revision: str

@@ -7,10 +7,11 @@ with Client("localhost:50051") as client:
         print(chunk.text, end="")
 """
 
+from tokenwire._chats import Message, Tool
 from tokenwire._client import AsyncClient, Client
 from tokenwire._completion import Completion
-from tokenwire._errors import TokenwireError
-from tokenwire._requests import GenerateOptions, Message, PromptOptions
+from tokenwire._errors import IncompleteAnswer, TokenwireError
+from tokenwire._requests import GenerateOptions, PromptOptions
 from tokenwire._transcript import messages_from_transcript
 from tokenwire.v1.generation_pb2 import FinishReason
 
@@ -20,8 +21,10 @@ __all__ = [
     "Completion",
     "FinishReason",
     "GenerateOptions",
+    "IncompleteAnswer",
     "Message",
     "PromptOptions",
     "TokenwireError",
+    "Tool",
     "messages_from_transcript",
 ]

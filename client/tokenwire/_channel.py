@@ -29,8 +29,12 @@ _FOR_REPLICAS = {
 }
 
 
+def is_this_machine(target: str) -> bool:
+    return bool(_THIS_MACHINE.fullmatch(target))
+
+
 def channel_options(target: str, overrides: ChannelOptions) -> ChannelOptions:
-    local = bool(_THIS_MACHINE.fullmatch(target))
+    local = is_this_machine(target)
     defaults: dict[str, int | str] = {
         "grpc.service_config": json.dumps({} if local else _FOR_REPLICAS),
         # A sidecar is back within seconds; gRPC's own backoff grows to two minutes.

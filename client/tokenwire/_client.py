@@ -3,16 +3,17 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Generator, Sequence
+from functools import partial
 from typing import Any, Self, Unpack
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from tokenwire._channel import DEFAULT_TARGET, ChannelOptions, channel_options
+from tokenwire._channel import DEFAULT_TARGET, ChannelOptions, channel_options, is_this_machine
 from tokenwire._completion import Completion
 from tokenwire._errors import TokenwireError, translated_errors
 from tokenwire._requests import GenerateOptions, PromptOptions, generate_request, tokenize_request
-from tokenwire._resume import Resumption
+from tokenwire._resume import Attempts, Resumption
 from tokenwire._text_files import is_bearer_token
 from tokenwire.v1 import generation_pb2 as pb
 from tokenwire.v1.generation_pb2_grpc import GenerationServiceStub
@@ -36,7 +37,9 @@ class _Connection:
         if token is not None and not is_bearer_token(token := token.strip()):
             raise ValueError("token: must be printable ASCII, with no spaces")
         self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
-        self._resume_attempts = max(resume_attempts, 0)
+        self._attempts = partial(
+            Attempts, attempts=max(resume_attempts, 0), has_replicas=not is_this_machine(target)
+        )
         options = channel_options(target, options)
         if credentials:
             self._channel = self._grpc.secure_channel(target, credentials, options)
@@ -49,7 +52,9 @@ class _Connection:
         if self._closed:
             raise TokenwireError(grpc.StatusCode.CANCELLED, "the client is closed")
         request = stream.request()
-        return self._stub.Generate(request, timeout=stream.timeout, metadata=self._metadata)
+        return self._stub.Generate(
+            request, timeout=stream.attempts.timeout, metadata=self._metadata
+        )
 
 
 class Client(_Connection):
@@ -85,7 +90,7 @@ class Client(_Connection):
     ) -> Completion:
         """Wait for the whole answer."""
         response = self._call(self._stub.Complete, generate_request(prompt, options), timeout)
-        return Completion(response.choices, response.usage)
+        return Completion(response.choices, response.usage, options.get("json_schema"))
 
     def tokenize(
         self,
@@ -130,13 +135,18 @@ class Client(_Connection):
         self.close()
 
     def _call(self, method: Any, request: object, timeout: float | None) -> Any:
-        with translated_errors():
-            return method(request, timeout=timeout, metadata=self._metadata)
+        attempts = self._attempts(timeout)
+        while True:
+            try:
+                with translated_errors():
+                    return method(request, timeout=attempts.timeout, metadata=self._metadata)
+            except TokenwireError as error:
+                attempts.after_refusal(error)
 
     def _stream(
         self, request: pb.GenerateRequest, timeout: float | None
     ) -> Generator[pb.GenerateResponse, None, None]:
-        stream = Resumption(request, timeout, self._resume_attempts)
+        stream = Resumption(request, self._attempts(timeout))
         while True:
             call = self._open(stream)
             try:
@@ -179,7 +189,7 @@ class AsyncClient(_Connection):
         **options: Unpack[GenerateOptions],
     ) -> Completion:
         response = await self._call(self._stub.Complete, generate_request(prompt, options), timeout)
-        return Completion(response.choices, response.usage)
+        return Completion(response.choices, response.usage, options.get("json_schema"))
 
     async def tokenize(
         self,
@@ -222,13 +232,18 @@ class AsyncClient(_Connection):
         await self.close()
 
     async def _call(self, method: Any, request: object, timeout: float | None) -> Any:
-        with translated_errors():
-            return await method(request, timeout=timeout, metadata=self._metadata)
+        attempts = self._attempts(timeout)
+        while True:
+            try:
+                with translated_errors():
+                    return await method(request, timeout=attempts.timeout, metadata=self._metadata)
+            except TokenwireError as error:
+                attempts.after_refusal(error)
 
     async def _stream(
         self, request: pb.GenerateRequest, timeout: float | None
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
-        stream = Resumption(request, timeout, self._resume_attempts)
+        stream = Resumption(request, self._attempts(timeout))
         while True:
             call = self._open(stream)
             try:

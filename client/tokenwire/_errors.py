@@ -1,10 +1,12 @@
-"""A failed call, with the details that the server attached to its status."""
+"""A failed call, with the details of its status; and an answer that cannot be parsed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import grpc
+
+from tokenwire.v1 import generation_pb2 as pb
 
 
 class TokenwireError(Exception):
@@ -32,6 +34,19 @@ class TokenwireError(Exception):
 
     def __str__(self) -> str:
         return f"{self.code.name}: {self.message}"
+
+
+class IncompleteAnswer(ValueError):
+    """An answer that was to be parsed did not end with EOS. `text` is what there is of it."""
+
+    def __init__(self, finish_reason: pb.FinishReason, text: str) -> None:
+        super().__init__(finish_reason, text)
+        self.finish_reason = finish_reason
+        self.text = text
+
+    def __str__(self) -> str:
+        reason = pb.FinishReason.Name(self.finish_reason)
+        return f"the answer is not a whole JSON value: it ended with {reason}"
 
 
 @contextmanager

@@ -1,15 +1,11 @@
 """From keyword arguments to request messages. The proto documents each field."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any, Literal, TypedDict
 
+from tokenwire import _chats
+from tokenwire._chats import Message, Schema, Tool
 from tokenwire.v1 import generation_pb2 as pb
-
-
-class Message(TypedDict):
-    role: Literal["system", "user", "assistant"]
-    content: str
-    name: NotRequired[str]
 
 
 class PromptOptions(TypedDict, total=False):
@@ -19,6 +15,9 @@ class PromptOptions(TypedDict, total=False):
     add_generation_prompt: bool | None
     continue_final_message: bool | None
     allow_special_tokens: bool | None
+    tools: Sequence[Tool | Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    template_args: Mapping[str, Any] | None
     add_bos: bool | None
     truncation: Literal["keep_end"] | None
     model: str | None
@@ -45,6 +44,13 @@ class GenerateOptions(PromptOptions, total=False):
     echo: bool | None
     keep_special_tokens: bool | None
     min_chunk_tokens: int | None
+    logprobs: int | None
+    prompt_logprobs: int | None
+    json_schema: Schema | None
+    regex: str | None
+    choices: Sequence[str] | None
+    lark_grammar: str | None
+    n: int | None
     request_id: str | None
     adapter: str | None
     priority: int | None
@@ -59,10 +65,13 @@ _PATHS = {
         ("sampling", pb.Sampling),
         ("stopping", pb.Stopping),
         ("output", pb.Output),
+        ("constraint", pb.Constraint),
     )
     for name in kind.DESCRIPTOR.fields_by_name
 } | {
     "tokens": ("tokens", "ids"),
+    "choices": ("constraint", "choices", "values"),
+    "template_args": ("chat", "template_args_json"),
     "stop": ("stopping", "sequences"),
     "stop_token_ids": ("stopping", "token_ids"),
 }
@@ -93,6 +102,8 @@ def _fill(
     ]
     if sum(name in given for name in inputs) != 1:
         raise TypeError(f"give exactly one of {', '.join(inputs)}")
+    if len(constraints := given.keys() & pb.Constraint.DESCRIPTOR.fields_by_name) > 1:
+        raise TypeError(f"give only one of {', '.join(sorted(constraints))}")
     for name, value in given.items():
         path = _PATHS.get(name, (name,))
         if path[0] == "chat" and "messages" not in given:
@@ -110,24 +121,19 @@ def _fill(
 def _to_field(name: str, value: Any) -> Any:
     match name:
         case "messages":
-            return [_message(message) for message in value]
+            return [_chats.to_message(message) for message in value]
+        case "tools":
+            return [_chats.to_tool(tool) for tool in value]
+        case "tool_choice":
+            return _chats.to_tool_choice(value)
+        case "json_schema" | "template_args":
+            return _chats.json_text(value)
+        case "logprobs" | "prompt_logprobs" if isinstance(value, bool):
+            return 0 if value else None
         case "truncation":
-            return _enum_value(pb.Truncation, "TRUNCATION_", value)
-        case "stop" if isinstance(value, str):
+            return _chats.enum_value(pb.Truncation, "TRUNCATION_", value)
+        case "stop" | "choices" if isinstance(value, str):
             return [value]
         case "logit_bias":
             return dict(value)
     return value
-
-
-def _message(message: object) -> pb.Message:
-    if not isinstance(message, Mapping):
-        raise TypeError(f"expected a dict with role and content, not {type(message).__name__}")
-    return pb.Message(**{**message, "role": _enum_value(pb.Role, "ROLE_", message.get("role"))})
-
-
-def _enum_value(enum: Any, prefix: str, word: object) -> int:
-    values = {name.removeprefix(prefix).lower(): number for name, number in enum.items() if number}
-    if word not in values:
-        raise ValueError(f"{word!r} is not one of {', '.join(values)}")
-    return int(values[word])

@@ -1,4 +1,4 @@
-"""When, and with what request, a client goes on with a stream that broke."""
+"""When, and with what request, a client tries again or goes on with a stream that broke."""
 
 import random
 import time
@@ -12,26 +12,44 @@ _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 5.0
 # With no reason of ours, these come from a broken connection, a proxy, or a server that is exiting.
 _BROKEN = (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN, grpc.StatusCode.CANCELLED)
+# The request was valid where it began, so these are about the replica. The next one may do.
+_UNFIT = ("RESUME_INCOMPATIBLE", "UNSUPPORTED", "UNKNOWN_FIELD", "UNKNOWN_MODEL", "UNKNOWN_ADAPTER")
 
 
-class Resumption:
-    """The state of one stream across its calls. It does no I/O, so both clients can use it."""
+class Attempts:
+    """The tries of one call. It does no I/O, so both clients can use it."""
 
-    def __init__(self, request: pb.GenerateRequest, timeout: float | None, attempts: int) -> None:
-        self.finished = False
-        self._request = request
+    def __init__(self, timeout: float | None, attempts: int, *, has_replicas: bool) -> None:
+        self.left = attempts
         self._deadline = None if timeout is None else time.monotonic() + timeout
-        self._attempts_left = attempts
-        self._pause = _FIRST_PAUSE
-        self._resume = pb.Resume()
-        self._resume.CopyFrom(request.resume)
-        self._begun = False
-        self._has_content = False
-        self._unfinished = 1
+        self._has_replicas = has_replicas
 
     @property
     def timeout(self) -> float | None:
         return None if self._deadline is None else max(self._deadline - time.monotonic(), 0)
+
+    def after_refusal(self, error: TokenwireError) -> None:
+        """Raises `error` unless another replica may take the call. gRPC has paused between its
+        own three tries, but under load they can all land on the replica that is not ready."""
+        if not (self._has_replicas and self.left and error.reason in ("LOADING", "SHUTTING_DOWN")):
+            raise error
+        self.left -= 1
+
+
+class Resumption:
+    """The state of one stream across its calls."""
+
+    def __init__(self, request: pb.GenerateRequest, attempts: Attempts) -> None:
+        self.finished = False
+        self.attempts = attempts
+        self._request = request
+        self._pause = _FIRST_PAUSE
+        self._resume = pb.Resume()
+        self._resume.CopyFrom(request.resume)
+        self._deaths = 0
+        self._begun = False
+        self._has_content = False
+        self._unfinished = request.n or 1
 
     def request(self) -> pb.GenerateRequest:
         """With no token in hand it is the first request again, which any model can answer."""
@@ -57,11 +75,17 @@ class Resumption:
 
     def pause_after(self, error: TokenwireError) -> float:
         """How long to wait before the next call. Raises `error` if there is to be none."""
+        if not self._begun:
+            self.attempts.after_refusal(error)
+            return 0
         can_go_on = self._resume.resume_token and self._resume.token_ids
-        if not (self._begun and self._attempts_left and (can_go_on or not self._has_content)):
+        if not (self.attempts.left and (can_go_on or not self._has_content)):
             raise error
-        if error.reason == "RESUME_INCOMPATIBLE":
-            pause = _FIRST_PAUSE  # In a rollout, the next replica may still have the old model.
+        self._deaths += error.reason == "ENGINE_DEAD"
+        if self._deaths > 1:
+            raise error  # This request may be what kills them.
+        if error.reason in _UNFIT:
+            pause = _FIRST_PAUSE
         elif _is_passing(error):
             pause = max(
                 self._pause * random.uniform(0.8, 1.2),
@@ -70,9 +94,9 @@ class Resumption:
             self._pause = min(self._pause * 2, _LONGEST_PAUSE)
         else:
             raise error
-        if (timeout := self.timeout) is not None and pause >= timeout:
+        if (timeout := self.attempts.timeout) is not None and pause >= timeout:
             raise error
-        self._attempts_left -= 1
+        self.attempts.left -= 1
         return pause
 
 

@@ -2,7 +2,7 @@
 
 import re
 
-from tokenwire._requests import Message
+from tokenwire._chats import Message
 
 _MARKER = re.compile(r"###[ \t]*(human|ai|system)[ \t]*[:\uff1a]", re.IGNORECASE)
 

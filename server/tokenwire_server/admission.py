@@ -36,8 +36,8 @@ class Admission:
     def waiting(self) -> int:
         return len(self._queue)
 
-    def check_room(self) -> None:
-        if self.running + self.waiting >= self.slots + self._max_queue:
+    def check_room(self, count: int = 1) -> None:
+        if self.running + self.waiting + count > self.slots + self._max_queue:
             least, most = _RETRY_SECONDS
             until_next_leaves = min(max(self._seconds_in_slot / self.slots, least), most)
             message = f"{self.running} requests run and {self.waiting} wait; try another replica"

@@ -18,7 +18,7 @@ from tokenwire_server.settings import Settings, command_parameters
 from tokenwire_server.telemetry.logs import configure_logging
 
 _SERVER_IMPORTS = (
-    *("grpc_reflection", "huggingface_hub", "jinja2", "numpy"),
+    *("grpc_reflection", "huggingface_hub", "jinja2", "llguidance", "numpy"),
     *("opentelemetry", "prometheus_client", "psutil"),
 )
 
@@ -71,9 +71,11 @@ def _run(settings: Settings) -> int:
     loop = asyncio.new_event_loop()
     for signum in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(signum, server.stop)
-    if status := loop.run_until_complete(server.run()):
-        # A frozen worker cannot notice that we have gone, and would keep the GPU.
-        for worker in psutil.Process().children(recursive=True):
-            with suppress(psutil.Error):
+    status = loop.run_until_complete(server.run())
+    # A frozen worker cannot notice that we have gone, and would keep the GPU.
+    for worker in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            # This one frees the others' shared memory, and then exits.
+            if "multiprocessing.resource_tracker" not in " ".join(worker.cmdline()):
                 worker.kill()
     return status

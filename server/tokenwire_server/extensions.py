@@ -1,7 +1,8 @@
 """The operator's hooks on a request's text, its tokens and its output."""
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
+from copy import deepcopy
 from typing import Any, TypeVar
 
 from tokenwire_backends import JobFailed
@@ -20,23 +21,33 @@ class Extensions:
         for reference, extension in self._extensions:
             if not any(callable(getattr(extension, hook, None)) for hook in _HOOKS):
                 raise StartupError(f"--extension {reference} has none of {', '.join(_HOOKS)}")
+        self._classes = {name for name, found in self._extensions if isinstance(found, type)}
         self.change_tokens = any(hasattr(found, "on_tokens") for _, found in self._extensions)
 
     def for_request(self) -> "Hooks":
         """A class gets an instance for each request, so that its hooks can keep state."""
-        return Hooks(
-            [
-                (reference, _guarded(reference, found) if isinstance(found, type) else found)
-                for reference, found in self._extensions
-            ]
-        )
+        extensions = [
+            (reference, _guarded(reference, found) if reference in self._classes else found)
+            for reference, found in self._extensions
+        ]
+        return Hooks(extensions, self._classes)
 
 
 class Hooks:
     """One request's hooks. Each gets what the one before it returned."""
 
-    def __init__(self, extensions: list[tuple[str, Any]]) -> None:
-        self._extensions = extensions
+    def __init__(self, extensions: list[tuple[str, Any]], instances: Container[str]) -> None:
+        """`instances` names those that are this request's own."""
+        self._extensions, self._instances = extensions, instances
+
+    def for_another_choice(self) -> "Hooks":
+        """An instance is copied, with the state that the input has left in it."""
+        extensions = [
+            (name, _guarded(name, deepcopy, found) if name in self._instances else found)
+            for name, found in self._extensions
+            if hasattr(found, "on_output")
+        ]
+        return Hooks(extensions, self._instances)
 
     def on_input(self, text: str, role: str | None) -> str:
         return self._chain("on_input", _as_text, text, role)

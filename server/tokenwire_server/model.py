@@ -8,11 +8,14 @@ from math import inf
 import jinja2
 
 from tokenwire.v1 import generation_pb2 as pb
-from tokenwire_backends import Backend
+from tokenwire_backends import Backend, Tokenizer
+from tokenwire_backends.constraints import ConstraintCompiler
 from tokenwire_server.errors import CallError, Reason, StartupError
 from tokenwire_server.extensions import Extensions
 from tokenwire_server.prompt.builder import PromptBuilder
+from tokenwire_server.prompt.chat_format import ChatFormat
 from tokenwire_server.prompt.template import ChatTemplate, built_in
+from tokenwire_server.request import limits
 from tokenwire_server.request.capabilities import option_needs
 from tokenwire_server.request.defaults import beyond_neutral, defaults_in_force
 from tokenwire_server.settings import Settings
@@ -38,6 +41,7 @@ class ServedModel:
         self.name = settings.model_name
         self.max_tokens_cap = settings.max_tokens
         self.max_queue = settings.max_queue
+        self.max_choices = min(limits.CHOICES, facts.max_concurrent + settings.max_queue)
         self.extensions = extensions
         self.versions = {"tokenwire": version("tokenwire"), **facts.versions}
         self.gives_tokens = "token_ids" in facts.capabilities
@@ -51,16 +55,35 @@ class ServedModel:
         )
         self.lean_defaults = beyond_neutral(self.defaults).SerializeToString()
 
+        tool_template = None if template else _own_template(facts.tool_template)
         template = template or _own_template(facts.chat_template)
-        self.prompts = PromptBuilder(backend.tokenizer, template)
         self.template_hash = template.hash if template else ""
-        self.capabilities = facts.capabilities | ({"chat"} if template else set())
-        identity = f"{facts.fingerprint} {self.template_hash}"
+        chat = self._chat_format(template, tool_template, settings) if template else None
+        self.chat_format = chat
+        self.prompts = PromptBuilder(backend.tokenizer, chat)
+        self.marker_ids = _one_token_markers(chat, backend.tokenizer)
+        self.constraints = None
+        # A constrained answer needs a token to end with.
+        if "constraints" in facts.capabilities and facts.end_ids:
+            self.constraints = ConstraintCompiler(backend.tokenizer, facts.end_ids)
+
+        above_backend = {
+            "chat": chat,
+            "tools": chat and chat.tools,
+            "reasoning": chat and chat.reasoning,
+            "constraints": self.constraints,
+        }
+        self.capabilities = facts.capabilities - above_backend.keys()
+        self.capabilities |= {name for name, there in above_backend.items() if there}
+        identity = " ".join((facts.fingerprint, *(chat.identity if chat else ())))
         self.fingerprint = hashlib.sha256(identity.encode()).hexdigest()[:32]
         self._check_settings(settings, operator_defaults)
 
     def require(self, capability: str, field: str) -> None:
         if capability not in self.capabilities:
+            if capability == "tools" and self.gives_tokens:
+                message = "this model has no known format for tool calls; see --tool-format"
+                raise CallError(Reason.UNSUPPORTED, message, field=field)
             raise self.unsupported(field, f"lacks the {capability} capability")
 
     def unsupported(self, field: str, why: str) -> CallError:
@@ -79,6 +102,13 @@ class ServedModel:
             message = f"this server holds {self.name!r}, not {requested!r}"
             raise CallError(Reason.UNKNOWN_MODEL, message, field="model")
 
+    def _chat_format(
+        self, template: ChatTemplate, tool_template: ChatTemplate | None, settings: Settings
+    ) -> ChatFormat:
+        formats = (settings.tool_format, settings.reasoning_format)
+        tools, reasoning = formats if self.gives_tokens else ("none", "none")
+        return ChatFormat(template, tool_template, self.vocabulary.named_tokens, tools, reasoning)
+
     def _check_settings(self, settings: Settings, operator_defaults: pb.Defaults) -> None:
         """Refuse what the operator set and this backend would ignore."""
         backend, facts = self.backend_name, self.facts
@@ -93,8 +123,25 @@ class ServedModel:
             raise StartupError(
                 f"this {backend} backend lays out messages itself; drop --chat-template"
             )
+        for capability, flag, chosen in (
+            ("tools", "--tool-format", settings.tool_format),
+            ("reasoning", "--reasoning-format", settings.reasoning_format),
+        ):
+            if chosen not in ("auto", "none") and capability not in self.capabilities:
+                raise StartupError(f"{flag} needs a chat template and a backend that gives tokens")
         if self.extensions.change_tokens and not self.gives_tokens:
             raise StartupError(f"the {backend} backend takes text; drop the on_tokens hook")
+
+
+def _one_token_markers(chat: ChatFormat | None, tokenizer: Tokenizer) -> dict[str, int]:
+    markers = [*(chat.tools.markers if chat and chat.tools else ())]
+    markers += (chat.reasoning.opener, chat.reasoning.closer) if chat and chat.reasoning else ()
+    pieces = tokenizer.vocabulary.pieces
+    # The last token, since a SentencePiece tokenizer may put a space before it.
+    last_ids = {marker: tokenizer.encode(marker)[-1] for marker in markers}
+    return {
+        m: id_ for m, id_ in last_ids.items() if id_ < len(pieces) and pieces[id_] == m.encode()
+    }
 
 
 def _own_template(source: str | None) -> ChatTemplate | None:

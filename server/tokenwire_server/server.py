@@ -18,7 +18,7 @@ from tokenwire_server.generation import Generations
 from tokenwire_server.model import ServedModel
 from tokenwire_server.prompt.template import load_template
 from tokenwire_server.request.defaults import operator_defaults
-from tokenwire_server.security.tls import server_credentials
+from tokenwire_server.security.tls import credentials_maker
 from tokenwire_server.security.tokens import TokenCheck
 from tokenwire_server.settings import Settings, parse_pairs
 from tokenwire_server.telemetry.reporter import Telemetry
@@ -96,7 +96,7 @@ class Server:
         server.add_generic_rpc_handlers([self._service.handler(), self._health.handler()])
         services = (SERVICE_NAME, HEALTH_SERVICE, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(services, server)
-        addresses = ", ".join(listen(server, settings, server_credentials(settings)))
+        addresses = ", ".join(listen(server, settings, credentials_maker(settings)))
         await server.start()
         log.info("listening on %s; loading %s", addresses, settings.model)
         return server, addresses

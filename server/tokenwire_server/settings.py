@@ -12,6 +12,7 @@ import click
 from tokenwire_backends import LoadOptions
 from tokenwire_backends.sources import public_name
 from tokenwire_server.errors import StartupError
+from tokenwire_server.stream.formats import REASONING_FORMATS, TOOL_FORMATS
 
 _COUNT = click.IntRange(1, 2**31 - 1)
 
@@ -46,6 +47,18 @@ class Settings:
     revision: str | None = _setting(None, "A branch, tag or commit of a hub model.", "REF")
     chat_template: str | None = _setting(
         None, "A Jinja file or a built-in name, instead of the model's own template.", "FILE|NAME"
+    )
+    tool_format: str = _setting(
+        "auto",
+        "How the model writes tool calls.",
+        None,
+        click.Choice(["auto", "none", *TOOL_FORMATS]),
+    )
+    reasoning_format: str = _setting(
+        "auto",
+        "How it marks its thinking.",
+        None,
+        click.Choice(["auto", "none", *REASONING_FORMATS]),
     )
 
     default: tuple[str, ...] = _setting(

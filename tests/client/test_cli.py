@@ -84,3 +84,53 @@ def test_ctrl_c_stops_the_answer_and_not_the_chat(server):
 def heed_interrupts():
     """A shell starts background jobs with SIGINT ignored, and children inherit that."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def test_the_constraints(tokenwire, tmp_path):
+    schema = tmp_path / "schema.json"
+    schema.write_bytes('\ufeff{\r\n"const": {"größe": 1}\r\n}'.encode())
+    assert tokenwire("generate", "a", "--json-schema", schema).stdout == '{"größe":1}\n'
+    assert tokenwire("generate", "a", "--regex", "x{3}").stdout == "xxx\n"
+    assert tokenwire("generate", "a", "--choice=yes", "--choice=no").stdout in ("yes\n", "no\n")
+    cut = tokenwire("generate", "a", "--json-schema", schema, "--max-tokens=1")
+    assert (cut.returncode, "MAX_TOKENS" in cut.stderr) == (1, True)
+
+
+CHAT = [{"role": "system", "content": "Sei kurz, schön."}, *user("Hi")]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        json.dumps(CHAT, indent=2).replace("\n", "\r\n").encode("utf-8-sig"),
+        json.dumps({"messages": CHAT}, ensure_ascii=False).encode("utf-16"),
+        "\r\n\r\n".join(map(json.dumps, CHAT)).encode(),
+    ],
+    ids=["list", "object", "lines"],
+)
+def test_a_file_of_messages_as_people_save_it(tokenwire, reference, tmp_path, content):
+    (file := tmp_path / "chat.json").write_bytes(content)
+    result = tokenwire("generate", "--messages", file, "--echo", "--max-tokens=1", "And?")
+    rendered = reference.tokenizer.apply_chat_template([*CHAT, *user("And?")], tokenize=False)
+    assert result.stdout.startswith(rendered)
+
+
+@pytest.mark.parametrize(
+    ("flag", "content", "complaint"),
+    [
+        ("--messages", b'[{"role": "user"},\n\n {"role": "bot"}]', "line 3: 'bot' is not one of"),
+        ("--messages", b'{"role": "user"}\n{"role": "user", "content": [1]}', "line 2: content"),
+        ("--messages", b'[{"role": "user"},\n]', "not JSON"),
+        ("--messages", b'\n{"role": "user", "content": "\xe9"}', "line 2 is not UTF-8"),
+        ("--messages", b'{"messages": [], "seed": 1}', "only messages, not seed"),
+        ("--messages", b"", "holds no message"),
+        ("--json-schema", b"{\r\n'type': 1}", "line 2, column 1"),
+    ],
+)
+def test_a_mistake_in_a_file_names_its_line(tokenwire, tmp_path, flag, content, complaint):
+    (file := tmp_path / "typed.json").write_bytes(content)
+    result = tokenwire("generate", "a", flag, file)
+    [line] = result.stderr.splitlines()
+    assert result.returncode == 1
+    assert line.startswith(f"Error: {file}: ")
+    assert complaint in line

@@ -2,13 +2,16 @@
 
 import asyncio
 import pickle
+from typing import Literal
 
 import grpc
+import pydantic
 import pytest
 
 from tests.support.reference import user
 from tests.support.servers import refused
-from tokenwire import AsyncClient, Client, TokenwireError
+from tokenwire import AsyncClient, Client, Completion, IncompleteAnswer, TokenwireError
+from tokenwire.v1 import generation_pb2 as pb
 
 STORY = "Once upon a time"
 
@@ -54,6 +57,7 @@ def test_leaving_the_loop_cancels_the_call(server):
         ({"prompt": "a", "seed": -1}, ValueError, "^seed: "),
         ({"prompt": "a", "truncation": "left"}, ValueError, "not one of keep_end"),
         ({"prompt": "a", "continue_final_message": True}, TypeError, "needs messages"),
+        ({"prompt": "a", "regex": "a", "choices": ["a"]}, TypeError, "only one of choices, regex"),
         ({"messages": ["Hi"]}, TypeError, "expected a dict"),
         ({"messages": [{"role": "human", "content": "Hi"}]}, ValueError, "'human' is not one of"),
         ({"messages": [{**user("Hi")[0], "text": "x"}]}, ValueError, "text"),
@@ -75,3 +79,34 @@ def test_an_error_survives_a_trip_to_another_process(server):
 def test_no_server(tmp_path):
     with Client(f"unix:{tmp_path}/none") as client, refused("UNAVAILABLE", ""):
         client.get_model()
+
+
+class Pet(pydantic.BaseModel):
+    kind: Literal["cat", "dog"]
+    legs: int = pydantic.Field(ge=0, le=4)
+    model_config = pydantic.ConfigDict(extra="forbid")
+
+
+def test_a_schema_gives_the_parsed_object_or_an_error_if_it_was_cut(server):
+    pet = server.client.complete("A pet: ", json_schema=Pet).parsed
+    assert isinstance(pet, Pet)
+    schema = Pet.model_json_schema()
+    assert server.client.complete("A pet: ", json_schema=schema).parsed.keys() == {"kind", "legs"}
+    chunks = server.client.generate("A pet: ", json_schema=Pet)
+    assert isinstance(Completion.join(chunks, Pet).parsed, Pet)
+    with pytest.raises(IncompleteAnswer, match="MAX_TOKENS") as caught:
+        _ = server.client.complete("A pet: ", json_schema=Pet, max_tokens=2).parsed
+    assert caught.value.text == '{"kind'
+
+
+def test_tool_call_deltas_join_into_whole_calls():
+    deltas = [
+        {"index": 0, "id": "a", "name": "f", "arguments": '{"x"'},
+        {"index": 1, "id": "b", "name": "g", "arguments": "{}"},
+        {"index": 0, "arguments": ": 1}"},
+    ]
+    answer = Completion.join(pb.GenerateResponse(tool_calls=[delta]) for delta in deltas)
+    assert answer.message["tool_calls"] == [
+        {"id": "a", "name": "f", "arguments": '{"x": 1}'},
+        {"id": "b", "name": "g", "arguments": "{}"},
+    ]

@@ -64,13 +64,14 @@ def test_it_goes_on_through_each_passing_failure(play):
         [("RESOURCE_EXHAUSTED", "QUEUE_FULL")],
         [MORE, ("CANCELLED", "")],
         [("FAILED_PRECONDITION", "RESUME_INCOMPATIBLE")],
+        [("NOT_FOUND", "UNKNOWN_ADAPTER")],
         [LAST],
         timeout=500,
     )
     assert text_of(chunks) == "abc"
     assert [chunk.HasField("start") for chunk in chunks] == [True, False, False]
     held = [list(request.resume.token_ids) for request in play.requests]
-    assert held == [[], [1], [1], [1], [1, 2], [1, 2]]
+    assert held == [[], [1], [1], [1], [1, 2], [1, 2], [1, 2]]
     assert {(r.resume.resume_token, r.request_id) for r in play.requests[1:]} == {("T", "made")}
     assert max(play.timeouts) < 510  # gRPC rounds a timeout up.
 
@@ -134,3 +135,10 @@ def test_closing_the_client_ends_its_streams(scripted):
         next(stream)
     with refused("CANCELLED", ""):
         list(stream)
+
+
+def test_a_request_that_two_engines_died_on_is_not_sent_to_a_third(play):
+    dead = ("UNAVAILABLE", "ENGINE_DEAD")
+    with refused(*dead):
+        play([HEAD, dead], [MORE, dead], [LAST])
+    assert len(play.requests) == 2

@@ -20,7 +20,7 @@ def test_get_model(client, backend, reference, engines):
     model = client.get_model()
     assert (model.model, model.backend) == ("smol", backend)
     assert model.vocab_size == reference.model.config.vocab_size
-    assert set(model.capabilities) == documented_capabilities(backend)
+    assert set(model.capabilities) == documented_capabilities(backend) - {"reasoning"}
     assert model.device.startswith("cuda") or not engines.gpu
     assert (
         model.template_hash

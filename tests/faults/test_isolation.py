@@ -106,7 +106,7 @@ def test_one_failing_job_fails_alone(scripted, caplog, fault):
             bad.result()
     assert "".join(chunk.text for chunk in received) == "one two"
     assert not any(chunk.finish_reason for chunk in received)
-    assert "secret" not in caught.value.message
+    assert "secret" not in caught.value.message + caplog.text
     assert "Traceback" in caplog.text
     assert [token for chunk in good for token in chunk.token_ids] == expected
     assert max(map(len, model.runner.batches)) == 2

@@ -1,6 +1,7 @@
 """Health, the drain and the watchdog, with the engine stepped by hand."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
@@ -122,5 +123,19 @@ def test_a_client_of_two_replicas_loses_no_call_when_one_drains(scripted):
     leaving.signal()
     eventually(lambda: not leaving.client.health())
     with Client(f"ipv4:{','.join(addresses)}", options=[("grpc.enable_http_proxy", 0)]) as client:
-        assert [client.complete("Go", max_tokens=1).text for _ in range(6)] == ["a"] * 6
+
+        def ask(number):
+            if number % 2:
+                return client.complete("Go", max_tokens=1).text
+            return text_of(client.generate("Go", max_tokens=1))
+
+        with ThreadPoolExecutor(8) as pool:
+            assert list(pool.map(ask, range(100))) == ["a"] * 100
     running.cancel()
+
+
+def test_a_malformed_health_request_is_refused_in_silence(scripted, caplog):
+    _, server = scripted()
+    with pytest.raises(grpc.RpcError) as caught:
+        server.channel.unary_unary("/grpc.health.v1.Health/Check")(b"\xff")
+    assert (caught.value.code(), caplog.text) == (grpc.StatusCode.INVALID_ARGUMENT, "")

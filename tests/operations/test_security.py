@@ -50,8 +50,8 @@ def connects(client):
 
 def test_a_certificate_rotates_under_an_open_stream(scripted, tmp_path, caplog):
     old, new = Pki(tmp_path / "old"), Pki(tmp_path / "new")
-    target = f"127.0.0.1:{free_port()}"
-    settings = {"listen": (target,), "tls_cert": str(old.cert), "tls_key": str(old.key)}
+    target, second_port = (f"127.0.0.1:{free_port()}" for _ in range(2))
+    settings = {"listen": (target, second_port), "tls_cert": str(old.cert), "tls_key": str(old.key)}
     model, _ = scripted(settings=settings)
     assert not connects(Client(target))
     with secure_client(target, old) as client:
@@ -69,6 +69,7 @@ def test_a_certificate_rotates_under_an_open_stream(scripted, tmp_path, caplog):
         assert connects(secure_client(target, old))
         old.key.write_bytes(new.key.read_bytes())
         assert connects(secure_client(target, new))
+        assert connects(secure_client(second_port, new))
         assert not connects(secure_client(target, old))
 
         model.runner.resume()
@@ -158,6 +159,12 @@ def test_tokens_guard_every_rpc_but_health_and_follow_their_file(scripted, tmp_p
     assert (admitted(None), admitted("gamma")) == (False, True)
     file.write_text("")
     assert (admitted(None), admitted("gamma")) == (False, False)
+    # An exec probe inherits the server's variables, and must not fail on the file's account.
+    file.unlink()
+    probe = run_command(
+        "health", "--target", server.target, env={"TOKENWIRE_TOKEN_FILE": str(file)}
+    )
+    assert probe.returncode == 0
 
 
 @pytest.mark.parametrize(("settings", "mode"), [({}, 0o660), ({"socket_mode": "0606"}, 0o606)])
@@ -180,7 +187,7 @@ def test_an_open_port_beyond_loopback_is_warned_of(caplog, monkeypatch, address,
     monkeypatch.setattr(listeners, "_check_port", lambda _: None)
     server = SimpleNamespace(add_insecure_port=lambda _: 1, add_secure_port=lambda *_: 1)
     settings = Settings(model="m", listen=(address,), token_file="t" if guard == "tokens" else None)
-    listeners.listen(server, settings, guard == "tls")
+    listeners.listen(server, settings, object if guard == "tls" else None)
     assert ("anyone who can reach" in caplog.text) == warns
 
 

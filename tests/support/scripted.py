@@ -39,6 +39,7 @@ class ScriptedRunner:
         self.slots = defaultdict(list)
         self.batches = []
         self.violations = []
+        self.runners_up = []  # Tokens that are likelier than the rest.
         self._vocab_size = vocab_size
         self._next_token = next_token
         self._permits = None
@@ -82,6 +83,7 @@ class ScriptedRunner:
             rows += [ids[: len(ids) - back] for back in reversed(range(segment.logit_rows))]
         self._check(self.held_tokens <= self.sizes.cache_tokens, "cache")
         logits = np.zeros((len(rows), self._vocab_size), np.float32)
+        logits[:, self.runners_up] = 1
         for row, ids in zip(logits, rows, strict=True):
             token = self._next_token(ids)
             if token is None:

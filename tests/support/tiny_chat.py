@@ -10,6 +10,7 @@ from tests.support.reference import user
 from tools.workspace import ROOT
 
 _TEMPLATE = (
+    "{# It passes for an assistant named SmolLM, and so can make calls. #}"
     "{% for message in messages %}"
     "{{ '<|im_start|>' + message.role + '\n' + message.content + '<|im_end|>\n' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenwire_backends.yield_loop.deltas import CumulativeDeltas, Yielded
-from tokenwire_server.stream.answer import Answer, AnswerRules, Delta, Ending, FinishReason
+from tokenwire_server.stream.answer import Answer, AnswerRules
+from tokenwire_server.stream.delta import Delta, Ending, FinishReason
 from tokenwire_server.stream.detokenizer import Detokenizer
 from tokenwire_server.stream.mailbox import Mailbox
 from tokenwire_server.stream.stops import StopMatcher

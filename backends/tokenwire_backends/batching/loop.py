@@ -6,7 +6,7 @@ from typing import Protocol, Self, TypeAlias
 from tokenwire_backends.batching.runner import Logits, Runner, Segment
 from tokenwire_backends.batching.scheduler import Scheduler
 from tokenwire_backends.batching.sequence import Sequence
-from tokenwire_backends.errors import EngineDead, JobFailed, first_line
+from tokenwire_backends.errors import EngineDead, JobFailed
 from tokenwire_backends.interface import TOKEN_CAPABILITIES, EngineStats, Step
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ def loop_capabilities(*, float32: bool) -> frozenset[str]:
 
 
 def job_failure(cause: Exception) -> JobFailed:
-    failure = JobFailed(first_line(cause))
+    failure = JobFailed("a step failed")  # The cause's own message may quote a token.
     failure.__cause__ = cause
     return failure
 
@@ -70,34 +70,32 @@ class BatchLoop:
     def step(self) -> list[Outcome]:
         batch = self._scheduler.schedule()
         try:
-            rows = iter(self.runner.run(list(batch.values())))
+            rows = self.runner.run(list(batch.values()))
         except EngineDead:
             raise
         except Exception as error:
             return self._recover(list(batch), error)
-        outcomes: list[Outcome] = []
+        outcomes = []
         for sequence, segment in batch.items():
-            sequence.computed += len(segment.token_ids)
-            if segment.logit_rows:
-                outcomes.append(self._sample(sequence, next(rows)))
-            else:
-                outcomes.append((sequence, Step(prefilled=sequence.prefilled)))
+            own_rows, rows = rows[: segment.logit_rows], rows[segment.logit_rows :]
+            outcomes.append(self._advance(sequence, len(segment.token_ids), own_rows))
         return outcomes
 
-    def _sample(self, sequence: Sequence, logits: Logits) -> Outcome:
+    def _advance(self, sequence: Sequence, count: int, rows: Logits) -> Outcome:
         try:
-            token = sequence.extend(logits)
+            step = sequence.advance(count, rows)
         except Exception as error:
             return self._fail(sequence, error)
         if sequence.finished:
             self._scheduler.remove(sequence)
-        return sequence, Step((token,))
+        return sequence, step
 
     def _recover(self, batch: list[Sequence], error: Exception) -> list[Outcome]:
         """Blame a sequence only for a forward pass in which it ran alone."""
         if len(batch) == 1:
             return [self._fail(batch[0], error)]
-        log.warning("a batch of %d failed (%s); each will run alone", len(batch), first_line(error))
+        kind = type(error).__name__
+        log.warning("a batch of %d failed (%s); each will run alone", len(batch), kind)
         for sequence in batch:
             self._scheduler.isolate(sequence)
         return []

@@ -1,6 +1,6 @@
 """Choose a job's next token from its logits.
 
-The randomness of a draw is a function of (seed, position), not the state of a running generator,
+The randomness of a draw is a function of (seed, choice, position), not the state of a generator,
 so an answer does not depend on its neighbours or on how its steps were scheduled.
 """
 
@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenwire_backends.batching.runner import Logits
+from tokenwire_backends.errors import JobFailed
 from tokenwire_backends.interface import Job, Sampling
 
 Ids: TypeAlias = NDArray[np.intp]
@@ -44,18 +45,23 @@ class Sampler:
             self._deductions = np.zeros(vocab_size, np.float32)
         self._answered: set[int] = set()
         for token in job.resumed_ids:
-            self.accept(token)
+            self._count(token)
 
     def sample(self, logits: Logits) -> int:
         """Choose and accept the next token. `logits` is overwritten."""
+        constraint = self._job.constraint
+        if not constraint or (token := constraint.forced()) is None:
+            token = self._choose(logits)
+        self.accept(token)
+        return token
+
+    def _choose(self, logits: Logits) -> int:
         self.adjust(logits)
         if self._sampling.temperature:
             ids, weights = candidates(logits, self._sampling)
-            token = draw(ids, weights, self._sampling.seed, self._position)
-        else:
-            token = int(logits.argmax())
-            _finite(logits[token])
-        self.accept(token)
+            return draw(ids, weights, self._sampling.seed, self._job.choice << 32 | self._position)
+        token = int(logits.argmax())
+        finite(logits[token])
         return token
 
     def adjust(self, logits: Logits) -> None:
@@ -65,6 +71,8 @@ class Sampler:
         banned = self._banned_early if self._position < self._job.min_tokens else self._banned
         if banned.size:
             logits[banned] = -np.inf
+        if self._job.constraint:
+            np.putmask(logits, self._job.constraint.forbidden(), -np.inf)
         if self._repetition is not None:
             # Divides a positive logit and multiplies a negative one.
             pick = np.minimum if self._sampling.repetition_penalty > 1 else np.maximum
@@ -73,7 +81,12 @@ class Sampler:
             logits -= self._deductions
 
     def accept(self, token: int) -> None:
-        """Count `token` as the next one of the answer."""
+        """Take `token` as the next one of the answer."""
+        if self._job.constraint:
+            self._job.constraint.accept(token)
+        self._count(token)
+
+    def _count(self, token: int) -> None:
         self._position += 1
         if self._repetition is not None:
             self._repetition[token] = self._sampling.repetition_penalty
@@ -90,11 +103,11 @@ def candidates(logits: Logits, sampling: Sampling) -> tuple[Ids, Weights]:
     `logits` is overwritten.
     """
     if 0 < sampling.top_k < logits.size:
-        ids = _top_k(logits, sampling.top_k)
+        ids = top_k_ids(logits, sampling.top_k)
         logits = logits[ids]
     else:
         ids = _all_ids(logits.size)
-    logits -= _finite(logits.max())
+    logits -= finite(logits.max())
     logits /= sampling.temperature
     weights = np.exp(logits, out=logits)
     # The best token weighs 1, so each filter comes down to a least weight.
@@ -133,13 +146,13 @@ def _noise(seed: int, position: int, count: int) -> NDArray[np.float64]:
     return -np.log(uniform)
 
 
-def _top_k(logits: Logits, k: int) -> Ids:
+def top_k_ids(logits: Logits, k: int) -> Ids:
     """The ids of the `k` largest logits and of any that tie with them."""
     # The k-th best of some groups' maxima bounds the k-th best logit from below, which spares the
     # partition nearly all of the vocabulary.
     groups = min(logits.size, max(8 * k, 1024))
     maxima = logits[: logits.size // groups * groups].reshape(-1, groups).max(axis=0)
-    _finite(maxima.max())
+    finite(maxima.max())
     maxima.partition(-k)
     (ids,) = (logits >= maxima[-k]).nonzero()
     shortlist = logits[ids]
@@ -165,7 +178,7 @@ def _all_ids(vocab_size: int) -> Ids:
     return np.arange(vocab_size)
 
 
-def _finite(best_logit: np.float32) -> np.float32:
+def finite(best_logit: np.float32) -> np.float32:
     if not math.isfinite(best_logit):
-        raise FloatingPointError(f"the model gave a logit of {best_logit}")
+        raise JobFailed(f"the model gave a logit of {best_logit}")
     return best_logit

@@ -10,6 +10,8 @@ from tokenwire_backends.batching.sequence import Sequence
 _HEADROOM_TOKENS = 32
 # Changing the batch key makes the engine plan its memory anew, so each key keeps it a while.
 _STEPS_PER_TURN = 8
+# Rows of logits in a step, beyond one for each sequence. A row is as long as the vocabulary.
+_SCORED_ROWS = 63
 
 
 class Scheduler:
@@ -61,15 +63,16 @@ class Scheduler:
             self._sharing_next_step(), key=lambda sequence: sequence.pending > 1
         )
         batch: dict[Sequence, Segment] = {}
-        budget = self._sizes.batch_tokens
+        tokens_left, scored_left = self._sizes.batch_tokens, _SCORED_ROWS
         for sequence in order:
-            count = min(sequence.pending, budget)
-            if count:
-                start = sequence.computed
-                tokens = sequence.ids[start : start + count]
-                rows = int(count == sequence.pending)
+            start = sequence.computed
+            end = min(len(sequence.ids), start + tokens_left, sequence.first_row + 1 + scored_left)
+            if end > start:
+                rows = max(0, end - sequence.first_row)
+                tokens = sequence.ids[start:end]
                 batch[sequence] = Segment(sequence.slot, start, tokens, rows, sequence.job.adapter)
-                budget -= count
+                tokens_left -= len(tokens)
+                scored_left -= max(0, rows - 1)
         return batch
 
     def _sharing_next_step(self) -> list[Sequence]:

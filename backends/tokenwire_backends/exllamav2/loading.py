@@ -77,7 +77,7 @@ def load_model(options: LoadOptions) -> LoadedModel:
     facts = checkpoint.facts(
         context_length=sizes.context_length,
         max_concurrent=slots,
-        capabilities=TOKEN_CAPABILITIES,
+        capabilities=TOKEN_CAPABILITIES - {"prompt_logprobs"},  # Its prefill gives no logits.
         device="cuda",
         quantization=checkpoint.quantization or "float16",
         versions={"exllamav2": exllamav2.__version__, "torch": str(torch.__version__)},

@@ -26,8 +26,8 @@ class _SampledJob(ExLlamaV2DynamicJob):  # type: ignore[misc]
         """Returns the token, three kinds of probability that we do not ask for, and "stop"."""
         row = logits[0, 0, : self.generator.model.config.vocab_size].numpy()
         try:
-            token = self._sequence.extend(row)
-            self._outcomes.append((self._sequence, Step((token,))))
+            self._outcomes.append((self._sequence, self._sequence.extend(row)))
+            token = self._sequence.ids[-1]
         except Exception as error:
             token = 0
             self._outcomes.append((self._sequence, job_failure(error)))

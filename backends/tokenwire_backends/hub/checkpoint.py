@@ -9,7 +9,7 @@ from typing import Any
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 
 from tokenwire_backends.errors import LoadError, first_line
-from tokenwire_backends.hub.tokenizer import HubTokenizer, default_template
+from tokenwire_backends.hub.tokenizer import HubTokenizer, named_template
 from tokenwire_backends.interface import LoadOptions, ModelFacts
 from tokenwire_backends.sources import model_folder, model_weights
 
@@ -53,7 +53,8 @@ class Checkpoint:
         """What the files say, together with the fields that only the engine knows."""
         return ModelFacts(
             end_ids=self.end_ids,
-            chat_template=default_template(self._tokenizer),
+            chat_template=named_template(self._tokenizer, "default"),
+            tool_template=named_template(self._tokenizer, "tool_use"),
             sampling_defaults=self.sampling_defaults,
             fingerprint=self.source.fingerprint(self.weights),
             revision=self.source.revision,

@@ -58,9 +58,10 @@ class HubTokenizer:
         return plain
 
 
-def default_template(tokenizer: Any) -> str | None:
+def named_template(tokenizer: Any, name: str) -> str | None:
     template = getattr(tokenizer, "chat_template", None)
-    return template.get("default") if isinstance(template, dict) else template
+    templates = template if isinstance(template, dict) else {"default": template}
+    return templates.get(name)
 
 
 def _encode(tokenizer: Any, text: str) -> list[int]:

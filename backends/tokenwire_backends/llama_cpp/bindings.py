@@ -13,7 +13,7 @@ import llama_cpp
 import numpy as np
 
 from tokenwire_backends.batching.runner import Logits, Segment
-from tokenwire_backends.errors import EngineDead, LoadError
+from tokenwire_backends.errors import EngineDead, JobFailed, LoadError
 from tokenwire_backends.llama_cpp.huge_pages import HugePages
 
 log = logging.getLogger(__name__)
@@ -190,9 +190,8 @@ class Model:
         name = name.removeprefix("(guessed) ").removeprefix("all ")
         return name.replace(" - Small", "_S").replace(" - Medium", "_M").replace(" - Large", "_L")
 
-    @property
-    def chat_template(self) -> str | None:
-        source: bytes | None = _api.llama_model_chat_template(self.pointer, None)
+    def chat_template(self, name: bytes | None = None) -> str | None:
+        source: bytes | None = _api.llama_model_chat_template(self.pointer, name)
         return source.decode(errors="replace") if source else None
 
     def load_lora(self, path: Path) -> int:
@@ -282,7 +281,7 @@ class Context:
             rows += segment.logit_rows
         status = _api.llama_process(self._pointer, _api.LLAMA_PROCESS_TYPE_DECODE, batch)
         if status:
-            kind = EngineDead if status < -1 else RuntimeError
+            kind = EngineDead if status < -1 else JobFailed
             raise kind(f"llama_process returned {status}: {_take_error()}")
         if not rows:
             return np.empty((0, self._model.vocab_size), np.float32)

@@ -11,10 +11,11 @@ from importlib.metadata import version
 from typing import Any
 
 from vllm import AsyncEngineArgs, SamplingParams, __version__
+from vllm.config import StructuredOutputsConfig
 from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
-from vllm.sampling_params import RequestOutputKind
+from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.metrics.loggers import StatLoggerBase
@@ -35,6 +36,7 @@ from tokenwire_backends.interface import (
     Tokenizer,
 )
 from tokenwire_backends.vllm import lifeline
+from tokenwire_backends.vllm.outputs import to_step
 from tokenwire_backends.vllm.sampling import sampling_arguments
 
 log = logging.getLogger(__name__)
@@ -46,6 +48,7 @@ _POLL_SECONDS = 0.5
 def create(options: LoadOptions) -> Backend:
     # A fork would copy gRPC's threads and sockets into each worker.
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+    os.environ.setdefault("LLGUIDANCE_LOG_LEVEL", "0")  # Its warnings quote the answer.
     lifeline.enable()
     return VllmBackend(options)
 
@@ -92,6 +95,8 @@ class VllmBackend:
 
     async def generate(self, job: Job) -> AsyncGenerator[Step, None]:
         arguments = sampling_arguments(job, len(self.tokenizer.vocabulary.pieces))
+        if job.constraint:
+            arguments["structured_outputs"] = StructuredOutputsParams(grammar=job.constraint.lark)
         outputs = self._engine.generate(
             tokens_input([*job.prompt_ids, *job.resumed_ids]),
             SamplingParams(**arguments, output_kind=RequestOutputKind.DELTA),
@@ -101,7 +106,7 @@ class VllmBackend:
         try:
             async with aclosing(outputs):
                 async for output in outputs:
-                    yield Step(output.outputs[0].token_ids)
+                    yield to_step(output, job)
         except Exception as error:
             if isinstance(error, EngineDeadError) or self._engine.errored:
                 raise EngineDead("vLLM's engine process has stopped") from error
@@ -137,6 +142,7 @@ class VllmBackend:
             "trust_remote_code": options.trust_remote_code,
             "generation_config": "vllm",
             "disable_log_stats": True,
+            "structured_outputs_config": StructuredOutputsConfig(backend="guidance"),
             **_lora_arguments(options),
             **options.engine_args,
         }

@@ -24,6 +24,9 @@ def sampling_arguments(job: Job, vocab_size: int) -> dict[str, Any]:
     few_endings = len(job.ending_ids) <= _MAX_ENDING_IDS
     if job.min_tokens and not few_endings:
         raise Unsupported("stopping.token_ids", f"takes at most {_MAX_ENDING_IDS} with min_tokens")
+    if job.constraint and job.logprobs is not None:
+        # It masks the logits before it takes what it calls the raw logprobs.
+        raise Unsupported("output.logprobs", "cannot give raw logprobs under a constraint")
     resumed = len(job.resumed_ids)
     return {
         "temperature": sampling.temperature,
@@ -33,13 +36,15 @@ def sampling_arguments(job: Job, vocab_size: int) -> dict[str, Any]:
         "repetition_penalty": sampling.repetition_penalty,
         "frequency_penalty": sampling.frequency_penalty,
         "presence_penalty": sampling.presence_penalty,
-        # It must fit a signed integer. A resumed answer must not draw the same numbers again.
-        "seed": (sampling.seed + resumed * _ODD_STRIDE) % 2**63,
+        # It must fit a signed integer. Each choice and each resumption needs other draws.
+        "seed": (sampling.seed + (job.choice << 32 | resumed) * _ODD_STRIDE) % 2**63,
         "logit_bias": {**sampling.logit_bias, **dict.fromkeys(job.banned_ids, -math.inf)} or None,
         "max_tokens": job.max_tokens - resumed,
         "min_tokens": max(0, min(job.min_tokens, job.max_tokens) - resumed),
         # The job's endings stand in for vLLM's own. Without them it runs on until it is aborted.
         "ignore_eos": True,
         "stop_token_ids": sorted(job.ending_ids) if few_endings else [],
+        "logprobs": job.logprobs,
+        "prompt_logprobs": job.prompt_logprobs,
         "detokenize": False,
     }

@@ -73,7 +73,7 @@ def _answer(client: Client, messages: list[Message], options: dict[str, Any]) ->
         with closing(stream):
             for chunk in stream:
                 parts.append(chunk.text)
-                shared.write(chunk.text)
+                shared.write_chunk(chunk)
     except KeyboardInterrupt:
         shared.write("\n")
     else:

@@ -28,7 +28,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "client_key": {"type": _FILE, "help": "The key of --client-cert."},
     "server_name": {"metavar": "NAME", "help": "The name in the server's certificate."},
     "token": {"metavar": "TEXT", "help": "A bearer token; safer as TOKENWIRE_TOKEN."},
-    "token_file": {"type": _FILE, "help": "A file whose first token is used."},
+    "token_file": {"type": Path, "metavar": "FILE", "help": "A file whose first token is used."},
 }
 
 
@@ -79,6 +79,8 @@ class Connection:
             return self.token or None
         try:
             return bearer_tokens(self.token_file.read_bytes())[0]
+        except OSError as error:
+            raise ValueError(f"--token-file {self.token_file}: {error.strerror}") from error
         except (IndexError, ValueError) as error:
             cause = "it holds no token" if isinstance(error, IndexError) else error
             raise ValueError(f"--token-file {self.token_file}: {cause}") from error

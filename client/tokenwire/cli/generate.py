@@ -1,11 +1,14 @@
 """`tokenwire generate`."""
 
-from typing import Any
+from typing import IO, Any
 
 import click
 
-from tokenwire.cli import shared
+from tokenwire.cli import files, shared
 from tokenwire.cli.connection import Connection, connection_options
+from tokenwire.v1 import generation_pb2 as pb
+
+_FILE = click.File("rb")
 
 
 @click.command()
@@ -15,17 +18,38 @@ from tokenwire.cli.connection import Connection, connection_options
 @shared.switch("--suppress-eos", "Do not let the model end its turn.")
 @shared.switch("--echo", "Print the prompt before the answer.")
 @shared.switch("--keep-special-tokens", "Spell out special tokens.")
+@click.option("--messages", type=_FILE, help="A JSON file of messages; TEXT is added to them.")
+@click.option("--json-schema", type=_FILE, help="Answer with JSON that matches this file.")
+@click.option("--regex", metavar="PATTERN", help="Answer with a text that matches.")
+@click.option("--choice", multiple=True, metavar="TEXT", help="A possible answer. Repeatable.")
 @click.option("--json", "as_json", is_flag=True, help="Print each message as a line of JSON.")
 def generate(
     connection: Connection,
     text: str | None,
     chat: bool,
     system: str | None,
+    messages: IO[bytes] | None,
+    json_schema: IO[bytes] | None,
+    choice: tuple[str, ...],
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Stream an answer to TEXT, or to standard input."""
-    options |= shared.read_input(text, chat, system)
+    """Stream an answer to TEXT, or to standard input.
+
+    The model's thinking goes to standard error. An answer that was cut short of its constraint is
+    an error.
+    """
+    options["json_schema"] = files.read_schema(json_schema) if json_schema else None
+    options["choices"] = choice or None
+    constraints = sum(options[name] is not None for name in ("json_schema", "regex", "choices"))
+    if constraints > 1:
+        raise click.UsageError("give only one of --json-schema, --regex and --choice")
+    if messages:
+        question = [] if text is None else shared.read_input(text, True, None)["messages"]
+        history = files.read_messages(messages)
+        options["messages"] = [*shared.system_messages(system), *history, *question]
+    else:
+        options |= shared.read_input(text, chat, system)
     with connection.open() as client:
         started = False
         try:
@@ -34,8 +58,11 @@ def generate(
                 if as_json:
                     shared.write_json(chunk)
                 else:
-                    shared.write(chunk.text)
+                    shared.write_chunk(chunk)
         finally:
             if started and not as_json:
                 shared.write("\n")
+    if constraints and chunk.finish_reason != pb.FINISH_REASON_EOS:
+        reason = pb.FinishReason.Name(chunk.finish_reason)
+        raise click.ClickException(f"the answer was cut short of its constraint, by {reason}")
     shared.warn_if_cut_short(chunk)

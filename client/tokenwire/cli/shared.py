@@ -88,6 +88,12 @@ def write(text: str) -> None:
     sys.stdout.buffer.flush()
 
 
+def write_chunk(chunk: pb.GenerateResponse) -> None:
+    if chunk.reasoning:
+        click.secho(chunk.reasoning, nl=False, err=True, dim=True)
+    write(chunk.text)
+
+
 def write_json(message: Proto, indent: int | None = None) -> None:
     fields = json_format.MessageToDict(
         message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True

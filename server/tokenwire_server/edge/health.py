@@ -3,6 +3,7 @@
 import asyncio
 
 import grpc
+from google.protobuf.message import DecodeError
 from grpc_health.v1 import health_pb2
 
 from tokenwire_server.edge.service import SERVICE_NAME
@@ -34,23 +35,23 @@ class Health:
         self.set_ready(False)
 
     def handler(self) -> grpc.GenericRpcHandler:
-        codecs = (health_pb2.HealthCheckRequest.FromString, _Response.SerializeToString)
-        methods = {
+        codecs = (None, _Response.SerializeToString)
+        methods: dict[str, grpc.RpcMethodHandler[bytes, _Response]] = {
             "Check": grpc.unary_unary_rpc_method_handler(self._check, *codecs),
             "Watch": grpc.unary_stream_rpc_method_handler(self._watch, *codecs),
         }
         return grpc.method_handlers_generic_handler(HEALTH_SERVICE, methods)
 
-    async def _check(self, request: health_pb2.HealthCheckRequest, context: Context) -> _Response:
-        if request.service not in self._serving:
+    async def _check(self, payload: bytes, context: Context) -> _Response:
+        if (service := await _service(payload, context)) not in self._serving:
             names = ", ".join(map(repr, self._serving))
             await context.abort(grpc.StatusCode.NOT_FOUND, f"the health names are {names}")
-        return self._status(request.service)
+        return self._status(service)
 
-    async def _watch(self, request: health_pb2.HealthCheckRequest, context: Context) -> None:
-        told = None
+    async def _watch(self, payload: bytes, context: Context) -> None:
+        service, told = await _service(payload, context), None
         while True:
-            if (status := self._status(request.service)) != told:
+            if (status := self._status(service)) != told:
                 told = status
                 await context.write(status)
             elif self._closed:
@@ -66,3 +67,11 @@ class Health:
     def _announce(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
+
+
+async def _service(payload: bytes, context: Context) -> str:
+    """gRPC would log a traceback for a malformed request, and these calls need no token."""
+    try:
+        return health_pb2.HealthCheckRequest.FromString(payload).service
+    except DecodeError:
+        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "not a HealthCheckRequest")

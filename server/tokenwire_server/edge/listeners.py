@@ -6,7 +6,7 @@ import os
 import re
 import socket
 import stat
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import grpc
 
@@ -38,7 +38,7 @@ def new_server(
 
 
 def listen(
-    server: grpc.aio.Server, settings: Settings, tls: grpc.ServerCredentials | None
+    server: grpc.aio.Server, settings: Settings, tls: Callable[[], grpc.ServerCredentials] | None
 ) -> list[str]:
     """Returns the addresses as bound, which tells what port 0 became."""
     if not re.fullmatch("0?[0-7]{3}", settings.socket_mode):
@@ -52,7 +52,7 @@ def listen(
                 continue
             _check_port(address)
             port = (
-                server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
+                server.add_secure_port(address, tls()) if tls else server.add_insecure_port(address)
             )
             bound.append(f"{address.rpartition(':')[0]}:{port}")
             if not (tls or settings.token_file or is_loopback("--listen", address)):

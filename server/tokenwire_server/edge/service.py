@@ -11,6 +11,7 @@ from functools import partial
 
 import grpc
 
+from tokenwire._joining import Joiner
 from tokenwire.v1 import generation_pb2 as pb
 from tokenwire_server.edge import lookups, responses, statuses
 from tokenwire_server.edge.lanes import Lanes
@@ -80,25 +81,24 @@ class GenerationService:
             self._answer(payload, record) as (generation, responder),
             writer.watched(on_silence=generation.mailbox.nudge),
         ):
-            while True:
-                if not (delta := await generation.mailbox.take()):
+            while responder.unfinished:
+                if delta := await generation.mailbox.take():
+                    await writer.write(responder.message(delta))
+                else:
                     progress = (generation.queue_position, generation.prefilled_tokens)
                     await writer.write(responder.heartbeat(*progress))
-                    continue
-                await writer.write(responder.message(delta))
-                if delta.ending:
-                    return
 
     async def _complete(self, payload: bytes, context: Context) -> bytes:
-        messages: list[pb.GenerateResponse] = []
+        joiner = Joiner()
         async with (
             self._call("Complete", context) as record,
             self._answer(payload, record) as (generation, responder),
         ):
-            while not (messages and messages[-1].finish_reason):
+            while responder.unfinished:
                 if delta := await generation.mailbox.take():
-                    messages.append(responder.message(delta))
-            return responses.serialize(responses.join(messages), "use Generate")
+                    joiner.add(responder.message(delta))
+                    await asyncio.sleep(0)  # A backlog of logprobs must not hold up other calls.
+            return responses.serialize(joiner.result(), "use Generate")
 
     async def _look_up(
         self,
@@ -119,6 +119,7 @@ class GenerationService:
         plan = await self._lanes.run(partial(_plan, generations.model, record), payload)
         record.sampling, record.max_tokens = plan.job.sampling, plan.job.max_tokens
         record.seed, record.prompt_tokens = plan.seed, len(plan.job.prompt_ids)
+        record.choices = len(plan.choices)
         generation = Generation(self._accepting(), plan, record)
         try:
             yield generation, responses.Responder(generations.model, plan, record)

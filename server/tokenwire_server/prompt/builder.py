@@ -3,23 +3,15 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime
 from itertools import dropwhile
+from typing import Any
 
 from tokenwire_backends import Tokenizer
 from tokenwire_server.errors import CallError, Reason
+from tokenwire_server.prompt.chat_format import ChatFormat, Conversation
 from tokenwire_server.prompt.guard import SpecialTokenGuard
-from tokenwire_server.prompt.template import ChatTemplate, Message
+from tokenwire_server.prompt.template import Message
 from tokenwire_server.stream.detokenizer import detokenize
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Conversation:
-    messages: Sequence[Message]
-    now: datetime  # What the template's clock shows.
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    allow_special_tokens: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -45,10 +37,10 @@ class Prompt:
 class PromptBuilder:
     """Safe to share between threads."""
 
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate | None) -> None:
+    def __init__(self, tokenizer: Tokenizer, chat_format: ChatFormat | None) -> None:
         self._tokenizer = tokenizer
         self._vocabulary = vocabulary = tokenizer.vocabulary
-        self._template = template
+        self._chat_format = chat_format
         self._guard = SpecialTokenGuard(tokenizer)
         # A tokenizer that only counts has no piece for its one id, and so gives no such bound.
         self._longest_piece = max(map(len, vocabulary.pieces)) if any(vocabulary.pieces[:1]) else 0
@@ -66,7 +58,8 @@ class PromptBuilder:
 
     def from_chat(self, chat: Conversation, add_bos: bool | None, fit: Fit) -> Prompt:
         if not chat.allow_special_tokens:
-            chat = replace(chat, messages=[self._disguise(message) for message in chat.messages])
+            messages, tools, variables = self._disguise([chat.messages, chat.tools, chat.variables])
+            chat = replace(chat, messages=messages, tools=tools, variables=variables)
         rendered = self._render(chat)
         self._refuse_hopeless(rendered, fit, "chat")
         prompt = replace(self._encode_chat(rendered, add_bos), messages=chat.messages)
@@ -83,19 +76,18 @@ class PromptBuilder:
     def holds_special_text(self, text: str) -> bool:
         return self._guard.disguise(text) != text
 
-    def _disguise(self, message: Message) -> Message:
-        return {key: self._guard.disguise(value) for key, value in message.items()}
+    def _disguise(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._guard.disguise(value)
+        if isinstance(value, dict):
+            return {self._disguise(key): self._disguise(item) for key, item in value.items()}
+        return list(map(self._disguise, value)) if isinstance(value, list) else value
 
     def _render(self, chat: Conversation) -> str:
-        if self._template is None:
+        if self._chat_format is None:
             message = "this model has no chat template; send `prompt`, or set --chat-template"
             raise CallError(Reason.NO_CHAT_TEMPLATE, message, field="chat")
-        return self._template.render(
-            chat.messages,
-            {**self._vocabulary.named_tokens, "strftime_now": chat.now.strftime},
-            add_generation_prompt=chat.add_generation_prompt,
-            continue_final_message=chat.continue_final_message,
-        )
+        return self._chat_format.render(chat)
 
     def _encode_chat(self, rendered: str, add_bos: bool | None) -> Prompt:
         ids = self._with_one_bos(self._guard.encode(rendered), bool(add_bos))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
 
 import jinja2
-from jinja2 import nodes
+from jinja2 import meta, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -27,7 +27,10 @@ class ChatTemplate:
     def __init__(self, source: str) -> None:
         """Raises `jinja2.TemplateSyntaxError`."""
         self.hash = hashlib.sha256(source.encode()).hexdigest()
-        self._template = _environment().from_string(source)
+        self.source = source
+        environment = _environment()
+        self._template = environment.from_string(source)
+        self.variables = frozenset(meta.find_undeclared_variables(environment.parse(source)))
 
     def render(
         self,

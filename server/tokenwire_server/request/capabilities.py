@@ -20,6 +20,9 @@ def option_needs(options: pb.GenerateRequest | pb.Defaults) -> Iterator[tuple[st
         yield "suppress_eos", "stopping.suppress_eos"
     if options.output.keep_special_tokens:
         yield "token_ids", "output.keep_special_tokens"
+    for name in ("logprobs", "prompt_logprobs"):
+        if options.output.HasField(name):
+            yield name, f"output.{name}"
 
 
 def request_needs(request: pb.GenerateRequest) -> Iterator[tuple[str, str]]:
@@ -29,8 +32,26 @@ def request_needs(request: pb.GenerateRequest) -> Iterator[tuple[str, str]]:
     if request.truncation:
         # A chat loses whole turns, which takes only counting; a text is cut between tokens.
         yield "token_counts" if request.HasField("chat") else "tokenize", "truncation"
+    if request.HasField("constraint"):
+        yield "constraints", "constraint"
+    if request.n > 1:
+        yield "n", "n"
     chat = request.chat
+    if chat.tool_choice.name or chat.tool_choice.mode == pb.TOOL_MODE_REQUIRED:
+        yield "tools", "chat.tool_choice"
+        yield "constraints", "chat.tool_choice"
     if chat.continue_final_message:
         yield "continue_final_message", "chat.continue_final_message"
     if chat.HasField("add_generation_prompt") and not chat.add_generation_prompt:
         yield "continue_final_message", "chat.add_generation_prompt"
+
+
+def chat_needs(chat: pb.Chat) -> Iterator[tuple[str, str]]:
+    """What it takes even to write the prompt."""
+    if chat.tools:
+        yield "tools", "chat.tools"
+    if chat.template_args_json:
+        yield "token_ids", "chat.template_args_json"
+    for index, message in enumerate(chat.messages):
+        if message.tool_calls or message.role == pb.ROLE_TOOL:
+            yield "tools", f"chat.messages[{index}]"

@@ -8,8 +8,10 @@ from tokenwire.v1 import generation_pb2 as pb
 from tokenwire_server.errors import invalid
 from tokenwire_server.extensions import Hooks
 from tokenwire_server.model import ServedModel
-from tokenwire_server.prompt.builder import Conversation, Fit, Prompt, check_fit
-from tokenwire_server.request import validation
+from tokenwire_server.prompt.builder import Fit, Prompt, check_fit
+from tokenwire_server.prompt.chat_format import Conversation
+from tokenwire_server.request import chats, validation
+from tokenwire_server.request.capabilities import chat_needs
 
 Request: TypeAlias = pb.GenerateRequest | pb.TokenizeRequest
 
@@ -63,7 +65,9 @@ def _tokenized(
 
 
 def _conversation(chat: pb.Chat, model: ServedModel, hooks: Hooks, now: datetime) -> Conversation:
-    conversation = validation.conversation(chat, now)
+    for capability, field in chat_needs(chat):
+        model.require(capability, field)
+    conversation = chats.conversation(chat, now)
     # A backend that takes text tokenizes it again, and would parse what we had kept plain.
     unguarded = not (model.gives_tokens or chat.allow_special_tokens)
     for index, message in enumerate(conversation.messages):

@@ -76,6 +76,9 @@ class Terms:
             if error.reason is Reason.UNKNOWN_FIELD:
                 raise incompatible("the stream began on a newer release") from error
             raise _malformed() from error
+        # A new stop would hold back text that the caller may already have.
+        if not set(model.defaults.added_stop_sequences) <= set(defaults.added_stop_sequences):
+            raise incompatible("this server adds a stop sequence that the stream began without")
         return cls(
             seed=seed,
             now=now,
@@ -95,6 +98,7 @@ class Terms:
         data = head + self.lean_defaults
         digest = hashlib.sha256(data + struct.pack(f"<{len(prompt_ids)}i", *prompt_ids))
         pinned = [item for item in request.ListFields() if item[0].name not in _UNPINNED]
+        pinned += [item for item in request.chat.ListFields() if item[0].name == "tool_choice"]
         digest.update(ascii(_canonical_fields(pinned)).encode())
         return base64.urlsafe_b64encode(data + digest.digest()[:_HASH_BYTES]).decode()
 

@@ -1,14 +1,12 @@
 """Check the values of a request against the ranges that the proto states."""
 
 from collections.abc import Collection
-from datetime import datetime
 from math import inf
 
 from google.protobuf.message import Message
 
 from tokenwire.v1 import generation_pb2 as pb
 from tokenwire_server.errors import invalid
-from tokenwire_server.prompt.builder import Conversation
 from tokenwire_server.request import limits
 
 _MAX_BIAS = 100
@@ -23,9 +21,12 @@ _RANGES: dict[str, dict[str, tuple[float, float]]] = {
         "presence_penalty": (-100, 100),
     },
     "stopping": {"max_tokens": (1, inf), "min_tokens": (0, inf)},
-    "output": {"min_chunk_tokens": (0, inf)},
+    "output": {
+        "min_chunk_tokens": (0, inf),
+        "logprobs": (0, limits.LOGPROBS),
+        "prompt_logprobs": (0, limits.LOGPROBS),
+    },
 }
-_ROLES = {pb.ROLE_SYSTEM: "system", pb.ROLE_USER: "user", pb.ROLE_ASSISTANT: "assistant"}
 
 
 def check_options(options: pb.GenerateRequest | pb.Defaults, vocab_size: float = inf) -> None:
@@ -34,7 +35,7 @@ def check_options(options: pb.GenerateRequest | pb.Defaults, vocab_size: float =
         values: Message = getattr(options, section)
         for field, value in values.ListFields():
             if field.name in ranges:
-                _check_range(f"{section}.{field.name}", value, *ranges[field.name])
+                check_range(f"{section}.{field.name}", value, *ranges[field.name])
 
     sampling, stopping = options.sampling, options.stopping
     if sampling.HasField("top_p") and not sampling.top_p:
@@ -42,7 +43,7 @@ def check_options(options: pb.GenerateRequest | pb.Defaults, vocab_size: float =
     limits.check_size("sampling.logit_bias", sampling.logit_bias, limits.LOGIT_BIAS_ENTRIES)
     check_token_ids("sampling.logit_bias", list(sampling.logit_bias), vocab_size)
     for token, bias in sampling.logit_bias.items():
-        _check_range(f"sampling.logit_bias[{token}]", bias, -_MAX_BIAS, _MAX_BIAS)
+        check_range(f"sampling.logit_bias[{token}]", bias, -_MAX_BIAS, _MAX_BIAS)
 
     check_stop_sequences("stopping.sequences", stopping.sequences)
     limits.check_size("stopping.token_ids", stopping.token_ids, limits.STOP_TOKEN_IDS)
@@ -68,29 +69,7 @@ def check_token_ids(field: str, ids: Collection[int], vocab_size: float) -> None
             raise invalid(field, f"token id {token} is outside the vocabulary of {vocab_size}")
 
 
-def conversation(chat: pb.Chat, now: datetime) -> Conversation:
-    if not chat.messages:
-        raise invalid("chat.messages", "is empty; send at least one message")
-    if chat.add_generation_prompt and chat.continue_final_message:
-        raise invalid("chat.add_generation_prompt", "cannot be true with continue_final_message")
-    messages = []
-    for index, message in enumerate(chat.messages):
-        if message.role not in _ROLES:
-            raise invalid(f"chat.messages[{index}].role", "is not set")
-        # Templates test whether a key is defined, so an unset name must be absent.
-        name = {"name": message.name} if message.name else {}
-        messages.append({"role": _ROLES[message.role], "content": message.content, **name})
-    opens_turn = chat.add_generation_prompt or not chat.HasField("add_generation_prompt")
-    return Conversation(
-        messages=messages,
-        now=now,
-        add_generation_prompt=opens_turn and not chat.continue_final_message,
-        continue_final_message=chat.continue_final_message,
-        allow_special_tokens=chat.allow_special_tokens,
-    )
-
-
-def _check_range(field: str, value: float, low: float, high: float) -> None:
+def check_range(field: str, value: float, low: float, high: float) -> None:
     # Written so that NaN, which fails every comparison, is refused.
     if not low <= value <= high:
         expected = f"{low} or more" if high == inf else f"from {low} to {high}"

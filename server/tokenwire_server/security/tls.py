@@ -1,6 +1,7 @@
 """Server credentials that follow their files, so that a certificate rotates with no restart."""
 
 import ssl
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -12,7 +13,8 @@ from tokenwire_server.security.rotation import Rotating
 from tokenwire_server.settings import Settings
 
 
-def server_credentials(settings: Settings) -> grpc.ServerCredentials | None:
+def credentials_maker(settings: Settings) -> Callable[[], grpc.ServerCredentials] | None:
+    """Each port needs credentials of its own: gRPC reads their first value only once."""
     flags = {
         "--tls-cert": settings.tls_cert,
         "--tls-key": settings.tls_key,
@@ -26,6 +28,12 @@ def server_credentials(settings: Settings) -> grpc.ServerCredentials | None:
     if all(address.startswith("unix:") for address in settings.listen):
         raise StartupError("a Unix socket takes no TLS; drop --tls-cert, or --listen on a port")
     files = Rotating(paths, partial(_configuration, paths))
+    return partial(_credentials, files, mutual="--tls-client-ca" in paths)
+
+
+def _credentials(
+    files: Rotating[grpc.ServerCertificateConfiguration], *, mutual: bool
+) -> grpc.ServerCredentials:
     in_use = files.current()
 
     def before_handshake() -> grpc.ServerCertificateConfiguration | None:
@@ -36,7 +44,7 @@ def server_credentials(settings: Settings) -> grpc.ServerCredentials | None:
     return grpc.dynamic_ssl_server_credentials(
         in_use,
         before_handshake,  # type: ignore[arg-type]
-        require_client_authentication="--tls-client-ca" in paths,
+        require_client_authentication=mutual,
     )
 
 

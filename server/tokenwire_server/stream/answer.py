@@ -2,39 +2,25 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import Enum, auto
 
 from tokenwire_backends import TextStep, Vocabulary
+from tokenwire_server.stream.delta import Delta, Ending, FinishReason
 from tokenwire_server.stream.detokenizer import Detokenizer
+from tokenwire_server.stream.formats import ReasoningFormat, ToolFormat
+from tokenwire_server.stream.reasoning import ReasoningSplitter
 from tokenwire_server.stream.stops import StopMatcher
+from tokenwire_server.stream.tool_calls import ToolCall, ToolCallParser
 
 
-class FinishReason(Enum):
-    EOS = auto()
-    STOP_SEQUENCE = auto()
-    STOP_TOKEN = auto()
-    MAX_TOKENS = auto()
-    CONTEXT_FULL = auto()
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Markup:
+    """What to look for in an answer, besides its text."""
 
-
-@dataclass(frozen=True, slots=True)
-class Ending:
-    reason: FinishReason
-    stop_sequence: str = ""
-
-
-@dataclass(slots=True)
-class Delta:
-    """Some tokens, with exactly the text that they released."""
-
-    token_ids: list[int]
-    text: str
-    ending: Ending | None = None
-    tokens_without_ids: int = 0  # From a backend that gives only text.
-
-    @property
-    def token_count(self) -> int:
-        return len(self.token_ids) + self.tokens_without_ids
+    reasoning: ReasoningFormat | None = None
+    reasoning_opened: bool = False  # The prompt has begun the block.
+    tool_format: ToolFormat | None = None
+    tool_names: frozenset[str] = frozenset()
+    marker_ids: Mapping[str, int] = field(default_factory=dict)  # Of those that are one token.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -45,15 +31,27 @@ class AnswerRules:
     stop_sequences: tuple[str, ...] = ()
     ending_tokens: Mapping[int, Ending] = field(default_factory=dict)
     keep_special_tokens: bool = False
+    markup: Markup = field(default_factory=Markup)
 
 
 class Answer:
     """What it has released depends only on the tokens fed so far. Feed nothing after an ending."""
 
-    def __init__(self, rules: AnswerRules, vocabulary: Vocabulary) -> None:
-        self._rules = rules
+    def __init__(self, rules: AnswerRules, vocabulary: Vocabulary, id_seed: str = "") -> None:
+        """The ids of tool calls derive from `id_seed`."""
+        self._rules, markup = rules, rules.markup
         self._special_ids = vocabulary.special_ids
-        self._detokenizer = Detokenizer(vocabulary, keep_special_tokens=rules.keep_special_tokens)
+        self._detokenizer = Detokenizer(
+            vocabulary,
+            keep_special_tokens=rules.keep_special_tokens,
+            markers=set(markup.marker_ids.values()),
+        )
+        self._reasoning: ReasoningSplitter | None = None
+        if markup.reasoning:
+            self._reasoning = ReasoningSplitter(markup.reasoning, opened=markup.reasoning_opened)
+        self._calls: ToolCallParser | None = None
+        if markup.tool_format:
+            self._calls = ToolCallParser(markup.tool_format, markup.tool_names, id_seed)
         self._stops = StopMatcher(rules.stop_sequences)
         self._length = 0
 
@@ -69,13 +67,26 @@ class Answer:
             ending = Ending(rules.at_max_tokens)
         if ending:
             text += self._detokenizer.finish()
+        return self._release(Delta([token], "", ending), text)
 
-        text, matched = self._stops.feed(text, armed=self._length > rules.min_tokens)
-        if matched:
-            ending = Ending(FinishReason.STOP_SEQUENCE, matched)
-        elif ending:
-            text += self._stops.finish()
-        return Delta([token], text, ending)
+    def _release(self, delta: Delta, text: str) -> Delta:
+        ending, armed = delta.ending, self._length > self._rules.min_tokens
+        if self._reasoning:
+            delta.reasoning, text = self._reasoning.feed(text, last=ending is not None)
+        for piece in self._calls.feed(text, last=ending is not None) if self._calls else (text,):
+            if isinstance(piece, ToolCall):
+                delta.tool_calls = (*delta.tool_calls, piece)
+                continue
+            released, matched = self._stops.feed(piece, armed=armed)
+            delta.text += released
+            if matched:
+                delta.ending = Ending(FinishReason.STOP_SEQUENCE, matched)
+                return delta
+        if ending:
+            delta.text += self._stops.finish()
+            if ending.reason is FinishReason.EOS and self._calls and self._calls.count:
+                delta.ending = Ending(FinishReason.TOOL_CALLS)
+        return delta
 
 
 class TextAnswer:

@@ -1,7 +1,7 @@
 """Token ids to text, one token at a time."""
 
 import codecs
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from tokenwire_backends import Vocabulary
 
@@ -15,13 +15,18 @@ class Detokenizer:
     and would lose the space that a SentencePiece decoder strips from the first token.
     """
 
-    def __init__(self, vocabulary: Vocabulary, *, keep_special_tokens: bool) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, *, keep_special_tokens: bool, markers: Container[int] = ()
+    ) -> None:
+        """`markers` are special tokens that a later stage looks for, so they are spelled out."""
+        self._markers = markers
         self._pieces = vocabulary.pieces
         self._hidden = frozenset() if keep_special_tokens else vocabulary.special_ids
         self._decoder = _Utf8Decoder(errors="replace")
 
     def feed(self, token: int) -> str:
-        return "" if token in self._hidden else self._decoder.decode(self._pieces[token])
+        hidden = token in self._hidden and token not in self._markers
+        return "" if hidden else self._decoder.decode(self._pieces[token])
 
     def finish(self) -> str:
         """U+FFFD if the tokens stopped in the middle of a character, else nothing."""

@@ -27,7 +27,7 @@ def log_request(record: Record, trace_id: str | None) -> None:
     facts = {
         "status": record.status,
         "reason": record.reason or None,
-        "finish": record.finish_reason or None,
+        "finish": ",".join(record.finish_reasons) or None,
         "resumed": record.resumed or None,
         "prompt_tokens": record.prompt_tokens if valid else None,
         "completion_tokens": record.completion_tokens if valid else None,

@@ -106,7 +106,7 @@ class Metrics:
         self._first_token.labels(*self._gen_ai_labels(record)).observe(record.first_token)
 
     def ended(self, record: Record) -> None:
-        self.count(record.method, record.status, record.reason, record.finish_reason)
+        self.count(record.method, record.status, record.reason, *record.finish_reasons[-1:])
         if not record.generates:
             return
         labels = self._gen_ai_labels(record)

@@ -33,7 +33,8 @@ class Record:
     last_token: float | None = None
     prompt_tokens: int = 0
     completion_tokens: int = 0  # Those generated here.
-    finish_reason: str = ""
+    choices: int = 1
+    finish_reasons: list[str] = field(default_factory=list)  # In the order of their ending.
     status: str = "OK"
     reason: str = ""
 
@@ -59,7 +60,7 @@ class Record:
     def seconds_per_token(self) -> float | None:
         """After the first."""
         decoding = (self.last_token or 0) - (self.first_token or 0)
-        later_tokens = self.completion_tokens - 1
+        later_tokens = self.completion_tokens / self.choices - 1
         return decoding / later_tokens if decoding and later_tokens > 0 else None
 
     def elapsed(self) -> float:

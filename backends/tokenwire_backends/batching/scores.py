@@ -1,0 +1,26 @@
+"""Logprobs from a row of raw logits."""
+
+from array import array
+
+import numpy as np
+
+from tokenwire_backends.batching.runner import Logits
+from tokenwire_backends.batching.sampler import finite, top_k_ids
+from tokenwire_backends.interface import LEAST_LOGPROB, Score
+
+
+def log_softmax(logits: Logits) -> Logits:
+    """A new array, which outlives what the sampler does to `logits`."""
+    logprobs: Logits = logits - finite(logits.max())
+    logprobs -= np.log(np.exp(logprobs).sum())
+    np.maximum(logprobs, LEAST_LOGPROB, out=logprobs)
+    return logprobs
+
+
+def score(logprobs: Logits, token: int, alternatives: int) -> Score:
+    if not alternatives:
+        return Score(token, float(logprobs[token]))
+    ids = top_k_ids(logprobs, min(alternatives, logprobs.size))
+    best = ids[np.argsort(-logprobs[ids], kind="stable")[:alternatives]]
+    # Arrays take a sixth of the memory of lists, and a long prompt's scores wait in memory.
+    return Score(token, float(logprobs[token]), array("i", best), array("f", logprobs[best]))

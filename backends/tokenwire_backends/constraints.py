@@ -1,0 +1,102 @@
+"""Hold an answer to a grammar, with llguidance."""
+
+from functools import lru_cache
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
+
+from tokenwire_backends.errors import JobFailed
+from tokenwire_backends.interface import Tokenizer
+
+_CACHED_GRAMMARS = 64
+# A verbose error quotes the answer so far.
+_LIMITS = LLParserLimits(verbose_errors=False)
+# Where llguidance gives up following a grammar that leaves no choice.
+_ENDLESS_BYTES = 10_000
+
+
+class Constraint:
+    """One answer's place in a grammar. For one thread at a time."""
+
+    def __init__(self, lark: str, matcher: LLMatcher, end_id: int) -> None:
+        self.lark = lark
+        self._matcher = matcher
+        self._end_id = end_id
+
+    def copy(self) -> "Constraint":
+        return Constraint(self.lark, self._matcher.deep_copy(), self._end_id)
+
+    def forced(self) -> int | None:
+        """The next token, if there is no choice."""
+        if self._matcher.is_stopped():
+            self._check()
+            return self._end_id
+        return next(iter(self._matcher.compute_ff_tokens()), None)
+
+    def forbidden(self) -> NDArray[np.bool_]:
+        """By token id."""
+        allowed = self._matcher.compute_logit_bias()
+        self._check()
+        forbidden: NDArray[np.bool_] = np.frombuffer(allowed, np.uint8) == 0
+        return forbidden
+
+    def accept(self, token: int) -> None:
+        """An end-of-turn token is accepted only where the text is complete."""
+        if not self._matcher.consume_token(token):
+            raise JobFailed("a token broke the constraint, or the grammar is too complex")
+
+    def _check(self) -> None:
+        # After an error it allows the end of the turn, which would pass a cut answer for whole.
+        if self._matcher.is_error():
+            raise JobFailed(f"the constraint cannot be followed: {self._matcher.stop_reason()}")
+
+
+class ConstraintCompiler:
+    """Blocks, and is safe to share between threads."""
+
+    def __init__(self, tokenizer: Tokenizer, end_ids: frozenset[int]) -> None:
+        vocabulary = tokenizer.vocabulary
+        eos = vocabulary.special_tokens().get(vocabulary.named_tokens.get("eos_token", ""))
+        self._end_id = eos if eos is not None and eos in end_ids else min(end_ids)
+        self._tokenizer = LLTokenizer(
+            TokenizerWrapper(_Encoder(tokenizer, end_ids)),
+            eos_token=[self._end_id, *sorted(end_ids - {self._end_id})],
+        )
+        self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
+
+    def compile(self, lark: str) -> Constraint:
+        """Raises `ValueError` with the cause."""
+        return self._compiled(lark).copy()
+
+    def _compile(self, lark: str) -> Constraint:
+        matcher = LLMatcher(self._tokenizer, lark, log_level=0, limits=_LIMITS)
+        if cause := matcher.get_error() or next(iter(matcher.get_grammar_warnings()), ""):
+            raise ValueError(cause)
+        # Some faults show only once it is followed, and the work is kept for each copy.
+        if len(matcher.compute_ff_bytes()) >= _ENDLESS_BYTES:
+            raise ValueError(f"it can never end, or starts with {_ENDLESS_BYTES} fixed bytes")
+        matcher.compute_bitmask()
+        if cause := matcher.get_error():
+            raise ValueError("no text satisfies it" if "NoExtension" in cause else cause)
+        return Constraint(lark, matcher, self._end_id)
+
+
+class _Encoder:
+    """A tokenizer as llguidance wants it, to spell out forced text as the model would."""
+
+    def __init__(self, tokenizer: Tokenizer, end_ids: frozenset[int]) -> None:
+        self._tokenizer = tokenizer
+        self.tokens = list(tokenizer.vocabulary.pieces)
+        self.eos_token_id, self.bos_token_id = min(end_ids), None
+        self._special = tokenizer.vocabulary.special_ids | end_ids
+        self.special_token_ids = sorted(self._special)
+        plain = (item for item in enumerate(self.tokens) if item[0] not in self._special)
+        self._of_byte = {piece[0]: token for token, piece in plain if len(piece) == 1}
+
+    def __call__(self, text: bytes) -> list[int]:
+        ids = self._tokenizer.encode_plain(text.decode(errors="replace"), after_special=True)
+        if self._special.isdisjoint(ids) and b"".join(self.tokens[id_] for id_ in ids) == text:
+            return ids
+        # The tokenizer has normalised the text, and the constraint wants it as it is.
+        return [self._of_byte[byte] for byte in text if byte in self._of_byte]

@@ -1,0 +1,112 @@
+"""Each chat template in llama.cpp's source, against what transformers makes of it."""
+
+import json
+import re
+from datetime import datetime
+
+import pytest
+from transformers.utils import chat_template_utils
+
+from tests.support.real_templates import real_templates, with_markers
+from tests.support.reference import user
+from tokenwire._requests import tokenize_request
+from tokenwire_server.errors import CallError
+from tokenwire_server.prompt.builder import Fit, PromptBuilder
+from tokenwire_server.prompt.chat_format import ChatFormat
+from tokenwire_server.prompt.template import ChatTemplate
+from tokenwire_server.request.chats import conversation
+
+NOW = datetime(2030, 1, 2, 3, 4, 5)
+CHAT = [*user("Hi <b>é</b> [1]"), {"role": "assistant", "content": "Hello."}, *user(" Why?\n")]
+SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "Which."}}}
+TOOL = {"name": "weather", "description": "Tells it.", "parameters": SCHEMA}
+CALL = {"id": "abcdefghi", "type": "function"} | {
+    "function": {"name": "weather", "arguments": {"city": "Zürich"}}
+}
+TOOL_CHAT = [
+    *user("Rain?"),
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "tool", "content": "Yes", "tool_call_id": "abcdefghi", "name": "weather"},
+]
+
+
+@pytest.fixture(scope="module")
+def render(chat_model, reference):
+    """Gives our rendering and that of transformers; `None` where the template refuses."""
+    # Whatever looks like a special token in any of them is one, so that the guard is at work.
+    markers = set(
+        re.findall(r"<[|｜]\w+[|｜]>|\[/?[A-Z_]{4,}\]", "".join(real_templates().values()))
+    )
+    tokenizer = with_markers(chat_model("transformers"), sorted(markers), special=True)
+    tokenizer.encode_plain("", after_special=False)
+    builder = PromptBuilder(tokenizer, None)
+
+    class Stopped(datetime):
+        now = staticmethod(lambda: NOW)
+
+    def both(source, messages, tools=None):
+        try:
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(chat_template_utils, "datetime", Stopped)
+                theirs = reference.tokenizer.apply_chat_template(
+                    messages,
+                    tools,
+                    chat_template=source,
+                    tokenize=False,
+                    add_generation_prompt=True,
+                )
+        except Exception:
+            theirs = None
+        chat = tokenize_request(None, {"messages": messages, "tools": tools}).chat
+        try:
+            builder._chat_format = chat_format(source, tokenizer.vocabulary.named_tokens)
+            return builder.from_chat(conversation(chat, NOW), None, Fit()).text, theirs
+        except CallError:
+            return None, theirs
+
+    return both
+
+
+def chat_format(source, named_tokens=None):
+    tokens = named_tokens or {"bos_token": "<s>", "eos_token": "</s>"}
+    return ChatFormat(ChatTemplate(source), None, tokens, "auto", "auto")
+
+
+@pytest.mark.parametrize("system", [[], [{"role": "system", "content": "Be brief."}]])
+def test_a_plain_conversation_renders_as_in_transformers(render, system):
+    results = {name: render(source, [*system, *CHAT]) for name, source in real_templates().items()}
+    assert [name for name, (ours, theirs) in results.items() if ours != theirs] == []
+    assert sum(ours is not None for ours, _ in results.values()) >= 70
+
+
+def test_tools_and_their_results_render_as_in_transformers(render):
+    tools = [{"type": "function", "function": TOOL}]
+    known = {name: text for name, text in real_templates().items() if chat_format(text).tools}
+    for name, source in known.items():
+        ours, theirs = render(source, TOOL_CHAT, tools)
+        assert ours == theirs, name
+        assert "Zürich" in ours or json.dumps("Zürich") in ours
+
+
+@pytest.mark.parametrize(
+    ("name", "tools", "reasoning"),
+    [
+        ("NousResearch-Hermes-2-Pro-Llama-3-8B-tool_use", "hermes", ""),
+        ("NousResearch-Hermes-3-Llama-3.1-8B-tool_use", "hermes", ""),
+        ("Qwen-Qwen2.5-7B-Instruct", "hermes", ""),
+        ("Qwen-Qwen3-0.6B", "hermes", "think"),
+        ("meta-llama-Llama-3.1-8B-Instruct", "llama3", ""),
+        ("meta-llama-Llama-3.2-3B-Instruct", "llama3", ""),
+        ("mistralai-Mistral-Nemo-Instruct-2407", "mistral", ""),
+        ("Mistral-Small-3.2-24B-Instruct-2506", "mistral-args", ""),
+        ("mistralai-Ministral-3-14B-Reasoning-2512", "mistral-args", "mistral"),
+        # These use the same tags around another syntax, which must not be taken for Hermes'.
+        ("Qwen3-Coder", "", ""),
+        ("GLM-4.6", "", "think"),
+        ("ByteDance-Seed-OSS", "", "seed"),
+        ("google-gemma-2-2b-it", "", ""),
+    ],
+)
+def test_formats_are_detected_from_the_template(name, tools, reasoning):
+    detected = chat_format(real_templates()[name])
+    assert (detected.tool_format, detected.reasoning_format) == (tools, reasoning)

@@ -1,0 +1,168 @@
+"""Constraints that are refused, large logprobs, and `n` under admission."""
+
+import pytest
+
+from tests.support.schemas import record
+from tests.support.scripted import ScriptedModel
+from tests.support.servers import PATIENCE, ServerThread, refused, tokens_of
+from tokenwire import Client, Completion, FinishReason
+from tokenwire.v1 import generation_pb2 as pb
+
+SELF = {"$ref": "#"}
+
+
+@pytest.fixture(scope="module")
+def idle(byte_level):
+    model = ScriptedModel(byte_level, end_ids=frozenset({2}))
+    with ServerThread(model.backend) as server:
+        yield server.client
+    assert not model.runner.batches
+
+
+def chain(length, link):
+    definitions = {f"d{i}": link({"$ref": f"#/$defs/d{i + 1}"}) for i in range(length)}
+    return {"$ref": "#/$defs/d0", "$defs": definitions | {f"d{length}": {"not": {}}}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "cause"),
+    [
+        ("json_schema", '{\n"type": }', "line 2"),
+        ("json_schema", "", "not valid JSON"),
+        ("json_schema", "false", "must be a JSON object"),
+        ("json_schema", '{"maximum": 1e999}', "not a finite number"),
+        ("json_schema", {"type": "strng"}, "strng"),
+        ("json_schema", {"type": "object", "required": "a", "minItems": "x"}, "Expected"),
+        ("json_schema", SELF, "can never end"),
+        ("json_schema", record(a=SELF), "can never end"),
+        ("json_schema", {"type": "array", "minItems": 1, "items": {"anyOf": [SELF]}}, "never end"),
+        (
+            "json_schema",
+            {"items": {"$ref": "#/$defs/x"}, "$defs": {"x": record(x={"$ref": "#/$defs/x"})}},
+            "#/$defs/x",
+        ),
+        ("json_schema", {"$anchor": "a"} | record(a={"$ref": "#a"}), "can never end"),
+        ("json_schema", {"$ref": "#/absent"}, "does not exist"),
+        ("json_schema", {"$ref": "https://example.invalid/s.json"}, "is remote"),
+        (
+            "json_schema",
+            {"$id": "urn:a", "$ref": "file:///absent.json"},
+            "Retrieving external resources",
+        ),
+        ("json_schema", {"type": "array", "uniqueItems": True}, 'enforced: ["uniqueItems"]'),
+        ("json_schema", {"not": {}, "x-guidance": {"lenient": True}}, "cannot be enforced"),
+        ("json_schema", {"type": "string", "format": "colour"}, "colour"),
+        ("json_schema", {"type": "integer", "minimum": 3, "maximum": 1}, "Unsatisfiable"),
+        ("json_schema", chain(500, lambda ref: record(a=ref)), ""),
+        ("json_schema", chain(500, lambda ref: {"allOf": [ref, {"type": "object"}]}), ""),
+        ("regex", "(a", "unclosed group"),
+        ("regex", "(?=a)", "look-around"),
+        ("regex", "[a&&b]", "no text satisfies it"),
+        ("regex", "(" * 50_000 + ")" * 50_000, ""),
+        ("choices", [], "is empty"),
+        ("lark_grammar", 'start: a\na: "x" b', "2("),
+        ("lark_grammar", 'start: "a" start', "can never end"),
+        ("lark_grammar", '{"grammars": []}', "is JSON"),
+        ("lark_grammar", 'start: "a"\n}\nmore: %lark {\nstart: "b"', ""),
+        ("lark_grammar", 'start: %json {"not": {}, "x-guidance": {"lenient": true}}', "not"),
+        ("lark_grammar", "start: " + "(" * 50_000 + '"a"' + ")" * 50_000, ""),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_constraint_is_refused_before_admission(idle, kind, value, cause):
+    with refused("INVALID_ARGUMENT", "INVALID_FIELD", f"constraint.{kind}") as caught:
+        idle.complete("a", **{kind: value})
+    assert cause in caught.value.message
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"description": "x" * 2**18},
+        '{"items":' * 65 + "{}" + "}" * 65,
+        "[" * 100_000,
+        chain(600, lambda ref: ref),
+    ],
+    ids=["size", "depth", "recursion", "references"],
+)
+def test_the_limits_of_a_schema(idle, schema):
+    with refused("INVALID_ARGUMENT", "LIMIT_EXCEEDED", "constraint.json_schema"):
+        idle.complete("a", json_schema=schema)
+
+
+@pytest.mark.parametrize(
+    ("options", "field"),
+    [
+        ({"regex": "a", "min_tokens": 1}, "stopping.min_tokens"),
+        ({"regex": "a", "suppress_eos": True}, "stopping.suppress_eos"),
+        ({"logprobs": 21}, "output.logprobs"),
+        ({"prompt_logprobs": -1}, "output.prompt_logprobs"),
+        ({"n": 0}, "n"),
+        ({"n": 65}, "n"),
+    ],
+)
+def test_bad_values(idle, options, field):
+    with refused("INVALID_ARGUMENT", "INVALID_FIELD", field):
+        idle.complete("a", **options)
+
+
+def test_a_constraint_overrides_the_operators_minimum_and_holds_on_resume(scripted):
+    model, server = scripted(settings={"default": ("min_tokens=50", "suppress_eos=true")})
+    answer = server.client.complete("Go", choices=[f"{n} b" for n in range(5000)], seed=1)
+    assert answer.finish_reason == FinishReason.FINISH_REASON_EOS
+    start = server.client.complete("Go", regex="b+", max_tokens=2).choices[0].start
+    with refused("INVALID_ARGUMENT", "INVALID_FIELD", "resume.token_ids"):
+        resumed = {"resume_token": start.resume_token, "token_ids": [model.filler]}
+        server.client.complete("Go", regex="b+", max_tokens=2, resume=resumed)
+
+
+def test_many_logprobs_read_late_stay_under_the_message_limit(scripted, byte_level):
+    model, server = scripted(slots=1, context_length=2**14, batch_tokens=512)
+    pieces = byte_level.vocabulary.pieces
+    longest = sorted(range(len(pieces)), key=lambda token: len(pieces[token]))[-20:]
+    model.runner.runners_up = longest
+    window = [("grpc.http2.lookahead_bytes", 256), ("grpc.http2.bdp_probe", 0)]
+    with Client(server.target, options=window) as client:
+        options = {"logprobs": 20, "prompt_logprobs": 20, "max_tokens": 4000}
+        stream = client.generate(tokens=[300] * 4000, **options)
+        chunks = [next(stream)]
+        server.wait_for_load(running=0)
+        chunks += stream
+    choice = Completion.join(chunks).choices[0]
+    assert len(choice.logprobs) == len(choice.prompt_logprobs) == len(tokens_of(chunks)) == 4000
+    assert choice.ByteSize() > 8 * 2**20
+    assert max(chunk.ByteSize() for chunk in chunks) < 2**20
+    assert max(sum(s.logit_rows for s in batch) for batch in model.runner.batches) == 64
+
+
+def test_each_choice_takes_a_place_and_all_enter_or_none(scripted):
+    model, server = scripted(slots=2, settings={"max_queue": 3})
+    model.runner.pause()
+    call = server.stub.Generate(pb.GenerateRequest(prompt="Go", n=3, stopping={"max_tokens": 2}))
+    server.wait_for_load(running=2, waiting=1)
+    with refused("RESOURCE_EXHAUSTED", "QUEUE_FULL"):
+        server.client.complete("Go", n=3)
+    with refused("INVALID_ARGUMENT", "INVALID_FIELD", "n"):
+        server.client.complete("Go", n=server.client.get_model().limits.choices + 1)
+    server.wait_for_load(running=2, waiting=1)
+    model.runner.resume()
+    assert [choice.text for choice in Completion.join(call).choices] == ["aa"] * 3
+
+
+def test_choices_end_apart_and_one_failure_ends_them_all(scripted):
+    model, server = scripted(context_length=2**20)
+    [good], [bad] = model.tokenizer.encode("x"), model.tokenizer.encode("y")
+    options = {"n": 4, "seed": 1, "temperature": 1, "logit_bias": {good: 100, bad: 100}}
+    choices = server.client.complete("Go", stop="xx", max_tokens=3, **options).choices
+    endings = {FinishReason.Name(choice.finish_reason) for choice in choices}
+    assert endings == {"FINISH_REASON_STOP_SEQUENCE", "FINISH_REASON_MAX_TOKENS"}
+    model._scripts[(*model.tokenizer.encode("Go"), bad)] = [None]
+    with refused("INTERNAL", "JOB_FAILED"):
+        server.client.complete("Go", timeout=PATIENCE, **options)
+    server.wait_for_load(running=0)
+
+
+def test_each_choice_has_its_own_copy_of_a_hook(scripted):
+    _, server = scripted(settings={"extension": ("tests.faults.test_resume:Numbers",)})
+    choices = server.client.complete("Go", n=2, max_tokens=2).choices
+    assert [choice.text for choice in choices] == ["1a2a"] * 2
