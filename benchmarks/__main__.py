@@ -1,133 +1,121 @@
-"""Alternate Tokenwire and its peers on the same model, threads and sampling, and print a table."""
+"""Alternate Tokenwire and its peers on the same model, threads and sampling, and print tables."""
 
 import argparse
 import asyncio
 import os
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
-from statistics import median
-from typing import TypeAlias
 
-from tokenizers import Tokenizer
-
-from benchmarks import contenders
-from benchmarks.contenders import Contender
-from benchmarks.workload import Score, story_prompts
+from benchmarks import chart, contenders, own_cost, workloads
+from benchmarks.rounds import HEADER, Field, compare
+from benchmarks.workloads import ANSWER_TOKENS, PROMPT_TOKENS, Figures, Workload
 from tokenwire_backends.host import usable_threads
 from tools.artifacts import TEST_MODEL, gguf_model, hub_model
 from tools.rigs import VLLM_VARIABLES, rig_python
-from tools.workspace import CACHE, say
+from tools.workspace import CACHE, ROOT, say
 
-Field: TypeAlias = Sequence[AbstractAsyncContextManager[Contender]]
-
-
-def llama_cpp_field(model: str, threads: int) -> Field:
-    gguf = gguf_model("q8_0", model)
-    return [
-        contenders.tokenwire(gguf, "--threads", threads),
-        contenders.llama_server(gguf, threads),
-        # Its default is 4 slots. These give it our 16 in the same memory, in both its KV modes.
-        contenders.llama_server(gguf, threads, "-np", "16", "-c", "8192"),
-        contenders.llama_server(gguf, threads, "-np", "16", "-c", "8192", "-kvu"),
-    ]
-
-
-def transformers_field(model: str, threads: int) -> Field:
-    folder = hub_model(model)
-    return [
-        contenders.tokenwire(folder, "--threads", threads, "--device", "cpu"),
-        contenders.plain_generate(folder, threads),
-    ]
-
-
-def vllm_field(model: str, _: int) -> Field:
-    """vLLM picks its own threads, the same for both."""
-    folder, python = hub_model(model), rig_python("vllm")
-    os.environ.update(VLLM_VARIABLES)
-    ours = ("--backend=vllm", "--engine-arg=enforce_eager=true")
-    return [
-        contenders.tokenwire(folder, *ours, python=python),
-        contenders.vllm_serve(folder, "--enforce-eager"),
-    ]
-
-
-def offloading_field(model: str, threads: int) -> Field:
-    folder, flags = hub_model(model), ("--threads", threads, "--device=cpu")
-    spilling = ("--max-memory=200MB", "--offload-folder", CACHE / "offload")
-    return [
-        contenders.tokenwire(folder, *flags),
-        contenders.tokenwire(folder, *flags, *spilling, name="Tokenwire --max-memory 200MB"),
-    ]
-
-
-FIELDS: dict[str, Callable[[str, int], Field]] = {
-    "llama-cpp": llama_cpp_field,
-    "transformers": transformers_field,
-    "vllm": vllm_field,
-    "offloading": offloading_field,
+_LEVELS = [1, 4, 16]
+_LARGER_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+# The peer's 4 slots would leave the long prompt waiting, so it is also given a fifth.
+_FIFTH_SLOT = "-np 5 -kvu"
+# Each with the flags that suit llama-server best there.
+_WORKLOADS: dict[str, tuple[Workload, list[str]]] = {
+    "plain": (workloads.plain(_LEVELS), ["-np 16 -c 8192"]),
+    "prefix": (workloads.shared_prefix, ["-np 1", "-np 8 -kvu"]),
+    "conversation": (workloads.conversation, ["-np 1"]),
+    "extraction": (workloads.extraction, ["-np 1"]),
+    "rewriting": (workloads.rewriting, ["--spec-type ngram-simple"]),
+    "long-prompt": (workloads.long_prompt, [f"{_FIFTH_SLOT} -b 128"]),
 }
 
 
-async def compare(engine: str, options: argparse.Namespace) -> None:
-    tokenizer = Tokenizer.from_file(str(hub_model(options.model) / "tokenizer.json"))
-
-    def prompts(count: int, seed: int) -> list[list[int]]:
-        return story_prompts(lambda text: tokenizer.encode(text).ids, count, seed)
-
-    async with AsyncExitStack() as stack:
-        field = [
-            await stack.enter_async_context(contender)
-            for contender in FIELDS[engine](options.model, options.threads)
-        ]
-        say(f"{engine}: {options.rounds} rounds (about a minute each on 2 cores)")
-        for contender in field:
-            await contender.run(prompts(2, seed=0))
-        scores: defaultdict[tuple[int, str], list[Score]] = defaultdict(list)
-        for round_number in range(options.rounds):
-            # The order rotates, so that nobody always runs first or last.
-            first = round_number % len(field)
-            for streams in options.streams:
-                batch = prompts(streams, seed=1000 * round_number + streams)
-                for contender in (*field[first:], *field[:first]):
-                    scores[streams, contender.name].append(await contender.run(batch))
-        print(f"\n{engine}, {options.model}, {options.threads} threads\n")
-        print_table(field, options.streams, scores)
-
-
-def print_table(
-    field: Sequence[Contender], levels: Sequence[int], scores: dict[tuple[int, str], list[Score]]
+async def llama_cpp(
+    options: argparse.Namespace, model: str = TEST_MODEL, kind: str = "q8_0"
 ) -> None:
-    """Medians over the rounds. A ratio is the median of the ratios within each round."""
-    print("| streams | server | tokens/s | range | Tokenwire's ratio | first token, ms |")
-    print("|---|---|---|---|---|---|")
-    for streams in levels:
-        ours = [score.tokens_per_second for score in scores[streams, field[0].name]]
-        for contender in field:
-            runs = scores[streams, contender.name]
-            speeds = [score.tokens_per_second for score in runs]
-            ratio = median(a / b for a, b in zip(ours, speeds, strict=True))
-            first_token = median(score.first_token_seconds for score in runs) * 1000
-            print(
-                f"| {streams} | {contender.name} | {median(speeds):.1f} "
-                f"| {min(speeds):.0f}-{max(speeds):.0f} "
-                f"| {'' if contender is field[0] else f'{ratio:.2f}'} | {first_token:.0f} |"
-            )
-    print("\n| server | peak memory, MB |\n|---|---|")
-    for contender in field:
-        print(f"| {contender.name} | {contender.peak_bytes() / 1e6:.0f} |", flush=True)
+    gguf, threads, rows = gguf_model(kind, model), options.threads, []
+
+    def bare_engine() -> Figures:
+        speeds = contenders.bare_llama_cpp(gguf, threads, PROMPT_TOKENS, ANSWER_TOKENS, _LEVELS)
+        return dict(zip(map(workloads.plain_name, _LEVELS), speeds, strict=True))
+
+    print(HEADER)
+    for name in options.workloads:
+        workload, tuned = _WORKLOADS[name]
+        peers = [
+            "",
+            *[_FIFTH_SLOT] * (name == "long-prompt"),
+            *(() if options.defaults_only else tuned),
+        ]
+        field = [contenders.tokenwire(gguf, "--threads", threads)]
+        field += [contenders.llama_server(gguf, threads, flags) for flags in peers]
+        extras = name == "plain" and not options.defaults_only
+        if extras:
+            flags = ("--threads", threads, "--no-speculation")
+            field.append(contenders.tokenwire(gguf, *flags, name="Tokenwire --no-speculation"))
+        compared = await compare(
+            field, workload, model, options.rounds, bare_engine if extras else None
+        )
+        shown = f"llama-server {_FIFTH_SLOT}" if name == "long-prompt" else "llama-server"
+        rows += [row for row in compared if row.peer == shown]
+    if model == TEST_MODEL and options.workloads == list(_WORKLOADS):
+        title = f"Times better than llama-server: {gguf.stem}, {threads} threads"
+        (ROOT / "docs/speed.svg").write_text(chart.draw(rows, title))
+
+
+async def larger_llama_cpp(options: argparse.Namespace) -> None:
+    await llama_cpp(options, _LARGER_MODEL, "q4_k_m")
+
+
+async def transformers(options: argparse.Namespace) -> None:
+    folder = hub_model()
+    ours = contenders.tokenwire(folder, "--threads", options.threads, "--device=cpu")
+    await _plain(
+        [ours, contenders.transformers_serve(folder, TEST_MODEL, options.threads)], 16, options
+    )
+
+
+async def vllm(options: argparse.Namespace) -> None:
+    """It picks its own threads, the same for both."""
+    folder, command = hub_model(), (rig_python("vllm"), "-m", "tokenwire")
+    os.environ.update(VLLM_VARIABLES)
+    flags = ("--backend=vllm", "--engine-arg=enforce_eager=true")
+    ours = contenders.tokenwire(folder, *flags, command=command)
+    await _plain([ours, contenders.vllm_serve(folder, "--enforce-eager")], 16, options)
+
+
+async def offloading(options: argparse.Namespace) -> None:
+    arguments = (hub_model(), "--threads", options.threads, "--device=cpu")
+    spilling = ("--max-memory=200MB", "--offload-folder", CACHE / "offload")
+    other = contenders.tokenwire(*arguments, *spilling, name="Tokenwire --max-memory 200MB")
+    await _plain([contenders.tokenwire(*arguments), other], 1, options)
+
+
+async def _plain(field: Field, streams: int, options: argparse.Namespace) -> None:
+    print(HEADER)
+    await compare(field, workloads.plain([streams]), TEST_MODEL, options.rounds)
+
+
+_PARTS = {
+    "llama-cpp": llama_cpp,
+    "own-cost": lambda options: own_cost.measure(options.rounds),
+    "transformers": transformers,
+    "llama-cpp-1.7b": larger_llama_cpp,
+    "vllm": vllm,
+    "offloading": offloading,
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="benchmarks", description=__doc__)
-    parser.add_argument("--engines", nargs="+", choices=list(FIELDS), default=list(FIELDS)[:2])
-    parser.add_argument("--model", default=TEST_MODEL, help="a hub name")
-    parser.add_argument("--streams", nargs="+", type=int, default=[1, 4, 16])
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--parts", nargs="+", choices=list(_PARTS), default=list(_PARTS))
+    parser.add_argument(
+        "--workloads", nargs="+", choices=list(_WORKLOADS), default=list(_WORKLOADS)
+    )
+    parser.add_argument("--defaults-only", action="store_true", help="skip the tuned llama-server")
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=usable_threads())
     options = parser.parse_args()
-    for engine in options.engines:
-        asyncio.run(compare(engine, options))
+    for part in options.parts:
+        say(f"{part}: {options.rounds} rounds")
+        asyncio.run(_PARTS[part](options))
 
 
 if __name__ == "__main__":

@@ -2,15 +2,12 @@
 
 import asyncio
 import json
-import multiprocessing
-import os
 import re
 import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -19,13 +16,13 @@ from typing import Any
 
 import psutil
 
-from benchmarks import plain_transformers
+from benchmarks.calls import Ask, Stream
+from benchmarks.texts import Texts
 from benchmarks.wire import HOST, grpc_messages, http_lines
-from benchmarks.workload import ANSWER_TOKENS, SAMPLING, Score, score_streams
 from tokenwire import Client, TokenwireError
 from tokenwire.v1 import generation_pb2 as pb
 from tools.artifacts import llama_cpp_program
-from tools.rigs import vllm_command
+from tools.rigs import transformers_command, vllm_command
 
 _GENERATE = "/tokenwire.v1.GenerationService/Generate"
 
@@ -34,7 +31,8 @@ _GENERATE = "/tokenwire.v1.GenerationService/Generate"
 class Contender:
     name: str
     pid: int
-    run: Callable[[list[list[int]]], Awaitable[Score]]
+    port: int
+    stream: Stream
 
     def peak_bytes(self) -> int:
         process = psutil.Process(self.pid)
@@ -51,41 +49,49 @@ def _peak_bytes(process: psutil.Process) -> int:
 
 @asynccontextmanager
 async def tokenwire(
-    model: Path, *flags: object, python: Path = Path(sys.executable), name: str = "Tokenwire"
+    model: object,
+    *flags: object,
+    command: Sequence[object] = (sys.executable, "-m", "tokenwire"),
+    name: str = "Tokenwire",
 ) -> AsyncIterator[Contender]:
     port = _free_port()
-    command = [python, "-m", "tokenwire", "serve", model, "--listen", f"{HOST}:{port}"]
 
     async def is_ready() -> bool:
         with Client(f"{HOST}:{port}") as client:
             return client.health()
 
-    async def stream(prompt: list[int]) -> AsyncIterator[int]:
+    async def stream(ask: Ask) -> AsyncIterator[Sequence[int]]:
         request = pb.GenerateRequest(
-            tokens=pb.Tokens(ids=prompt),
-            sampling=SAMPLING,
-            stopping=pb.Stopping(max_tokens=ANSWER_TOKENS, suppress_eos=True),
+            tokens=pb.Tokens(ids=ask.prompt),
+            sampling=ask.sampling,
+            stopping=pb.Stopping(max_tokens=ask.tokens, suppress_eos=not ask.schema),
+            constraint=ask.schema and pb.Constraint(json_schema=json.dumps(ask.schema)),
         )
         async for message in grpc_messages(port, _GENERATE, request.SerializeToString()):
-            yield len(pb.GenerateResponse.FromString(message).token_ids)
+            yield pb.GenerateResponse.FromString(message).token_ids
 
-    async with _serving([*command, *flags], is_ready) as pid:
-        yield Contender(name, pid, lambda prompts: score_streams(list(map(stream, prompts))))
+    serve = [*command, "serve", model, "--listen", f"{HOST}:{port}", *flags]
+    async with _serving(serve, is_ready) as pid:
+        yield Contender(name, pid, port, stream)
 
 
 @asynccontextmanager
-async def llama_server(model: Path, threads: int, *flags: str) -> AsyncIterator[Contender]:
+async def llama_server(model: Path, threads: int, flags: str = "") -> AsyncIterator[Contender]:
     port = _free_port()
     command = [llama_cpp_program("llama-server"), "-m", model, "--host", HOST, "--port", port]
 
-    def stream(prompt: list[int]) -> AsyncIterator[int]:
-        body = {"prompt": prompt, "n_predict": ANSWER_TOKENS, "ignore_eos": True, "stream": True}
-        return _events(port, "/completion", body, lambda event: event["tokens_predicted"])
+    async def stream(ask: Ask) -> AsyncIterator[Sequence[int]]:
+        body = {"prompt": ask.prompt, "n_predict": ask.tokens, "return_tokens": True}
+        body |= {"json_schema": ask.schema} if ask.schema else {"ignore_eos": True}
+        seen = 0
+        async for event in _events(port, "/completion", {**body, **ask.sampling}):
+            # It leaves out the id of a token that ends inside a character.
+            gained, seen = event["tokens_predicted"] - seen, event["tokens_predicted"]
+            yield [*event["tokens"], *[0] * gained][:gained]
 
-    is_ready = partial(_is_healthy, port)
-    async with _serving([*command, "--threads", threads, *flags], is_ready) as pid:
-        name = " ".join(["llama-server", *flags])
-        yield Contender(name, pid, lambda prompts: score_streams(list(map(stream, prompts))))
+    command += ["--threads", threads, *flags.split()]
+    async with _serving(command, partial(_is_healthy, port)) as pid:
+        yield Contender(f"llama-server {flags}".strip(), pid, port, stream)
 
 
 @asynccontextmanager
@@ -93,28 +99,63 @@ async def vllm_serve(model: Path, *flags: str) -> AsyncIterator[Contender]:
     port = _free_port()
     command = [vllm_command(), "serve", model, "--host", HOST, "--port", port, *flags]
 
-    def stream(prompt: list[int]) -> AsyncIterator[int]:
-        body = {"prompt": prompt, "max_tokens": ANSWER_TOKENS, "ignore_eos": True, "stream": True}
+    async def stream(ask: Ask) -> AsyncIterator[Sequence[int]]:
+        body = {"prompt": ask.prompt, "max_tokens": ask.tokens, "ignore_eos": True, **ask.sampling}
         body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
-        return _events(port, "/v1/completions", body, lambda e: e["usage"]["completion_tokens"])
+        async for ids in _counted(_events(port, "/v1/completions", body)):
+            yield ids
 
     async with _serving(command, partial(_is_healthy, port)) as pid:
-        yield Contender(
-            "vllm serve", pid, lambda prompts: score_streams(list(map(stream, prompts)))
-        )
+        yield Contender("vllm serve", pid, port, stream)
 
 
 @asynccontextmanager
-async def plain_generate(model: Path, threads: int) -> AsyncIterator[Contender]:
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn) as worker:
+async def transformers_serve(model: Path, name: str, threads: int) -> AsyncIterator[Contender]:
+    """It takes only text, and tells its count only at the end."""
+    port, tokenizer = _free_port(), Texts.tokenizer(name)
+    command = ["env", f"OMP_NUM_THREADS={threads}", *transformers_command(), "serve", model]
+    command += ["--host", HOST, "--port", str(port), "--device=cpu", "--dtype=float32"]
+    # Left alone it would size its cache for most of the machine's memory.
+    command += [
+        "--continuous-batching",
+        "--cb-block-size=256",
+        "--cb-num-blocks=32",
+        "--cb-max-batch-tokens=512",
+    ]
 
-        def run(prompts: list[list[int]]) -> Awaitable[Score]:
-            return asyncio.wrap_future(
-                worker.submit(plain_transformers.run, model, threads, prompts)
-            )
+    async def stream(ask: Ask) -> AsyncIterator[Sequence[int]]:
+        config = {
+            "do_sample": True,
+            "eos_token_id": -1,
+            "max_new_tokens": ask.tokens,
+            **ask.sampling,
+        }
+        body = {
+            "model": str(model),
+            "prompt": tokenizer.decode(ask.prompt),
+            "max_tokens": ask.tokens,
+        }
+        body["generation_config"] = json.dumps(config)
+        async for ids in _counted(_events(port, "/v1/completions", body)):
+            yield ids
 
-        yield Contender("generate, one static batch", worker.submit(os.getpid).result(), run)
+    async with _serving(command, partial(_is_healthy, port)) as pid:
+        yield Contender("transformers serve --continuous-batching", pid, port, stream)
+
+
+def bare_llama_cpp(
+    model: Path, threads: int, prompt: int, answer: int, levels: list[int]
+) -> list[float]:
+    """Generated tokens a second at each level, prefill included, in the better KV mode."""
+    command = [llama_cpp_program("llama-batched-bench"), "-m", model, "-t", threads, "-c", 4096]
+    command += ["-npp", prompt, "-ntg", answer, "-npl", ",".join(map(str, levels))]
+    modes = []
+    for mode in ([], ["-kvu"]):
+        arguments = map(str, [*command, *mode, "--output-format", "jsonl"])
+        output = subprocess.run(list(arguments), capture_output=True, text=True, check=True).stdout
+        rows = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+        modes.append([row["pl"] * answer / row["t"] for row in rows])
+    return [max(speeds) for speeds in zip(*modes, strict=True)]
 
 
 @asynccontextmanager
@@ -144,16 +185,18 @@ async def _is_healthy(port: int) -> bool:
     return bool(lines) and b" 200 " in lines[0]
 
 
-async def _events(
-    port: int, path: str, body: dict[str, Any], total_tokens: Callable[[Any], int]
-) -> AsyncIterator[int]:
-    """The new tokens in each server-sent event."""
-    seen = 0
-    async for line in http_lines(port, f"POST {path}", body | SAMPLING):
+async def _events(port: int, path: str, body: dict[str, Any]) -> AsyncIterator[Any]:
+    async for line in http_lines(port, f"POST {path}", body | {"stream": True}):
         if line.startswith(b"data: {"):
-            total = total_tokens(json.loads(line[6:]))
-            yield total - seen
-            seen = total
+            yield json.loads(line[6:])
+
+
+async def _counted(events: AsyncIterator[Any]) -> AsyncIterator[Sequence[int]]:
+    seen = 0
+    async for event in events:
+        if usage := event.get("usage"):
+            yield [0] * (usage["completion_tokens"] - seen)
+            seen = usage["completion_tokens"]
 
 
 def _free_port() -> int:

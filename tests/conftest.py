@@ -26,11 +26,14 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--backends", help="for the contract suite, separated by commas")
     parser.addoption("--tiny", action="store_true", help="make a model instead of downloading one")
+    parser.addoption("--plain", action="store_true", help="with no prefix cache or speculation")
     parser.addoption("--gpu", action="store_true", help="--tiny, on CUDA, on each installed engine")
 
 
 def pytest_configure(config):
-    config.engines = Engines(config.option.backends, gpu=config.option.gpu)
+    config.engines = Engines(
+        config.option.backends, gpu=config.option.gpu, plain=config.option.plain
+    )
     config.option.tiny |= config.option.gpu
     Reference.tolerance = config.engines.tolerance
 

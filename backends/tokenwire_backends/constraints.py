@@ -9,6 +9,10 @@ from numpy.typing import NDArray
 from tokenwire_backends.errors import JobFailed
 from tokenwire_backends.interface import Tokenizer
 
+# A last line for a grammar. Without it, llguidance follows text that leaves no choice, and a rule
+# such as `/a+/ "a"` has it do so for ever, holding the GIL.
+NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
+
 _CACHED_GRAMMARS = 64
 # A verbose error quotes the answer so far.
 _LIMITS = LLParserLimits(verbose_errors=False)
@@ -19,19 +23,20 @@ _ENDLESS_BYTES = 10_000
 class Constraint:
     """One answer's place in a grammar. For one thread at a time."""
 
-    def __init__(self, lark: str, matcher: LLMatcher, end_id: int) -> None:
+    def __init__(self, lark: str, matcher: LLMatcher, end_ids: list[int]) -> None:
+        """The first of `end_ids` ends an answer that can go no further."""
         self.lark = lark
         self._matcher = matcher
-        self._end_id = end_id
+        self._end_ids = end_ids
 
     def copy(self) -> "Constraint":
-        return Constraint(self.lark, self._matcher.deep_copy(), self._end_id)
+        return Constraint(self.lark, self._matcher.deep_copy(), self._end_ids)
 
     def forced(self) -> int | None:
         """The next token, if there is no choice."""
         if self._matcher.is_stopped():
             self._check()
-            return self._end_id
+            return self._end_ids[0]
         return next(iter(self._matcher.compute_ff_tokens()), None)
 
     def forbidden(self) -> NDArray[np.bool_]:
@@ -43,7 +48,8 @@ class Constraint:
 
     def accept(self, token: int) -> None:
         """An end-of-turn token is accepted only where the text is complete."""
-        if not self._matcher.consume_token(token):
+        cuts = token in self._end_ids and not self._matcher.is_accepting()
+        if cuts or not self._matcher.consume_token(token):
             raise JobFailed("a token broke the constraint, or the grammar is too complex")
 
     def _check(self) -> None:
@@ -58,11 +64,9 @@ class ConstraintCompiler:
     def __init__(self, tokenizer: Tokenizer, end_ids: frozenset[int]) -> None:
         vocabulary = tokenizer.vocabulary
         eos = vocabulary.special_tokens().get(vocabulary.named_tokens.get("eos_token", ""))
-        self._end_id = eos if eos is not None and eos in end_ids else min(end_ids)
-        self._tokenizer = LLTokenizer(
-            TokenizerWrapper(_Encoder(tokenizer, end_ids)),
-            eos_token=[self._end_id, *sorted(end_ids - {self._end_id})],
-        )
+        self._end_ids = sorted(end_ids, key=lambda token: (token != eos, token))
+        wrapper = TokenizerWrapper(_Encoder(tokenizer, end_ids))
+        self._tokenizer = LLTokenizer(wrapper, eos_token=self._end_ids)
         self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
 
     def compile(self, lark: str) -> Constraint:
@@ -74,12 +78,12 @@ class ConstraintCompiler:
         if cause := matcher.get_error() or next(iter(matcher.get_grammar_warnings()), ""):
             raise ValueError(cause)
         # Some faults show only once it is followed, and the work is kept for each copy.
-        if len(matcher.compute_ff_bytes()) >= _ENDLESS_BYTES:
+        if not lark.endswith(NO_FORCING) and len(matcher.compute_ff_bytes()) >= _ENDLESS_BYTES:
             raise ValueError(f"it can never end, or starts with {_ENDLESS_BYTES} fixed bytes")
         matcher.compute_bitmask()
         if cause := matcher.get_error():
             raise ValueError("no text satisfies it" if "NoExtension" in cause else cause)
-        return Constraint(lark, matcher, self._end_id)
+        return Constraint(lark, matcher, self._end_ids)
 
 
 class _Encoder:

@@ -22,7 +22,7 @@ OPTIONS = frozenset(
 # What every backend that works on token ids can do.
 TOKEN_CAPABILITIES = OPTIONS | {
     *("token_ids", "token_counts", "tokenize", "continue_final_message", "resume"),
-    *("constraints", "logprobs", "prompt_logprobs", "n"),
+    *("constraints", "logprobs", "prompt_logprobs", "n", "cache_salt"),
 }
 # Where a logprob is cut off, so that it is finite.
 LEAST_LOGPROB = -10_000.0
@@ -48,6 +48,8 @@ class LoadOptions:
     offload_folder: str | None = None
     loader: str | None = None
     loop_text: str | None = None
+    no_prefix_cache: bool = False
+    no_speculation: bool = False
 
     @property
     def slots(self) -> int:
@@ -97,6 +99,7 @@ class Job:
     banned_ids: frozenset[int] = frozenset()
     adapter: str = ""
     soft_tokens: int = 0  # Positions that the adapter takes before the prompt.
+    cache_salt: str = ""  # Jobs share a prefix only if this and the adapter are equal.
     choice: int = 0  # Jobs that differ only in this must draw different tokens.
     constraint: "Constraint | None" = None  # This job's own, and already past `resumed_ids`.
     logprobs: int | None = None  # How many alternatives; `None` for no scores at all.
@@ -120,6 +123,7 @@ class Step:
 
     token_ids: Sequence[int] = ()
     prefilled: int = 0  # In a step with no tokens: how much of the prompt has been computed.
+    cached_tokens: int = 0  # How much of the prompt came from the prefix cache.
     scores: Sequence[Score] = ()  # One for each of `token_ids`, if the job asks.
     prompt_scores: Sequence[Score] = ()  # In order, from the prompt's second token on.
 
@@ -189,6 +193,10 @@ class ModelFacts:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EngineStats:
     cache_use: float | None = None  # The share of the KV cache that running jobs hold, if known.
+    # Totals since the start.
+    recomputed_tokens: int = 0
+    accepted_drafts: int = 0
+    rejected_drafts: int = 0
 
 
 class Backend(Protocol):

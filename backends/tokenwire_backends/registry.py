@@ -30,6 +30,7 @@ _FLAGS = {
     for name in (
         *("revision", "cache_tokens", "threads", "device", "dtype", "gpu_layers"),
         *("trust_remote_code", "max_memory", "offload_folder", "loader", "loop_text"),
+        "no_prefix_cache",
     )
 } | {"adapters": "--adapter"}
 
@@ -39,16 +40,19 @@ _ENGINES = {
         ("torch", "transformers"),
         "'tokenwire[transformers]'",
         "revision cache_tokens threads device dtype trust_remote_code adapters"
-        " max_memory offload_folder",
+        " max_memory offload_folder no_prefix_cache",
     ),
     "llama-cpp": _Engine(
         "llama_cpp.backend",
         ("llama_cpp",),
         "'tokenwire[llama-cpp]'",
-        "revision cache_tokens threads device gpu_layers adapters",
+        "revision cache_tokens threads device gpu_layers adapters no_prefix_cache",
     ),
     "vllm": _Engine(
-        "vllm.backend", ("vllm",), "'tokenwire[vllm]'", "revision dtype trust_remote_code adapters"
+        "vllm.backend",
+        ("vllm",),
+        "'tokenwire[vllm]'",
+        "revision dtype trust_remote_code adapters no_prefix_cache",
     ),
     "exllamav2": _Engine(
         "exllamav2.backend",

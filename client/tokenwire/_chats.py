@@ -47,6 +47,10 @@ def to_message(message: object) -> pb.Message:
 
 def to_tool(tool: object) -> pb.Tool:
     fields = _fields(tool, "name and parameters")
+    if fields.pop("strict", False):
+        raise ValueError(
+            'strict is not offered; tool_choice "required" or a name enforces a schema'
+        )
     schema = fields.pop("parameters", None)
     return pb.Tool(**fields, parameters_json=None if schema is None else json_text(schema))
 

@@ -51,6 +51,7 @@ class GenerateOptions(PromptOptions, total=False):
     choices: Sequence[str] | None
     lark_grammar: str | None
     n: int | None
+    cache_salt: str | None
     request_id: str | None
     adapter: str | None
     priority: int | None

@@ -127,6 +127,8 @@ class Generation:
             return
         assert isinstance(answer, Answer)
         self.prefilled_tokens = self._record.prompt_tokens if step.token_ids else step.prefilled
+        if not choice.job.choice:  # The prompt counts once, and the others borrow it from this one.
+            self._record.cached_tokens = step.cached_tokens
         if step.prompt_scores:
             self.mailbox.put_prompt_scores(step.prompt_scores)
         for place, token in enumerate(step.token_ids):

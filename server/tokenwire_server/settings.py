@@ -79,6 +79,8 @@ class Settings:
     max_queue: int = _setting(
         64, "How many requests may wait. The next is refused.", "N", click.IntRange(0, 2**16)
     )
+    no_prefix_cache: bool = _setting(False, "Compute every prompt afresh.", None, bool)
+    no_speculation: bool = _setting(False, "Never guess tokens from the context.", None, bool)
     threads: int | None = _setting(None, "Compute threads.", "N", click.IntRange(1, 512))
     device: str | None = _setting(
         None, "cpu, cuda or cuda:N. Unset: a GPU if there is one.", "NAME"

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.reference import user
 from tests.support.servers import PATIENCE, TOKENWIRE, run_command
+from tokenwire.cli.load import percentiles
 
 STORY = "Once upon a time"
 
@@ -134,3 +135,21 @@ def test_a_mistake_in_a_file_names_its_line(tokenwire, tmp_path, flag, content, 
     assert result.returncode == 1
     assert line.startswith(f"Error: {file}: ")
     assert complaint in line
+
+
+@pytest.mark.parametrize("load", ["--concurrency=3", "--rate=50"])
+def test_bench(tokenwire, load):
+    arguments = ("bench", load, "--requests=5", "--max-tokens=4", "--prompt-words=3")
+    figures = json.loads(tokenwire(*arguments, "--json").stdout)
+    assert (figures["answered"], figures["output_tokens"], figures["failed"]) == (5, 20, {})
+    for row in figures["milliseconds"].values():
+        assert list(row) == ["p50", "p90", "p99", "max"]
+        assert list(row.values()) == sorted(row.values())
+    assert "first token" in tokenwire(*arguments).stdout
+    refused = tokenwire("bench", load, "--requests=2", "--prompt-words=700")
+    assert (refused.returncode, "INVALID_ARGUMENT" in refused.stderr) == (1, True)
+
+
+def test_percentiles_are_by_nearest_rank():
+    seconds = [number / 1000 for number in range(200, 0, -1)]
+    assert percentiles(seconds) == {"p50": 100, "p90": 180, "p99": 198, "max": 200}

@@ -40,7 +40,7 @@ def test_every_answer_that_ends_validates(client):
     [
         ({"regex": r"\d{2}/[a-cé]{1,3}\n"}, "[0-9]{2}/[a-cé]{1,3}\n"),
         ({"choices": ["a.b", "a.b/c", "🦩 (x)", "\n"]}, r"a\.b|a\.b/c|🦩 \(x\)|\n"),
-        ({"lark_grammar": 'start: N ("+" N)~1..2 "."\nN: /[0-9]/'}, r"\d(\+\d){1,2}\."),
+        ({"lark_grammar": 'start: N ("+" N){1,2} "."\nN: /[0-9]/'}, r"\d(\+\d){1,2}\."),
     ],
     ids=["regex", "choices", "lark"],
 )

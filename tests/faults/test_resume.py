@@ -54,7 +54,7 @@ def test_a_cut_at_any_token_joins_to_the_whole_answer(scripted, options, text, e
         assert text_of(head + rest) == text
         assert tokens_of(head + rest) == tokens_of(whole)
         assert FinishReason.Name(rest[-1].finish_reason) == f"FINISH_REASON_{ending}"
-        assert rest[-1].usage == whole[-1].usage
+        assert rest[-1].usage.total_tokens == whole[-1].usage.total_tokens
         assert rest[0].start.resume_token == whole[0].start.resume_token
 
 

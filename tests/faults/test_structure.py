@@ -1,5 +1,8 @@
 """Constraints that are refused, large logprobs, and `n` under admission."""
 
+from typing import Literal
+
+import pydantic
 import pytest
 
 from tests.support.schemas import record
@@ -58,14 +61,16 @@ def chain(length, link):
         ("regex", "(a", "unclosed group"),
         ("regex", "(?=a)", "look-around"),
         ("regex", "[a&&b]", "no text satisfies it"),
-        ("regex", "(" * 50_000 + ")" * 50_000, ""),
+        ("regex", "(" * 4000 + ")" * 4000, ""),
         ("choices", [], "is empty"),
         ("lark_grammar", 'start: a\na: "x" b', "2("),
-        ("lark_grammar", 'start: "a" start', "can never end"),
+        ("regex", "a\\", "middle of an escape"),
+        ("json_schema", {"enum": [2**53 + 1]}, "beyond 2^53"),
+        ("json_schema", {"type": "object", "minProperties": 2}, "minProperties"),
         ("lark_grammar", '{"grammars": []}', "is JSON"),
         ("lark_grammar", 'start: "a"\n}\nmore: %lark {\nstart: "b"', ""),
         ("lark_grammar", 'start: %json {"not": {}, "x-guidance": {"lenient": true}}', "not"),
-        ("lark_grammar", "start: " + "(" * 50_000 + '"a"' + ")" * 50_000, ""),
+        ("lark_grammar", "start: " + "(" * 1900 + '"a"' + ")" * 1900, ""),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -81,7 +86,7 @@ def test_a_bad_constraint_is_refused_before_admission(idle, kind, value, cause):
         {"description": "x" * 2**18},
         '{"items":' * 65 + "{}" + "}" * 65,
         "[" * 100_000,
-        chain(600, lambda ref: ref),
+        chain(500, lambda ref: {"items": {"items": {"items": {"items": ref}}}}),
     ],
     ids=["size", "depth", "recursion", "references"],
 )
@@ -166,3 +171,60 @@ def test_each_choice_has_its_own_copy_of_a_hook(scripted):
     _, server = scripted(settings={"extension": ("tests.faults.test_resume:Numbers",)})
     choices = server.client.complete("Go", n=2, max_tokens=2).choices
     assert [choice.text for choice in choices] == ["1a2a"] * 2
+
+
+def test_forced_tokens_share_a_step_and_are_the_same_as_one_by_one(scripted):
+    model, server = scripted()
+    schema = record(a_long_property_name={"type": "boolean"}, another_long_one={"enum": [1, 2]})
+    options = {"json_schema": schema, "seed": 1, "temperature": 1}
+    jumped = server.client.complete("Go", **options).token_ids
+    assert len(model.runner.batches) <= 5 < len(jumped) / 3
+    # Logprobs need each token's logits.
+    assert server.client.complete("Go", logprobs=0, **options).token_ids == jumped
+    assert server.client.complete("Go", max_tokens=2, **options).token_ids == jumped[:2]
+    assert server.client.complete("Go", choices=["only this"]).text == "only this"
+
+
+def test_a_grammar_too_deep_for_the_stack_is_refused(idle):
+    rules = "".join(f"a{number}: a{number + 1}\n" for number in range(6000))
+    with refused("INVALID_ARGUMENT", "LIMIT_EXCEEDED", "constraint.lark_grammar"):
+        idle.complete("a", lark_grammar=f'start: a0\n{rules}a6000: "a"')
+
+
+@pytest.mark.parametrize("rule", ['/a+/ "a"', '("x" | "y") /a+/ "a"', '"a" start'])
+def test_a_grammar_that_never_ends_meets_the_token_limit(scripted, rule):
+    answer = scripted()[1].client.complete("Go", lark_grammar=f"start: {rule}", max_tokens=5)
+    assert answer.finish_reason == FinishReason.FINISH_REASON_MAX_TOKENS
+
+
+def test_a_whole_answer_is_eos_and_bare_whatever_else_is_asked(scripted):
+    client = scripted()[1].client
+    for options in ({"stop": "<|im_end|>"}, {"stop_token_ids": [2]}, {"keep_special_tokens": True}):
+        assert client.complete("Go", json_schema={"const": [1]}, **options).parsed == [1]
+
+
+class Cat(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["dog"] = "dog"
+
+
+class Visit(pydantic.BaseModel, extra="forbid"):
+    pet: Cat | Dog = pydantic.Field(discriminator="kind")
+    id: pydantic.UUID4
+    count: int = pydantic.Field(ge=-(2**63), le=2**63 - 1)
+    code: pydantic.SecretStr = pydantic.Field(max_length=2)
+
+
+def test_what_pydantic_commonly_writes_is_enforced(scripted):
+    answer = scripted()[1].client.complete("Go", json_schema=Visit, temperature=1, seed=1)
+    assert answer.parsed.id.version == 4
+
+
+def test_an_extra_key_cannot_spell_a_declared_one(scripted):
+    model, server = scripted()
+    model.script("Go", '{"a":1,"\\u0061":"x"}', 2)
+    schema = {"type": "object", "properties": {"a": {"type": "integer"}}}
+    assert "\\u" not in server.client.complete("Go", json_schema=schema, max_tokens=20).text

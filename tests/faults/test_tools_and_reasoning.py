@@ -238,3 +238,16 @@ def test_a_second_template_is_used_for_chats_with_tools(scripted):
 def test_a_bad_chat_is_refused_by_field(serve, options, field):
     with refused("INVALID_ARGUMENT", "INVALID_FIELD", field):
         serve(QWEN).client.complete(**{"messages": user("Hi")} | options)
+
+
+def test_thinking_that_a_regex_took_for_its_text_stays_text(serve, markers):
+    ask, spelled = serve(QWEN, markers), ["<", "think", ">hm</", "think", ">"]
+    prompt = ask.client.tokenize(messages=user("Hi")).text
+    ask.model.script(prompt, *spelled, END)
+    answer = ask.client.complete(messages=user("Hi"), regex=".{3,20}")
+    assert (answer.reasoning, answer.text) == ("", "".join(spelled))
+
+
+def test_on_llama_3_a_schema_beside_tools_can_still_be_answered(serve):
+    ask = serve("meta-llama-Llama-3.1-8B-Instruct")
+    assert ask('{"b":1}', tools=TOOLS, json_schema=record(b=SMALL)).parsed == {"b": 1}

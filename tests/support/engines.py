@@ -21,7 +21,7 @@ _PACKAGES = {
 
 
 class Engines:
-    def __init__(self, names, *, gpu):
+    def __init__(self, names, *, gpu, plain):
         if gpu and not torch.cuda.is_available():
             raise pytest.UsageError(f"torch {torch.__version__} finds no GPU")
         installed = [name for name, package in _PACKAGES.items() if find_spec(package)]
@@ -29,12 +29,13 @@ class Engines:
             names.split(",") if names else installed if gpu else ["llama-cpp", "transformers"]
         )
         self.gpu = gpu
+        self.flags = ("--no-prefix-cache", "--no-speculation") if plain else ()
         # ExLlamaV2 has only float16, and a GPU's float32 products are not all exact.
         self.tolerance = 0.1 if gpu or "exllamav2" in self.names else 0.0
 
     def serve(self, backend, model, *options):
         command, env = TOKENWIRE, {}
-        options = ("--backend", backend, *options)
+        options = ("--backend", backend, *self.flags, *options)
         if backend == "transformers":
             options += ("--dtype", "float32", "--device", "cuda" if self.gpu else "cpu")
         elif backend == "llama-cpp":

@@ -6,7 +6,7 @@ from collections import defaultdict
 import numpy as np
 
 from tests.support.servers import PATIENCE
-from tokenwire_backends import TOKEN_CAPABILITIES, ModelFacts
+from tokenwire_backends import TOKEN_CAPABILITIES, LoadOptions, ModelFacts
 from tokenwire_backends.batching.backend import BatchedBackend, LoadedModel
 from tokenwire_backends.batching.loop import BatchLoop
 from tokenwire_backends.batching.sizing import Sizes
@@ -32,11 +32,11 @@ def scripted_facts(**overrides):
 class ScriptedRunner:
     """Holds the loop to the rules of a real KV cache. `next_token(ids)` is the model."""
 
-    can_rewind = True
-
-    def __init__(self, sizes, vocab_size, next_token):
-        self.sizes = sizes
+    def __init__(self, sizes, vocab_size, next_token, *, can_rewind=True, spare_slots=4, window=0):
+        self.sizes, self.can_rewind, self.spare_slots = sizes, can_rewind, spare_slots
+        self._window = window  # Older tokens than these are lost to a copy.
         self.slots = defaultdict(list)
+        self._cells = defaultdict(list)  # An object for each token, which slots may share.
         self.batches = []
         self.violations = []
         self.runners_up = []  # Tokens that are likelier than the rest.
@@ -62,7 +62,18 @@ class ScriptedRunner:
 
     @property
     def held_tokens(self):
-        return sum(map(len, list(self.slots.values())))
+        if (
+            self.sizes.cache_tokens > 1000
+        ):  # Too many to count in each step; the longest slot must do.
+            return max(map(len, list(self.slots.values())), default=0)
+        return len({cell for cells in list(self._cells.values()) for cell in cells})
+
+    @property
+    def computed_tokens(self):
+        return sum(len(segment.token_ids) for batch in self.batches for segment in batch)
+
+    def shortest_copy(self, slot):
+        return len(self.slots[slot]) - 2 if 0 < self._window < len(self.slots[slot]) else 0
 
     def batch_key(self, adapter):
         return adapter
@@ -77,9 +88,10 @@ class ScriptedRunner:
         rows = []
         for segment in segments:
             ids = self.slots[segment.slot]
-            self._check(segment.slot < self.sizes.slots, "slot")
+            self._check(segment.slot < self.sizes.slots + self.spare_slots, "slot")
             self._check(segment.start == len(ids), "a slot was reused before it was freed")
             ids += segment.token_ids
+            self._cells[segment.slot] += [object() for _ in segment.token_ids]
             rows += [ids[: len(ids) - back] for back in reversed(range(segment.logit_rows))]
         self._check(self.held_tokens <= self.sizes.cache_tokens, "cache")
         logits = np.zeros((len(rows), self._vocab_size), np.float32)
@@ -99,13 +111,19 @@ class ScriptedRunner:
 
     def copy(self, source, target, length):
         self._check(not self.slots[target] and length <= len(self.slots[source]), "copy")
+        whole = length == len(self.slots[source])
+        self._check(whole or (self.can_rewind and length >= self.shortest_copy(source)), "rewind")
         self.slots[target] = self.slots[source][:length]
+        shared = self._cells[source][:length]
+        self._cells[target] = shared if self.can_rewind else [object() for _ in shared]
 
     def trim(self, slot, length):
-        del self.slots[slot][length:]
+        self._check(self.can_rewind, "rewind")
+        del self.slots[slot][length:], self._cells[slot][length:]
 
     def free(self, slot):
         self.slots.pop(slot, None)
+        self._cells.pop(slot, None)
 
     def close(self):
         pass
@@ -117,7 +135,10 @@ class ScriptedModel:
     An entry of a script is a token id, an exception to raise, or `None` for logits of NaN.
     """
 
-    def __init__(self, tokenizer, *, slots=4, cache_tokens=None, batch_tokens=64, **facts):
+    def __init__(
+        self, tokenizer, *, slots=4, cache_tokens=None, batch_tokens=64, speculation=False, **facts
+    ):
+        """Speculation is off, so that a step gives one token, which a test can count on."""
         self.tokenizer = tokenizer
         self.filler = tokenizer.encode("a")[-1]
         self._scripts = {}
@@ -129,7 +150,8 @@ class ScriptedModel:
             batch_tokens=batch_tokens,
         )
         self.runner = ScriptedRunner(sizes, len(tokenizer.vocabulary.pieces), self._next_token)
-        self.backend = BatchedBackend(lambda: LoadedModel(facts, tokenizer, BatchLoop(self.runner)))
+        loop = BatchLoop(self.runner, LoadOptions(model="", no_speculation=not speculation))
+        self.backend = BatchedBackend(lambda: LoadedModel(facts, tokenizer, loop))
 
     def script(self, prompt, *parts):
         """`parts` are entries, or texts that stand for their tokens. Returns the entries."""

@@ -90,8 +90,9 @@ def test_a_malformed_call_comes_back_as_it_was_written(name, written):
         assert parse(name, parts) == (written, [])
 
 
-def test_a_good_call_after_a_malformed_one_is_found():
-    bad = '<tool_call>{"name": "f"\n</tool_call>\n'
+@pytest.mark.parametrize("cut", ['{"name": "f"', '{"name": "f}'])
+def test_a_good_call_after_a_malformed_one_is_found(cut):
+    bad = f"<tool_call>{cut}\n</tool_call>\n"
     assert parse("hermes", [bad + '<tool_call>{"name": "g"}</tool_call>']) == (bad, [("g", "{}")])
 
 

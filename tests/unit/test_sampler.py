@@ -61,7 +61,7 @@ def test_the_distribution_equals_transformers(sampling, seed, spread, prompt, an
     job = Job(prompt_ids=tuple(prompt), sampling=sampling, max_tokens=99, banned_ids=banned)
     sampler = Sampler(job, VOCAB)
     for token in answer:
-        sampler.accept(token)
+        sampler.count(token)
     sampler.adjust(logits)
     ids, weights = candidates(logits, sampling)
     actual = np.zeros(VOCAB)
@@ -109,5 +109,5 @@ def test_ending_tokens_wait_for_min_tokens():
         min_tokens=2,
         ending_ids=frozenset({2}),
     )
-    sampler = Sampler(job, 3)
-    assert [sampler.sample(np.array([0, 1, 2], np.float32)) for _ in range(3)] == [1, 1, 2]
+    samplers = [Sampler(job, 3, answer=[1] * length) for length in range(3)]
+    assert [sampler.choose(np.array([0, 1, 2], np.float32)) for sampler in samplers] == [1, 1, 2]

@@ -1,13 +1,15 @@
 """One step of the batch loop: schedule, run, sample."""
 
 import logging
+from contextlib import suppress
 from typing import Protocol, Self, TypeAlias
 
+from tokenwire_backends.batching.batch import Batch
 from tokenwire_backends.batching.runner import Logits, Runner, Segment
 from tokenwire_backends.batching.scheduler import Scheduler
 from tokenwire_backends.batching.sequence import Sequence
 from tokenwire_backends.errors import EngineDead, JobFailed
-from tokenwire_backends.interface import TOKEN_CAPABILITIES, EngineStats, Step
+from tokenwire_backends.interface import TOKEN_CAPABILITIES, EngineStats, LoadOptions, Step
 
 log = logging.getLogger(__name__)
 
@@ -48,17 +50,24 @@ def job_failure(cause: Exception) -> JobFailed:
 class BatchLoop:
     """The `StepLoop` for a `Runner`."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, options: LoadOptions) -> None:
         self.runner = runner
-        self._scheduler = scheduler = Scheduler(runner)
-        self.add, self.remove, self.close = scheduler.add, scheduler.remove, runner.close
+        self._scheduler = scheduler = Scheduler(runner, sharing=not options.no_prefix_cache)
+        self.remove, self.close = scheduler.remove, runner.close
+        self._speculates = runner.can_rewind and not options.no_speculation
+        self._recomputed = self._accepted = self._rejected = 0
 
     @property
     def idle(self) -> bool:
         return self._scheduler.idle
 
     def stats(self) -> EngineStats:
-        return EngineStats(cache_use=self._scheduler.cache_use)
+        return EngineStats(
+            cache_use=self._scheduler.cache.use,
+            recomputed_tokens=self._recomputed,
+            accepted_drafts=self._accepted,
+            rejected_drafts=self._rejected,
+        )
 
     def warm_up(self) -> Self:
         """Page the weights in and start the thread pool before the first caller has to."""
@@ -67,28 +76,52 @@ class BatchLoop:
         self.runner.free(0)
         return self
 
+    def add(self, sequence: Sequence) -> None:
+        with suppress(JobFailed):  # Its first step will meet the same fault, and report it.
+            sequence.jump()
+        self._scheduler.add(sequence)
+
     def step(self) -> list[Outcome]:
-        batch = self._scheduler.schedule()
+        scheduler = self._scheduler
+        batch = Batch(scheduler.next_step(), self.runner.sizes.batch_tokens, scheduler.pauses())
+        if self._speculates:
+            batch.add_guesses(scheduler.make_room)
         try:
-            rows = self.runner.run(list(batch.values()))
+            rows = self.runner.run(list(batch.segments.values()))
         except EngineDead:
             raise
         except Exception as error:
-            return self._recover(list(batch), error)
+            return self._recover(list(batch.segments), error)
         outcomes = []
-        for sequence, segment in batch.items():
+        for sequence, segment in batch.segments.items():
             own_rows, rows = rows[: segment.logit_rows], rows[segment.logit_rows :]
-            outcomes.append(self._advance(sequence, len(segment.token_ids), own_rows))
+            outcomes.append(
+                self._advance(sequence, segment, batch.drafts.get(sequence, []), own_rows)
+            )
         return outcomes
 
-    def _advance(self, sequence: Sequence, count: int, rows: Logits) -> Outcome:
+    def _advance(
+        self, sequence: Sequence, segment: Segment, draft: list[int], rows: Logits
+    ) -> Outcome:
+        written = segment.start + len(segment.token_ids)
         try:
-            step = sequence.advance(count, rows)
+            step = sequence.advance(len(segment.token_ids) - len(draft), rows, draft)
         except Exception as error:
             return self._fail(sequence, error)
+        self._scheduler.cache.record(sequence, written)
+        self._count(sequence, segment.start, len(draft), rejected=written - sequence.computed)
         if sequence.finished:
             self._scheduler.remove(sequence)
         return sequence, step
+
+    def _count(self, sequence: Sequence, start: int, guessed: int, rejected: int) -> None:
+        if start < sequence.furthest:
+            self._recomputed += min(sequence.computed, sequence.furthest) - start
+        sequence.furthest = max(sequence.furthest, sequence.computed)
+        if guessed:
+            sequence.drafter.learn(guessed, guessed - rejected)
+            self._accepted += guessed - rejected
+            self._rejected += rejected
 
     def _recover(self, batch: list[Sequence], error: Exception) -> list[Outcome]:
         """Blame a sequence only for a forward pass in which it ran alone."""
@@ -101,5 +134,5 @@ class BatchLoop:
         return []
 
     def _fail(self, sequence: Sequence, cause: Exception) -> Outcome:
-        self._scheduler.remove(sequence)
+        self._scheduler.remove(sequence, keep_prefix=False)
         return sequence, job_failure(cause)

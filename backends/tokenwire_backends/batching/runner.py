@@ -11,6 +11,8 @@ from tokenwire_backends.batching.sizing import Sizes
 
 Logits: TypeAlias = NDArray[np.float32]
 
+SPARE_SLOTS = 48
+
 
 @dataclass(slots=True)
 class Segment:
@@ -34,6 +36,13 @@ class Runner(Protocol):
     def can_rewind(self) -> bool:
         """False if the state sums up its past: then only a whole sequence can be copied."""
 
+    @property
+    def spare_slots(self) -> int:
+        """Slots beyond those of `sizes`, for prefixes that no running sequence holds."""
+
+    def shortest_copy(self, slot: int) -> int:
+        """The least `length` for `copy` or `trim`, if the engine drops the distant past."""
+
     def batch_key(self, adapter: str) -> str:
         """Only segments with equal keys may share a forward pass."""
 
@@ -45,7 +54,10 @@ class Runner(Protocol):
         """
 
     def copy(self, source: int, target: int, length: int) -> None:
-        """Give the empty slot `target` the first `length` tokens of `source`."""
+        """Give the empty slot `target` the first `length` tokens of `source`.
+
+        With `can_rewind`, the two share that part of the cache.
+        """
 
     def trim(self, slot: int, length: int) -> None:
         """Keep only the first `length` tokens. Needs `can_rewind`."""

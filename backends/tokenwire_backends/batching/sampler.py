@@ -7,7 +7,7 @@ so an answer does not depend on its neighbours or on how its steps were schedule
 import hashlib
 import math
 import struct
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import cache
 from typing import TypeAlias
 
@@ -27,7 +27,8 @@ _BLOCK = 256
 class Sampler:
     """One job's sampling state: what its bias, masks and penalties do to the next logits."""
 
-    def __init__(self, job: Job, vocab_size: int) -> None:
+    def __init__(self, job: Job, vocab_size: int, answer: Iterable[int] = ()) -> None:
+        """`answer` is what there is of it so far."""
         self._job = job
         self._sampling = sampling = job.sampling
         self._position = 0
@@ -44,18 +45,11 @@ class Sampler:
         if sampling.frequency_penalty or sampling.presence_penalty:
             self._deductions = np.zeros(vocab_size, np.float32)
         self._answered: set[int] = set()
-        for token in job.resumed_ids:
-            self._count(token)
+        for token in answer:
+            self.count(token)
 
-    def sample(self, logits: Logits) -> int:
-        """Choose and accept the next token. `logits` is overwritten."""
-        constraint = self._job.constraint
-        if not constraint or (token := constraint.forced()) is None:
-            token = self._choose(logits)
-        self.accept(token)
-        return token
-
-    def _choose(self, logits: Logits) -> int:
+    def choose(self, logits: Logits) -> int:
+        """The next token, which is yet to be counted. `logits` is overwritten."""
         self.adjust(logits)
         if self._sampling.temperature:
             ids, weights = candidates(logits, self._sampling)
@@ -80,13 +74,8 @@ class Sampler:
         if self._deductions is not None:
             logits -= self._deductions
 
-    def accept(self, token: int) -> None:
+    def count(self, token: int) -> None:
         """Take `token` as the next one of the answer."""
-        if self._job.constraint:
-            self._job.constraint.accept(token)
-        self._count(token)
-
-    def _count(self, token: int) -> None:
         self._position += 1
         if self._repetition is not None:
             self._repetition[token] = self._sampling.repetition_penalty

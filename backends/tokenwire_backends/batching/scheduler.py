@@ -1,8 +1,9 @@
-"""Decide which tokens go into the next step: continuous batching with chunked prefill."""
+"""Decide which sequences run: first come, first served, as far as slots and cache allow."""
 
 from collections import deque
 
-from tokenwire_backends.batching.runner import Runner, Segment
+from tokenwire_backends.batching.cache import Cache, common_prefix
+from tokenwire_backends.batching.runner import Runner
 from tokenwire_backends.batching.sequence import Sequence
 
 # A newcomer must leave each running sequence room for this many tokens, or it would be evicted
@@ -10,23 +11,22 @@ from tokenwire_backends.batching.sequence import Sequence
 _HEADROOM_TOKENS = 32
 # Changing the batch key makes the engine plan its memory anew, so each key keeps it a while.
 _STEPS_PER_TURN = 8
-# Rows of logits in a step, beyond one for each sequence. A row is as long as the vocabulary.
-_SCORED_ROWS = 63
+# Waiting for a prefix that another sequence is computing costs a step, so it must save this much.
+_WORTH_A_WAIT = 16
 
 
 class Scheduler:
-    """Hands out slots and cache room, first come first served.
+    """Every running sequence has cache room for all of its `ids`. One sequence always fits alone,
+    so the oldest is never evicted and the loop always makes progress."""
 
-    Every running sequence has cache room for all of its `ids`. One sequence always fits alone, so
-    the oldest is never evicted and the loop always makes progress.
-    """
-
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, *, sharing: bool) -> None:
+        self.cache = Cache(runner, sharing=sharing)
         self._runner = runner
-        self._sizes = runner.sizes
-        self._waiting: deque[Sequence] = deque()
+        self._sharing = sharing
+        self._waiting: list[Sequence] = []
         self._running: list[Sequence] = []  # Oldest first.
-        self._free_slots = set(range(self._sizes.slots))
+        # For a waiting sequence: the one that is computing its prefix, and that prefix's length.
+        self._followers: dict[Sequence, tuple[Sequence, int]] = {}
         self._turns: deque[str] = deque()  # Batch keys; the first has the turn.
         self._steps_in_turn = 0
 
@@ -34,49 +34,42 @@ class Scheduler:
     def idle(self) -> bool:
         return not (self._running or self._waiting)
 
-    @property
-    def cache_use(self) -> float:
-        return sum(sequence.computed for sequence in self._running) / self._sizes.cache_tokens
-
     def add(self, sequence: Sequence) -> None:
         self._waiting.append(sequence)
 
-    def remove(self, sequence: Sequence) -> None:
+    def remove(self, sequence: Sequence, *, keep_prefix: bool = True) -> None:
+        self._followers.pop(sequence, None)
         if sequence in self._running:
-            self._vacate(sequence)
+            self._vacate(sequence, keep_prefix=keep_prefix)
         elif sequence in self._waiting:
             self._waiting.remove(sequence)
 
     def isolate(self, sequence: Sequence) -> None:
         """Compute a sequence afresh and alone, to learn whether it made its batch fail."""
-        self._runner.free(sequence.slot)
-        sequence.computed = 0
-        sequence.suspect = True
+        sequence.suspect, sequence.decoding = True, False
+        self.cache.release(sequence, keep=False)
+        self.cache.seat(sequence)
 
-    def schedule(self) -> dict[Sequence, Segment]:
-        """The next batch, which is not empty unless the scheduler is idle."""
+    def next_step(self) -> list[Sequence]:
+        """Those that may share the next forward pass; none only if the scheduler is idle."""
         self._evict()
         self._admit()
         suspects = [sequence for sequence in self._running if sequence.suspect]
-        # Decoding goes first, so that a long prompt never takes a running stream's place.
-        order = suspects[:1] or sorted(
-            self._sharing_next_step(), key=lambda sequence: sequence.pending > 1
-        )
-        batch: dict[Sequence, Segment] = {}
-        tokens_left, scored_left = self._sizes.batch_tokens, _SCORED_ROWS
-        for sequence in order:
-            start = sequence.computed
-            end = min(len(sequence.ids), start + tokens_left, sequence.first_row + 1 + scored_left)
-            if end > start:
-                rows = max(0, end - sequence.first_row)
-                tokens = sequence.ids[start:end]
-                batch[sequence] = Segment(sequence.slot, start, tokens, rows, sequence.job.adapter)
-                tokens_left -= len(tokens)
-                scored_left -= max(0, rows - 1)
-        return batch
+        return suspects[:1] or self._with_the_turn()
 
-    def _sharing_next_step(self) -> list[Sequence]:
-        """The running sequences with the batch key whose turn it is."""
+    def pauses(self) -> dict[Sequence, int]:
+        """Where a prefill must end its step, since a state can be copied only as it is then."""
+        if self._runner.can_rewind:
+            return {}
+        ahead = [(leader, end) for leader, end in self._followers.values() if leader.computed < end]
+        return dict(sorted(ahead, key=lambda pause: -pause[1]))
+
+    def make_room(self, extra_tokens: int = 0) -> bool:
+        """For all that the running sequences have pending, and some more. False if it cannot."""
+        pending = sum(len(sequence.ids) - sequence.computed for sequence in self._running)
+        return self.cache.make_room(pending + extra_tokens)
+
+    def _with_the_turn(self) -> list[Sequence]:
         by_key: dict[str, list[Sequence]] = {}
         for sequence in self._running:
             by_key.setdefault(self._runner.batch_key(sequence.job.adapter), []).append(sequence)
@@ -91,26 +84,45 @@ class Scheduler:
 
     def _evict(self) -> None:
         """When answers outgrow the cache, the newest sequence waits and is recomputed later."""
-        while self._cache_room() < 0:
+        while not self.make_room():
             newest = self._running[-1]
-            self._vacate(newest)
-            self._waiting.appendleft(newest)
+            self._vacate(newest, keep_prefix=True)
+            self._waiting.insert(0, newest)
 
     def _admit(self) -> None:
-        while self._waiting and self._free_slots:
-            needed = len(self._waiting[0].ids) + _HEADROOM_TOKENS * len(self._running)
-            if needed > self._cache_room():
+        for sequence in list(self._waiting):
+            if len(self._running) == self._runner.sizes.slots:
                 return
-            sequence = self._waiting.popleft()
-            sequence.slot = min(self._free_slots)
-            self._free_slots.remove(sequence.slot)
+            if self._waits_for_prefix(sequence):
+                continue
+            self.cache.seat(sequence)
+            if not self.make_room(sequence.pending + _HEADROOM_TOKENS * len(self._running)):
+                self.cache.release(sequence, keep=True)
+                self.make_room()  # What it had copied may have taken the others' room.
+                return
+            if sequence.cached_tokens is None:
+                sequence.cached_tokens = sequence.prefilled
+            self._waiting.remove(sequence)
             self._running.append(sequence)
 
-    def _vacate(self, sequence: Sequence) -> None:
-        self._running.remove(sequence)
-        self._runner.free(sequence.slot)
-        self._free_slots.add(sequence.slot)
-        sequence.computed = 0
+    def _waits_for_prefix(self, sequence: Sequence) -> bool:
+        if following := self._followers.get(sequence):
+            leader, length = following
+            if leader in self._running and leader.computed < length:
+                return True
+            del self._followers[sequence]
+        leaders = [s for s in self._running if not s.decoding and s.partition == sequence.partition]
+        if not (self._sharing and leaders):
+            return False
+        longest = self.cache.longest_prefix(sequence) + _WORTH_A_WAIT - 1
+        for leader in leaders:
+            limit = min(len(leader.ids), sequence.first_row)
+            length = common_prefix(leader.ids, sequence.ids, limit, above=longest)
+            if length > leader.computed:
+                self._followers[sequence], longest = (leader, length), length
+        return sequence in self._followers
 
-    def _cache_room(self) -> int:
-        return self._sizes.cache_tokens - sum(len(sequence.ids) for sequence in self._running)
+    def _vacate(self, sequence: Sequence, *, keep_prefix: bool) -> None:
+        self._running.remove(sequence)
+        self.cache.release(sequence, keep=keep_prefix)
+        sequence.decoding = False

@@ -77,7 +77,8 @@ def load_model(options: LoadOptions) -> LoadedModel:
     facts = checkpoint.facts(
         context_length=sizes.context_length,
         max_concurrent=slots,
-        capabilities=TOKEN_CAPABILITIES - {"prompt_logprobs"},  # Its prefill gives no logits.
+        # Its prefill gives no logits, and it finds its cached pages by their tokens alone.
+        capabilities=TOKEN_CAPABILITIES - {"prompt_logprobs", "cache_salt"},
         device="cuda",
         quantization=checkpoint.quantization or "float16",
         versions={"exllamav2": exllamav2.__version__, "torch": str(torch.__version__)},

@@ -26,7 +26,10 @@ class _SampledJob(ExLlamaV2DynamicJob):  # type: ignore[misc]
         """Returns the token, three kinds of probability that we do not ask for, and "stop"."""
         row = logits[0, 0, : self.generator.model.config.vocab_size].numpy()
         try:
-            self._outcomes.append((self._sequence, self._sequence.extend(row)))
+            cached = self.cached_pages * self.generator.page_size + self.cached_tokens
+            self._sequence.cached_tokens = min(cached, len(self._sequence.job.prompt_ids))
+            self._sequence.sample(row)
+            self._outcomes.append((self._sequence, self._sequence.report()))
             token = self._sequence.ids[-1]
         except Exception as error:
             token = 0

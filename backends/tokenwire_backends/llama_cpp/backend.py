@@ -86,7 +86,7 @@ def load_model(options: LoadOptions) -> LoadedModel:
         adapters=dict.fromkeys(loras, 0),
     )
     runner = LlamaCppRunner(model, sizes, threads, loras, context_arguments)
-    return LoadedModel(facts, GgufTokenizer(model), BatchLoop(runner).warm_up())
+    return LoadedModel(facts, GgufTokenizer(model), BatchLoop(runner, options).warm_up())
 
 
 def _suits_huge_pages(path: Path) -> bool:

@@ -46,6 +46,7 @@ _set_position = _bind("llama_batch_ext_set_pos")
 _want_logits = _bind("llama_batch_ext_set_output_logits")
 _remove = _bind("llama_memory_seq_rm")
 _copy = _bind("llama_memory_seq_cp")
+_oldest_position = _bind("llama_memory_seq_pos_min")
 _size_pointer = ctypes.POINTER(ctypes.c_size_t)
 _device_count = _bind("ggml_backend_dev_count", ctypes.c_size_t)
 _device_at = _bind("ggml_backend_dev_get", ctypes.c_void_p, ctypes.c_size_t)
@@ -165,6 +166,10 @@ class Model:
     @property
     def window(self) -> int:
         return int(_api.llama_model_n_ctx_train(self.pointer))
+
+    @property
+    def sliding_window(self) -> int:
+        return int(_api.llama_model_n_swa(self.pointer))
 
     @property
     def cache_values_per_token(self) -> int:
@@ -299,6 +304,9 @@ class Context:
 
     def copy(self, source: int, target: int, length: int) -> None:
         _copy(self._memory, source, target, 0, length)
+
+    def oldest_position(self, slot: int) -> int:
+        return int(_oldest_position(self._memory, slot))
 
     def remove_from(self, slot: int, position: int) -> bool:
         return bool(_remove(self._memory, slot, position, -1))

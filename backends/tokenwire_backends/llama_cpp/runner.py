@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tokenwire_backends.batching.runner import Logits, Segment
+from tokenwire_backends.batching.runner import SPARE_SLOTS, Logits, Segment
 from tokenwire_backends.batching.sizing import Sizes
-from tokenwire_backends.llama_cpp.bindings import Context, Model
+from tokenwire_backends.llama_cpp.bindings import MAX_SEQUENCES, Context, Model
 
 _GGML_F32 = 0
 _FLASH_ATTENTION_OFF = 0
@@ -24,10 +24,13 @@ class LlamaCppRunner:
         self._adapter = ""
         self.sizes = sizes
         self.can_rewind = not model.has_recurrent_state
+        # A recurrent model sets a whole state aside for each slot.
+        self.spare_slots = min(SPARE_SLOTS, MAX_SEQUENCES - sizes.slots) if self.can_rewind else 0
+        self._sliding_window = model.sliding_window if self.can_rewind else 0
         parameters = {
             "n_ctx": sizes.cache_tokens,
             "n_batch": sizes.batch_tokens,
-            "n_seq_max": sizes.slots,
+            "n_seq_max": sizes.slots + self.spare_slots,
             "n_threads": threads,
             "n_threads_batch": threads,
             "kv_unified": True,
@@ -40,6 +43,11 @@ class LlamaCppRunner:
             parameters |= {"type_k": _GGML_F32, "type_v": _GGML_F32}
             parameters |= {"flash_attn_type": _FLASH_ATTENTION_OFF}
         self._context = Context(model, **{**parameters, **overrides})
+
+    def shortest_copy(self, slot: int) -> int:
+        """Even a full-size cache reuses cells that have slid out of their sequence's window."""
+        oldest = self._context.oldest_position(slot) if self._sliding_window else 0
+        return oldest + self._sliding_window if oldest > 0 else 0
 
     def batch_key(self, adapter: str) -> str:
         return adapter

@@ -68,7 +68,7 @@ def load_model(options: LoadOptions) -> LoadedModel:
         versions={"torch": str(torch.__version__), "transformers": transformers.__version__},
         adapters=adapters.soft_tokens,
     )
-    return LoadedModel(facts, tokenizer, BatchLoop(make_runner(sizes)).warm_up())
+    return LoadedModel(facts, tokenizer, BatchLoop(make_runner(sizes), options).warm_up())
 
 
 def _load_weights(

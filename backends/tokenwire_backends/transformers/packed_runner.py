@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import AttentionInterface
 
-from tokenwire_backends.batching.runner import Logits, Segment
+from tokenwire_backends.batching.runner import SPARE_SLOTS, Logits, Segment
 from tokenwire_backends.batching.sizing import Sizes
 from tokenwire_backends.transformers.adapters import Adapters
 from tokenwire_backends.transformers.attention import PackedBatch, packed_attention
@@ -21,6 +21,7 @@ class PackedRunner:
     """Switches the model to packed attention until it is closed."""
 
     can_rewind = True
+    spare_slots = SPARE_SLOTS
 
     def __init__(self, model: Any, adapters: Adapters, device: torch.device, sizes: Sizes) -> None:
         self.sizes = sizes
@@ -36,6 +37,9 @@ class PackedRunner:
     def bytes_per_token(self) -> int:
         """Known once a batch has run."""
         return self._pool.bytes_per_token
+
+    def shortest_copy(self, slot: int) -> int:
+        return 0
 
     def batch_key(self, adapter: str) -> str:
         return ""

@@ -22,6 +22,7 @@ _STATE_NAMES = ("cache", "state", "cache_params", "past_key_values")
 
 class SerialRunner:
     can_rewind = False
+    spare_slots = 0  # A state can be large, and counts against no budget.
 
     def __init__(
         self,
@@ -54,6 +55,9 @@ class SerialRunner:
         kv_heads = getattr(config, "num_key_value_heads", None) or heads
         head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
         return int(2 * config.num_hidden_layers * kv_heads * head_size * self._model.dtype.itemsize)
+
+    def shortest_copy(self, slot: int) -> int:
+        return 0
 
     def batch_key(self, adapter: str) -> str:
         return ""

@@ -1,6 +1,7 @@
 """Token ids in, deltas out, abort on cancel."""
 
 import asyncio
+import hashlib
 import itertools
 import logging
 import os
@@ -21,6 +22,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.metrics.loggers import StatLoggerBase
 
 from tokenwire_backends.batching.sizing import default_context
+from tokenwire_backends.constraints import NO_FORCING
 from tokenwire_backends.errors import EngineDead, LoadError, first_line
 from tokenwire_backends.hub.adapter_files import read_adapter
 from tokenwire_backends.hub.checkpoint import Checkpoint
@@ -96,9 +98,11 @@ class VllmBackend:
     async def generate(self, job: Job) -> AsyncGenerator[Step, None]:
         arguments = sampling_arguments(job, len(self.tokenizer.vocabulary.pieces))
         if job.constraint:
-            arguments["structured_outputs"] = StructuredOutputsParams(grammar=job.constraint.lark)
+            # It would spell forced text with special tokens, and gains nothing by forcing.
+            grammar = job.constraint.lark + NO_FORCING
+            arguments["structured_outputs"] = StructuredOutputsParams(grammar=grammar)
         outputs = self._engine.generate(
-            tokens_input([*job.prompt_ids, *job.resumed_ids]),
+            tokens_input([*job.prompt_ids, *job.resumed_ids], cache_salt=_salt(job)),
             SamplingParams(**arguments, output_kind=RequestOutputKind.DELTA),
             next(self._request_ids),
             lora_request=self._loras.get(job.adapter),
@@ -143,6 +147,7 @@ class VllmBackend:
             "generation_config": "vllm",
             "disable_log_stats": True,
             "structured_outputs_config": StructuredOutputsConfig(backend="guidance"),
+            **({"enable_prefix_caching": False} if options.no_prefix_cache else {}),
             **_lora_arguments(options),
             **options.engine_args,
         }
@@ -167,6 +172,11 @@ class VllmBackend:
             adapters=dict.fromkeys(self._loras, 0),
             replays_sampler=False,
         )
+
+
+def _salt(job: Job) -> str | None:
+    """Hashed, since vLLM limits a salt's length and characters."""
+    return hashlib.sha256(job.cache_salt.encode()).hexdigest() if job.cache_salt else None
 
 
 def _lora_arguments(options: LoadOptions) -> dict[str, Any]:

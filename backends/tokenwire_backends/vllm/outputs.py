@@ -10,6 +10,7 @@ from tokenwire_backends.interface import LEAST_LOGPROB, Job, Score, Step
 def to_step(output: Any, job: Job) -> Step:
     [choice] = output.outputs
     step = Step(choice.token_ids)
+    step.cached_tokens = min(output.num_cached_tokens or 0, len(job.prompt_ids))
     if job.constraint:
         # When its grammar fails, vLLM ends the turn as if the answer were whole.
         for token in choice.token_ids:

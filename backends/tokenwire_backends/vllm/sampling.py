@@ -1,5 +1,6 @@
 """A job as the arguments of vLLM's `SamplingParams`, with none left to vLLM's defaults."""
 
+import hashlib
 import math
 from typing import Any
 
@@ -11,7 +12,6 @@ _MAX_MAGNITUDE = 2
 # is room for the model's own end tokens.
 _MAX_BIAS_ENTRIES = 1000
 _MAX_ENDING_IDS = 100
-_ODD_STRIDE = 0x9E3779B97F4A7C15
 
 
 def sampling_arguments(job: Job, vocab_size: int) -> dict[str, Any]:
@@ -36,8 +36,7 @@ def sampling_arguments(job: Job, vocab_size: int) -> dict[str, Any]:
         "repetition_penalty": sampling.repetition_penalty,
         "frequency_penalty": sampling.frequency_penalty,
         "presence_penalty": sampling.presence_penalty,
-        # It must fit a signed integer. Each choice and each resumption needs other draws.
-        "seed": (sampling.seed + (job.choice << 32 | resumed) * _ODD_STRIDE) % 2**63,
+        "seed": _seed(job),
         "logit_bias": {**sampling.logit_bias, **dict.fromkeys(job.banned_ids, -math.inf)} or None,
         "max_tokens": job.max_tokens - resumed,
         "min_tokens": max(0, min(job.min_tokens, job.max_tokens) - resumed),
@@ -48,3 +47,10 @@ def sampling_arguments(job: Job, vocab_size: int) -> dict[str, Any]:
         "prompt_logprobs": job.prompt_logprobs,
         "detokenize": False,
     }
+
+
+def _seed(job: Job) -> int:
+    """Each choice and each resumption needs other draws. It must fit a signed integer, and on a
+    CPU only its low 32 bits count."""
+    key = f"{job.sampling.seed} {job.choice} {len(job.resumed_ids)}"
+    return int.from_bytes(hashlib.sha256(key.encode()).digest()[:7])

@@ -4,6 +4,7 @@ from importlib.metadata import entry_points
 
 import click
 
+from tokenwire.cli.bench import bench
 from tokenwire.cli.chat import chat
 from tokenwire.cli.generate import generate
 from tokenwire.cli.inspection import health, info, tokenize
@@ -24,7 +25,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[chat, generate, health, info, tokenize],
+    commands=[bench, chat, generate, health, info, tokenize],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="tokenwire", message="tokenwire %(version)s")

@@ -45,13 +45,18 @@ class Connection:
 
     @contextmanager
     def open(self) -> Iterator[Client]:
-        """A client whose failures end the command with one line."""
+        with self.one_line_errors(), Client(self.target, **self.arguments()) as client:
+            yield client
+
+    def arguments(self) -> dict[str, Any]:
+        """For either client."""
         options = [("grpc.ssl_target_name_override", self.server_name)] if self.server_name else []
+        return {"credentials": self._credentials(), "token": self._token(), "options": options}
+
+    @contextmanager
+    def one_line_errors(self) -> Iterator[None]:
         try:
-            with Client(
-                self.target, credentials=self._credentials(), token=self._token(), options=options
-            ) as client:
-                yield client
+            yield
         except TokenwireError as error:
             raise click.ClickException(self.explain(error)) from error
         except ValueError as error:

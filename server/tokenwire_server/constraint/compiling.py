@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tokenwire.v1 import generation_pb2 as pb
-from tokenwire_backends.constraints import Constraint, ConstraintCompiler
+from tokenwire_backends.constraints import NO_FORCING, Constraint, ConstraintCompiler
 from tokenwire_server.constraint import lark
-from tokenwire_server.constraint.schemas import check_references
+from tokenwire_server.constraint.schemas import narrow
 from tokenwire_server.errors import invalid
 from tokenwire_server.request import chats, limits
 from tokenwire_server.request.json_fields import parse_object
@@ -16,6 +16,8 @@ from tokenwire_server.stream.answer import Markup
 # llguidance quotes the grammar under its message, and most of that is not the caller's.
 _QUOTED_SOURCE = re.compile(r"\n\s*\d+ \|.*|<non-verbose/>", re.DOTALL)
 _POSITION = re.compile(r"at \d+\(\d+\): ")
+_LARK_PARTS = 2000
+_REGEX_CHARACTERS = 8192
 _UNENFORCEABLE = "Unimplemented keys:"
 
 
@@ -40,13 +42,16 @@ def compile_constraint(
     for field, name, arguments in _callable_tools(request.chat) if markup.tool_format else ():
         parts[field] = tools[name] = arguments
     one_call = request.chat.tool_choice.HasField("name")
+    ending = NO_FORCING if request.constraint.HasField("lark_grammar") else ""
     with _blaming(next(iter(parts))):
         try:
-            return compiler.compile(lark.whole_answer(body, tools, markup, one_call=one_call))
+            return compiler.compile(
+                lark.whole_answer(body, tools, markup, one_call=one_call) + ending
+            )
         except ValueError:
             for field, part in parts.items():
                 with _blaming(field):
-                    compiler.compile(f"start: {part}")
+                    compiler.compile(f"start: {part}{ending}")
             raise
 
 
@@ -62,10 +67,11 @@ def _body(constraint: pb.Constraint, compiler: ConstraintCompiler) -> tuple[str,
     match kind:
         case "json_schema":
             source = "{}" if constraint.json_schema.strip() == "true" else constraint.json_schema
-            schema = parse_object(field, source)
-            check_references(field, schema)
-            return field, lark.json_value(schema)
+            return field, lark.json_value(narrow(field, parse_object(field, source)))
         case "regex":
+            limits.check_size(field, constraint.regex, _REGEX_CHARACTERS, "characters")
+            if (len(constraint.regex) - len(constraint.regex.rstrip("\\"))) % 2:
+                raise invalid(field, "ends in the middle of an escape")
             return field, lark.regex(constraint.regex)
         case "choices":
             if not constraint.choices.values:
@@ -73,10 +79,12 @@ def _body(constraint: pb.Constraint, compiler: ConstraintCompiler) -> tuple[str,
             return field, lark.one_of(constraint.choices.values)
     # Alone first, so that an error has the caller's line numbers and no brace can end the nest.
     grammar = constraint.lark_grammar.removeprefix("\ufeff")
+    # Each may be one more level on llguidance's native stack.
+    limits.check_size(field, re.findall(r"[:(\[{]", grammar), _LARK_PARTS, "colons and brackets")
     with _blaming(field, positions=True):
         if grammar.lstrip().startswith("{"):
             raise ValueError("is JSON; send a schema as json_schema")
-        compiler.compile(grammar)
+        compiler.compile(grammar + NO_FORCING)
     return field, lark.nested(grammar)
 
 
@@ -90,8 +98,7 @@ def _callable_tools(chat: pb.Chat) -> Iterator[tuple[str, str, str]]:
         schema = chats.parameters(chat, index) | {"type": "object"}
         if not tool.parameters_json:
             schema["additionalProperties"] = False
-        check_references(field, schema)
-        yield field, tool.name, lark.json_value(schema, spaced=True)
+        yield field, tool.name, lark.json_value(narrow(field, schema), spaced=True)
 
 
 @contextmanager
@@ -101,4 +108,5 @@ def _blaming(field: str, *, positions: bool = False) -> Iterator[None]:
     except ValueError as error:
         cause = " ".join(_QUOTED_SOURCE.sub("", str(error)).split())
         cause = cause.replace(_UNENFORCEABLE, "these keywords cannot be enforced:")
+        cause = cause.partition(" Enable 'coerce_one_of'")[0]
         raise invalid(field, cause if positions else _POSITION.sub("", cause)) from error

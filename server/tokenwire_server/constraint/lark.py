@@ -6,11 +6,13 @@ Each function gives an expression for the right side of a rule.
 import json
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from llguidance import regex_to_lark
 
 from tokenwire_server.stream.answer import Markup
+from tokenwire_server.stream.formats import ToolFormat
 
 
 def json_value(schema: Mapping[str, Any], *, spaced: bool = False) -> str:
@@ -20,6 +22,8 @@ def json_value(schema: Mapping[str, Any], *, spaced: bool = False) -> str:
         "whitespace_flexible": False,
         "item_separator": f",{space}",
         "key_separator": f":{space}",
+        # With \u, an extra key could spell a declared one and escape its schema.
+        "json_allowed_escapes": 'nrbtf\\"',
     }
     # Ours replaces the schema's own, with which it could ask that keywords go unenforced.
     return f"%json {json.dumps({**schema, 'x-guidance': layout}, ensure_ascii=False)}"
@@ -50,16 +54,19 @@ def whole_answer(
     if body:
         rules["body"] = body
     if tools:
-        rules |= _call_rules(tools, markup, one_call)
+        assert markup.tool_format
+        # Beside a body, a call needs its opener, or its "{" would commit the lexer to a call.
+        syntax = replace(markup.tool_format, bare=False) if body else markup.tool_format
+        rules |= _call_rules(tools, syntax, markup, one_call)
     if markup.reasoning:
         rules |= _thinking_rules(markup)
     # The first line is how vLLM tells Lark from GBNF.
     return "%llguidance {}\n" + "".join(f"{name}: {rule}\n" for name, rule in rules.items())
 
 
-def _call_rules(tools: Mapping[str, str], markup: Markup, one_call: bool) -> dict[str, str]:
-    syntax = markup.tool_format
-    assert syntax
+def _call_rules(
+    tools: Mapping[str, str], syntax: ToolFormat, markup: Markup, one_call: bool
+) -> dict[str, str]:
     start, joint, end = (
         _literal(text, markup) for text in (syntax.block_start, syntax.joint, syntax.block_end)
     )

@@ -56,6 +56,7 @@ class Responder:
         usage.prompt_tokens = self._record.prompt_tokens
         usage.completion_tokens = self._sent_tokens
         usage.total_tokens = self._record.prompt_tokens + self._sent_tokens
+        usage.cached_tokens = self._record.cached_tokens
         usage.estimated = self._estimated
         if ending := delta.ending:
             response.finish_reason = getattr(pb, f"FINISH_REASON_{ending.reason.name}")

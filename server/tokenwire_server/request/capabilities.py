@@ -34,6 +34,8 @@ def request_needs(request: pb.GenerateRequest) -> Iterator[tuple[str, str]]:
         yield "token_counts" if request.HasField("chat") else "tokenize", "truncation"
     if request.HasField("constraint"):
         yield "constraints", "constraint"
+    if request.cache_salt:
+        yield "cache_salt", "cache_salt"
     if request.n > 1:
         yield "n", "n"
     chat = request.chat

@@ -29,15 +29,16 @@ def length_limit(wanted: int | None, room: int) -> tuple[int, FinishReason]:
 
 
 def ending_tokens(
-    model: ServedModel, stopping: pb.Stopping, sequences: tuple[str, ...]
+    model: ServedModel, stopping: pb.Stopping, sequences: tuple[str, ...], *, structured: bool
 ) -> dict[int, Ending]:
     """Later entries overwrite earlier ones, which gives the order of precedence."""
-    endings = dict.fromkeys(model.facts.end_ids, Ending(FinishReason.EOS))
-    endings |= dict.fromkeys(stopping.token_ids, Ending(FinishReason.STOP_TOKEN))
+    end_of_turn = dict.fromkeys(model.facts.end_ids, Ending(FinishReason.EOS))
+    endings = end_of_turn | dict.fromkeys(stopping.token_ids, Ending(FinishReason.STOP_TOKEN))
     for sequence in sequences:
         if (token := model.special_tokens.get(sequence)) is not None:
             endings[token] = Ending(FinishReason.STOP_SEQUENCE, sequence)
-    return endings
+    # A whole value or call must not look cut because the caller also named the end of the turn.
+    return endings | end_of_turn if structured else endings
 
 
 def banned_tokens(

@@ -12,6 +12,8 @@ def expected_markup(request: pb.GenerateRequest, prompt: Prompt, model: ServedMo
     if not (request.HasField("chat") and written):
         return Markup()
     reasoning, opened = _thinking(chat, prompt.text or "", written.reasoning)
+    if reasoning and not opened and _could_pass_for_answer(reasoning.opener, request, model):
+        reasoning = None
     tools = written.tools if chat.tools and chat.tool_choice.mode != pb.TOOL_MODE_NONE else None
     markers = [*(tools.markers if tools else ())]
     markers += (reasoning.opener, reasoning.closer) if reasoning else ()
@@ -21,6 +23,15 @@ def expected_markup(request: pb.GenerateRequest, prompt: Prompt, model: ServedMo
         tool_format=tools,
         tool_names=frozenset(tool.name for tool in chat.tools),
         marker_ids={mark: model.marker_ids[mark] for mark in markers if mark in model.marker_ids},
+    )
+
+
+def _could_pass_for_answer(opener: str, request: pb.GenerateRequest, model: ServedModel) -> bool:
+    """Whether the constraint might count a spelled-out opener as the start of its own text."""
+    constraint = request.constraint
+    return opener not in model.marker_ids and (
+        constraint.WhichOneof("kind") in ("regex", "lark_grammar")
+        or any(opener in value for value in constraint.choices.values)
     )
 
 

@@ -9,7 +9,7 @@ from tokenwire_server.constraint.compiling import compile_constraint, is_constra
 from tokenwire_server.extensions import Hooks
 from tokenwire_server.model import ServedModel
 from tokenwire_server.prompt.builder import Fit, Prompt
-from tokenwire_server.request import endings, replay, validation
+from tokenwire_server.request import endings, limits, replay, validation
 from tokenwire_server.request.capabilities import request_needs
 from tokenwire_server.request.defaults import with_defaults
 from tokenwire_server.request.inputs import build_prompt, fit_for, runnable_prompt
@@ -88,6 +88,7 @@ def _checked_terms(request: pb.GenerateRequest, model: ServedModel) -> Terms:
     validation.check_options(request, model.vocab_size)
     for capability, field in request_needs(request):
         model.require(capability, field)
+    limits.check_size("cache_salt", request.cache_salt, limits.CACHE_SALT_CHARACTERS, "characters")
     if request.HasField("n"):
         validation.check_range("n", request.n, 1, model.max_choices)
     return terms
@@ -101,14 +102,19 @@ def _rules(
     model: ServedModel,
 ) -> AnswerRules:
     sequences = (*options.stopping.sequences, *options.added_stop_sequences)
+    markup, constrained = expected_markup(request, prompt, model), is_constrained(request)
+    structured = constrained or bool(markup.tool_format)
     return AnswerRules(
         max_tokens=limit[0],
         at_max_tokens=limit[1],
         min_tokens=options.stopping.min_tokens,
         stop_sequences=sequences,
-        ending_tokens=endings.ending_tokens(model, options.stopping, sequences),
+        ending_tokens=endings.ending_tokens(
+            model, options.stopping, sequences, structured=structured
+        ),
         keep_special_tokens=options.output.keep_special_tokens,
-        markup=expected_markup(request, prompt, model),
+        constrained=constrained,
+        markup=markup,
     )
 
 
@@ -121,7 +127,7 @@ def _job(
     model: ServedModel,
 ) -> Job:
     constraint = None
-    if is_constrained(request):
+    if rules.constrained:
         assert model.constraints
         constraint = compile_constraint(request, rules.markup, model.constraints)
     output, resumed_ids = options.output, tuple(request.resume.token_ids)
@@ -136,6 +142,7 @@ def _job(
         banned_ids=endings.banned_tokens(model, options.stopping, rules.ending_tokens),
         adapter=request.adapter,
         soft_tokens=model.soft_tokens(request.adapter),
+        cache_salt=request.cache_salt,
         constraint=constraint,
         logprobs=output.logprobs if output.HasField("logprobs") else None,
         prompt_logprobs=output.prompt_logprobs if scores_prompt else None,

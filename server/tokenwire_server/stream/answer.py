@@ -31,6 +31,7 @@ class AnswerRules:
     stop_sequences: tuple[str, ...] = ()
     ending_tokens: Mapping[int, Ending] = field(default_factory=dict)
     keep_special_tokens: bool = False
+    constrained: bool = False
     markup: Markup = field(default_factory=Markup)
 
 
@@ -58,16 +59,28 @@ class Answer:
     def feed(self, token: int) -> Delta:
         rules = self._rules
         self._length += 1
+        if self._length == 1 and rules.constrained:
+            self._expect_thinking_only_after(token)
         ending = rules.ending_tokens.get(token)
         # A token that ends the answer is a signal, not content. It shows only if it is a special
-        # token, which the caller may ask to keep, and then not if a stop sequence spells it.
-        silent = ending and (token not in self._special_ids or ending.stop_sequence)
+        # token, which the caller may ask to keep, and then not if a stop sequence spells it or a
+        # constraint has no place for it.
+        silent = ending and (
+            token not in self._special_ids or ending.stop_sequence or rules.constrained
+        )
         text = "" if silent else self._detokenizer.feed(token)
         if not ending and self._length >= rules.max_tokens:
             ending = Ending(rules.at_max_tokens)
         if ending:
             text += self._detokenizer.finish()
         return self._release(Delta([token], "", ending), text)
+
+    def _expect_thinking_only_after(self, first_token: int) -> None:
+        """To the grammar, other tokens that spell the opener are the start of the answer."""
+        markup = self._rules.markup
+        if markup.reasoning and not markup.reasoning_opened:
+            opener = markup.marker_ids.get(markup.reasoning.opener, first_token)
+            self._reasoning = self._reasoning if first_token == opener else None
 
     def _release(self, delta: Delta, text: str) -> Delta:
         ending, armed = delta.ending, self._length > self._rules.min_tokens

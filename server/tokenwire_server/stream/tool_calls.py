@@ -82,8 +82,11 @@ class ToolCallParser:
 
     def _in_value(self, text: str) -> str:
         for place, character in enumerate(text):
-            # Outside a string, a tag means that the JSON will never close.
-            if (character == "<" and not self._in_string) or len(self._value) >= _LONGEST_BLOCK:
+            # A tag outside a string, or a new line inside one: the JSON will never close.
+            if (
+                character == ("\n" if self._in_string else "<")
+                or len(self._value) >= _LONGEST_BLOCK
+            ):
                 self._give_up()
                 return text[place:]
             self._value.append(character)

@@ -30,6 +30,7 @@ class Totals:
     """Plain numbers that a scrape reads, for what changes too often to take a lock each time."""
 
     input_tokens: int = 0
+    cached_tokens: int = 0
     output_tokens: int = 0
     running: int = 0
     waiting: int = 0
@@ -125,11 +126,23 @@ class Metrics:
         tokens.add_metric(["input"], totals.input_tokens)
         tokens.add_metric(["output"], totals.output_tokens)
         yield tokens
+        engine = totals.engine
+        for name, help, count in (
+            ("cached_tokens", "Prompt tokens from the prefix cache.", totals.cached_tokens),
+            (
+                "recomputed_tokens",
+                "Tokens computed again after an eviction.",
+                engine.recomputed_tokens,
+            ),
+            ("accepted_draft_tokens", "Guessed tokens that were right.", engine.accepted_drafts),
+            ("rejected_draft_tokens", "Guessed tokens that were wrong.", engine.rejected_drafts),
+        ):
+            yield CounterMetricFamily(f"tokenwire_{name}", help, count)
         for name, help, value in (
             ("requests_running", "Requests that hold a slot.", totals.running),
             ("requests_waiting", "Requests in the queue.", totals.waiting),
             ("slots", "Requests that may run at once.", totals.slots),
-            ("kv_cache_usage_ratio", "The share of the KV cache in use.", totals.engine.cache_use),
+            ("kv_cache_usage_ratio", "The share of the KV cache in use.", engine.cache_use),
         ):
             if value is not None:
                 yield GaugeMetricFamily(f"tokenwire_{name}", help, value)

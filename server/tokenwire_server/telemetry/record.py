@@ -32,6 +32,7 @@ class Record:
     first_token: float | None = None
     last_token: float | None = None
     prompt_tokens: int = 0
+    cached_tokens: int = 0
     completion_tokens: int = 0  # Those generated here.
     choices: int = 1
     finish_reasons: list[str] = field(default_factory=list)  # In the order of their ending.

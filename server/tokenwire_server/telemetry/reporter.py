@@ -51,6 +51,7 @@ class Telemetry:
 
     def first_token(self, record: Record) -> None:
         self.totals.input_tokens += record.prompt_tokens
+        self.totals.cached_tokens += record.cached_tokens
         self._metrics.first_token(record)
 
     def ended(self, record: Record) -> None:

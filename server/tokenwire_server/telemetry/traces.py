@@ -79,6 +79,7 @@ class Traces:
                 "gen_ai.response.id": record.request_id,
                 "gen_ai.response.finish_reasons": finish_reasons or None,
                 "gen_ai.usage.input_tokens": record.prompt_tokens,
+                "gen_ai.usage.cache_read.input_tokens": record.cached_tokens,
                 "gen_ai.usage.output_tokens": record.completion_tokens,
                 "tokenwire.resumed": record.resumed,
             }
