@@ -118,7 +118,6 @@ async def transformers_serve(model: Path, name: str, threads: int) -> AsyncItera
     # Left alone it would size its cache for most of the machine's memory.
     command += [
         "--continuous-batching",
-        "--cb-block-size=256",
         "--cb-num-blocks=32",
         "--cb-max-batch-tokens=512",
     ]
@@ -135,7 +134,7 @@ async def transformers_serve(model: Path, name: str, threads: int) -> AsyncItera
             "prompt": tokenizer.decode(ask.prompt),
             "max_tokens": ask.tokens,
         }
-        body["generation_config"] = json.dumps(config)
+        body |= {"generation_config": json.dumps(config), "stream_options": {"include_usage": True}}
         async for ids in _counted(_events(port, "/v1/completions", body)):
             yield ids
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from tokenizers import Tokenizer
 
 from tokenwire_backends import fingerprint, host
-from tokenwire_backends.batching import sizing
+from tokenwire_backends.yield_loop import deltas
 from tools.artifacts import hub_model
 
 _PEOPLE = (
@@ -28,8 +28,8 @@ _DEEDS = (
 _PLACES = ("the harbour", "a night train", "the last orchard", "a frozen lake", "the city archive")
 _FUNCTIONS: list[tuple[Callable[..., object], str, str]] = [
     (fingerprint.fingerprint_files, "digest", "hasher"),
-    (host.usable_threads, "usable_threads", "thread_count"),
-    (sizing.choose_sizes, "options", "wishes"),
+    (host.usable_threads, "cpus", "allowed"),
+    (deltas.read_yield, "shapes", "forms"),
 ]
 
 PERSON_SCHEMA = {
@@ -87,4 +87,6 @@ class Texts:
         source = inspect.getsource(function)
         task = f"Task {self._seed}: rename `{old}` to `{new}` and write the whole function again."
         request = self.encode(f"{task}\n\n```python\n{source}```")
-        return self.question(request, "```python\n"), len(self.encode(source))
+        # A small model that is not given the first line writes some other program.
+        first_line, rest = source.split("\n", 1)
+        return self.question(request, f"```python\n{first_line}"), len(self.encode(rest))

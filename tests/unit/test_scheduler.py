@@ -165,6 +165,7 @@ def test_a_long_prefill_holds_up_neither_answers_nor_short_prompts():
     running, long, short = sequence([1], 50), sequence([2] * 90), sequence([3] * 6)
     loop.add(running)
     loop.step()
+    loop.step()
     loop.add(long)
     loop.add(short)
     assert dict(loop.step())[short].token_ids
@@ -191,7 +192,7 @@ def test_guessing_backs_off_when_it_misses_and_when_the_batch_is_full():
     finish(loop, sequence([0], 300))
     assert 0 < sum(batch[0].logit_rows > 1 for batch in runner.batches) <= 2
 
-    loop, runner = new_loop(lambda _: 1, batch_tokens=64)
+    loop, runner = new_loop(lambda _: 1, batch_tokens=512)
     finish(loop, *(sequence([own], 40) for own in range(4)))
     assert loop.stats().accepted_drafts == 0
 

@@ -18,7 +18,8 @@ from tokenwire_backends.interface import EngineStats, Job, ModelFacts, Step, Tok
 _Message: TypeAlias = tuple[Literal["add", "remove"], Sequence] | Literal["ping", "close"]
 
 _LINGER_SHARE = 0.1  # Of a step's duration.
-_MAX_LINGER_SECONDS = 0.003
+_MAX_LINGER_SECONDS = 0.002
+_LONGEST_BURST = 16
 
 
 @dataclass(frozen=True)
@@ -138,13 +139,12 @@ class BatchedBackend:
                 step_seconds = time.perf_counter() - started
 
     def _messages(self, *, wait: bool, linger: float) -> Iterator[_Message]:
-        """Requests come in bursts. An idle engine lingers after the first, since one that misses
-        a step by a millisecond waits for all of it and then needs one more at the end."""
+        """Requests come in bursts. An idle engine lingers while they do, since one that misses a
+        step by a millisecond waits for all of it and then needs one more at the end."""
         if wait:
             yield self._inbox.get()
-            deadline = time.perf_counter() + linger
             with suppress(Empty):
-                while (remaining := deadline - time.perf_counter()) > 0:
-                    yield self._inbox.get(timeout=remaining)
+                for _ in range(_LONGEST_BURST):
+                    yield self._inbox.get(timeout=linger)
         while not self._inbox.empty():
             yield self._inbox.get()

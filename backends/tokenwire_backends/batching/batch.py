@@ -9,8 +9,11 @@ from tokenwire_backends.batching.sequence import Sequence
 _SCORED_ROWS = 63
 # Each of these is a share of a full step. Running answers wait for all that is in theirs.
 _PROMPTS_BESIDE_ANSWERS = 1 / 4
-# In a larger step, a token that is guessed costs about as much as one that is not.
-_STEP_WITH_GUESSES = 1 / 16
+_STEP_WITH_GUESSES = 1 / 32
+# In a fuller step, a token that is guessed costs about as much as one that is not.
+_FULLEST_STEP_TO_GUESS_IN = 1 / 256
+# Answers this young are part of the burst that the prompts came in, and do not slow it down.
+_JUST_BEGUN = 1
 
 
 class Batch:
@@ -28,14 +31,15 @@ class Batch:
                 self._take(sequence, size - self._tokens)
             else:
                 prompts.append(sequence)
-        self._has_prompts = bool(prompts)
+        self._may_guess = not prompts and len(self.segments) <= size * _FULLEST_STEP_TO_GUESS_IN
         if prompts:
-            share = max(int(size * _PROMPTS_BESIDE_ANSWERS), 1) if self._tokens else size
+            flowing = any(sequence.generated > _JUST_BEGUN for sequence in self.segments)
+            share = max(int(size * _PROMPTS_BESIDE_ANSWERS), 1) if flowing else size
             self._take_prompts(prompts, min(self._tokens + share, size))
 
     def add_guesses(self, make_room: Callable[[int], bool]) -> None:
         guessed = 0
-        for sequence, segment in () if self._has_prompts else self.segments.items():
+        for sequence, segment in self.segments.items() if self._may_guess else ():
             room = int(self._size * _STEP_WITH_GUESSES) - self._tokens - guessed
             if room <= 0:
                 return
