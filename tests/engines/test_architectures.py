@@ -49,3 +49,23 @@ def test_rwkv_on_llama_cpp_equals_its_own_generation(tmp_path, sentencepiece_fol
     expected = list(map(cold_run, PROMPTS))
     assert len(set(map(tuple, expected))) == len(PROMPTS)
     assert answers(path) == expected * 2
+
+
+def test_a_sliding_window_on_llama_cpp_shares_only_what_it_still_holds(
+    tmp_path, sentencepiece_folder
+):
+    path = gguf_files.save_gemma3(tmp_path / "g.gguf", sentencepiece_folder, tiny_models.VOCAB_SIZE)
+    # The cache is so small that llama.cpp soon reuses cells that have slid out of the window.
+    flags = ("--context-length=200", "--cache-tokens=256", "--threads=1")
+    requests = [(ids, length) for length in (2, 150, 150, 16) for ids in PROMPTS]
+
+    def run(*switches):
+        with ServerProcess(path, *flags, *switches) as server:
+            return [
+                server.client.complete(tokens=ids, temperature=0, min_tokens=n, max_tokens=n)
+                for ids, n in requests
+            ]
+
+    shared, cold = run(), run("--no-prefix-cache", "--no-speculation")
+    assert [answer.token_ids for answer in shared] == [answer.token_ids for answer in cold]
+    assert any(answer.usage.cached_tokens for answer in shared)

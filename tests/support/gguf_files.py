@@ -68,6 +68,31 @@ def save_rwkv6(path, tokenizer_folder, vocab_size):
     return _finish(writer)
 
 
+def save_gemma3(path, tokenizer_folder, vocab_size):
+    """Its attention has a sliding window of 8 tokens."""
+    width, head = 64, 32
+    writer = _new_writer(path, "gemma3", tokenizer_folder, width)
+    writer.add_context_length(1024)
+    writer.add_feed_forward_length(width)
+    writer.add_head_count(width // head)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_sliding_window(8)
+    random = np.random.default_rng(0)
+    for name in ("token_embd", "output"):
+        writer.add_tensor(
+            f"{name}.weight", random.standard_normal((vocab_size, width), np.float32) / 8
+        )
+    writer.add_tensor("output_norm.weight", np.ones(width, np.float32))
+    for block in range(2):
+        for name in ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]:
+            weight = random.standard_normal((width, width), np.float32) / 8
+            writer.add_tensor(f"blk.{block}.{name}.weight", weight)
+        for name in ["attn", "post_attention", "ffn", "post_ffw", "attn_q", "attn_k"]:
+            size = head if name in ("attn_q", "attn_k") else width
+            writer.add_tensor(f"blk.{block}.{name}_norm.weight", np.ones(size, np.float32))
+    return _finish(writer)
+
+
 def _new_writer(path, architecture, tokenizer_folder, width):
     import gguf
 

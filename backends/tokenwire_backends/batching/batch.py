@@ -9,7 +9,7 @@ from tokenwire_backends.batching.sequence import Sequence
 _SCORED_ROWS = 63
 # Each of these is a share of a full step. Running answers wait for all that is in theirs.
 _PROMPTS_BESIDE_ANSWERS = 1 / 4
-_STEP_WITH_GUESSES = 1 / 32
+_STEP_WITH_GUESSES = 1 / 16
 # In a fuller step, a token that is guessed costs about as much as one that is not.
 _FULLEST_STEP_TO_GUESS_IN = 1 / 256
 # Answers this young are part of the burst that the prompts came in, and do not slow it down.

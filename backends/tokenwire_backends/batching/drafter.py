@@ -7,7 +7,8 @@ _KEY_LENGTH = 3
 # How long a match must be before it is worth a guess. Misses raise the bar, and hits lower it.
 _LEAST_MATCH, _FIRST_MATCH, _MOST_MATCH = 4, 6, 96
 _GOOD_RUN = 5  # Accepted tokens that pay for a guess.
-_SHORT_GUESS, _LONG_GUESS = 7, 15
+# The length of a guess, by how many times its match clears the bar.
+_GUESS_LENGTHS = {8: 31, 2: 15, 1: 7}
 
 
 class Drafter:
@@ -26,9 +27,8 @@ class Drafter:
         while self._seen < len(self._ids):
             self._follow(self._seen)
             self._seen += 1
-        if self._match < self._bar:
-            return []
-        length = _LONG_GUESS if self._match >= 2 * self._bar else _SHORT_GUESS
+        cleared = self._match // self._bar
+        length = next((length for times, length in _GUESS_LENGTHS.items() if cleared >= times), 0)
         return self._ids[self._source : self._source + min(length, limit)]
 
     def learn(self, guessed: int, accepted: int) -> None:
