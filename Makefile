@@ -17,12 +17,12 @@ run:
 
 test: dev
 	@$(BIN)/python -m tools.artifacts
-	@echo "==> Running the tests (about 4 minutes on 2 cores)"
+	@echo "==> Running the tests (about 10 minutes on 2 cores)"
 	$(BIN)/pytest $(ARGS)
 
 test-vllm: dev
 	@$(BIN)/python -m tools.rigs vllm
-	@echo "==> Running the contract suite on vLLM (about 8 minutes on 2 cores)"
+	@echo "==> Running the contract suite on vLLM (about 11 minutes on 2 cores)"
 	$(BIN)/pytest --backends vllm tests/contract tests/engines/test_vllm.py $(ARGS)
 
 # The real library without a GPU; its forward pass is a stand-in.

@@ -1,5 +1,6 @@
 from contextlib import ExitStack
 from functools import cache
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -10,6 +11,7 @@ from tests.support.engines import Engines
 from tests.support.reference import Reference
 from tests.support.scripted import ScriptedModel
 from tests.support.servers import ServerThread
+from tokenwire_backends.constraints import ConstraintCompiler
 from tokenwire_backends.hub.tokenizer import HubTokenizer
 from tools import artifacts
 
@@ -36,6 +38,13 @@ def pytest_configure(config):
     )
     config.option.tiny |= config.option.gpu
     Reference.tolerance = config.engines.tolerance
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_compiler_for_each_tokenizer():
+    """It takes half a second to make, and hundreds of tests start a server in this process."""
+    with mock.patch("tokenwire_server.model.ConstraintCompiler", cache(ConstraintCompiler)):
+        yield
 
 
 @pytest.fixture(scope="session")
