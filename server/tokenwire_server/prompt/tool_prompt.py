@@ -16,6 +16,10 @@ These are the tools that you can use:
 
 Write the calls in exactly this format, with arguments of the right types and no other text:
 {example}"""
+# Words, since a small model copies a tag into its answer.
+_RESULT = "The function returned: "
+# Without it, a small model that has just seen a call writes the same one again.
+_ASK_FOR_WORDS = "\nNow answer my question in a plain sentence."
 _EXAMPLE_CALL = ("function_name", '{"argument1": "value1", "argument2": "value2"}')
 
 
@@ -32,10 +36,12 @@ def spell_out_tools(
         elif message["role"] != "tool":
             plain.append(message)
         elif index and messages[index - 1]["role"] == "tool":
-            plain[-1]["content"] += f"\n<tool_response>{content}</tool_response>"
+            plain[-1]["content"] += f"\n{_RESULT}{content}"
         else:
-            plain.append({"role": "user", "content": f"<tool_response>{content}</tool_response>"})
+            plain.append({"role": "user", "content": _RESULT + content})
     if not tools:
+        if messages[-1]["role"] == "tool":
+            plain[-1]["content"] += _ASK_FOR_WORDS
         return plain
     system = _INSTRUCTIONS.format(tools=_dumps(tools), example=syntax.write([_EXAMPLE_CALL]))
     if plain[0]["role"] == "system":
