@@ -19,6 +19,7 @@ from tokenwire_server.request import limits
 from tokenwire_server.request.capabilities import option_needs
 from tokenwire_server.request.defaults import beyond_neutral, defaults_in_force
 from tokenwire_server.settings import Settings
+from tokenwire_server.stream.formats import markers_of
 
 log = logging.getLogger(__name__)
 
@@ -134,8 +135,7 @@ class ServedModel:
 
 
 def _one_token_markers(chat: ChatFormat | None, tokenizer: Tokenizer) -> dict[str, int]:
-    markers = [*(chat.tools.markers if chat and chat.tools else ())]
-    markers += (chat.reasoning.opener, chat.reasoning.closer) if chat and chat.reasoning else ()
+    markers = markers_of(chat.tools, chat.reasoning) if chat else ()
     pieces = tokenizer.vocabulary.pieces
     # The last token, since a SentencePiece tokenizer may put a space before it.
     last_ids = {marker: tokenizer.encode(marker)[-1] for marker in markers}

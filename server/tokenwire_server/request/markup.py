@@ -4,7 +4,7 @@ from tokenwire.v1 import generation_pb2 as pb
 from tokenwire_server.model import ServedModel
 from tokenwire_server.prompt.builder import Prompt
 from tokenwire_server.stream.answer import Markup
-from tokenwire_server.stream.formats import ReasoningFormat
+from tokenwire_server.stream.formats import ReasoningFormat, markers_of
 
 
 def expected_markup(request: pb.GenerateRequest, prompt: Prompt, model: ServedModel) -> Markup:
@@ -15,8 +15,7 @@ def expected_markup(request: pb.GenerateRequest, prompt: Prompt, model: ServedMo
     if reasoning and not opened and _could_pass_for_answer(reasoning.opener, request, model):
         reasoning = None
     tools = written.tools if chat.tools and chat.tool_choice.mode != pb.TOOL_MODE_NONE else None
-    markers = [*(tools.markers if tools else ())]
-    markers += (reasoning.opener, reasoning.closer) if reasoning else ()
+    markers = markers_of(tools, reasoning)
     return Markup(
         reasoning=reasoning,
         reasoning_opened=opened,

@@ -54,6 +54,11 @@ class ToolFormat:
         return self.block_start + self.joint.join(written) + self.block_end
 
 
+def markers_of(tools: ToolFormat | None, reasoning: ReasoningFormat | None) -> tuple[str, ...]:
+    thinking = (reasoning.opener, reasoning.closer) if reasoning else ()
+    return (*(tools.markers if tools else ()), *thinking)
+
+
 REASONING_FORMATS = {
     "think": ReasoningFormat("<think>", "</think>", gap="\n\n"),
     "mistral": ReasoningFormat("[THINK]", "[/THINK]"),
