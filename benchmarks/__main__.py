@@ -7,7 +7,7 @@ import os
 from benchmarks import chart, client_start, contenders, own_cost, workloads
 from benchmarks.rounds import HEADER, Field, compare
 from benchmarks.workloads import ANSWER_TOKENS, PROMPT_TOKENS, Figures, Workload
-from tokenwire_backends.host import usable_threads
+from tokenwire_backends.loading.host import usable_threads
 from tools.artifacts import TEST_MODEL, gguf_model, hub_model
 from tools.rigs import VLLM_VARIABLES, rig_python
 from tools.workspace import CACHE, ROOT, say

@@ -11,10 +11,10 @@ import numpy as np
 
 from tokenwire.cli import main
 from tokenwire_backends import Job, LoadOptions, ModelFacts, Step, Vocabulary
-from tokenwire_backends.batching.backend import BatchedBackend, LoadedModel
-from tokenwire_backends.batching.loop import BatchLoop, loop_capabilities
-from tokenwire_backends.batching.runner import SPARE_SLOTS, Logits, Segment
-from tokenwire_backends.batching.sizing import Sizes
+from tokenwire_backends.runtime.engine import BatchedBackend, LoadedModel
+from tokenwire_backends.runtime.loop import BatchLoop, loop_capabilities
+from tokenwire_backends.runtime.runner import SPARE_SLOTS, Logits, Segment
+from tokenwire_backends.runtime.sizing import Sizes
 
 VOCAB_SIZE = 1024
 _CONTEXT = 2**15

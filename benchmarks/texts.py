@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from tokenizers import Tokenizer
 
-from tokenwire_backends import fingerprint, host
-from tokenwire_backends.yield_loop import deltas
+from tokenwire_backends.loading import fingerprint, host
+from tokenwire_backends.python_generator import deltas
 from tools.artifacts import hub_model
 
 _PEOPLE = (

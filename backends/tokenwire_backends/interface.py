@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
-    from tokenwire_backends.constraints import Constraint
+    from tokenwire_backends.runtime.constraints import Constraint
 
 # Request options that a backend may lack. Each is also the name of a capability.
 OPTIONS = frozenset(

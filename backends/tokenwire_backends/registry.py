@@ -11,7 +11,7 @@ from importlib.util import find_spec
 
 from tokenwire_backends.errors import LoadError
 from tokenwire_backends.interface import Backend, LoadOptions
-from tokenwire_backends.sources import is_gguf
+from tokenwire_backends.loading.sources import is_gguf
 
 _PLUGINS = "tokenwire.backends"
 
@@ -61,13 +61,13 @@ _ENGINES = {
         "revision cache_tokens",
     ),
     "chatglm": _Engine(
-        "yield_loop.chatglm",
+        "python_generator.chatglm",
         ("torch", "transformers"),
         "'tokenwire[server]' torch sentencepiece 'transformers==4.40.*'",
         "revision threads device dtype trust_remote_code",
     ),
     "python": _Engine(
-        "yield_loop.python",
+        "python_generator.python",
         (),
         "'tokenwire[server]'",
         "revision threads device dtype trust_remote_code loader loop_text",

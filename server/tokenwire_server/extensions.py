@@ -6,7 +6,7 @@ from copy import deepcopy
 from typing import Any, TypeVar
 
 from tokenwire_backends import JobFailed
-from tokenwire_backends.references import import_reference
+from tokenwire_backends.loading.references import import_reference
 from tokenwire_server.errors import CallError, Reason, StartupError
 from tokenwire_server.telemetry.logs import log_failure
 

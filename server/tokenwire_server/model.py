@@ -9,7 +9,7 @@ import jinja2
 
 from tokenwire.v1 import generation_pb2 as pb
 from tokenwire_backends import Backend, Tokenizer
-from tokenwire_backends.constraints import ConstraintCompiler
+from tokenwire_backends.runtime.constraints import ConstraintCompiler
 from tokenwire_server.errors import CallError, Reason, StartupError
 from tokenwire_server.extensions import Extensions
 from tokenwire_server.prompt.builder import PromptBuilder

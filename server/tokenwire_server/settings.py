@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from tokenwire_backends import LoadOptions
-from tokenwire_backends.sources import public_name
+from tokenwire_backends.loading.sources import public_name
 from tokenwire_server.errors import StartupError
 from tokenwire_server.stream.formats import REASONING_FORMATS, TOOL_FORMATS
 

@@ -13,7 +13,7 @@ from tests.support.reference import Reference
 from tests.support.servers import run_command
 from tokenwire_backends import LoadError, LoadOptions
 from tokenwire_backends.exllamav2.backend import create
-from tokenwire_backends.hub.checkpoint import Checkpoint
+from tokenwire_backends.loading.checkpoint import Checkpoint
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
 

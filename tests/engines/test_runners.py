@@ -8,7 +8,7 @@ import pytest
 from tests.support import tiny_models
 from tests.support.reference import Reference
 from tokenwire_backends import LoadOptions
-from tokenwire_backends.batching.runner import Segment
+from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.llama_cpp import backend as llama_cpp
 from tokenwire_backends.transformers import backend as transformers
 

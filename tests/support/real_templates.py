@@ -2,7 +2,7 @@
 
 from transformers import AutoTokenizer
 
-from tokenwire_backends.hub.tokenizer import HubTokenizer
+from tokenwire_backends.loading.tokenizer import HubTokenizer
 from tools.artifacts import llama_cpp_source
 
 

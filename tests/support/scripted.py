@@ -7,9 +7,9 @@ import numpy as np
 
 from tests.support.servers import PATIENCE
 from tokenwire_backends import TOKEN_CAPABILITIES, LoadOptions, ModelFacts
-from tokenwire_backends.batching.backend import BatchedBackend, LoadedModel
-from tokenwire_backends.batching.loop import BatchLoop
-from tokenwire_backends.batching.sizing import Sizes
+from tokenwire_backends.runtime.engine import BatchedBackend, LoadedModel
+from tokenwire_backends.runtime.loop import BatchLoop
+from tokenwire_backends.runtime.sizing import Sizes
 
 
 def scripted_facts(**overrides):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from transformers.generation import logits_process as hf
 
 from tokenwire_backends import Job, Sampling
-from tokenwire_backends.batching.sampler import Sampler, candidates, draw
+from tokenwire_backends.runtime.sampler import Sampler, candidates, draw
 
 VOCAB = 3001  # Not a multiple of any block size.
 tokens = st.integers(0, VOCAB - 1)

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from tests.support.scripted import ScriptedRunner
 from tokenwire_backends import Job, LoadOptions, Sampling
-from tokenwire_backends.batching.loop import BatchLoop
-from tokenwire_backends.batching.sequence import Sequence
-from tokenwire_backends.batching.sizing import Sizes
+from tokenwire_backends.runtime.loop import BatchLoop
+from tokenwire_backends.runtime.sequence import Sequence
+from tokenwire_backends.runtime.sizing import Sizes
 
 VOCAB = 50
 OPENING = list(range(10, 50))

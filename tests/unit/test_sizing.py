@@ -6,8 +6,9 @@ import sys
 
 import pytest
 
-from tokenwire_backends import LoadError, LoadOptions, host
-from tokenwire_backends.batching.sizing import choose_sizes
+from tokenwire_backends import LoadError, LoadOptions
+from tokenwire_backends.loading import host
+from tokenwire_backends.runtime.sizing import choose_sizes
 
 GIB = 2**30
 # Llama 3.1 8B in 16 bits.
@@ -58,7 +59,7 @@ def test_a_large_host_gets_one_thread_for_each_core(tmp_path):
 def test_threads_follow_the_affinity_mask():
     program = (
         "import os; os.sched_setaffinity(0, {min(os.sched_getaffinity(0))});"
-        "from tokenwire_backends import host; print(host.usable_threads())"
+        "from tokenwire_backends.loading import host; print(host.usable_threads())"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "1\n"
 

@@ -7,7 +7,7 @@ import sentencepiece
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenwire_backends.yield_loop.deltas import CumulativeDeltas, Yielded
+from tokenwire_backends.python_generator.deltas import CumulativeDeltas, Yielded
 from tokenwire_server.stream.answer import Answer, AnswerRules
 from tokenwire_server.stream.delta import Delta, Ending, FinishReason
 from tokenwire_server.stream.detokenizer import Detokenizer

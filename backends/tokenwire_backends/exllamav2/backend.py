@@ -4,7 +4,7 @@ import logging
 
 import torch
 
-from tokenwire_backends.batching.backend import BatchedBackend, LoadedModel
+from tokenwire_backends.runtime.engine import BatchedBackend, LoadedModel
 from tokenwire_backends.errors import LoadError, first_line
 from tokenwire_backends.interface import Backend, LoadOptions
 

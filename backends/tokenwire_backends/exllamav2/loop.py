@@ -9,8 +9,8 @@ from typing import Any, Self
 import torch
 from exllamav2.generator import ExLlamaV2DynamicJob
 
-from tokenwire_backends.batching.loop import Outcome, job_failure
-from tokenwire_backends.batching.sequence import Sequence
+from tokenwire_backends.runtime.loop import Outcome, job_failure
+from tokenwire_backends.runtime.sequence import Sequence
 from tokenwire_backends.errors import EngineDead, JobFailed, first_line
 from tokenwire_backends.interface import EngineStats, Job, Sampling, Step
 

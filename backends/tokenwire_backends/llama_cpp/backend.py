@@ -4,17 +4,17 @@ import logging
 from functools import partial
 from pathlib import Path
 
-from tokenwire_backends import host
-from tokenwire_backends.batching.backend import BatchedBackend, LoadedModel
-from tokenwire_backends.batching.loop import BatchLoop, loop_capabilities
-from tokenwire_backends.batching.sizing import choose_sizes
+from tokenwire_backends.loading import host
+from tokenwire_backends.runtime.engine import BatchedBackend, LoadedModel
+from tokenwire_backends.runtime.loop import BatchLoop, loop_capabilities
+from tokenwire_backends.runtime.sizing import choose_sizes
 from tokenwire_backends.errors import LoadError
-from tokenwire_backends.fingerprint import fingerprint_files
+from tokenwire_backends.loading.fingerprint import fingerprint_files
 from tokenwire_backends.interface import Backend, LoadOptions, ModelFacts
 from tokenwire_backends.llama_cpp import bindings, huge_pages
 from tokenwire_backends.llama_cpp.runner import LlamaCppRunner
 from tokenwire_backends.llama_cpp.tokenizer import GgufTokenizer
-from tokenwire_backends.sources import gguf_file, gguf_parts
+from tokenwire_backends.loading.sources import gguf_file, gguf_parts
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from typing import Any
 import llama_cpp
 import numpy as np
 
-from tokenwire_backends.batching.runner import Logits, Segment
+from tokenwire_backends.runtime.runner import Logits, Segment
 from tokenwire_backends.errors import EngineDead, JobFailed, LoadError
 from tokenwire_backends.llama_cpp.huge_pages import HugePages
 

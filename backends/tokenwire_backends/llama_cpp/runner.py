@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tokenwire_backends.batching.runner import SPARE_SLOTS, Logits, Segment
-from tokenwire_backends.batching.sizing import Sizes
+from tokenwire_backends.runtime.runner import SPARE_SLOTS, Logits, Segment
+from tokenwire_backends.runtime.sizing import Sizes
 from tokenwire_backends.llama_cpp.bindings import MAX_SEQUENCES, Context, Model
 
 _GGML_F32 = 0

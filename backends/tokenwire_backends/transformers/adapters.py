@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from tokenwire_backends.batching.runner import Segment
+from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.errors import LoadError
-from tokenwire_backends.hub.adapter_files import Adapter, read_adapter
+from tokenwire_backends.loading.adapter_files import Adapter, read_adapter
 
 
 class Adapters:

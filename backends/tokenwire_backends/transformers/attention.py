@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from tokenwire_backends.batching.runner import Segment
+from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.transformers.kv_pool import Cells, KvPool
 
 # Shorter histories all go in one group: padding them costs less than another call.

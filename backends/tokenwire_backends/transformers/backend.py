@@ -8,12 +8,12 @@ from typing import Any
 import torch
 import transformers
 
-from tokenwire_backends import host
-from tokenwire_backends.batching.backend import BatchedBackend, LoadedModel
-from tokenwire_backends.batching.loop import BatchLoop, loop_capabilities
-from tokenwire_backends.batching.sizing import choose_sizes
+from tokenwire_backends.loading import host
+from tokenwire_backends.runtime.engine import BatchedBackend, LoadedModel
+from tokenwire_backends.runtime.loop import BatchLoop, loop_capabilities
+from tokenwire_backends.runtime.sizing import choose_sizes
 from tokenwire_backends.errors import LoadError
-from tokenwire_backends.hub.checkpoint import Checkpoint, reading
+from tokenwire_backends.loading.checkpoint import Checkpoint, reading
 from tokenwire_backends.interface import Backend, LoadOptions
 from tokenwire_backends.transformers.adapters import Adapters
 from tokenwire_backends.transformers.cpu_linear import use_onednn

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tokenwire_backends.batching.runner import Segment
+from tokenwire_backends.runtime.runner import Segment
 
 Cells: TypeAlias = NDArray[np.int64]
 

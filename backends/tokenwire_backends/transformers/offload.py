@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from tokenwire_backends import host
+from tokenwire_backends.loading import host
 from tokenwire_backends.errors import LoadError
 from tokenwire_backends.interface import LoadOptions
 

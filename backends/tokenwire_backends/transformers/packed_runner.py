@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from transformers import AttentionInterface
 
-from tokenwire_backends.batching.runner import SPARE_SLOTS, Logits, Segment
-from tokenwire_backends.batching.sizing import Sizes
+from tokenwire_backends.runtime.runner import SPARE_SLOTS, Logits, Segment
+from tokenwire_backends.runtime.sizing import Sizes
 from tokenwire_backends.transformers.adapters import Adapters
 from tokenwire_backends.transformers.attention import PackedBatch, packed_attention
 from tokenwire_backends.transformers.device import fatal_device_errors

@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from tokenwire_backends.batching.runner import Logits, Runner, Segment
-from tokenwire_backends.batching.sizing import Sizes
+from tokenwire_backends.runtime.runner import Logits, Runner, Segment
+from tokenwire_backends.runtime.sizing import Sizes
 from tokenwire_backends.errors import LoadError, first_line
 from tokenwire_backends.transformers.adapters import Adapters
 from tokenwire_backends.transformers.packed_runner import PackedRunner

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from tokenwire_backends.batching.runner import Logits, Segment
-from tokenwire_backends.batching.sizing import Sizes
+from tokenwire_backends.runtime.runner import Logits, Segment
+from tokenwire_backends.runtime.sizing import Sizes
 from tokenwire_backends.transformers.adapters import Adapters
 from tokenwire_backends.transformers.device import fatal_device_errors
 

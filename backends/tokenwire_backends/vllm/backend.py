@@ -19,9 +19,9 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.metrics.loggers import StatLoggerBase
 
-from tokenwire_backends.constraints import NO_FORCING
+from tokenwire_backends.runtime.constraints import NO_FORCING
 from tokenwire_backends.errors import EngineDead, LoadError, first_line
-from tokenwire_backends.hub.checkpoint import Checkpoint
+from tokenwire_backends.loading.checkpoint import Checkpoint
 from tokenwire_backends.interface import (
     TOKEN_CAPABILITIES,
     Backend,
@@ -33,7 +33,7 @@ from tokenwire_backends.interface import (
     Step,
     Tokenizer,
 )
-from tokenwire_backends.vllm import lifeline
+from tokenwire_backends.vllm import parent_watch
 from tokenwire_backends.vllm.arguments import check_names, engine_arguments
 from tokenwire_backends.vllm.outputs import to_step
 from tokenwire_backends.vllm.sampling import sampling_arguments
@@ -47,7 +47,7 @@ def create(options: LoadOptions) -> Backend:
     # A fork would copy gRPC's threads and sockets into each worker.
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
     os.environ.setdefault("LLGUIDANCE_LOG_LEVEL", "0")  # Its warnings quote the answer.
-    lifeline.enable()
+    parent_watch.enable()
     return VllmBackend(options)
 
 

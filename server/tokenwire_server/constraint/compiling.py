@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tokenwire.v1 import generation_pb2 as pb
-from tokenwire_backends.constraints import NO_FORCING, Constraint, ConstraintCompiler
+from tokenwire_backends.runtime.constraints import NO_FORCING, Constraint, ConstraintCompiler
 from tokenwire_server.constraint import lark
 from tokenwire_server.constraint.schemas import narrow
 from tokenwire_server.errors import invalid

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 
 from tokenwire_backends.interface import TextStep, Tokenizer
-from tokenwire_backends.yield_loop.deltas import Yielded
+from tokenwire_backends.python_generator.deltas import Yielded
 
 # Text before a space tokenizes the same whatever follows, so only this much is counted again.
 _RECOUNTED_CHARACTERS = 256

@@ -6,8 +6,8 @@ from pathlib import Path, PurePath, PurePosixPath
 from typing import TypeVar
 
 from tokenwire_backends.errors import LoadError
-from tokenwire_backends.fingerprint import fingerprint_files
-from tokenwire_backends.hub import downloads
+from tokenwire_backends.loading.fingerprint import fingerprint_files
+from tokenwire_backends.loading import hub
 
 PathT = TypeVar("PathT", bound=PurePath)
 
@@ -75,7 +75,7 @@ def model_folder(model: str, revision: str | None, *, with_code: bool = False) -
     source = _local(model, revision, could_be_remote=model.count("/") <= 1)
     if not source:
         patterns = [*_DESCRIPTION_FILES, *(["*.py"] if with_code else [])]
-        folder = downloads.snapshot(model, revision, patterns)
+        folder = hub.snapshot(model, revision, patterns)
         source = Source(folder, folder.name)
     if not source.path.is_dir():
         raise LoadError(f"{model} is a file; give the model's folder, or a .gguf file to llama-cpp")
@@ -87,7 +87,7 @@ def model_folder(model: str, revision: str | None, *, with_code: bool = False) -
 def model_weights(model: str, source: Source) -> list[Path]:
     for pattern in _WEIGHT_FILES:
         if source.revision and not _has_all_weights(source.path, pattern):
-            downloads.snapshot(model, source.revision, [pattern])
+            hub.snapshot(model, source.revision, [pattern])
         if files := sorted(source.path.glob(pattern)):
             return files
     raise LoadError(f"{model} has no safetensors or pytorch_model.bin files; get its weights")
@@ -119,5 +119,5 @@ def _starts_like_gguf(path: Path) -> bool:
 
 
 def _hub_file(repo: str, path: PurePosixPath, revision: str | None) -> Source:
-    first, *_ = downloads.files(repo, revision, gguf_parts(path))
+    first, *_ = hub.files(repo, revision, gguf_parts(path))
     return Source(first, first.parents[len(path.parts) - 1].name)

@@ -4,10 +4,10 @@ import logging
 from contextlib import suppress
 from typing import Protocol, Self, TypeAlias
 
-from tokenwire_backends.batching.batch import Batch
-from tokenwire_backends.batching.runner import Logits, Runner, Segment
-from tokenwire_backends.batching.scheduler import Scheduler
-from tokenwire_backends.batching.sequence import Sequence
+from tokenwire_backends.runtime.batch import Batch
+from tokenwire_backends.runtime.runner import Logits, Runner, Segment
+from tokenwire_backends.runtime.scheduler import Scheduler
+from tokenwire_backends.runtime.sequence import Sequence
 from tokenwire_backends.errors import EngineDead, JobFailed
 from tokenwire_backends.interface import TOKEN_CAPABILITIES, EngineStats, LoadOptions, Step
 

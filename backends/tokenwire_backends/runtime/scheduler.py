@@ -2,9 +2,9 @@
 
 from collections import deque
 
-from tokenwire_backends.batching.cache import Cache, common_prefix
-from tokenwire_backends.batching.runner import Runner
-from tokenwire_backends.batching.sequence import Sequence
+from tokenwire_backends.runtime.cache import Cache, common_prefix
+from tokenwire_backends.runtime.runner import Runner
+from tokenwire_backends.runtime.sequence import Sequence
 
 # A newcomer must leave each running sequence room for this many tokens, or it would be evicted
 # before its prefill had paid off.

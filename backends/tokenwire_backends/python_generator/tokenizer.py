@@ -38,7 +38,7 @@ class LengthOnlyTokenizer:
 def adapt_tokenizer(tokenizer: Any) -> tuple[Tokenizer, set[str]]:
     """Also returns the capabilities that it gives."""
     if hasattr(tokenizer, "backend_tokenizer"):
-        from tokenwire_backends.hub.tokenizer import HubTokenizer
+        from tokenwire_backends.loading.tokenizer import HubTokenizer
 
         # A copy: a call such as `tokenizer(text, truncation=True)` leaves truncation switched on.
         return HubTokenizer(copy.deepcopy(tokenizer), len(tokenizer)), {"token_counts", "tokenize"}

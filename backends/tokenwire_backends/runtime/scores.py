@@ -4,8 +4,8 @@ from array import array
 
 import numpy as np
 
-from tokenwire_backends.batching.runner import Logits
-from tokenwire_backends.batching.sampler import finite, top_k_ids
+from tokenwire_backends.runtime.runner import Logits
+from tokenwire_backends.runtime.sampler import finite, top_k_ids
 from tokenwire_backends.interface import LEAST_LOGPROB, Score
 
 

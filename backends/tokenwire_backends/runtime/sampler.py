@@ -14,7 +14,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenwire_backends.batching.runner import Logits
+from tokenwire_backends.runtime.runner import Logits
 from tokenwire_backends.errors import JobFailed
 from tokenwire_backends.interface import Job, Sampling
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Literal, TypeAlias
 
-from tokenwire_backends.batching.loop import Outcome, StepLoop
-from tokenwire_backends.batching.sequence import Sequence
+from tokenwire_backends.runtime.loop import Outcome, StepLoop
+from tokenwire_backends.runtime.sequence import Sequence
 from tokenwire_backends.errors import EngineDead, first_line
 from tokenwire_backends.interface import EngineStats, Job, ModelFacts, Step, Tokenizer
 

@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import threading
 
-_SWITCH = "TOKENWIRE_VLLM_LIFELINE"
+_SWITCH = "TOKENWIRE_VLLM_PARENT_WATCH"
 
 
 def enable() -> None:
@@ -21,4 +21,4 @@ def hold() -> None:
             parent.join()
             os._exit(1)
 
-        threading.Thread(target=exit_with_parent, name="lifeline", daemon=True).start()
+        threading.Thread(target=exit_with_parent, name="parent-watch", daemon=True).start()

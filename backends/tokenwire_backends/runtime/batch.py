@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Mapping
 
-from tokenwire_backends.batching.runner import Segment
-from tokenwire_backends.batching.sequence import Sequence
+from tokenwire_backends.runtime.runner import Segment
+from tokenwire_backends.runtime.sequence import Sequence
 
 # Rows of logits in a step, beyond one for each sequence. A row is as long as the vocabulary.
 _SCORED_ROWS = 63

@@ -3,10 +3,10 @@
 from collections.abc import Sequence as Tokens
 from functools import cached_property
 
-from tokenwire_backends.batching.drafter import Drafter
-from tokenwire_backends.batching.runner import Logits
-from tokenwire_backends.batching.sampler import Sampler
-from tokenwire_backends.batching.scores import log_softmax, score
+from tokenwire_backends.runtime.drafter import Drafter
+from tokenwire_backends.runtime.runner import Logits
+from tokenwire_backends.runtime.sampler import Sampler
+from tokenwire_backends.runtime.scores import log_softmax, score
 from tokenwire_backends.interface import Job, Score, Step
 
 # So that a long fixed text does not hold up the other sequences.

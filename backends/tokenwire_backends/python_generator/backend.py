@@ -10,8 +10,8 @@ from typing import Any
 
 from tokenwire_backends.errors import JobFailed
 from tokenwire_backends.interface import EngineStats, Job, ModelFacts, TextJob, TextStep, Tokenizer
-from tokenwire_backends.yield_loop.counting import Counter
-from tokenwire_backends.yield_loop.deltas import CumulativeDeltas, Deltas, read_yield
+from tokenwire_backends.python_generator.counting import Counter
+from tokenwire_backends.python_generator.deltas import CumulativeDeltas, Deltas, read_yield
 
 _POLL_SECONDS = 0.1
 

@@ -7,7 +7,7 @@ from typing import Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenwire_backends.batching.sizing import Sizes
+from tokenwire_backends.runtime.sizing import Sizes
 
 Logits: TypeAlias = NDArray[np.float32]
 

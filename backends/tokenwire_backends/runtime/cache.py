@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
 
-from tokenwire_backends.batching.runner import Runner
-from tokenwire_backends.batching.sequence import Sequence
+from tokenwire_backends.runtime.runner import Runner
+from tokenwire_backends.runtime.sequence import Sequence
 
 # Less than this saves nothing, and would scatter a sequence's cells.
 _LEAST_PREFIX = 4

@@ -1,1 +1,0 @@
-"""The hub, and models in its folder format, which several engines load."""
