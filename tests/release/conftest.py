@@ -1,0 +1,54 @@
+"""Every test in this folder runs for every release, and takes its expected values from that."""
+
+import shutil
+from contextlib import ExitStack
+from functools import cache
+
+import pytest
+
+from tests.release.releases import PROGRAMS, RELEASES, TODAY, check_out, write_metadata
+
+
+@pytest.fixture(scope="package", params=RELEASES)
+def release(request, tmp_path_factory):
+    return check_out(request.param, tmp_path_factory.mktemp("release"))
+
+
+@pytest.fixture(scope="package")
+def real_servers(release, real_server, chat_model, engines):
+    """Gives the release's server of a backend and today's, which hold the same model."""
+    if engines.gpu:
+        pytest.skip("two servers give the same answer only in float32 on a CPU")
+    with ExitStack() as stack:
+
+        @cache
+        def start(backend):
+            new = real_server(backend)
+            model = new.client.get_model()
+            options = ["--backend", backend, "--device", "cpu", "--served-name", model.model]
+            options += ["--context-length", model.context_length]
+            options += ["--max-concurrent", model.limits.max_concurrent]
+            options += ["--dtype", "float32"] if backend == "transformers" else []
+            old = stack.enter_context(release.serve(chat_model(backend), *options))
+            assert old.client.get_model().versions["tokenwire"] == release.version
+            return old, new
+
+        yield start
+
+
+@pytest.fixture(scope="package")
+def plugin_servers(release, tmp_path_factory):
+    """Gives the release's server of a backend in `programs/parrot.py`, and today's."""
+    site = tmp_path_factory.mktemp("site")
+    shutil.copy(PROGRAMS / "parrot.py", site)
+    backends = {"token-parrot": "parrot:TokenParrot", "text-parrot": "parrot:TextParrot"}
+    write_metadata(site, "parrot", "1", {"tokenwire.backends": backends})
+    options = ("--engine-arg", "greeting=Hi: ", "--metrics-listen", "127.0.0.1:0")
+    setting = {"path": [site], "env": {"TOKENWIRE_CONTEXT_LENGTH": "200"}}
+    with ExitStack() as stack:
+        yield cache(
+            lambda name: [
+                stack.enter_context(source.serve("polly", "--backend", name, *options, **setting))
+                for source in (release, TODAY)
+            ]
+        )

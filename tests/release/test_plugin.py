@@ -1,0 +1,81 @@
+"""A plug-in backend that a release serves through its entry point is served today too."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+from tests.release.releases import PROGRAMS, TODAY
+from tests.support.servers import refused
+from tokenwire import Completion, FinishReason
+
+CHAT = [{"role": "user", "content": "cracker"}]
+
+
+@pytest.fixture
+def clients(plugin_servers):
+    return [server.client for server in plugin_servers("token-parrot")]
+
+
+def summary(answer):
+    (choice,) = answer.choices
+    return answer.text, answer.token_ids, answer.finish_reason, answer.usage, list(choice.logprobs)
+
+
+def test_the_plugin_imports_only_the_top_of_the_package():
+    nodes = list(ast.walk(ast.parse((PROGRAMS / "parrot.py").read_text())))
+    modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    modules |= {name.name for node in nodes if isinstance(node, ast.Import) for name in node.names}
+    assert modules == {"tokenwire_backends"}
+
+
+def test_each_server_loads_it_with_its_own_code_and_the_options(release, clients):
+    for source, client in zip((release, TODAY), clients, strict=True):
+        model = client.get_model()
+        assert Path(model.revision).is_relative_to(source.root)
+        assert (model.backend, model.context_length) == ("token-parrot", 200)
+
+
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [
+        ({"prompt": "crâcker"}, "Hi: crâcker"),
+        ({"messages": CHAT}, "Hi: [cracker]"),
+        ({"prompt": "cracker", "stop": "ck"}, "Hi: cra"),
+        ({"prompt": "cracker", "max_tokens": 2, "logprobs": 1}, "Hi"),
+        ({"prompt": "cracker", "regex": "[A-Z][0-9]=.[a-z]{3}"}, "H0= cra"),
+        ({"prompt": "cracker", "choices": ["Bye", "Hello"]}, "Hello"),
+    ],
+    ids=["prompt", "chat", "stop", "logprobs", "regex", "choices"],
+)
+def test_its_answers_are_the_same(clients, options, text):
+    old, new = (Completion.join(client.generate(**options)) for client in clients)
+    assert old.text == text
+    assert summary(new) == summary(old)
+
+
+def test_its_constrained_answer_is_resumed_from_the_release(clients):
+    old, new = clients
+    options = {"prompt": "cracker", "regex": "[a-z]{3}[0-9]{3}"}
+    whole = old.complete(**options)
+    held = {"resume_token": whole.choices[0].start.resume_token, "token_ids": whole.token_ids[:2]}
+    rest = new.complete(resume=held, **options)
+    assert rest.token_ids == whole.token_ids[2:]
+    assert rest.finish_reason == FinishReason.FINISH_REASON_EOS
+
+
+def test_its_errors_keep_their_reasons(clients):
+    for client in clients:
+        with refused("INTERNAL", "JOB_FAILED"):
+            client.complete("fail")
+        with refused("UNIMPLEMENTED", "UNSUPPORTED", "sampling.top_k"):
+            client.complete("cracker", top_k=257)
+
+
+def test_a_plugin_that_gives_text_answers_the_same(plugin_servers):
+    old, new = (
+        server.client.complete(messages=CHAT, temperature=0.5, max_tokens=9)
+        for server in plugin_servers("text-parrot")
+    )
+    assert old.text == "Hi: [cracker] user [('max_tokens', 9), ('temperature', 0.5)]"
+    assert summary(new) == summary(old)
