@@ -12,8 +12,10 @@ import numpy as np
 from tokenwire.cli import main
 from tokenwire_backends import Job, LoadOptions, ModelFacts, Step, Vocabulary
 from tokenwire_backends.runtime.engine import BatchedBackend, LoadedModel
+from tokenwire_backends.runtime.host_sampling import LogitsModel
 from tokenwire_backends.runtime.loop import BatchLoop, loop_capabilities
-from tokenwire_backends.runtime.runner import SPARE_SLOTS, Logits, Segment
+from tokenwire_backends.runtime.runner import Segment
+from tokenwire_backends.runtime.sampler import Logits
 from tokenwire_backends.runtime.sizing import Sizes
 
 VOCAB_SIZE = 1024
@@ -37,8 +39,8 @@ class _Words:
         return self.encode(text)
 
 
-class _InstantRunner:
-    can_rewind, spare_slots = True, SPARE_SLOTS
+class _InstantModel(LogitsModel):
+    block_size, spare_slots = 16, 48
 
     def __init__(self, slots: int) -> None:
         self.sizes = Sizes(
@@ -46,22 +48,8 @@ class _InstantRunner:
         )
         self._logits = np.random.default_rng(0).random((4096, VOCAB_SIZE), np.float32)
 
-    def run(self, segments: Sequence[Segment]) -> Logits:
+    def forward(self, segments: Sequence[Segment]) -> Logits:
         return self._logits[: sum(segment.logit_rows for segment in segments)].copy()
-
-    def shortest_copy(self, slot: int) -> int:
-        return 0
-
-    def batch_key(self, adapter: str) -> str:
-        return ""
-
-    def copy(self, source: int, target: int, length: int) -> None: ...
-
-    def trim(self, slot: int, length: int) -> None: ...
-
-    def free(self, slot: int) -> None: ...
-
-    def close(self) -> None: ...
 
 
 class _InstantBackend(BatchedBackend):
@@ -85,7 +73,9 @@ def _create(_: str, options: LoadOptions) -> BatchedBackend:
         quantization="",
         versions={},
     )
-    loaded = LoadedModel(facts, _Words(), BatchLoop(_InstantRunner(options.slots), options))
+    loaded = LoadedModel(
+        facts, _Words(), BatchLoop.for_model(_InstantModel(options.slots), options)
+    )
     return (BatchedBackend if options.model == "runner" else _InstantBackend)(lambda: loaded)
 
 

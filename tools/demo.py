@@ -14,16 +14,22 @@ from contextlib import suppress
 from pathlib import Path
 
 from tokenwire import Client, TokenwireError
-from tools.workspace import say
+from tokenwire_backends.loading.sources import is_gguf
+from tools.workspace import has_nvidia_gpu, say
 
 _QUESTION = "In two sentences: why is the sky blue?"
 _DEFAULT_PORT = 50051
+# With one of these, the user has chosen how the weights are held.
+_WEIGHT_FLAGS = ("--backend", "--dtype", "--max-memory", "--quantize")
 
 
 def main(model: str, *flags: str) -> int:
     tokenwire = os.path.relpath(Path(sys.executable).with_name("tokenwire"))
     target = f"127.0.0.1:{_free_port()}"
     say(f"Starting {model}" + ("" if Path(model).exists() else " (a first download takes minutes)"))
+    if _suits_int8(model, flags):
+        say("Quantizing it to int8; ARGS='--dtype float32' serves it as it is")
+        flags = (*flags, "--quantize=int8")
     # The server's log passes through here, so that it cannot break into the answer. A terminal of
     # its own keeps its progress bars, and a process group of its own makes Ctrl-C reach it once.
     log, server_side = os.openpty()
@@ -54,6 +60,11 @@ def main(model: str, *flags: str) -> int:
     finally:
         server.terminate()
         relay.join(timeout=5)
+
+
+def _suits_int8(model: str, flags: tuple[str, ...]) -> bool:
+    on_cpu = not has_nvidia_gpu() or "--device cpu" in " ".join(flags).replace("=", " ")
+    return on_cpu and not is_gguf(model) and not any(f.startswith(_WEIGHT_FLAGS) for f in flags)
 
 
 def _relay(log: int, screen: threading.Lock) -> None:

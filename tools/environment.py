@@ -12,7 +12,7 @@ import sys
 import tomllib
 from importlib.util import find_spec
 
-from tools.workspace import CONSTRAINTS, ROOT, pinned, run_quietly, say, works
+from tools.workspace import CONSTRAINTS, ROOT, has_nvidia_gpu, pinned, run_quietly, say, works
 
 ENVIRONMENT = ROOT / ".venv"
 _PYTHON = ENVIRONMENT / "bin/python"
@@ -52,7 +52,7 @@ def _check_prerequisites(parts: list[str]) -> None:
 
 
 def _install_transformers() -> None:
-    if sys.platform == "linux" and not _has_nvidia_gpu():
+    if sys.platform == "linux" and not has_nvidia_gpu():
         _install_cpu_torch()
     say("Installing transformers (a minute; up to 10 if torch comes with CUDA)")
     run_quietly(*_PIP_INSTALL, "--editable", f"{ROOT}[transformers]")
@@ -69,7 +69,7 @@ def _install_cpu_torch() -> None:
 
 
 def _install_llama_cpp() -> None:
-    if _has_nvidia_gpu() and shutil.which("nvcc"):
+    if has_nvidia_gpu() and shutil.which("nvcc"):
         os.environ.setdefault("CMAKE_ARGS", "-DGGML_CUDA=ON")
     say("Installing llama.cpp (it compiles for about 8 minutes on 2 cores, once)")
     run_quietly(*_PIP_INSTALL, "--editable", f"{ROOT}[llama-cpp]")
@@ -78,10 +78,6 @@ def _install_llama_cpp() -> None:
 def _install_dev() -> None:
     say("Installing the test and lint tools (under a minute)")
     run_quietly(*_PIP_INSTALL, *tomllib.loads(_PROJECT.read_text())["dependency-groups"]["dev"])
-
-
-def _has_nvidia_gpu() -> bool:
-    return works("nvidia-smi", "--list-gpus")
 
 
 _INSTALLERS = {

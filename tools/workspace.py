@@ -38,6 +38,10 @@ def works(*command: str | Path) -> bool:
         return False
 
 
+def has_nvidia_gpu() -> bool:
+    return works("nvidia-smi", "--list-gpus")
+
+
 def side_environment(name: str, *requirements: str, minutes: int = 1) -> Path:
     """The `bin` folder of a cached environment, for tools that cannot share the main one."""
     folder = CACHE / "environments" / name

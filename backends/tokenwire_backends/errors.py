@@ -24,6 +24,12 @@ class EngineDead(Exception):
     """The engine can serve no job, now or later."""
 
 
+def job_failure(cause: Exception) -> JobFailed:
+    failure = JobFailed("a step failed")  # The cause's own message may quote a token.
+    failure.__cause__ = cause
+    return failure
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, cut down to fit in a `LoadError`."""
     lines = str(error).strip().splitlines()

@@ -50,6 +50,8 @@ class LoadOptions:
     loop_text: str | None = None
     no_prefix_cache: bool = False
     no_speculation: bool = False
+    quantize: str | None = None
+    compile_cache: str | None = None
 
     @property
     def slots(self) -> int:
@@ -188,6 +190,7 @@ class ModelFacts:
     adapters: Mapping[str, int] = field(default_factory=dict)  # Each one's `soft_tokens`.
     # False if the engine takes `resumed_ids` as part of the prompt, which some options can tell.
     replays_sampler: bool = True
+    execution_path: str = ""  # Which way of running a step is in use, if the engine has several.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -30,7 +30,7 @@ _FLAGS = {
     for name in (
         *("revision", "cache_tokens", "threads", "device", "dtype", "gpu_layers"),
         *("trust_remote_code", "max_memory", "offload_folder", "loader", "loop_text"),
-        "no_prefix_cache",
+        *("no_prefix_cache", "quantize", "compile_cache"),
     )
 } | {"adapters": "--adapter"}
 
@@ -40,7 +40,7 @@ _ENGINES = {
         ("torch", "transformers"),
         "'tokenwire[transformers]'",
         "revision cache_tokens threads device dtype trust_remote_code adapters"
-        " max_memory offload_folder no_prefix_cache",
+        " max_memory offload_folder no_prefix_cache quantize compile_cache",
     ),
     "llama-cpp": _Engine(
         "llama_cpp.backend",

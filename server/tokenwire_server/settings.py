@@ -80,12 +80,18 @@ class Settings:
         64, "How many requests may wait. The next is refused.", "N", click.IntRange(0, 2**16)
     )
     no_prefix_cache: bool = _setting(False, "Compute every prompt afresh.", None, bool)
-    no_speculation: bool = _setting(False, "Never guess tokens from the context.", None, bool)
+    no_speculation: bool = _setting(False, "Turn speculative decoding off.", None, bool)
     threads: int | None = _setting(None, "Compute threads.", "N", click.IntRange(1, 512))
     device: str | None = _setting(
         None, "cpu, cuda or cuda:N. Unset: a GPU if there is one.", "NAME"
     )
     dtype: str | None = _setting(None, "float32, float16, bfloat16 or auto.", "NAME")
+    quantize: str | None = _setting(
+        None, "Quantize the weights as they load, on a CPU.", None, click.Choice(["int8"])
+    )
+    compile_cache: str | None = _setting(
+        None, "Where compiled code is kept. Unset: ~/.cache/tokenwire/compiled.", "PATH"
+    )
     gpu_layers: int | None = _setting(
         None,
         "How many layers llama.cpp puts on the GPU; -1 is all.",

@@ -6,10 +6,10 @@ import shutil
 import pytest
 
 from tokenwire_backends import LoadOptions
-from tokenwire_backends.loading.fingerprint import fingerprint_files
-from tokenwire_backends.loading.checkpoint import Checkpoint
 from tokenwire_backends.llama_cpp.bindings import Model
 from tokenwire_backends.llama_cpp.tokenizer import GgufTokenizer
+from tokenwire_backends.loading.checkpoint import Checkpoint
+from tokenwire_backends.loading.fingerprint import fingerprint_files
 from tools import artifacts
 
 

@@ -69,6 +69,7 @@ def test_a_folder_that_cannot_be_served(tiny_model, tmp_path, damage, complaint)
         ("--adapter a=/no/such.gguf", "cannot load the adapter"),
         ("--extension json:dumps", "has none of on_input"),
         ("--dtype float16", "--dtype does not apply to the llama-cpp backend"),
+        ("--quantize int8", "--quantize does not apply to the llama-cpp backend"),
         ("--revision main", "--revision is for hub models"),
         ("--context-length 999", "above the model's window; use 256"),
         ("--max-concurrent 300", "at most 256"),

@@ -50,6 +50,11 @@ class Reference:
         ids = prompt if isinstance(prompt[0], int) else self.ids(prompt)
         assert list(tokens) == self.greedy(ids, max_tokens, near=tokens, **options)
 
+    def assert_nearly_greedy(self, ids, tokens, margin=0.5):
+        """For quantized weights: each token is within `margin` of the best logit at its place."""
+        rows = self.logits([*ids, *tokens])[-len(tokens) - 1 : -1]
+        assert max(row.max() - row[token] for row, token in zip(rows, tokens, strict=True)) < margin
+
     def logits(self, ids):
         with torch.inference_mode():
             return self.model(torch.tensor([ids])).logits[0].numpy()

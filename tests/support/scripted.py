@@ -7,9 +7,14 @@ import numpy as np
 
 from tests.support.servers import PATIENCE
 from tokenwire_backends import TOKEN_CAPABILITIES, LoadOptions, ModelFacts
+from tokenwire_backends.runtime.costs import StepCosts
 from tokenwire_backends.runtime.engine import BatchedBackend, LoadedModel
+from tokenwire_backends.runtime.host_sampling import HostSamplingRunner, LogitsModel
 from tokenwire_backends.runtime.loop import BatchLoop
 from tokenwire_backends.runtime.sizing import Sizes
+
+# Fixed, since no test may depend on a clock. These are of a step that is bound by memory at first.
+COSTS = StepCosts({1: 1, 4: 1.3, 16: 4})
 
 
 def scripted_facts(**overrides):
@@ -29,11 +34,13 @@ def scripted_facts(**overrides):
     return ModelFacts(**facts | overrides)
 
 
-class ScriptedRunner:
-    """Holds the loop to the rules of a real KV cache. `next_token(ids)` is the model."""
+class ScriptedRunner(LogitsModel):
+    """Holds the loop to the rules of a KV cache with slots. `next_token(ids)` is the model."""
 
-    def __init__(self, sizes, vocab_size, next_token, *, can_rewind=True, spare_slots=4, window=0):
-        self.sizes, self.can_rewind, self.spare_slots = sizes, can_rewind, spare_slots
+    def __init__(
+        self, sizes, vocab_size, next_token, *, can_truncate=True, spare_slots=4, window=0
+    ):
+        self.sizes, self.can_truncate, self.spare_slots = sizes, can_truncate, spare_slots
         self._window = window  # Older tokens than these are lost to a copy.
         self.slots = defaultdict(list)
         self._cells = defaultdict(list)  # An object for each token, which slots may share.
@@ -71,13 +78,13 @@ class ScriptedRunner:
     def computed_tokens(self):
         return sum(len(segment.token_ids) for batch in self.batches for segment in batch)
 
-    def shortest_copy(self, slot):
+    def shortest_prefix(self, slot):
         return len(self.slots[slot]) - 2 if 0 < self._window < len(self.slots[slot]) else 0
 
     def batch_key(self, adapter):
         return adapter
 
-    def run(self, segments):
+    def forward(self, segments):
         self._check(len({segment.adapter for segment in segments}) == 1, "batch key")
         if permits := self._permits:
             self.blocked.set()
@@ -86,11 +93,8 @@ class ScriptedRunner:
         self._check(0 < sum(len(s.token_ids) for s in segments) <= self.sizes.batch_tokens, "step")
         rows = []
         for segment in segments:
-            ids = self.slots[segment.slot]
             self._check(segment.slot < self.sizes.slots + self.spare_slots, "slot")
-            self._check(segment.start == len(ids), "a slot was reused before it was freed")
-            ids += segment.token_ids
-            self._cells[segment.slot] += [object() for _ in segment.token_ids]
+            ids = self._write(segment)
             rows += [ids[: len(ids) - back] for back in reversed(range(segment.logit_rows))]
         self._check(self.held_tokens <= self.sizes.cache_tokens, "cache")
         logits = np.zeros((len(rows), self._vocab_size), np.float32)
@@ -103,6 +107,14 @@ class ScriptedRunner:
                 row[token] = 50
         return logits
 
+    def _write(self, segment):
+        """Store the segment's tokens, and return all that the cache holds of its sequence."""
+        ids = self.slots[segment.slot]
+        self._check(segment.start == len(ids), "a slot was reused before it was freed")
+        ids += segment.token_ids
+        self._cells[segment.slot] += [object() for _ in segment.token_ids]
+        return ids
+
     def _check(self, holds, rule):
         # Recorded, because the loop would turn an exception into a failed job.
         if not holds:
@@ -111,21 +123,42 @@ class ScriptedRunner:
     def copy(self, source, target, length):
         self._check(not self.slots[target] and length <= len(self.slots[source]), "copy")
         whole = length == len(self.slots[source])
-        self._check(whole or (self.can_rewind and length >= self.shortest_copy(source)), "rewind")
+        self._check(
+            whole or (self.can_truncate and length >= self.shortest_prefix(source)), "truncate"
+        )
         self.slots[target] = self.slots[source][:length]
         shared = self._cells[source][:length]
-        self._cells[target] = shared if self.can_rewind else [object() for _ in shared]
+        self._cells[target] = shared if self.can_truncate else [object() for _ in shared]
 
-    def trim(self, slot, length):
-        self._check(self.can_rewind, "rewind")
+    def truncate(self, slot, length):
+        self._check(self.can_truncate, "truncate")
         del self.slots[slot][length:], self._cells[slot][length:]
 
     def free(self, slot):
         self.slots.pop(slot, None)
         self._cells.pop(slot, None)
 
-    def close(self):
-        pass
+
+class PagedScriptedRunner(ScriptedRunner):
+    """Reads each history through its block table, so a wrong or overwritten block shows."""
+
+    block_size = 4
+
+    def __init__(self, sizes, *arguments):
+        blocks = -(-sizes.cache_tokens // self.block_size)
+        super().__init__(sizes, *arguments, spare_slots=blocks)
+        self._blocks = [[255] * self.block_size for _ in range(blocks)]
+
+    def _write(self, segment):
+        blocks, size = [self._blocks[block] for block in segment.block_table], self.block_size
+        for position, token in enumerate(segment.token_ids, segment.start):
+            blocks[position // size][position % size] = token
+        return [token for block in blocks for token in block][: position + 1]
+
+    def copy_block(self, source, target):
+        self._blocks[target] = list(self._blocks[source])
+
+    copy, truncate, free = LogitsModel.copy, LogitsModel.truncate, LogitsModel.free
 
 
 class ScriptedModel:
@@ -149,7 +182,8 @@ class ScriptedModel:
             batch_tokens=batch_tokens,
         )
         self.runner = ScriptedRunner(sizes, len(tokenizer.vocabulary.pieces), self._next_token)
-        loop = BatchLoop(self.runner, LoadOptions(model="", no_speculation=not speculation))
+        options = LoadOptions(model="", no_speculation=not speculation)
+        loop = BatchLoop(HostSamplingRunner(self.runner), options, COSTS)
         self.backend = BatchedBackend(lambda: LoadedModel(facts, tokenizer, loop))
 
     def script(self, prompt, *parts):

@@ -35,7 +35,8 @@ ARCHITECTURES = {
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256},
     "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 4},
     "mamba": {"hidden_size": 64, "num_hidden_layers": 2, "state_size": 8},
-    "rwkv": {"hidden_size": 64, "num_hidden_layers": 2, "context_length": 256},
+    # It rescales the weights of its second layer as it first runs.
+    "rwkv": {"hidden_size": 64, "num_hidden_layers": 2, "context_length": 256, "rescale_every": 1},
 }
 
 

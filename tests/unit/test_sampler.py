@@ -109,5 +109,8 @@ def test_ending_tokens_wait_for_min_tokens():
         min_tokens=2,
         ending_ids=frozenset({2}),
     )
-    samplers = [Sampler(job, 3, answer=[1] * length) for length in range(3)]
-    assert [sampler.choose(np.array([0, 1, 2], np.float32)) for sampler in samplers] == [1, 1, 2]
+    sampler, chosen = Sampler(job, 3), []
+    for _ in range(3):
+        chosen.append(sampler.choose(np.array([0, 1, 2], np.float32)))
+        sampler.count(chosen[-1])
+    assert chosen == [1, 1, 2]

@@ -4,9 +4,9 @@ import logging
 
 import torch
 
-from tokenwire_backends.runtime.engine import BatchedBackend, LoadedModel
 from tokenwire_backends.errors import LoadError, first_line
 from tokenwire_backends.interface import Backend, LoadOptions
+from tokenwire_backends.runtime.engine import BatchedBackend, LoadedModel
 
 log = logging.getLogger(__name__)
 

@@ -9,12 +9,12 @@ import torch
 from exllamav2 import attn
 from exllamav2.generator import ExLlamaV2DynamicGenerator
 
-from tokenwire_backends.runtime.engine import LoadedModel
-from tokenwire_backends.runtime.sizing import choose_sizes
 from tokenwire_backends.errors import LoadError
 from tokenwire_backends.exllamav2.loop import GeneratorLoop
-from tokenwire_backends.loading.checkpoint import Checkpoint, reading
 from tokenwire_backends.interface import TOKEN_CAPABILITIES, LoadOptions
+from tokenwire_backends.loading.checkpoint import Checkpoint, reading
+from tokenwire_backends.runtime.engine import LoadedModel
+from tokenwire_backends.runtime.sizing import choose_sizes
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,11 @@ from typing import Any, Self
 import torch
 from exllamav2.generator import ExLlamaV2DynamicJob
 
-from tokenwire_backends.runtime.loop import Outcome, job_failure
-from tokenwire_backends.runtime.sequence import Sequence
-from tokenwire_backends.errors import EngineDead, JobFailed, first_line
+from tokenwire_backends.errors import EngineDead, JobFailed, first_line, job_failure
 from tokenwire_backends.interface import EngineStats, Job, Sampling, Step
+from tokenwire_backends.runtime.host_sampling import SequenceSampler
+from tokenwire_backends.runtime.loop import Outcome
+from tokenwire_backends.runtime.sequence import Sequence
 
 
 class _SampledJob(ExLlamaV2DynamicJob):  # type: ignore[misc]
@@ -20,17 +21,19 @@ class _SampledJob(ExLlamaV2DynamicJob):  # type: ignore[misc]
         remaining = sequence.job.max_tokens - sequence.generated
         super().__init__(torch.tensor([sequence.ids]), remaining, identifier=sequence)
         self._sequence = sequence
+        self._sampler = SequenceSampler(sequence)
         self._outcomes = outcomes
 
     def receive_logits(self, logits: torch.Tensor) -> tuple[torch.Tensor, None, None, None, bool]:
         """Returns the token, three kinds of probability that we do not ask for, and "stop"."""
-        row = logits[0, 0, : self.generator.model.config.vocab_size].numpy()
+        rows = logits[0, :1, : self.generator.model.config.vocab_size].numpy()
         try:
             cached = self.cached_pages * self.generator.page_size + self.cached_tokens
             self._sequence.cached_tokens = min(cached, len(self._sequence.job.prompt_ids))
-            self._sequence.sample(row)
-            self._outcomes.append((self._sequence, self._sequence.report()))
-            token = self._sequence.ids[-1]
+            sampled = self._sampler.sample(rows)
+            [token] = sampled.token_ids
+            self._sequence.append(token)
+            self._outcomes.append((self._sequence, self._sequence.report(sampled.logprobs)))
         except Exception as error:
             token = 0
             self._outcomes.append((self._sequence, job_failure(error)))
@@ -52,7 +55,7 @@ class GeneratorLoop:
         return EngineStats(cache_use=len(generator.referenced_pages) / generator.max_pages)
 
     def warm_up(self) -> Self:
-        self.add(Sequence(Job(prompt_ids=(0, 0), sampling=Sampling(), max_tokens=2)))
+        self.add(Sequence.of(Job(prompt_ids=(0, 0), sampling=Sampling(), max_tokens=2)))
         while not self.idle:
             for _, result in self.step():
                 if isinstance(result, JobFailed):

@@ -4,17 +4,17 @@ import logging
 from functools import partial
 from pathlib import Path
 
+from tokenwire_backends.errors import LoadError
+from tokenwire_backends.interface import Backend, LoadOptions, ModelFacts
+from tokenwire_backends.llama_cpp import bindings, huge_pages
+from tokenwire_backends.llama_cpp.model import LlamaCppModel
+from tokenwire_backends.llama_cpp.tokenizer import GgufTokenizer
 from tokenwire_backends.loading import host
+from tokenwire_backends.loading.fingerprint import fingerprint_files
+from tokenwire_backends.loading.sources import gguf_file, gguf_parts
 from tokenwire_backends.runtime.engine import BatchedBackend, LoadedModel
 from tokenwire_backends.runtime.loop import BatchLoop, loop_capabilities
 from tokenwire_backends.runtime.sizing import choose_sizes
-from tokenwire_backends.errors import LoadError
-from tokenwire_backends.loading.fingerprint import fingerprint_files
-from tokenwire_backends.interface import Backend, LoadOptions, ModelFacts
-from tokenwire_backends.llama_cpp import bindings, huge_pages
-from tokenwire_backends.llama_cpp.runner import LlamaCppRunner
-from tokenwire_backends.llama_cpp.tokenizer import GgufTokenizer
-from tokenwire_backends.loading.sources import gguf_file, gguf_parts
 
 log = logging.getLogger(__name__)
 
@@ -85,8 +85,8 @@ def load_model(options: LoadOptions) -> LoadedModel:
         versions={"llama-cpp-python": bindings.VERSION},
         adapters=dict.fromkeys(loras, 0),
     )
-    runner = LlamaCppRunner(model, sizes, threads, loras, context_arguments)
-    return LoadedModel(facts, GgufTokenizer(model), BatchLoop(runner, options).warm_up())
+    served = LlamaCppModel(model, sizes, threads, loras, context_arguments)
+    return LoadedModel(facts, GgufTokenizer(model), BatchLoop.for_model(served, options))
 
 
 def _suits_huge_pages(path: Path) -> bool:

@@ -12,9 +12,10 @@ from typing import Any
 import llama_cpp
 import numpy as np
 
-from tokenwire_backends.runtime.runner import Logits, Segment
 from tokenwire_backends.errors import EngineDead, JobFailed, LoadError
 from tokenwire_backends.llama_cpp.huge_pages import HugePages
+from tokenwire_backends.runtime.runner import Segment
+from tokenwire_backends.runtime.sampler import Logits
 
 log = logging.getLogger(__name__)
 

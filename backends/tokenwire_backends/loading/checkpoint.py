@@ -9,10 +9,10 @@ from typing import Any
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 
 from tokenwire_backends.errors import LoadError, first_line
-from tokenwire_backends.loading.templates import named_template
-from tokenwire_backends.loading.tokenizer import HubTokenizer
 from tokenwire_backends.interface import LoadOptions, ModelFacts
 from tokenwire_backends.loading.sources import model_folder, model_weights
+from tokenwire_backends.loading.templates import named_template
+from tokenwire_backends.loading.tokenizer import HubTokenizer
 
 _GENERATING_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _WINDOW_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length")

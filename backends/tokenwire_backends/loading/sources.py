@@ -6,8 +6,8 @@ from pathlib import Path, PurePath, PurePosixPath
 from typing import TypeVar
 
 from tokenwire_backends.errors import LoadError
-from tokenwire_backends.loading.fingerprint import fingerprint_files
 from tokenwire_backends.loading import hub
+from tokenwire_backends.loading.fingerprint import fingerprint_files
 
 PathT = TypeVar("PathT", bound=PurePath)
 

@@ -14,14 +14,14 @@ from typing import Any
 import torch
 import transformers
 
-from tokenwire_backends.loading import host
-from tokenwire_backends.runtime.sizing import default_context
 from tokenwire_backends.errors import JobFailed, LoadError, first_line
 from tokenwire_backends.interface import Backend, LoadOptions, ModelFacts, TextJob
+from tokenwire_backends.loading import host
 from tokenwire_backends.loading.sources import model_folder, model_weights
-from tokenwire_backends.transformers.device import choose_device, choose_dtype
 from tokenwire_backends.python_generator.backend import LoadedLoop, YieldLoopBackend
 from tokenwire_backends.python_generator.tokenizer import LengthOnlyTokenizer
+from tokenwire_backends.runtime.sizing import default_context
+from tokenwire_backends.transformers.device import choose_device, choose_dtype
 
 log = logging.getLogger(__name__)
 

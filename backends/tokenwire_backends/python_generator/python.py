@@ -6,15 +6,15 @@ import platform
 from functools import partial
 from typing import Any
 
-from tokenwire_backends.loading import host
-from tokenwire_backends.runtime.sizing import default_context
 from tokenwire_backends.errors import LoadError, first_line
-from tokenwire_backends.loading.templates import named_template
 from tokenwire_backends.interface import OPTIONS, Backend, LoadOptions, ModelFacts, TextJob
+from tokenwire_backends.loading import host
 from tokenwire_backends.loading.references import import_reference
+from tokenwire_backends.loading.templates import named_template
 from tokenwire_backends.python_generator.backend import LoadedLoop, YieldLoopBackend
 from tokenwire_backends.python_generator.signatures import Function
 from tokenwire_backends.python_generator.tokenizer import adapt_tokenizer
+from tokenwire_backends.runtime.sizing import default_context
 
 log = logging.getLogger(__name__)
 

@@ -1,1 +1,1 @@
-"""The batch loop and the sampler, shared by engines that bring no scheduler of their own."""
+"""Continuous batching, the prefix cache, sampling and speculation, shared by the engines."""

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Literal, TypeAlias
 
-from tokenwire_backends.runtime.loop import Outcome, StepLoop
-from tokenwire_backends.runtime.sequence import Sequence
 from tokenwire_backends.errors import EngineDead, first_line
 from tokenwire_backends.interface import EngineStats, Job, ModelFacts, Step, Tokenizer
+from tokenwire_backends.runtime.loop import Outcome, StepLoop
+from tokenwire_backends.runtime.sequence import Sequence
 
 _Message: TypeAlias = tuple[Literal["add", "remove"], Sequence] | Literal["ping", "close"]
 
@@ -54,7 +54,7 @@ class BatchedBackend:
 
     async def generate(self, job: Job) -> AsyncGenerator[Step, None]:
         self._check_alive()
-        sequence = Sequence(job)
+        sequence = Sequence.of(job)
         outbox = self._outboxes[sequence] = asyncio.Queue()
         self._inbox.put(("add", sequence))
         try:

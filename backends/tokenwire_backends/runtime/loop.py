@@ -1,20 +1,26 @@
-"""One step of the batch loop: schedule, run, sample."""
+"""One step of the batch loop: schedule, run, record."""
 
 import logging
 from contextlib import suppress
 from typing import Protocol, Self, TypeAlias
 
-from tokenwire_backends.runtime.batch import Batch
-from tokenwire_backends.runtime.runner import Logits, Runner, Segment
+from tokenwire_backends.errors import EngineDead, JobFailed, job_failure
+from tokenwire_backends.interface import TOKEN_CAPABILITIES, EngineStats, LoadOptions, Step
+from tokenwire_backends.runtime.costs import StepCosts
+from tokenwire_backends.runtime.host_sampling import HostSamplingRunner, LogitsModel
+from tokenwire_backends.runtime.kv_cache import KvCacheManager
+from tokenwire_backends.runtime.runner import Runner, Sampled, Scheduled
 from tokenwire_backends.runtime.scheduler import Scheduler
 from tokenwire_backends.runtime.sequence import Sequence
-from tokenwire_backends.errors import EngineDead, JobFailed
-from tokenwire_backends.interface import TOKEN_CAPABILITIES, EngineStats, LoadOptions, Step
+from tokenwire_backends.runtime.speculation import Speculator
 
 log = logging.getLogger(__name__)
 
 # What a step did for one sequence: its gain, or the error that ended it.
 Outcome: TypeAlias = tuple[Sequence, Step | JobFailed]
+
+# Forced tokens hold up the other sequences, so one jump may cost at most this many single steps.
+_LONGEST_JUMP_COST = 8
 
 
 class StepLoop(Protocol):
@@ -41,21 +47,26 @@ def loop_capabilities(*, float32: bool) -> frozenset[str]:
     return TOKEN_CAPABILITIES | ({"exact_resume"} if float32 else set())
 
 
-def job_failure(cause: Exception) -> JobFailed:
-    failure = JobFailed("a step failed")  # The cause's own message may quote a token.
-    failure.__cause__ = cause
-    return failure
-
-
 class BatchLoop:
     """The `StepLoop` for a `Runner`."""
 
-    def __init__(self, runner: Runner, options: LoadOptions) -> None:
-        self.runner = runner
-        self._scheduler = scheduler = Scheduler(runner, sharing=not options.no_prefix_cache)
-        self.remove, self.close = scheduler.remove, runner.close
-        self._speculates = runner.can_rewind and not options.no_speculation
+    def __init__(self, runner: Runner, options: LoadOptions, costs: StepCosts) -> None:
+        self.runner, self.close, self._costs = runner, runner.close, costs
+        caching = not options.no_prefix_cache
+        self.cache = KvCacheManager(runner.kv_store, runner.sizes, prefix_caching=caching)
+        self._scheduler = Scheduler(runner, self.cache)
+        self._speculator = None
+        if runner.kv_store.can_truncate and not options.no_speculation:
+            self._speculator = Speculator(self.cache, costs, share_ngrams=caching)
         self._recomputed = self._accepted = self._rejected = 0
+
+    @classmethod
+    def for_model(cls, model: LogitsModel, options: LoadOptions) -> Self:
+        """Sample on the host, and tune the loop to what the model's steps cost on this machine."""
+        log.info("%s", model.sizes)
+        costs = StepCosts.measure(model)
+        log.info("%s", costs)
+        return cls(HostSamplingRunner(model), options, costs)
 
     @property
     def idle(self) -> bool:
@@ -63,76 +74,91 @@ class BatchLoop:
 
     def stats(self) -> EngineStats:
         return EngineStats(
-            cache_use=self._scheduler.cache.use,
+            cache_use=self.cache.use,
             recomputed_tokens=self._recomputed,
             accepted_drafts=self._accepted,
             rejected_drafts=self._rejected,
         )
 
-    def warm_up(self) -> Self:
-        """Page the weights in and start the thread pool before the first caller has to."""
-        log.info("%s", self.runner.sizes)
-        self.runner.run([Segment(slot=0, start=0, token_ids=[0], logit_rows=1)])
-        self.runner.free(0)
-        return self
-
     def add(self, sequence: Sequence) -> None:
         with suppress(JobFailed):  # Its first step will meet the same fault, and report it.
-            sequence.jump()
+            self._jump_forward(sequence)
         self._scheduler.add(sequence)
 
+    def remove(self, sequence: Sequence, *, keep_prefix: bool = True) -> None:
+        if self._scheduler.remove(sequence, keep_prefix=keep_prefix):
+            self.runner.forget(sequence)
+            if self._speculator:
+                self._speculator.forget(sequence)
+
     def step(self) -> list[Outcome]:
-        scheduler = self._scheduler
-        batch = Batch(scheduler.next_step(), self.runner.sizes.batch_tokens, scheduler.pauses())
-        if self._speculates:
-            batch.add_guesses(scheduler.make_room)
+        batch = self._scheduler.schedule()
+        if self._speculator:
+            self._speculator.add_drafts(batch, self.runner.sizes.batch_tokens)
         try:
-            rows = self.runner.run(list(batch.segments.values()))
+            results = self.runner.run(batch)
         except EngineDead:
             raise
         except Exception as error:
-            return self._recover(list(batch.segments), error)
-        outcomes = []
-        for sequence, segment in batch.segments.items():
-            own_rows, rows = rows[: segment.logit_rows], rows[segment.logit_rows :]
-            outcomes.append(
-                self._advance(sequence, segment, batch.drafts.get(sequence, []), own_rows)
-            )
-        return outcomes
+            return self._recover([scheduled.sequence for scheduled in batch], error)
+        return [self._record(*pair) for pair in zip(batch, results, strict=True)]
 
-    def _advance(
-        self, sequence: Sequence, segment: Segment, draft: list[int], rows: Logits
-    ) -> Outcome:
-        written = segment.start + len(segment.token_ids)
+    def _record(self, scheduled: Scheduled, result: Sampled | JobFailed) -> Outcome:
+        sequence = scheduled.sequence
+        if isinstance(result, JobFailed):
+            return self._fail(sequence, result)
+        self._record_computed(scheduled, accepted=max(len(result.token_ids) - 1, 0))
+        sequence.logits_from += len(result.prompt_logprobs)
+        if not result.token_ids:
+            cached = sequence.cached_tokens or 0
+            return sequence, Step((), sequence.prefilled, cached, (), result.prompt_logprobs)
+        sequence.decoding, sequence.suspect = True, False
+        for token in result.token_ids:
+            sequence.append(token)
         try:
-            step = sequence.advance(len(segment.token_ids) - len(draft), rows, draft)
+            self._jump_forward(sequence)
         except Exception as error:
-            return self._fail(sequence, error)
-        self._scheduler.cache.record(sequence, written)
-        self._count(sequence, segment.start, len(draft), rejected=written - sequence.computed)
+            return self._fail(sequence, job_failure(error))
         if sequence.finished:
-            self._scheduler.remove(sequence)
-        return sequence, step
+            self.remove(sequence)
+        return sequence, sequence.report(result.logprobs, result.prompt_logprobs)
 
-    def _count(self, sequence: Sequence, start: int, guessed: int, rejected: int) -> None:
-        if start < sequence.furthest:
-            self._recomputed += min(sequence.computed, sequence.furthest) - start
-        sequence.furthest = max(sequence.furthest, sequence.computed)
-        if guessed:
-            sequence.drafter.learn(guessed, guessed - rejected)
-            self._accepted += guessed - rejected
-            self._rejected += rejected
+    def _record_computed(self, scheduled: Scheduled, accepted: int) -> None:
+        sequence, segment = scheduled.sequence, scheduled.segment
+        rejected = len(scheduled.draft) - accepted
+        sequence.computed += len(segment.token_ids) - rejected
+        if rejected:
+            self.cache.discard_draft(sequence)
+        self._accepted += accepted
+        self._rejected += rejected
+        self._recomputed += max(0, min(sequence.computed, sequence.most_computed) - segment.start)
+        sequence.most_computed = max(sequence.most_computed, sequence.computed)
+
+    def _jump_forward(self, sequence: Sequence) -> None:
+        """Append the tokens that the constraint forces, unless their logprobs are wanted."""
+        job, constraint = sequence.job, sequence.job.constraint
+        scoring = job.logprobs is not None or sequence.logits_from < len(sequence.ids) - 1
+        if not constraint or scoring:
+            return
+        step_tokens = 1
+        while not sequence.finished and self._costs.of(step_tokens) < _LONGEST_JUMP_COST:
+            token = constraint.forced()
+            # Only a step can report the end, so a sequence that has had none stops short of it.
+            if token is None or (not sequence.decoding and sequence.would_finish(token)):
+                return
+            constraint.accept(token)
+            sequence.append(token)
+            step_tokens += 1
 
     def _recover(self, batch: list[Sequence], error: Exception) -> list[Outcome]:
         """Blame a sequence only for a forward pass in which it ran alone."""
         if len(batch) == 1:
-            return [self._fail(batch[0], error)]
+            return [self._fail(batch[0], job_failure(error))]
         kind = type(error).__name__
         log.warning("a batch of %d failed (%s); each will run alone", len(batch), kind)
-        for sequence in batch:
-            self._scheduler.isolate(sequence)
+        self._scheduler.isolate(batch)
         return []
 
-    def _fail(self, sequence: Sequence, cause: Exception) -> Outcome:
-        self._scheduler.remove(sequence, keep_prefix=False)
-        return sequence, job_failure(cause)
+    def _fail(self, sequence: Sequence, failure: JobFailed) -> Outcome:
+        self.remove(sequence, keep_prefix=False)
+        return sequence, failure

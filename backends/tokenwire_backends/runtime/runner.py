@@ -1,69 +1,95 @@
-"""What the batch loop asks of an engine: forward passes, and a memory for each sequence."""
+"""What the batch loop asks of an engine: to run a batch and return the sampled tokens."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from collections.abc import Sequence as Items
+from dataclasses import dataclass, field
+from typing import Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
+from tokenwire_backends.errors import JobFailed
+from tokenwire_backends.interface import Score
+from tokenwire_backends.runtime.sequence import Sequence
 from tokenwire_backends.runtime.sizing import Sizes
-
-Logits: TypeAlias = NDArray[np.float32]
-
-SPARE_SLOTS = 48
 
 
 @dataclass(slots=True)
 class Segment:
-    """Tokens to append to the sequence in one slot."""
+    """The tokens that one forward pass appends to one sequence."""
 
     slot: int
-    start: int  # The position of the first token, which is the number that the slot holds.
-    token_ids: Sequence[int]
+    start: int  # The position of the first token, which is the number already in the cache.
+    token_ids: Items[int]
     logit_rows: int  # How many of the last tokens need their logits.
     # A soft prompt's embeddings replace those of the first positions, whatever ids they hold.
     adapter: str = ""
+    block_table: Items[int] = ()  # It covers the new tokens too.
+
+
+@dataclass(slots=True)
+class Scheduled:
+    sequence: Sequence
+    segment: Segment
+    draft: Items[int] = ()  # The segment's last tokens, which are yet to be verified.
+
+
+@dataclass(slots=True)
+class Sampled:
+    """What a step gave one sequence. A prefill chunk before the last gives no token."""
+
+    # The accepted draft tokens and one more. The job's constraint is already past them.
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[Score] = field(default_factory=list)
+    prompt_logprobs: list[Score] = field(default_factory=list)
+
+
+class KvStore:
+    """An engine's KV memory. It only obeys: `KvCacheManager` decides who holds what.
+
+    A paged engine finds a sequence's KV through its block table, and needs only `copy_block`. An
+    engine that keeps its own memory for each slot ignores the table, and needs the other methods.
+    """
+
+    block_size = 1
+    # False for a recurrent state, which can be copied only whole and shares no memory.
+    can_truncate = True
+    # Slots beyond those of the running sequences, for cached prefixes.
+    spare_slots = 0
+
+    def copy_block(self, source: int, target: int) -> None:
+        """Overwrite one block with the content of another."""
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        """Give the empty slot `target` the first `length` tokens of the slot `source`."""
+
+    def truncate(self, slot: int, length: int) -> None:
+        """Keep only the first `length` tokens of a slot."""
+
+    def free(self, slot: int) -> None:
+        """Empty a slot."""
+
+    def shortest_prefix(self, slot: int) -> int:
+        """The least `length` for `copy` or `truncate`, if the engine drops the distant past."""
+        return 0
 
 
 class Runner(Protocol):
-    """Called from the engine thread alone, and never asked to exceed its `sizes`."""
+    """Only the engine thread calls it, and never asks it to exceed its `sizes`."""
 
     @property
     def sizes(self) -> Sizes: ...
 
     @property
-    def can_rewind(self) -> bool:
-        """False if the state sums up its past: then only a whole sequence can be copied."""
-
-    @property
-    def spare_slots(self) -> int:
-        """Slots beyond those of `sizes`, for prefixes that no running sequence holds."""
-
-    def shortest_copy(self, slot: int) -> int:
-        """The least `length` for `copy` or `trim`, if the engine drops the distant past."""
+    def kv_store(self) -> KvStore: ...
 
     def batch_key(self, adapter: str) -> str:
         """Only segments with equal keys may share a forward pass."""
 
-    def run(self, segments: Sequence[Segment]) -> Logits:
-        """One forward pass over segments in distinct slots: the rows asked for, in order.
+    def run(self, batch: Items[Scheduled]) -> Items[Sampled | JobFailed]:
+        """Run one forward pass and sample for each sequence, in order.
 
-        The caller may overwrite the rows; they are valid until the next call. After an error,
-        the slots that took part hold nothing of use and must be freed.
+        If it raises, what the batch had in the cache is of no use and must be freed.
         """
 
-    def copy(self, source: int, target: int, length: int) -> None:
-        """Give the empty slot `target` the first `length` tokens of `source`.
-
-        With `can_rewind`, the two share that part of the cache.
-        """
-
-    def trim(self, slot: int, length: int) -> None:
-        """Keep only the first `length` tokens. Needs `can_rewind`."""
-
-    def free(self, slot: int) -> None:
-        """Empty the slot."""
+    def forget(self, sequence: Sequence) -> None:
+        """Drop the sampling state of a sequence that has left."""
 
     def close(self) -> None:
         """Free the model and its cache."""

@@ -7,17 +7,17 @@ so an answer does not depend on its neighbours or on how its steps were schedule
 import hashlib
 import math
 import struct
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from functools import cache
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenwire_backends.runtime.runner import Logits
 from tokenwire_backends.errors import JobFailed
 from tokenwire_backends.interface import Job, Sampling
 
+Logits: TypeAlias = NDArray[np.float32]
 Ids: TypeAlias = NDArray[np.intp]
 Weights: TypeAlias = NDArray[np.float32]
 
@@ -27,11 +27,10 @@ _BLOCK = 256
 class Sampler:
     """One job's sampling state: what its bias, masks and penalties do to the next logits."""
 
-    def __init__(self, job: Job, vocab_size: int, answer: Iterable[int] = ()) -> None:
-        """`answer` is what there is of it so far."""
+    def __init__(self, job: Job, vocab_size: int) -> None:
         self._job = job
         self._sampling = sampling = job.sampling
-        self._position = 0
+        self.position = 0  # How many tokens of the answer have been counted.
         self._bias_ids = _as_ids(sampling.logit_bias)
         self._bias = np.fromiter(sampling.logit_bias.values(), np.float32)
         self._banned = _as_ids(job.banned_ids)
@@ -45,15 +44,13 @@ class Sampler:
         if sampling.frequency_penalty or sampling.presence_penalty:
             self._deductions = np.zeros(vocab_size, np.float32)
         self._answered: set[int] = set()
-        for token in answer:
-            self.count(token)
 
     def choose(self, logits: Logits) -> int:
         """The next token, which is yet to be counted. `logits` is overwritten."""
         self.adjust(logits)
         if self._sampling.temperature:
             ids, weights = candidates(logits, self._sampling)
-            return draw(ids, weights, self._sampling.seed, self._job.choice << 32 | self._position)
+            return draw(ids, weights, self._sampling.seed, self._job.choice << 32 | self.position)
         token = int(logits.argmax())
         finite(logits[token])
         return token
@@ -62,7 +59,7 @@ class Sampler:
         """Apply bias, masks and penalties in place."""
         if self._bias.size:
             logits[self._bias_ids] += self._bias
-        banned = self._banned_early if self._position < self._job.min_tokens else self._banned
+        banned = self._banned_early if self.position < self._job.min_tokens else self._banned
         if banned.size:
             logits[banned] = -np.inf
         if self._job.constraint:
@@ -76,7 +73,7 @@ class Sampler:
 
     def count(self, token: int) -> None:
         """Take `token` as the next one of the answer."""
-        self._position += 1
+        self.position += 1
         if self._repetition is not None:
             self._repetition[token] = self._sampling.repetition_penalty
         if self._deductions is not None:
@@ -112,9 +109,10 @@ def candidates(logits: Logits, sampling: Sampling) -> tuple[Ids, Weights]:
 def draw(ids: Ids, weights: Weights, seed: int, position: int) -> int:
     """Pick one of `ids` with a chance proportional to its weight.
 
-    Each contestant's weight is divided by its own exponential noise and the largest wins. Unlike a
-    walk along cumulative sums, that result rarely changes when rounding nudges the weights. A race
-    among blocks of ids, then one inside the winner, needs far less noise than one among all ids.
+    This is two-level Gumbel-max sampling: each weight is divided by its own exponential noise and
+    the largest wins, first among blocks of ids and then inside one block, which needs far less
+    noise than one level. Unlike a walk along cumulative sums, the result rarely changes when
+    rounding nudges the weights.
     """
     if ids.size == 1:
         return int(ids[0])

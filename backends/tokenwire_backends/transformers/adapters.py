@@ -9,13 +9,15 @@ from typing import Any
 
 import torch
 
-from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.errors import LoadError
 from tokenwire_backends.loading.adapter_files import Adapter, read_adapter
+from tokenwire_backends.runtime.runner import Segment
+from tokenwire_backends.transformers.linear import PackedLinear
 
 
 class Adapters:
     def __init__(self, model: Any, paths: Mapping[str, str], device: torch.device) -> None:
+        """The model's layers must be final."""
         self._model = model
         self._device = device
         self._adapters = {
@@ -23,14 +25,19 @@ class Adapters:
         }
         self._lora_rows: dict[str, torch.Tensor] = {}
         self._soft_spans: list[tuple[int, torch.Tensor]] = []
+        self._attach()
 
     @property
     def soft_tokens(self) -> dict[str, int]:
         prompts = {name: adapter.soft_prompt for name, adapter in self._adapters.items()}
         return {name: 0 if prompt is None else len(prompt) for name, prompt in prompts.items()}
 
-    def attach(self) -> None:
-        """Call it once the model's layers are final."""
+    @property
+    def lora_selected(self) -> bool:
+        """Whether a token of the next forward pass has a LoRA."""
+        return bool(self._lora_rows)
+
+    def _attach(self) -> None:
         for layer in {layer for adapter in self._adapters.values() for layer in adapter.lora}:
             self._model.get_submodule(layer).register_forward_hook(partial(self._add_lora, layer))
         if any(self.soft_tokens.values()):
@@ -81,9 +88,8 @@ class Adapters:
             return Adapter(soft_prompt=placed(prompt))
         layers = dict(model.named_modules())
         for layer, (down, up) in adapter.lora.items():
-            shape = getattr(getattr(layers.get(layer), "weight", None), "shape", ())
             # GPT-2 stores its weights transposed.
-            if sorted(shape) != sorted((down.shape[1], up.shape[0])):
+            if sorted(_weight_shape(layers.get(layer))) != sorted((down.shape[1], up.shape[0])):
                 raise mismatch(f"does not fit the layer {layer}")
             # These two see only some of a batch's tokens.
             if layers[layer] is model.get_output_embeddings() or ".experts." in layer:
@@ -91,3 +97,9 @@ class Adapters:
         return Adapter(
             lora={k: (placed(down), placed(up)) for k, (down, up) in adapter.lora.items()}
         )
+
+
+def _weight_shape(layer: torch.nn.Module | None) -> Sequence[int]:
+    if isinstance(layer, PackedLinear):
+        return layer.out_features, layer.in_features
+    return getattr(getattr(layer, "weight", None), "shape", ())

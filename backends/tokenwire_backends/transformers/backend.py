@@ -1,25 +1,29 @@
 """Load a transformers model and put it on the batch loop."""
 
+import hashlib
 import logging
 import os
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 import transformers
 
+from tokenwire_backends.errors import LoadError
+from tokenwire_backends.interface import Backend, LoadOptions
 from tokenwire_backends.loading import host
+from tokenwire_backends.loading.checkpoint import Checkpoint
 from tokenwire_backends.runtime.engine import BatchedBackend, LoadedModel
 from tokenwire_backends.runtime.loop import BatchLoop, loop_capabilities
 from tokenwire_backends.runtime.sizing import choose_sizes
-from tokenwire_backends.errors import LoadError
-from tokenwire_backends.loading.checkpoint import Checkpoint, reading
-from tokenwire_backends.interface import Backend, LoadOptions
 from tokenwire_backends.transformers.adapters import Adapters
-from tokenwire_backends.transformers.cpu_linear import use_onednn
+from tokenwire_backends.transformers.cpu.compiler import CompileError, Compiler
+from tokenwire_backends.transformers.cpu.library import Library
+from tokenwire_backends.transformers.cpu.linear import check_linear_kernels
 from tokenwire_backends.transformers.device import choose_device, choose_dtype, free_memory
-from tokenwire_backends.transformers.offload import offload_arguments
-from tokenwire_backends.transformers.runner_choice import choose_runner
+from tokenwire_backends.transformers.execution_path import choose_path
+from tokenwire_backends.transformers.rope import freeze_rope, settle_long_rope
+from tokenwire_backends.transformers.weights import load_weights
 
 log = logging.getLogger(__name__)
 
@@ -40,69 +44,71 @@ def load_model(options: LoadOptions) -> LoadedModel:
 
     checkpoint = Checkpoint(options)
     tokenizer = checkpoint.tokenizer()
-    window = _settle_long_rope(checkpoint.config, options.context_length) or checkpoint.window
-    model = _load_weights(checkpoint, options, dtype, device)
+    window = settle_long_rope(checkpoint.config, options.context_length) or checkpoint.window
+    obstacle = _obstacle_to_packing(checkpoint, options, device)
+    if obstacle and options.quantize:
+        raise LoadError(f"--quantize {options.quantize} {obstacle}")
+    library = None if obstacle else _load_kernels(options)
+    model = load_weights(checkpoint, options, dtype, device, library, pack=not obstacle)
+    freeze_rope(model)
     adapters = Adapters(model, options.adapters, device)
-    make_runner, bytes_per_token = choose_runner(
-        model, adapters, device, tokenizer.encode(_TRIAL_TEXT)
-    )
-    if not options.max_memory:
-        use_onednn(model)
-    adapters.attach()
+    kv_dtype = torch.float16 if options.quantize else model.dtype
+    sample_ids = tokenizer.encode(_TRIAL_TEXT)
+    path, served = choose_path(model, adapters, device, library, kv_dtype, sample_ids)
     sizes = choose_sizes(
         options,
         window=window,
-        bytes_per_token=bytes_per_token,
+        bytes_per_token=served.bytes_per_token,
         free_bytes=free_memory(device),
         gpu=device.type != "cpu",
     )
-    quantization = checkpoint.quantization or str(model.dtype).removeprefix("torch.")
-    log.info("transformers: %s on %s, %d threads", quantization, device, threads)
+    served.resize(sizes)
+
+    weights = options.quantize or checkpoint.quantization or str(model.dtype).removeprefix("torch.")
+    log.info("transformers: %s on %s, %d threads, on the %s path", weights, device, threads, path)
+    if library:
+        _advise_on_int8(library, quantized=bool(options.quantize))
     facts = checkpoint.facts(
         context_length=sizes.context_length,
         max_concurrent=sizes.slots,
-        capabilities=loop_capabilities(float32=quantization == "float32")
-        | {"lora", "soft_prompts"},
+        capabilities=loop_capabilities(float32=weights == "float32") | {"lora", "soft_prompts"},
         device=str(device),
-        quantization=quantization,
+        quantization=weights,
+        execution_path=path,
         versions={"torch": str(torch.__version__), "transformers": transformers.__version__},
         adapters=adapters.soft_tokens,
     )
-    return LoadedModel(facts, tokenizer, BatchLoop(make_runner(sizes), options).warm_up())
+    if options.quantize:
+        identity = f"{facts.fingerprint} {options.quantize}"
+        facts = replace(facts, fingerprint=hashlib.sha256(identity.encode()).hexdigest())
+    return LoadedModel(facts, tokenizer, BatchLoop.for_model(served, options))
 
 
-def _load_weights(
-    checkpoint: Checkpoint, options: LoadOptions, dtype: torch.dtype | str, device: torch.device
-) -> Any:
-    placement = offload_arguments(options, device)
-    # The library's bar and report would bury the one line that we give for a bad file.
-    transformers.logging.disable_progress_bar()
-    transformers.logging.set_verbosity_error()
-    with reading(checkpoint.name, "weights"):
-        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            checkpoint.folder,
-            config=checkpoint.config,
-            dtype=dtype,
-            trust_remote_code=options.trust_remote_code,
-            output_loading_info=True,
-            **{**placement, **options.engine_args},
-        )
-    model, report = loaded
-    if missing := sorted(report["missing_keys"]):
-        # The library would fill them with random numbers and carry on.
-        what = f"{len(missing)} of its weights, such as {missing[0]}"
-        raise LoadError(f"{checkpoint.name} lacks {what}; download or save it again")
-    return model.eval() if placement else model.to(device).eval()
+def _obstacle_to_packing(checkpoint: Checkpoint, options: LoadOptions, device: torch.device) -> str:
+    """Say why the linear layers must stay as the library loads them, if they must."""
+    if device.type != "cpu":
+        return f"is for a CPU, and the model is on {device}; leave it out, or add --device cpu"
+    if options.max_memory:
+        return "does not work with --max-memory; leave one of them out"
+    if checkpoint.quantization:
+        return f"needs float weights, and these are {checkpoint.quantization}; leave it out"
+    return ""
 
 
-def _settle_long_rope(config: Any, context_length: int | None) -> int | None:
-    """LongRoPE switches factors by the longest sequence in a batch, so an answer would depend on
-    its neighbours. Fix one set for good; returns the window if that is the short one."""
-    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    if rope.get("rope_type") != "longrope":
+def _load_kernels(options: LoadOptions) -> Library | None:
+    try:
+        library = Library(Compiler(options.compile_cache))
+        check_linear_kernels(library)
+    except CompileError as error:
+        log.warning("serving uncompiled, which is several times slower: %s", error)
         return None
-    short_window: int = rope["original_max_position_embeddings"]
-    if (context_length or 0) <= short_window:
-        return short_window
-    rope["short_factor"] = rope["long_factor"]
-    return None
+    return library
+
+
+def _advise_on_int8(library: Library, *, quantized: bool) -> None:
+    if library.int8_instructions and quantized:
+        log.info("int8 products use %s", library.int8_instructions)
+    elif library.int8_instructions:
+        log.info("--quantize int8 is faster on this CPU, and changes the answers slightly")
+    elif quantized:
+        log.warning("this CPU has no fast int8 kernel, so --quantize int8 saves only memory")

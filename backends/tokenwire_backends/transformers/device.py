@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
-from tokenwire_backends.loading import host
 from tokenwire_backends.errors import EngineDead, LoadError, first_line
+from tokenwire_backends.loading import host
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 

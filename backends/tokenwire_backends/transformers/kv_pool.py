@@ -1,62 +1,70 @@
-"""One pool of KV cells for all sequences, so that none reserves a whole context."""
+"""The KV blocks of all sequences, and the attention that reads them."""
 
-from collections import defaultdict
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from tokenwire_backends.runtime.runner import Segment
 
-Cells: TypeAlias = NDArray[np.int64]
+BLOCK_SIZE = 16
+
+# One layer's keys and values. The first dimension of each is the block.
+LayerPool: TypeAlias = tuple[torch.Tensor, torch.Tensor]
 
 
-class KvPool:
-    """A cell holds one token's keys and values in every layer. Sequences may share cells."""
+class AttentionInputs(NamedTuple):
+    """The tensors are [token, head, size]."""
 
-    def __init__(self, capacity: int) -> None:
-        self._users = np.zeros(capacity, np.int32)
-        self._cells: defaultdict[int, Cells] = defaultdict(lambda: np.empty(0, np.int64))
-        self._layers: list[tuple[torch.Tensor, torch.Tensor]] = []
+    queries: torch.Tensor
+    keys: torch.Tensor
+    values: torch.Tensor
+    scale: float
+    window: int | None
+
+
+class KvPool(ABC):
+    """A subclass chooses the layout within a block. Which blocks are in use is not known here."""
+
+    def __init__(self) -> None:
+        self.blocks = 0
+        self._layers: list[LayerPool] = []
+        self._next_layer = 0
 
     @property
     def bytes_per_token(self) -> int:
-        return sum(tensor[0].nbytes for layer in self._layers for tensor in layer)
+        """It is known once a batch has run."""
+        return sum(tensor[0].nbytes for layer in self._layers for tensor in layer) // BLOCK_SIZE
 
-    def cells_of(self, slot: int) -> Cells:
-        """By position."""
-        return self._cells[slot]
+    def resize(self, tokens: int) -> None:
+        """Drop all that the pool holds."""
+        self.blocks, self._layers = -(-tokens // BLOCK_SIZE), []
 
-    def grow(self, segments: Sequence[Segment]) -> Cells:
-        """Give each new token a cell. Taking the lowest leaves the rest of the pool untouched, and
-        so not resident."""
-        counts = [len(segment.token_ids) for segment in segments]
-        new = np.flatnonzero(self._users == 0)[: sum(counts)]
-        if new.size < sum(counts):
-            raise MemoryError("the KV pool is full")
-        self._users[new] = 1
-        for segment, cells in zip(segments, np.split(new, np.cumsum(counts[:-1])), strict=True):
-            self._cells[segment.slot] = np.concatenate([self._cells[segment.slot], cells])
-        return new
+    @torch.inference_mode()
+    def copy_block(self, source: int, target: int) -> None:
+        for layer in self._layers:
+            for tensor in layer:
+                tensor[target] = tensor[source]
 
-    def share(self, source: int, target: int, length: int) -> None:
-        self._cells[target] = self._cells[source][:length]
-        self._users[self._cells[target]] += 1
+    def layer(self, index: int, inputs: AttentionInputs) -> LayerPool:
+        # Shapes are learnt from the first batch, since configurations name them in too many ways.
+        if index == len(self._layers):
+            _, kv_heads, key_size = inputs.keys.shape
+            self._layers.append(self._new_layer(kv_heads, key_size, inputs.values.shape[2]))
+        return self._layers[index]
 
-    def trim(self, slot: int, length: int) -> None:
-        self._users[self._cells[slot][length:]] -= 1
-        self._cells[slot] = self._cells[slot][:length]
+    def begin(self, segments: Sequence[Segment]) -> None:
+        """Get ready for a forward pass over these segments."""
+        self._next_layer = 0
 
-    def store(
-        self, layer: int, cells: torch.Tensor, keys: torch.Tensor, values: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Write [token, head, size] tensors into `cells`, and return the layer's whole pool."""
-        if layer == len(self._layers):
-            # Shapes are learnt from the first batch; configurations name them in too many ways.
-            capacity = self._users.size
-            pools = (new.new_empty(capacity, *new.shape[1:]) for new in (keys, values))
-            self._layers.append((next(pools), next(pools)))
-        key_pool, value_pool = self._layers[layer]
-        return key_pool.index_copy_(0, cells, keys), value_pool.index_copy_(0, cells, values)
+    def attend(self, inputs: AttentionInputs) -> torch.Tensor:
+        """Store the next layer's keys and values, and return its output as [token, head, size]."""
+        self._next_layer += 1
+        return self._attend(self.layer(self._next_layer - 1, inputs), inputs)
+
+    @abstractmethod
+    def _new_layer(self, kv_heads: int, key_size: int, value_size: int) -> LayerPool: ...
+
+    @abstractmethod
+    def _attend(self, layer: LayerPool, inputs: AttentionInputs) -> torch.Tensor: ...

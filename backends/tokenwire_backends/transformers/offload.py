@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from tokenwire_backends.loading import host
 from tokenwire_backends.errors import LoadError
 from tokenwire_backends.interface import LoadOptions
+from tokenwire_backends.loading import host
 
 
 def offload_arguments(options: LoadOptions, device: torch.device) -> dict[str, Any]:

@@ -7,11 +7,11 @@ from vllm import AsyncEngineArgs
 from vllm.config import StructuredOutputsConfig
 from vllm.platforms import current_platform
 
-from tokenwire_backends.runtime.sizing import default_context
 from tokenwire_backends.errors import LoadError
+from tokenwire_backends.interface import LoadOptions
 from tokenwire_backends.loading.adapter_files import read_adapter
 from tokenwire_backends.loading.checkpoint import Checkpoint
-from tokenwire_backends.interface import LoadOptions
+from tokenwire_backends.runtime.sizing import default_context
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # The sizes that its kernels come in.
 

@@ -19,9 +19,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.metrics.loggers import StatLoggerBase
 
-from tokenwire_backends.runtime.constraints import NO_FORCING
 from tokenwire_backends.errors import EngineDead, LoadError, first_line
-from tokenwire_backends.loading.checkpoint import Checkpoint
 from tokenwire_backends.interface import (
     TOKEN_CAPABILITIES,
     Backend,
@@ -33,6 +31,8 @@ from tokenwire_backends.interface import (
     Step,
     Tokenizer,
 )
+from tokenwire_backends.loading.checkpoint import Checkpoint
+from tokenwire_backends.runtime.constraints import NO_FORCING
 from tokenwire_backends.vllm import parent_watch
 from tokenwire_backends.vllm.arguments import check_names, engine_arguments
 from tokenwire_backends.vllm.outputs import to_step

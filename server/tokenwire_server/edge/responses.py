@@ -128,6 +128,7 @@ def describe(model: ServedModel) -> pb.GetModelResponse:
         revision=facts.revision,
         device=facts.device,
         quantization=facts.quantization,
+        execution_path=facts.execution_path,
         template_hash=model.template_hash,
         adapters=sorted(facts.adapters),
         tool_format=chat.tool_format if chat else "",

@@ -4,9 +4,8 @@ from array import array
 
 import numpy as np
 
-from tokenwire_backends.runtime.runner import Logits
-from tokenwire_backends.runtime.sampler import finite, top_k_ids
 from tokenwire_backends.interface import LEAST_LOGPROB, Score
+from tokenwire_backends.runtime.sampler import Logits, finite, top_k_ids
 
 
 def log_softmax(logits: Logits) -> Logits:
@@ -17,7 +16,7 @@ def log_softmax(logits: Logits) -> Logits:
     return logprobs
 
 
-def score(logprobs: Logits, token: int, alternatives: int) -> Score:
+def token_logprob(logprobs: Logits, token: int, alternatives: int) -> Score:
     if not alternatives:
         return Score(token, float(logprobs[token]))
     ids = top_k_ids(logprobs, min(alternatives, logprobs.size))

@@ -1,4 +1,4 @@
-"""The runner for models that cannot be packed, such as recurrent ones.
+"""Run a model that cannot be packed, such as a recurrent one.
 
 Sequences take turns within a step, each with the model's own cache, so nothing is ever padded.
 """
@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 
-from tokenwire_backends.runtime.runner import Logits, Segment
+from tokenwire_backends.runtime.host_sampling import LogitsModel
+from tokenwire_backends.runtime.runner import Segment
+from tokenwire_backends.runtime.sampler import Logits
 from tokenwire_backends.runtime.sizing import Sizes
 from tokenwire_backends.transformers.adapters import Adapters
 from tokenwire_backends.transformers.device import fatal_device_errors
@@ -20,21 +22,20 @@ from tokenwire_backends.transformers.device import fatal_device_errors
 _STATE_NAMES = ("cache", "state", "cache_params", "past_key_values")
 
 
-class SerialRunner:
-    can_rewind = False
-    spare_slots = 0  # A state can be large, and counts against no budget.
+class SerialModel(LogitsModel):
+    """It has no spare slots, since a state can be large and counts against no budget."""
+
+    can_truncate = False
 
     def __init__(
         self,
         model: Any,
         adapters: Adapters,
         device: torch.device,
-        sizes: Sizes,
         *,
         token_by_token: bool = False,
     ) -> None:
         """`token_by_token` is for models that heed their state only when given a single token."""
-        self.sizes = sizes
         self._model = model
         self._adapters = adapters
         self._device = device
@@ -56,14 +57,12 @@ class SerialRunner:
         head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
         return int(2 * config.num_hidden_layers * kv_heads * head_size * self._model.dtype.itemsize)
 
-    def shortest_copy(self, slot: int) -> int:
-        return 0
-
-    def batch_key(self, adapter: str) -> str:
-        return ""
+    def resize(self, sizes: Sizes) -> None:
+        self.sizes = sizes
+        self._states.clear()
 
     @torch.inference_mode()
-    def run(self, segments: Sequence[Segment]) -> Logits:
+    def forward(self, segments: Sequence[Segment]) -> Logits:
         with fatal_device_errors():
             rows = torch.cat([self._advance(segment) for segment in segments])
             logits: Logits = rows.float().cpu().numpy()
@@ -90,8 +89,8 @@ class SerialRunner:
     def copy(self, source: int, target: int, length: int) -> None:
         self._states[target] = copy.deepcopy(self._states[source])
 
-    def trim(self, slot: int, length: int) -> None:
-        raise ValueError("this model cannot rewind")
+    def truncate(self, slot: int, length: int) -> None:
+        raise ValueError("a recurrent state cannot be truncated")
 
     def free(self, slot: int) -> None:
         self._states.pop(slot, None)

@@ -1,17 +1,21 @@
-"""The batch loop's runner on llama.cpp: a slot is a sequence id in one unified KV cache."""
+"""A model on llama.cpp for the batch loop: a slot is a sequence id in one unified KV cache."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tokenwire_backends.runtime.runner import SPARE_SLOTS, Logits, Segment
-from tokenwire_backends.runtime.sizing import Sizes
 from tokenwire_backends.llama_cpp.bindings import MAX_SEQUENCES, Context, Model
+from tokenwire_backends.runtime.host_sampling import LogitsModel
+from tokenwire_backends.runtime.runner import Segment
+from tokenwire_backends.runtime.sampler import Logits
+from tokenwire_backends.runtime.sizing import Sizes
 
+# Each cached prefix takes one of llama.cpp's sequence ids, which are few.
+_SPARE_SLOTS = 48
 _GGML_F32 = 0
 _FLASH_ATTENTION_OFF = 0
 
 
-class LlamaCppRunner:
+class LlamaCppModel(LogitsModel):
     def __init__(
         self,
         model: Model,
@@ -23,10 +27,11 @@ class LlamaCppRunner:
         self._loras = loras
         self._adapter = ""
         self.sizes = sizes
-        self.can_rewind = not model.has_recurrent_state
+        self.can_truncate = not model.has_recurrent_state
         # A recurrent model sets a whole state aside for each slot.
-        self.spare_slots = min(SPARE_SLOTS, MAX_SEQUENCES - sizes.slots) if self.can_rewind else 0
-        self._sliding_window = model.sliding_window if self.can_rewind else 0
+        if self.can_truncate:
+            self.spare_slots = min(_SPARE_SLOTS, MAX_SEQUENCES - sizes.slots)
+        self._sliding_window = model.sliding_window if self.can_truncate else 0
         parameters = {
             "n_ctx": sizes.cache_tokens,
             "n_batch": sizes.batch_tokens,
@@ -34,7 +39,7 @@ class LlamaCppRunner:
             "n_threads": threads,
             "n_threads_batch": threads,
             "kv_unified": True,
-            # A cache cut down to a sliding window could not be copied or rewound.
+            # A cache cut down to a sliding window could not be copied or truncated.
             "swa_full": True,
             "no_perf": True,
         }
@@ -44,7 +49,7 @@ class LlamaCppRunner:
             parameters |= {"flash_attn_type": _FLASH_ATTENTION_OFF}
         self._context = Context(model, **{**parameters, **overrides})
 
-    def shortest_copy(self, slot: int) -> int:
+    def shortest_prefix(self, slot: int) -> int:
         """Even a full-size cache reuses cells that have slid out of their sequence's window."""
         oldest = self._context.oldest_position(slot) if self._sliding_window else 0
         return oldest + self._sliding_window if oldest > 0 else 0
@@ -52,7 +57,7 @@ class LlamaCppRunner:
     def batch_key(self, adapter: str) -> str:
         return adapter
 
-    def run(self, segments: Sequence[Segment]) -> Logits:
+    def forward(self, segments: Sequence[Segment]) -> Logits:
         if segments[0].adapter != self._adapter:
             self._adapter = segments[0].adapter
             self._context.use_lora(self._loras.get(self._adapter))
@@ -61,9 +66,9 @@ class LlamaCppRunner:
     def copy(self, source: int, target: int, length: int) -> None:
         self._context.copy(source, target, length)
 
-    def trim(self, slot: int, length: int) -> None:
+    def truncate(self, slot: int, length: int) -> None:
         if not self._context.remove_from(slot, length):
-            raise ValueError("this model cannot rewind")
+            raise ValueError("a recurrent state cannot be truncated")
 
     def free(self, slot: int) -> None:
         self._context.remove_from(slot, 0)

@@ -1,0 +1,60 @@
+"""What a step costs by its number of tokens, measured on the engine that will serve."""
+
+import time
+from bisect import bisect_right
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Self
+
+from tokenwire_backends.runtime.host_sampling import LogitsModel
+from tokenwire_backends.runtime.runner import Segment
+
+_MEASURED_SIZES = (1, 4, 16)
+_MOST_REPEATS = 5
+_SECONDS_PER_SIZE = 0.25
+# Whatever a noisy measurement says, one more token is neither free nor a whole step.
+_LEAST_TOKEN_COST, _MOST_TOKEN_COST = 0.02, 0.7
+
+
+class StepCosts:
+    """A piecewise linear curve, in units of a step of one token."""
+
+    def __init__(self, seconds: Mapping[int, float]) -> None:
+        """`seconds` gives a step's duration at two or more rising sizes, starting from 1."""
+        self._sizes = list(seconds)[:-1]
+        self._slopes, self._costs = [], [1.0]
+        for low, high in pairwise(seconds):
+            slope = (seconds[high] - seconds[low]) / (high - low) / seconds[1]
+            self._slopes.append(min(max(slope, _LEAST_TOKEN_COST), _MOST_TOKEN_COST))
+            self._costs.append(self._costs[-1] + self._slopes[-1] * (high - low))
+
+    @classmethod
+    def measure(cls, model: LogitsModel) -> Self:
+        """Time the model. This also pages its weights in before the first caller has to."""
+        sizes = {min(size, model.sizes.context_length) for size in _MEASURED_SIZES}
+        _time_step(model, 1)
+        return cls({size: _best_time(model, size) for size in sorted(sizes)})
+
+    def of(self, tokens: int) -> float:
+        piece = bisect_right(self._sizes, tokens) - 1
+        return self._costs[piece] + self._slopes[piece] * (tokens - self._sizes[piece])
+
+    def __str__(self) -> str:
+        return (
+            f"a step of 4 tokens costs {self.of(4):.1f} single steps, and of 16, {self.of(16):.1f}"
+        )
+
+
+def _best_time(model: LogitsModel, tokens: int) -> float:
+    times = [_time_step(model, tokens)]
+    while len(times) < _MOST_REPEATS and sum(times) < _SECONDS_PER_SIZE:
+        times.append(_time_step(model, tokens))
+    return min(times)
+
+
+def _time_step(model: LogitsModel, tokens: int) -> float:
+    started = time.perf_counter()
+    model.forward([Segment(0, 0, range(tokens), logit_rows=tokens, block_table=range(tokens))])
+    seconds = time.perf_counter() - started
+    model.free(0)
+    return seconds

@@ -1,0 +1,94 @@
+"""A `Runner` for an engine that gives only logits: the tokens are sampled on the host."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence as Items
+
+from tokenwire_backends.errors import JobFailed, job_failure
+from tokenwire_backends.runtime.logprobs import log_softmax, token_logprob
+from tokenwire_backends.runtime.runner import KvStore, Sampled, Scheduled, Segment
+from tokenwire_backends.runtime.sampler import Logits, Sampler
+from tokenwire_backends.runtime.sequence import Sequence
+from tokenwire_backends.runtime.sizing import Sizes
+
+
+class LogitsModel(KvStore, ABC):
+    """A model with its KV memory."""
+
+    sizes: Sizes
+
+    @abstractmethod
+    def forward(self, segments: Items[Segment]) -> Logits:
+        """Run one forward pass, and return the rows that the segments ask for, in order.
+
+        The caller may overwrite the rows. They are valid until the next call.
+        """
+
+    def batch_key(self, adapter: str) -> str:
+        return ""
+
+    def close(self) -> None:
+        """Free the model and its cache."""
+
+
+class HostSamplingRunner:
+    def __init__(self, model: LogitsModel) -> None:
+        self.model = self.kv_store = model
+        self.sizes, self.batch_key, self.close = model.sizes, model.batch_key, model.close
+        self._samplers: dict[Sequence, SequenceSampler] = {}
+
+    def run(self, batch: Items[Scheduled]) -> list[Sampled | JobFailed]:
+        logits = self.model.forward([scheduled.segment for scheduled in batch])
+        results: list[Sampled | JobFailed] = []
+        end = 0
+        for scheduled in batch:
+            sequence = scheduled.sequence
+            start, end = end, end + scheduled.segment.logit_rows
+            if sequence not in self._samplers:
+                self._samplers[sequence] = SequenceSampler(sequence)
+            try:
+                results.append(self._samplers[sequence].sample(logits[start:end], scheduled.draft))
+            except Exception as error:
+                results.append(job_failure(error))
+        return results
+
+    def forget(self, sequence: Sequence) -> None:
+        self._samplers.pop(sequence, None)
+
+
+class SequenceSampler:
+    """Turns one sequence's rows of logits into tokens and logprobs."""
+
+    def __init__(self, sequence: Sequence) -> None:
+        self._sequence = sequence
+        self._sampler: Sampler | None = None
+
+    def sample(self, rows: Logits, draft: Items[int] = ()) -> Sampled:
+        """The first of `rows` is that of the position `logits_from`."""
+        sequence, job, result = self._sequence, self._sequence.job, Sampled()
+        known = sequence.ids[sequence.logits_from + 1 : sequence.logits_from + 1 + len(rows)]
+        for index, token in enumerate(known):
+            logprobs = log_softmax(rows[index])
+            result.prompt_logprobs.append(token_logprob(logprobs, token, job.prompt_logprobs or 0))
+        # A row is of use only if each draft token before it is the one that was sampled.
+        for index in range(len(rows) - len(known)):
+            token = self._next_token(rows[len(known) + index], result)
+            if index == len(draft) or token != draft[index] or token in job.ending_ids:
+                break
+        return result
+
+    def _next_token(self, logits: Logits, result: Sampled) -> int:
+        sequence, job = self._sequence, self._sequence.job
+        sampler = self._sampler = self._sampler or Sampler(job, logits.size)
+        # Resumed and forced tokens were not sampled here, but they count towards the penalties.
+        for token in sequence.ids[sequence.answer_start + sampler.position :]:
+            sampler.count(token)
+        logprobs = None if job.logprobs is None else log_softmax(logits)
+        forced = job.constraint.forced() if job.constraint else None
+        token = sampler.choose(logits) if forced is None else forced
+        if job.constraint:
+            job.constraint.accept(token)
+        sampler.count(token)
+        result.token_ids.append(token)
+        if logprobs is not None:
+            result.logprobs.append(token_logprob(logprobs, token, job.logprobs or 0))
+        return token

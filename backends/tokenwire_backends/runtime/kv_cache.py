@@ -1,0 +1,189 @@
+"""The one account of KV memory: which blocks and slots each sequence and cached prefix holds.
+
+A sequence starts from the longest prefix that the cache holds, whether its owner still runs or
+not. When it leaves, its blocks stay as a cached prefix until their room is needed. Only full blocks
+are shared, so nothing is ever written to a block that has two holders.
+"""
+
+from collections.abc import Iterable
+
+from tokenwire_backends.runtime.prefix_index import Prefix, PrefixIndex, common_prefix
+from tokenwire_backends.runtime.runner import KvStore
+from tokenwire_backends.runtime.sequence import Sequence
+from tokenwire_backends.runtime.sizing import Sizes
+
+# A shorter prefix saves less than it costs to share.
+_LEAST_PREFIX = 4
+
+
+class KvCacheManager:
+    def __init__(self, store: KvStore, sizes: Sizes, *, prefix_caching: bool) -> None:
+        self._store = store
+        self._prefix_caching = prefix_caching
+        self._capacity = self._blocks_for(sizes.cache_tokens)
+        self._free_slots = list(reversed(range(sizes.slots + store.spare_slots)))
+        self._running: dict[Sequence, None] = {}
+        self._cached = PrefixIndex()
+        # How many hold each block in use, and how many of those are running.
+        self._holders: dict[int, int] = {}
+        self._running_holders: dict[int, int] = {}
+        # These go out before any block that was never used, whose memory is not yet resident.
+        self._freed_blocks: list[int] = []
+
+    @property
+    def use(self) -> float:
+        """The share of the cache that running sequences hold."""
+        return len(self._running_holders) / self._capacity
+
+    @property
+    def used_blocks(self) -> int:
+        return len(self._holders)
+
+    def shares_with(self, sequence: Sequence) -> bool:
+        """A suspect takes no prefix, since the fault might lie in it."""
+        return self._prefix_caching and not sequence.suspect
+
+    def longest_prefix(self, sequence: Sequence) -> int:
+        return self._best_source(sequence)[1]
+
+    def allocate(self, sequence: Sequence, *, headroom: int = 0) -> bool:
+        """Give a sequence a slot and blocks for all its ids, starting from the longest prefix.
+
+        If that would not leave room for `headroom` more tokens, change nothing and return False.
+        """
+        source, length = self._best_source(sequence)
+        full_blocks, rest = divmod(length, self._store.block_size)
+        shared = source.block_table[:full_blocks] if source and self._store.can_truncate else []
+        needed = self._blocks_for(len(sequence.ids)) + self._blocks_for(headroom)
+        if not self._can_hold(needed - sum(block in self._running_holders for block in shared)):
+            return False
+        _add(self._holders, shared)
+        _add(self._running_holders, shared)
+        self._running[sequence] = None
+        sequence.block_table, sequence.computed = shared, length
+        sequence.slot = self._take_slot(source, length)
+        self.extend(sequence, len(sequence.ids))
+        if source and rest:
+            # The source may have been evicted by now, but no forward pass has overwritten it.
+            self._store.copy_block(source.block_table[full_blocks], shared[full_blocks])
+        return True
+
+    def extend(self, sequence: Sequence, length: int) -> bool:
+        """Make room for `length` tokens, evicting cached prefixes. Return False if it cannot."""
+        needed = self._blocks_for(length) - len(sequence.block_table)
+        if not self._can_hold(needed):
+            return False
+        for _ in range(needed):
+            while len(self._holders) == self._capacity:
+                self._evict(self._cached.least_recently_used())
+            block = self._freed_blocks.pop() if self._freed_blocks else len(self._holders)
+            self._holders[block] = self._running_holders[block] = 1
+            sequence.block_table.append(block)
+        return True
+
+    def discard_draft(self, sequence: Sequence) -> None:
+        """Drop the rejected draft tokens that the last step wrote beyond `computed`."""
+        self._store.truncate(sequence.slot, sequence.computed)
+        self._shrink(sequence)
+
+    def free(self, sequence: Sequence, *, keep_prefix: bool) -> None:
+        del self._running[sequence]
+        self._shrink(sequence)
+        _drop(self._running_holders, sequence.block_table)
+        ids = sequence.ids[: sequence.computed]
+        prefix = Prefix(sequence.partition, ids, sequence.slot, sequence.block_table)
+        sequence.computed, sequence.block_table = 0, []
+        if keep_prefix and self._prefix_caching and len(ids) >= _LEAST_PREFIX:
+            self._keep(prefix)
+        else:
+            self._release(prefix)
+
+    def _keep(self, prefix: Prefix) -> None:
+        """A conversation leaves one prefix, not one for each turn."""
+        runs = self._cached.neighbours(prefix.partition, prefix.ids)
+        before, after = (next(run, None) for run in runs)
+        if after and self._covers(after, prefix):
+            self._release(prefix)
+            return
+        if before and self._covers(prefix, before):
+            self._evict(before)
+        self._cached.add(prefix)
+
+    def _best_source(self, sequence: Sequence) -> tuple[Sequence | Prefix | None, int]:
+        if not self.shares_with(sequence):
+            return None, 0
+        best: Sequence | Prefix | None = None
+        longest = _LEAST_PREFIX - 1
+        running = ([other] for other in self._running if other.partition == sequence.partition)
+        for run in (*running, *self._cached.neighbours(sequence.partition, sequence.ids)):
+            for source in run:
+                limit = min(source.computed, sequence.logits_from)
+                if not (length := common_prefix(source.ids, sequence.ids, limit, above=longest)):
+                    break
+                if self._can_copy(source, length):
+                    best, longest = source, length
+        return best, longest if best else 0
+
+    def _can_copy(self, source: Sequence | Prefix, length: int) -> bool:
+        store = self._store
+        return length == source.computed or (
+            store.can_truncate and length >= store.shortest_prefix(source.slot)
+        )
+
+    def _covers(self, long: Prefix, short: Prefix) -> bool:
+        return long.ids[: short.computed] == short.ids and self._can_copy(long, short.computed)
+
+    def _take_slot(self, source: Sequence | Prefix | None, length: int) -> int:
+        """Return a slot that holds the first `length` tokens of `source`."""
+        if isinstance(source, Prefix):
+            self._cached.touch(source)
+        if not self._free_slots:
+            oldest = self._cached.least_recently_used()
+            if oldest is source:
+                self._cached.remove(oldest)
+                self._freed_blocks += _drop(self._holders, oldest.block_table)
+                if length < oldest.computed:
+                    self._store.truncate(oldest.slot, length)
+                return oldest.slot
+            self._evict(oldest)
+        slot = self._free_slots.pop()
+        if source:
+            self._store.copy(source.slot, slot, length)
+        return slot
+
+    def _shrink(self, sequence: Sequence) -> None:
+        kept = self._blocks_for(sequence.computed)
+        _drop(self._running_holders, sequence.block_table[kept:])
+        self._freed_blocks += _drop(self._holders, sequence.block_table[kept:])
+        del sequence.block_table[kept:]
+
+    def _evict(self, prefix: Prefix) -> None:
+        self._cached.remove(prefix)
+        self._release(prefix)
+
+    def _release(self, prefix: Prefix) -> None:
+        self._store.free(prefix.slot)
+        self._free_slots.append(prefix.slot)
+        self._freed_blocks += _drop(self._holders, prefix.block_table)
+
+    def _can_hold(self, more_blocks: int) -> bool:
+        return len(self._running_holders) + more_blocks <= self._capacity
+
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self._store.block_size)
+
+
+def _add(holders: dict[int, int], blocks: Iterable[int]) -> None:
+    for block in blocks:
+        holders[block] = holders.get(block, 0) + 1
+
+
+def _drop(holders: dict[int, int], blocks: list[int]) -> list[int]:
+    """Return the blocks that have lost their last holder, the last of `blocks` first."""
+    unheld = []
+    for block in reversed(blocks):
+        holders[block] -= 1
+        if not holders[block]:
+            del holders[block]
+            unheld.append(block)
+    return unheld

@@ -1,0 +1,68 @@
+"""Find the cached prefix that has the most in common with a prompt."""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tokenwire_backends.runtime.sequence import Partition
+
+
+@dataclass(eq=False, slots=True)
+class Prefix:
+    """The KV that a sequence left behind. Its fields are named as those of `Sequence`."""
+
+    partition: Partition
+    ids: list[int]
+    slot: int
+    block_table: list[int]
+
+    @property
+    def computed(self) -> int:
+        return len(self.ids)
+
+
+class PrefixIndex:
+    """Keeps prefixes in lexicographic order, where the best matches are a prompt's neighbours."""
+
+    def __init__(self) -> None:
+        self._sorted: list[Prefix] = []
+        self._by_use: dict[Prefix, None] = {}  # The least recently used comes first.
+
+    def add(self, prefix: Prefix) -> None:
+        insort(self._sorted, prefix, key=_order)
+        self._by_use[prefix] = None
+
+    def remove(self, prefix: Prefix) -> None:
+        first = bisect_left(self._sorted, _order(prefix), key=_order)
+        del self._sorted[self._sorted.index(prefix, first)], self._by_use[prefix]
+
+    def touch(self, prefix: Prefix) -> None:
+        self._by_use[prefix] = self._by_use.pop(prefix)
+
+    def least_recently_used(self) -> Prefix:
+        return next(iter(self._by_use))
+
+    def neighbours(self, partition: Partition, ids: list[int]) -> list[Iterator[Prefix]]:
+        """Return the prefixes before `ids` and those after. Each run matches less as it goes."""
+
+        def walk(places: range) -> Iterator[Prefix]:
+            for place in places:
+                if self._sorted[place].partition != partition:
+                    return
+                yield self._sorted[place]
+
+        middle = bisect_left(self._sorted, (partition, ids), key=_order)
+        return [walk(range(middle - 1, -1, -1)), walk(range(middle, len(self._sorted)))]
+
+
+def common_prefix(a: list[int], b: list[int], limit: int, *, above: int) -> int:
+    """Count how many of their first `limit` ids are equal; 0 unless that is more than `above`."""
+    if limit <= above or a[above] != b[above] or a[:above] != b[:above]:
+        return 0
+    return above + bisect_left(
+        range(above, limit), True, key=lambda i: a[above : i + 1] != b[above : i + 1]
+    )
+
+
+def _order(prefix: Prefix) -> tuple[Partition, list[int]]:
+    return prefix.partition, prefix.ids

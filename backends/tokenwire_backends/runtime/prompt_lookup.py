@@ -1,0 +1,97 @@
+"""Draft a sequence's next tokens from an earlier text that ends in the same n-gram."""
+
+from collections.abc import Iterator
+from typing import TypeAlias
+
+from tokenwire_backends.runtime.sequence import Partition, Sequence
+
+# A text, and the place in it of the token that followed an n-gram.
+_Continuation: TypeAlias = tuple[list[int], int]
+
+_NGRAM = 3
+# The shared index holds between one and two times this many tokens, over all partitions.
+_GENERATION_TOKENS = 32_768
+# How often the next token follows a match of 1, 2-3, 4-7, 8-15, and 16 or more tokens, before a
+# sequence has shown its own rates. The prior counts as this many observations.
+_PRIOR_RATES = (0.15, 0.3, 0.5, 0.75, 0.93)
+_PRIOR_WEIGHT = 4
+_LONG_MATCH = 2 ** (len(_PRIOR_RATES) - 1)
+
+
+class SharedNgrams:
+    """The n-grams of recent answers, which later requests of the same partition draft from."""
+
+    def __init__(self) -> None:
+        self._newer: dict[tuple[Partition, tuple[int, ...]], _Continuation] = {}
+        self._older = self._newer.copy()
+        self._newer_tokens = 0
+
+    def add(self, sequence: Sequence) -> None:
+        answer = sequence.ids[max(sequence.answer_start - _NGRAM, 0) :][-_GENERATION_TOKENS:]
+        if self._newer_tokens + len(answer) > _GENERATION_TOKENS:
+            self._older, self._newer, self._newer_tokens = self._newer, {}, 0
+        self._newer_tokens += len(answer)
+        for ngram, place in _continuations(answer, _NGRAM):
+            self._newer[sequence.partition, ngram] = answer, place
+
+    def find(self, partition: Partition, ngram: tuple[int, ...]) -> _Continuation | None:
+        return self._newer.get((partition, ngram)) or self._older.get((partition, ngram))
+
+
+class PromptLookup:
+    """One sequence's drafter. It learns how far to trust a match from each token that follows."""
+
+    def __init__(self, sequence: Sequence, shared: SharedNgrams) -> None:
+        self._ids, self._partition, self._shared = sequence.ids, sequence.partition, shared
+        self._seen = len(self._ids) - 1
+        self._places = dict(_continuations(self._ids, 1))
+        self._places.update(_continuations(self._ids, _NGRAM))
+        # The text that the sequence is repeating, where its next token is, and for how many tokens.
+        self._text, self._place, self._match = self._ids, 0, 0
+        self._hits = [rate * _PRIOR_WEIGHT for rate in _PRIOR_RATES]
+        self._trials = [_PRIOR_WEIGHT] * len(_PRIOR_RATES)
+
+    def draft(self, limit: int) -> Iterator[tuple[int, float]]:
+        """Yield each draft token with the chance that it and all before it are accepted."""
+        while self._seen < len(self._ids):
+            self._seen += 1
+            self._follow(self._seen)
+        chance = 1.0
+        tokens = self._text[self._place : self._place + limit] if self._match else []
+        for match, token in enumerate(tokens, self._match):
+            chance *= self._hits[_bucket(match)] / self._trials[_bucket(match)]
+            yield token, chance
+
+    def _follow(self, end: int) -> None:
+        """Take in the token before `end`: extend the match, or look for a better one."""
+        if self._match and self._place < len(self._text):
+            hit = self._text[self._place] == self._ids[end - 1]
+            self._hits[_bucket(self._match)] += hit
+            self._trials[_bucket(self._match)] += 1
+            self._place, self._match = self._place + 1, self._match + 1 if hit else 0
+        else:
+            self._match = 0
+        ngram = tuple(self._ids[max(end - _NGRAM, 0) : end])
+        if self._match < _LONG_MATCH:
+            place = self._places.get(ngram) or self._places.get(ngram[-1:], 0)
+            self._consider(self._ids, place, end)
+            if shared := self._shared.find(self._partition, ngram):
+                self._consider(*shared, end)
+        self._places[ngram] = self._places[ngram[-1:]] = end
+
+    def _consider(self, text: list[int], place: int, end: int) -> None:
+        match, longest = 0, min(place, end, _LONG_MATCH)
+        while match < longest and text[place - match - 1] == self._ids[end - match - 1]:
+            match += 1
+        if match > self._match:
+            self._text, self._place, self._match = text, place, match
+
+
+def _continuations(ids: list[int], length: int) -> Iterator[tuple[tuple[int, ...], int]]:
+    """Pair each n-gram with the place of the token after it. The last n-gram has none yet."""
+    ngrams = zip(*(ids[offset:] for offset in range(length)), strict=False)
+    return zip(ngrams, range(length, len(ids)), strict=False)
+
+
+def _bucket(match: int) -> int:
+    return min(match, _LONG_MATCH).bit_length() - 1

@@ -1,0 +1,1 @@
+"""The compiled path on a CPU: C++ kernels, and a step generated from the model's own code."""

@@ -1,0 +1,77 @@
+"""Paged attention on the compiled kernel, which reads the pool in place."""
+
+from collections.abc import Sequence
+from ctypes import c_int32
+
+import torch
+
+from tokenwire_backends.runtime.runner import Segment
+from tokenwire_backends.transformers.cpu import library as native
+from tokenwire_backends.transformers.cpu.library import Library, Rows, Stage
+from tokenwire_backends.transformers.cpu.memory import huge_zeros
+from tokenwire_backends.transformers.kv_pool import BLOCK_SIZE, AttentionInputs, KvPool, LayerPool
+
+# The tokens in one task. With fewer, a prefill reads its history more often than it needs to.
+_SPAN_TOKENS = 24
+_SMALLEST_HEAD = 16  # The widest vector.
+
+
+class NativeKvPool(KvPool):
+    """A block of keys is [head, size, token], and one of values is [head, token, size]."""
+
+    def __init__(self, library: Library, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._library = library
+        self._dtype = torch.float32 if dtype == torch.float32 else torch.float16
+        self._kernels = library.attention(str(self._dtype).removeprefix("torch."))
+
+    def begin(self, segments: Sequence[Segment]) -> None:
+        super().begin(segments)
+        rows = range(sum(len(segment.token_ids) for segment in segments))
+        self._batch = describe_batch(segments, rows)
+
+    def stages(self, layer: LayerPool, inputs: AttentionInputs, rows: list[Rows]) -> list[Stage]:
+        """`rows` are the queries, keys, values and output. `inputs` gives only their shapes."""
+        arguments = native.Attention(
+            *rows,
+            *(tensor.data_ptr() for tensor in layer),
+            inputs.queries.shape[1],
+            *inputs.keys.shape[1:],
+            inputs.values.shape[2],
+            inputs.window or 0,
+            inputs.scale,
+        )
+        return [Stage(self._kernels.store_kv, arguments), Stage(self._kernels.attend, arguments)]
+
+    def _new_layer(self, kv_heads: int, key_size: int, value_size: int) -> LayerPool:
+        if min(key_size, value_size) < _SMALLEST_HEAD:
+            raise NotImplementedError(f"its attention heads are smaller than {_SMALLEST_HEAD}")
+        return (
+            huge_zeros(self.blocks, kv_heads, key_size, BLOCK_SIZE, dtype=self._dtype),
+            huge_zeros(self.blocks, kv_heads, BLOCK_SIZE, value_size, dtype=self._dtype),
+        )
+
+    def _attend(self, layer: LayerPool, inputs: AttentionInputs) -> torch.Tensor:
+        tensors = [tensor.float().contiguous() for tensor in inputs[:3]]
+        output = tensors[0].new_empty(*inputs.queries.shape[:2], inputs.values.shape[2])
+        stages = self.stages(layer, inputs, [Rows.of(tensor) for tensor in (*tensors, output)])
+        native.Pipeline(self._library, stages).run(self._batch)
+        return output.to(inputs.queries.dtype)
+
+
+def describe_batch(segments: Sequence[Segment], row_of_token: Sequence[int]) -> native.Batch:
+    spans: list[int] = []
+    block_tables: list[int] = []
+    first_token = 0
+    for segment in segments:
+        count = len(segment.token_ids)
+        if len(segment.block_table) * BLOCK_SIZE < segment.start + count:
+            raise ValueError("a block table is too short for its sequence")
+        for offset in range(0, count, _SPAN_TOKENS):
+            tokens = min(_SPAN_TOKENS, count - offset)
+            spans += first_token + offset, tokens, segment.start + offset, len(block_tables)
+        block_tables += segment.block_table
+        first_token += count
+    logit_rows = sum(segment.logit_rows for segment in segments)
+    tables = ((c_int32 * len(ints))(*ints) for ints in (spans, block_tables, row_of_token))
+    return native.Batch(first_token, logit_rows, len(spans) // 4, *tables)

@@ -1,0 +1,52 @@
+"""Run a whole step in one call to compiled code."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tokenwire_backends.runtime.runner import Segment
+from tokenwire_backends.runtime.sampler import Logits
+from tokenwire_backends.runtime.sizing import Sizes
+from tokenwire_backends.transformers.adapters import Adapters
+from tokenwire_backends.transformers.cpu.attention import NativeKvPool, describe_batch
+from tokenwire_backends.transformers.cpu.library import Library
+from tokenwire_backends.transformers.cpu.program import BoundProgram, Program
+from tokenwire_backends.transformers.cpu.trace import trace
+from tokenwire_backends.transformers.packed import PackedModel, pack
+
+
+class CompiledModel(PackedModel):
+    """A step with a LoRA runs the model's Python code instead, on the same kernels and KV pool."""
+
+    _pool: NativeKvPool
+
+    def __init__(
+        self, model: Any, adapters: Adapters, library: Library, pool: NativeKvPool
+    ) -> None:
+        super().__init__(model, adapters, torch.device("cpu"), pool)
+        self._embed = model.get_input_embeddings()
+        self._program = Program(trace(model, self._call_model), library)
+
+    def resize(self, sizes: Sizes) -> None:
+        super().resize(sizes)
+        self._step = BoundProgram(self._program, self._pool, sizes.batch_tokens)
+
+    @torch.inference_mode()
+    def forward(self, segments: Sequence[Segment]) -> Logits:
+        self._adapters.select(segments)
+        if self._adapters.lora_selected:
+            return super().forward(segments)
+        tokens, positions, wanted = pack(segments)
+        # Tokens whose logits are wanted take the first rows, so the last stages skip the others.
+        order = [*wanted, *sorted(set(range(len(tokens))).difference(wanted))]
+        row_of_token = sorted(range(len(order)), key=order.__getitem__)
+        step = self._step
+        step.embeddings[: len(order)] = self._embed(torch.tensor([tokens]))[0, order]
+        step.positions.numpy()[: len(order), 0] = [positions[token] for token in order]
+        step.run(describe_batch(segments, row_of_token))
+        return step.logits.numpy()[: len(wanted)]
+
+    def close(self) -> None:
+        del self._step  # It holds the addresses of the pool.
+        super().close()

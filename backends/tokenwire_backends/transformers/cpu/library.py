@@ -1,0 +1,111 @@
+"""The compiled kernels as Python sees them. Each structure mirrors one in `kernels/`."""
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import POINTER, Structure, c_char_p, c_float, c_int, c_int32, c_int64, c_void_p
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from tokenwire_backends.transformers.cpu.compiler import KERNELS, Compiler
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Rows(Structure):
+    _fields_ = (("data", c_void_p), ("stride", c_int64))
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Self:
+        """The caller keeps `tensor` alive. It is float32, and each of its rows is contiguous."""
+        return cls(tensor.data_ptr(), tensor.stride(0))
+
+
+class Batch(Structure):
+    _fields_ = (
+        *_fields(c_int32, "tokens logit_rows span_count"),
+        *_fields(POINTER(c_int32), "spans block_tables row_of_token"),
+    )
+
+
+class RowFunction(Structure):
+    _fields_ = (("function", c_void_p), ("operands", POINTER(Rows)))
+
+
+class Projection(Structure):
+    _fields_ = (*_fields(c_void_p, "tiles bias"), ("output", Rows), ("columns", c_int32))
+
+
+class Linear(Structure):
+    _fields_ = (
+        ("input", Rows),
+        ("prepared", c_void_p),
+        *_fields(c_int32, "depth projection_count"),
+        ("projections", POINTER(Projection)),
+    )
+
+
+class Attention(Structure):
+    _fields_ = (
+        *_fields(Rows, "queries keys values output"),
+        *_fields(c_void_p, "key_pool value_pool"),
+        *_fields(c_int32, "heads kv_heads key_size value_size window"),
+        ("scale", c_float),
+    )
+
+
+class LinearKernels(Structure):
+    _fields_ = (
+        *_fields(c_int32, "panel group tile_bytes input_bytes"),
+        ("pack", ctypes.CFUNCTYPE(None, c_void_p, c_int, c_int, c_void_p, c_int)),
+        *_fields(c_void_p, "prepare multiply"),
+    )
+
+
+class AttentionKernels(Structure):
+    _fields_ = tuple(_fields(c_void_p, "store_kv attend"))
+
+
+class Stage(NamedTuple):
+    kernel: int
+    arguments: Structure
+    logit_rows_only: bool = False
+
+
+class _Stage(Structure):
+    _fields_ = (*_fields(c_void_p, "kernel arguments"), ("logit_rows_only", c_int32))
+
+
+class Library:
+    def __init__(self, compiler: Compiler) -> None:
+        self.compiler = compiler
+        self._handle = handle = compiler.load((KERNELS / "library.cpp").read_text())
+        self.run_stages = handle.run_stages
+        self.run_stages.restype = None
+        self.row_function = c_void_p.in_dll(handle, "row_function").value or 0
+        # Empty where the int8 product is plain C++.
+        self.int8_instructions = (
+            c_char_p.in_dll(handle, "int8_instructions").value or b""
+        ).decode()
+
+    def linear(self, weight_format: str) -> LinearKernels:
+        return LinearKernels.in_dll(self._handle, f"linear_{weight_format}")
+
+    def attention(self, kv_format: str) -> AttentionKernels:
+        return AttentionKernels.in_dll(self._handle, f"attention_{kv_format}")
+
+
+class Pipeline:
+    """Stages that run one after another in a single call, which releases the GIL."""
+
+    def __init__(self, library: Library, stages: Sequence[Stage]) -> None:
+        self._run = library.run_stages
+        self._stages = stages  # The table holds only the addresses of their arguments.
+        self._table = (_Stage * len(stages))(
+            *((kernel, ctypes.addressof(arguments), only) for kernel, arguments, only in stages)
+        )
+
+    def run(self, batch: Batch) -> None:
+        self._run(self._table, len(self._table), ctypes.byref(batch), torch.get_num_threads())

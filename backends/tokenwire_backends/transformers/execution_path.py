@@ -1,0 +1,95 @@
+"""Pick the fastest way of running a step that reproduces the model's own forward pass.
+
+Architectures are too many to list and keep growing, so each path is tried on the model itself, with
+its final layers and adapters. The object that passes is the one that serves.
+"""
+
+import logging
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from tokenwire_backends.errors import LoadError, first_line
+from tokenwire_backends.runtime.runner import Segment
+from tokenwire_backends.runtime.sampler import Logits
+from tokenwire_backends.runtime.sizing import Sizes
+from tokenwire_backends.transformers.adapters import Adapters
+from tokenwire_backends.transformers.attention import TorchKvPool
+from tokenwire_backends.transformers.cpu.attention import NativeKvPool
+from tokenwire_backends.transformers.cpu.compiled import CompiledModel
+from tokenwire_backends.transformers.cpu.library import Library
+from tokenwire_backends.transformers.packed import PackedModel
+from tokenwire_backends.transformers.serial import SerialModel
+
+log = logging.getLogger(__name__)
+
+TorchModel: TypeAlias = PackedModel | SerialModel
+
+_TRIAL_SIZES = Sizes(context_length=32, slots=2, cache_tokens=48, batch_tokens=32)
+# The trial's sequence is fed in these chunks. It crosses from one KV block into an earlier one.
+_TRIAL_CHUNKS = ((0, 3), (3, 17), (17, 18))
+_TRIAL_LENGTH = _TRIAL_CHUNKS[-1][1]
+
+
+def choose_path(
+    model: Any,
+    adapters: Adapters,
+    device: torch.device,
+    library: Library | None,
+    kv_dtype: torch.dtype,
+    sample_ids: list[int],
+) -> tuple[str, TorchModel]:
+    """Return the path's name and the model on it, which is yet to be given its sizes."""
+    ids = (sample_ids * _TRIAL_LENGTH)[:_TRIAL_LENGTH]
+    with torch.inference_mode():
+        output = model(input_ids=torch.tensor([ids], device=device))
+    expected = output.logits[0].float().cpu().numpy()
+    tolerance = 1e-3 if kv_dtype == torch.float32 else 0.1
+
+    own_attention, objection = model.config._attn_implementation, ""
+    for name, make in _candidates(model, adapters, device, library, kv_dtype):
+        try:
+            candidate = make()
+            candidate.resize(_TRIAL_SIZES)
+            error = np.linalg.norm(_trial(candidate, ids) - expected) / np.linalg.norm(expected)
+            if not error <= tolerance:
+                raise ValueError(f"its logits differ from a plain forward pass by {error:.1%}")
+        except Exception as error:
+            model.set_attn_implementation(own_attention)
+            objection, earlier = first_line(error), objection
+            if objection != earlier:
+                log.warning("this model cannot take the %s path: %s", name, objection)
+        else:
+            return name, candidate
+    name = type(model).__name__
+    raise LoadError(f"{name} cannot generate step by step ({objection}); serve another model")
+
+
+def _candidates(
+    model: Any,
+    adapters: Adapters,
+    device: torch.device,
+    library: Library | None,
+    kv_dtype: torch.dtype,
+) -> Iterator[tuple[str, Callable[[], TorchModel]]]:
+    packed, serial = (partial(kind, model, adapters, device) for kind in (PackedModel, SerialModel))
+    if library:
+        pool = NativeKvPool(library, kv_dtype)
+        yield "compiled", partial(CompiledModel, model, adapters, library, pool)
+        yield "eager", partial(packed, pool)
+    yield "uncompiled", partial(packed, TorchKvPool(kv_dtype, device))
+    yield "serial", serial
+    yield "serial", partial(serial, token_by_token=True)
+
+
+def _trial(model: TorchModel, ids: list[int]) -> Logits:
+    """Compute the logits of `ids` in chunks, behind an unrelated neighbour."""
+    rows = []
+    for step, (start, stop) in enumerate(_TRIAL_CHUNKS):
+        neighbour = Segment(0, step, [ids[-1 - step]], logit_rows=0, block_table=[1])
+        own = Segment(1, start, ids[start:stop], stop - start, block_table=[2, 0])
+        rows.append(model.forward([neighbour, own]).copy())
+    return np.concatenate(rows)

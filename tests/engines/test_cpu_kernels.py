@@ -1,0 +1,133 @@
+"""The C++ kernels against torch in float64, for each instruction set that this CPU can run."""
+
+import os
+import platform
+import subprocess
+from functools import cache
+from unittest import mock
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from tokenwire_backends.runtime.runner import Segment
+from tokenwire_backends.transformers.cpu.attention import NativeKvPool
+from tokenwire_backends.transformers.cpu.compiler import KERNELS, Compiler
+from tokenwire_backends.transformers.cpu.library import Library
+from tokenwire_backends.transformers.cpu.linear import NativeLinear
+from tokenwire_backends.transformers.cpu.memory import Arena
+from tokenwire_backends.transformers.kv_pool import AttentionInputs
+from tokenwire_backends.transformers.linear import TorchInt8Linear
+
+x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="this is not an x86 CPU")
+
+
+@cache
+def compiled_for(cpu):
+    with mock.patch.dict(os.environ, {"CXXFLAGS": "" if cpu == "native" else f"-march={cpu}"}):
+        return Library(Compiler(None))
+
+
+@pytest.fixture(params=["native", *(pytest.param(c, marks=x86) for c in ("haswell", "x86-64"))])
+def library(request):
+    if request.param == "haswell" and "AVX" not in torch.backends.cpu.get_cpu_capability():
+        pytest.skip("this CPU has no AVX2")
+    torch.manual_seed(0)
+    return compiled_for(request.param)
+
+
+def layer_of(library, weight, bias=None, quantize=None):
+    return NativeLinear(
+        weight, bias, torch.float32, library=library, arena=Arena(), quantize=quantize
+    )
+
+
+def error(actual, expected):
+    """The largest relative error of any row."""
+    return ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
+
+
+@pytest.mark.parametrize(
+    ("stored", "quantize", "tolerance"),
+    [
+        *((name, None, 1e-6) for name in ("float32", "bfloat16", "float16")),
+        ("float32", "int8", 0.015),
+    ],
+)
+@pytest.mark.parametrize(("columns", "depth"), [(64, 64), (70, 33), (300, 200)])
+def test_a_linear_layer(library, stored, quantize, tolerance, columns, depth):
+    weight = torch.randn(columns, depth).to(getattr(torch, stored)).float()
+    rows, bias = torch.randn(135, depth), torch.randn(columns)
+    layer = layer_of(library, weight, bias, quantize)
+    assert layer.format == (quantize or stored)
+    whole = layer(rows)
+    assert error(whole, rows.double() @ weight.double().T + bias) < tolerance
+    assert error(layer.weight, weight) < max(tolerance, 1e-5)
+    for count in range(8):
+        assert layer(rows[:count]).equal(whole[:count])
+
+
+def test_an_outlier_does_not_drown_the_inputs_beside_it(library):
+    weight, rows = torch.randn(128, 512), torch.randn(16, 512)
+    rows[:, 7], weight[:, 7] = 30, 0
+    expected = rows.double() @ weight.double().T
+    assert error(layer_of(library, weight, quantize="int8")(rows), expected) < 0.02
+    assert error(TorchInt8Linear(weight, None, torch.float32)(rows), expected) < 0.02
+
+
+def test_the_largest_integers_do_not_saturate(library):
+    """A lone value is rotated into a whole group of the largest magnitude."""
+    ones = torch.cat([torch.eye(64), -torch.eye(64)])
+    assert error(layer_of(library, ones, quantize="int8")(ones), ones @ ones.T) < 0.015
+
+
+def test_zeros_stay_zeros_and_a_nan_spoils_only_its_row(library):
+    rows = torch.zeros(3, 128)
+    rows[1, 70] = torch.nan
+    output = layer_of(library, torch.randn(20, 128).triu(15), quantize="int8")(rows)
+    assert output[1].isnan().all()
+    assert not output[::2].any()
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 3e-3)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "key_size", "value_size", "window"),
+    [(6, 2, 64, 64, None), (2, 2, 24, 88, None), (7, 1, 128, 16, 21)],
+)
+def test_paged_attention(library, dtype, tolerance, heads, kv_heads, key_size, value_size, window):
+    length, shapes = 150, [(heads, key_size), (kv_heads, key_size), (kv_heads, value_size)]
+    tensors = [torch.randn(2, length, *shape) for shape in shapes]
+    distance = torch.arange(length)[:, None] - torch.arange(length)
+    expected = scaled_dot_product_attention(
+        *(tensor.double().transpose(1, 2) for tensor in tensors),
+        attn_mask=(distance >= 0) & (distance < (window or length)),
+        scale=0.2,
+        enable_gqa=True,
+    ).transpose(1, 2)
+
+    pool, tables = NativeKvPool(library, dtype), torch.randperm(20).view(2, 10).tolist()
+    pool.resize(320)
+
+    def attend(start, stop, inputs):
+        ids = range(start, stop)
+        pool.begin([Segment(0, start, ids, 0, block_table=table) for table in tables])
+        chunk = (tensor[:, start:stop].flatten(0, 1) for tensor in inputs)
+        return pool.attend(AttentionInputs(*chunk, 0.2, window)).unflatten(0, (2, -1))
+
+    # What an earlier holder left in the blocks must not show through.
+    attend(0, length, [tensor * torch.nan for tensor in tensors])
+    for start, stop in [(0, 1), (1, 70), (70, 71), (71, 75), (75, length)]:
+        assert error(attend(start, stop, tensors), expected[:, start:stop]) < tolerance
+
+
+@x86
+@pytest.mark.parametrize("cpu", ["cascadelake", "alderlake"])
+def test_the_kernels_are_valid_code_for_a_cpu_with_vnni(cpu):
+    command = ["c++", "-std=c++17", "-fopenmp", f"-march={cpu}", KERNELS / "library.cpp"]
+    subprocess.run([*command, "-fsyntax-only"], check=True)
+    assert (
+        "VNNI"
+        in subprocess.check_output([*command, "-E", "-P"], text=True)
+        .rpartition("int8_instructions")[2]
+        .partition(";")[0]
+    )

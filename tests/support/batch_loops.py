@@ -1,0 +1,63 @@
+"""The batch loop with no server around it, over models that are plain functions."""
+
+import zlib
+
+from tests.support.scripted import COSTS, PagedScriptedRunner, ScriptedRunner
+from tokenwire_backends import Job, LoadOptions, Sampling
+from tokenwire_backends.runtime.host_sampling import HostSamplingRunner
+from tokenwire_backends.runtime.loop import BatchLoop
+from tokenwire_backends.runtime.sequence import Sequence
+from tokenwire_backends.runtime.sizing import Sizes
+
+VOCAB = 50
+OPENING = list(range(10, 50))
+
+
+def mixing(ids):
+    """Depends on every token so far, so any mix-up of the cache shows."""
+    return zlib.crc32(bytes(ids)) % VOCAB
+
+
+def mostly_copying(ids):
+    """Draft tokens are often right, and sometimes wrong."""
+    return ids[-7] if len(ids) > 7 and mixing(ids) > 3 else mixing(ids)
+
+
+def new_loop(
+    model=mixing,
+    *,
+    slots=4,
+    cache_tokens=900,
+    batch_tokens=256,
+    options=None,
+    costs=COSTS,
+    paged=False,
+    **kind,
+):
+    sizes = Sizes(
+        context_length=100, slots=slots, cache_tokens=cache_tokens, batch_tokens=batch_tokens
+    )
+    runner = (
+        PagedScriptedRunner(sizes, VOCAB, model)
+        if paged
+        else ScriptedRunner(sizes, VOCAB, model, **kind)
+    )
+    return BatchLoop(
+        HostSamplingRunner(runner), LoadOptions(model="", **options or {}), costs
+    ), runner
+
+
+def sequence(prompt, max_tokens=1, **fields):
+    sampling = Sampling(temperature=0)
+    return Sequence.of(
+        Job(prompt_ids=tuple(prompt), sampling=sampling, max_tokens=max_tokens, **fields)
+    )
+
+
+def finish(loop, *sequences):
+    for job in sequences:
+        loop.add(job)
+    while not loop.idle:
+        loop.step()
+    assert not loop.runner.model.violations
+    return [job.cached_tokens for job in sequences]

@@ -1,0 +1,87 @@
+"""When the batch loop drafts tokens and jumps forward, given what a step costs."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.batch_loops import OPENING, finish, mixing, new_loop, sequence
+from tokenwire_backends.runtime.costs import StepCosts
+
+CHEAP = StepCosts({1: 1, 4: 1.1, 16: 1.5})
+DEAR = StepCosts({1: 1, 4: 3, 16: 11})
+
+
+def test_costs_are_interpolated_and_extended():
+    costs = StepCosts({1: 0.02, 4: 0.026, 16: 0.086})
+    assert [costs.of(n) for n in (1, 2, 4, 10, 32)] == pytest.approx([1, 1.1, 1.3, 2.8, 8.3])
+
+
+def test_a_noisy_measurement_makes_a_token_neither_free_nor_a_whole_step():
+    costs = StepCosts({1: 1, 4: 0.5, 16: 100})
+    assert 0 < costs.of(2) - costs.of(1) < costs.of(6) - costs.of(5) < 1
+
+
+def test_drafts_save_steps_where_the_answer_copies():
+    loop, runner = new_loop(lambda ids: ids[-40], batch_tokens=512)
+    job = sequence(OPENING, 60)
+    finish(loop, job)
+    assert job.ids == (OPENING * 3)[:100]
+    assert len(runner.batches) < 15
+    assert loop.stats().accepted_drafts == 60 - len(runner.batches)
+
+
+def test_drafting_backs_off_where_it_misses():
+    loop, _ = new_loop(mixing, batch_tokens=512)
+    finish(loop, sequence([0], 600))
+    assert loop.stats().rejected_drafts < 30
+
+
+def test_a_full_batch_takes_no_drafts():
+    loop, _ = new_loop(lambda _: 1, slots=16, batch_tokens=512)
+    finish(loop, *(sequence([own], 40) for own in range(16)))
+    assert loop.stats().accepted_drafts == 0
+
+
+def test_cheaper_tokens_get_more_drafts():
+    def half_copying(ids):
+        return ids[-40] if random.Random(len(ids)).random() < 0.7 else mixing(ids)
+
+    drafted = []
+    for costs in (CHEAP, DEAR):
+        loop, _ = new_loop(half_copying, batch_tokens=512, costs=costs)
+        finish(loop, sequence(OPENING, 200))
+        drafted.append(loop.stats().accepted_drafts + loop.stats().rejected_drafts)
+    assert drafted[0] > 3 * drafted[1]
+
+
+@pytest.mark.parametrize(
+    ("second", "options", "shares"),
+    [
+        ({"cache_salt": "a"}, {}, True),
+        ({"cache_salt": "b"}, {}, False),
+        ({}, {}, False),
+        ({"cache_salt": "a", "adapter": "x"}, {}, False),
+        ({"cache_salt": "a"}, {"no_prefix_cache": True}, False),
+    ],
+)
+def test_an_earlier_answer_gives_drafts_only_to_its_own_salt(second, options, shares):
+    # Both prompts get the same answer, in which no token occurs twice.
+    loop, _ = new_loop(lambda ids: OPENING[len(ids) - 1], options=options)
+    finish(loop, sequence([1], 40, cache_salt="a"))
+    assert loop.stats().accepted_drafts == 0
+    job = sequence([2], 40, **second)
+    finish(loop, job)
+    assert job.ids[1:] == OPENING
+    accepted = loop.stats().accepted_drafts
+    assert accepted > 25 if shares else accepted == 0
+
+
+@pytest.mark.parametrize(("costs", "longest"), [(CHEAP, range(200, 220)), (DEAR, range(10, 14))])
+def test_a_jump_is_as_long_as_eight_single_steps(costs, longest):
+    always_forced = SimpleNamespace(forced=lambda: 7, accept=lambda token: None)
+    loop, runner = new_loop(batch_tokens=512, costs=costs, options={"no_speculation": True})
+    job = sequence([1], 500, constraint=always_forced)
+    finish(loop, job)
+    assert job.ids == [1, *[7] * 500]
+    assert max(len(batch[0].token_ids) for batch in runner.batches) in longest
