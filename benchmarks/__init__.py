@@ -1,1 +1,1 @@
-"""Tokenwire beside its peers, in alternating runs on one machine: `make bench`."""
+"""Tokenwire beside its baselines, in alternating runs on one machine: `make bench`."""

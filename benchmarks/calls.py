@@ -1,18 +1,19 @@
-"""What a contender is asked, and what a caller sees of its answer."""
+"""What a server is asked, and what a caller sees of its response."""
 
+import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-# llama-server's own defaults.
+# These are llama-server's own defaults.
 SAMPLED: Mapping[str, Any] = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
 GREEDY: Mapping[str, Any] = {"temperature": 0}
 
 
 @dataclass(frozen=True)
-class Ask:
-    """Without a `schema`, the answer has exactly `tokens` tokens."""
+class Request:
+    """Without a `schema`, the response has exactly `tokens` tokens."""
 
     prompt: Sequence[int]
     tokens: int
@@ -20,25 +21,29 @@ class Ask:
     schema: Mapping[str, Any] | None = None
 
 
-# Yields the new token ids of each message. A peer that does not tell them gives zeros.
-Stream: TypeAlias = Callable[[Ask], AsyncIterator[Sequence[int]]]
+# A stream yields the new token ids of each message, or zeros if the server does not tell them.
+Stream: TypeAlias = Callable[[Request], AsyncIterator[Sequence[int]]]
 
 
 @dataclass
-class Answer:
-    """`moments` are those of its messages, in seconds since the call."""
+class Response:
+    """`arrivals` holds the time of each message, in seconds since the call."""
 
     ids: list[int] = field(default_factory=list)
-    moments: list[float] = field(default_factory=list)
+    arrivals: list[float] = field(default_factory=list)
 
-    async def read(self, stream: Stream, ask: Ask) -> "Answer":
+    async def read(self, stream: Stream, request: Request) -> "Response":
         start = time.perf_counter()
-        async for ids in stream(ask):
+        async for ids in stream(request):
             if ids:
                 self.ids += ids
-                self.moments.append(time.perf_counter() - start)
-        if (len(self.ids) == ask.tokens) == bool(ask.schema) or not self.ids:
+                self.arrivals.append(time.perf_counter() - start)
+        if (len(self.ids) == request.tokens) == bool(request.schema) or not self.ids:
             raise RuntimeError(
-                f"an answer had {len(self.ids)} tokens, with a limit of {ask.tokens}"
+                f"a response had {len(self.ids)} tokens, with a limit of {request.tokens}"
             )
         return self
+
+
+async def at_once(stream: Stream, requests: Iterable[Request]) -> list[Response]:
+    return await asyncio.gather(*(Response().read(stream, request) for request in requests))

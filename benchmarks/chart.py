@@ -1,27 +1,23 @@
-"""The README's chart: how many times better than `llama-server` each figure is."""
+"""The README's chart: how many times better than `llama-server` at its best each figure is."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from html import escape
-from statistics import median
-
-from benchmarks.rounds import Row
 
 _LABELS, _BARS, _ROW, _TOP = 330, 370, 26, 44
 _WIDTH = _LABELS + _BARS + 60
 _STYLE = "text{font:13px sans-serif;fill:#24292f}.bar{fill:#2f6fde}line{stroke:#57606a}"
 
 
-def draw(rows: Sequence[Row], title: str) -> str:
-    """SVG."""
-    ratios = [median(row.ratios) for row in rows]
-    scale, height = _BARS / max(*ratios, 1), _TOP + _ROW * len(rows) + 26
+def draw(ratios: Mapping[str, float], title: str) -> str:
+    """Draw one bar for each label, as SVG."""
+    scale, height = _BARS / max(*ratios.values(), 1), _TOP + _ROW * len(ratios) + 26
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}">',
         f'<style>{_STYLE}</style><rect width="100%" height="100%" fill="#fff"/>',
         f'<text x="12" y="24" font-weight="bold">{escape(title)}</text>',
     ]
-    for index, (row, ratio) in enumerate(zip(rows, ratios, strict=True)):
-        top, label = _TOP + _ROW * index, escape(row.figure.rpartition(", ")[0])
+    for index, (name, ratio) in enumerate(ratios.items()):
+        top, label = _TOP + _ROW * index, escape(name)
         end = _LABELS + max(ratio, 1) * scale
         parts += [
             f'<text x="{_LABELS - 8}" y="{top + 14}" text-anchor="end">{label}</text>',

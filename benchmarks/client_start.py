@@ -5,17 +5,22 @@ import sys
 import time
 from statistics import median
 
+from benchmarks.tables import print_table
+
 _RUNS = 21
 _COMMANDS = {
-    "python alone": ("-c", "pass"),
-    "import tokenwire": ("-c", "import tokenwire"),
-    "tokenwire --version": ("-m", "tokenwire", "--version"),
+    "Python alone": ("-c", "pass"),
+    "`import tokenwire`": ("-c", "import tokenwire"),
+    "`tokenwire --version`": ("-m", "tokenwire", "--version"),
 }
 
 
-async def measure() -> None:
-    for name, arguments in _COMMANDS.items():
-        print(f"{name}: {median(_seconds(arguments) for _ in range(_RUNS)) * 1000:.0f} ms")
+def measure() -> None:
+    rows = [
+        [name, f"{median(_seconds(arguments) for _ in range(_RUNS)) * 1000:.0f}"]
+        for name, arguments in _COMMANDS.items()
+    ]
+    print_table("Client start", ["a new process", "ms"], rows)
 
 
 def _seconds(arguments: tuple[str, ...]) -> float:

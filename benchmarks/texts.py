@@ -1,14 +1,11 @@
 """The prompts. Each round has its own, so that no cache holds what it is not meant to."""
 
-import inspect
+import ast
 import random
-from collections.abc import Callable
 
 from tokenizers import Tokenizer
 
-from tokenwire_backends.loading import fingerprint, host
-from tokenwire_backends.python_generator import deltas
-from tools.artifacts import hub_model
+from benchmarks.models import released_text
 
 _PEOPLE = (
     "A sailor",
@@ -26,10 +23,14 @@ _DEEDS = (
     "got a letter",
 )
 _PLACES = ("the harbour", "a night train", "the last orchard", "a frozen lake", "the city archive")
-_FUNCTIONS: list[tuple[Callable[..., object], str, str]] = [
-    (fingerprint.fingerprint_files, "digest", "hasher"),
-    (host.usable_threads, "cpus", "allowed"),
-    (deltas.read_yield, "shapes", "forms"),
+# Each round rewrites another function, because an n-gram index may remember an earlier answer.
+_RENAMES = [
+    ("backends/tokenwire_backends/references.py", "import_reference", "module", "package"),
+    ("backends/tokenwire_backends/host.py", "usable_threads", "cpus", "allowed"),
+    ("backends/tokenwire_backends/yield_loop/deltas.py", "read_yield", "shapes", "forms"),
+    ("backends/tokenwire_backends/fingerprint.py", "fingerprint_files", "digest", "hasher"),
+    ("server/tokenwire_server/planning/endings.py", "ending_tokens", "endings", "stops"),
+    ("server/tokenwire_server/telemetry/logs.py", "log_failure", "chain", "causes"),
 ]
 
 PERSON_SCHEMA = {
@@ -46,22 +47,18 @@ PERSON_SCHEMA = {
 
 
 class Texts:
-    """In the chat format of SmolLM2. Equal seeds give equal texts."""
+    """Writes prompts in SmolLM2's chat format. Equal arguments give equal texts."""
 
-    def __init__(self, tokenizer: Tokenizer, seed: int) -> None:
-        self._tokenizer, self._seed = tokenizer, seed
-        self._random = random.Random(seed)
-
-    @staticmethod
-    def tokenizer(model: str) -> Tokenizer:
-        return Tokenizer.from_file(str(hub_model(model) / "tokenizer.json"))
+    def __init__(self, tokenizer: Tokenizer, workload: str, round_number: int) -> None:
+        self._tokenizer, self._round = tokenizer, round_number
+        self._random = random.Random(f"{workload} {round_number}")
 
     def encode(self, text: str) -> list[int]:
         ids: list[int] = self._tokenizer.encode(text).ids
         return ids
 
     def story(self, tokens: int) -> list[int]:
-        """It differs from any other from its first tokens on."""
+        """Write a text that differs from any other from its first tokens on."""
         pick = self._random.choice
         sentences = (f"{pick(_PEOPLE)} {pick(_DEEDS)} near {pick(_PLACES)}." for _ in range(tokens))
         opening = self._random.randrange(10**4, 10**5)
@@ -82,11 +79,17 @@ class Texts:
         return self.question(self.encode(f"{text}\n{task}"))
 
     def rewrite(self) -> tuple[list[int], int]:
-        """A function of this project to change, and the tokens that writing it again takes."""
-        function, old, new = _FUNCTIONS[self._seed % len(_FUNCTIONS)]
-        source = inspect.getsource(function)
-        task = f"Task {self._seed}: rename `{old}` to `{new}` and write the whole function again."
+        """Ask for a change to a function, and count the tokens that writing it again takes."""
+        path, function, old, new = _RENAMES[self._round % len(_RENAMES)]
+        source = _function_source(released_text(path), function)
+        task = f"Task {self._round}: rename `{old}` to `{new}` and write the whole function again."
         request = self.encode(f"{task}\n\n```python\n{source}```")
         # A small model that is not given the first line writes some other program.
         first_line, rest = source.split("\n", 1)
         return self.question(request, f"```python\n{first_line}"), len(self.encode(rest))
+
+
+def _function_source(module: str, name: str) -> str:
+    functions = (node for node in ast.parse(module).body if isinstance(node, ast.FunctionDef))
+    function = next(node for node in functions if node.name == name)
+    return f"{ast.get_source_segment(module, function)}\n"

@@ -1,92 +1,150 @@
-"""Each workload takes a contender's stream and one round's texts, and gives its figures."""
+"""Each workload takes a server and one round's texts, and gives its figures."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from statistics import median
-from typing import TypeAlias
 
-from benchmarks.calls import GREEDY, Answer, Ask, Stream
+from benchmarks.calls import GREEDY, Request, Response, at_once
+from benchmarks.servers import Server
 from benchmarks.texts import PERSON_SCHEMA, Texts
 
-PROMPT_TOKENS, ANSWER_TOKENS = 32, 64
-
-# By name. A name ends with its unit: more tokens/s are better, and fewer ms.
-Figures: TypeAlias = dict[str, float]
-Workload: TypeAlias = Callable[[Stream, Texts], Awaitable[Figures]]
+_PROMPT_TOKENS, _ANSWER_TOKENS = 32, 64
+_PREFILL_TOKENS, _SYSTEM_TOKENS, _LONG_TOKENS = 1000, 600, 2000
 
 
-def plain_name(streams: int) -> str:
-    return f"plain text, {streams} at once, tokens/s"
+@dataclass(frozen=True)
+class Figure:
+    label: str
+    unit: str
+
+    def __str__(self) -> str:
+        return f"{self.label}, {self.unit}"
+
+    def speed(self, value: float) -> float:
+        """Turn a value into one of which more is better."""
+        return 1 / value if self.unit == "ms" else value
+
+    def speedups(self, ours: Sequence[float], baseline: Sequence[float]) -> list[float]:
+        """Give each round's ratio, which is above 1 where ours did better."""
+        return [self.speed(a) / self.speed(b) for a, b in zip(ours, baseline, strict=True)]
 
 
-def plain(levels: Iterable[int]) -> Workload:
-    async def run(stream: Stream, texts: Texts) -> Figures:
-        figures = {}
-        for streams in levels:
-            asks = [Ask(texts.story(PROMPT_TOKENS), ANSWER_TOKENS) for _ in range(streams)]
-            figures[plain_name(streams)] = (
-                streams * ANSWER_TOKENS / _end(await at_once(stream, asks))
-            )
-        return figures
+@dataclass(frozen=True)
+class Work:
+    """These are a workload's steps, as (tokens, rows of logits), and the tokens that it counts."""
 
-    return run
+    steps: Sequence[tuple[int, int]]
+    counted_tokens: int
 
 
-async def shared_prefix(stream: Stream, texts: Texts) -> Figures:
-    system = texts.turn("system", texts.story(600))
+@dataclass(frozen=True)
+class Workload:
+    """`run` gives one value for each figure. `work` is known where no token can be skipped."""
 
-    def eight() -> list[Ask]:
-        return [Ask(system + texts.question(texts.story(12)), 24) for _ in range(8)]
-
-    cold, warm = await at_once(stream, eight()), await at_once(stream, eight())
-    return {
-        "8 requests, cold system prompt: all done, ms": _end(cold) * 1000,
-        "the same, warm: first token, ms": median(answer.moments[0] for answer in warm) * 1000,
-    }
+    run: Callable[[Server, Texts], Awaitable[list[float]]]
+    figures: Sequence[Figure]
+    work: Work | None = None
 
 
-async def conversation(stream: Stream, texts: Texts) -> Figures:
+def plain(streams: int) -> Workload:
+    label = f"plain text, {streams} stream{'s' * (streams > 1)}"
+    steps = [(streams * _PROMPT_TOKENS, streams), *[(streams, streams)] * (_ANSWER_TOKENS - 1)]
+    work = Work(steps, streams * _ANSWER_TOKENS)
+    return Workload(partial(_plain, streams), [Figure(label, "tokens/s")], work)
+
+
+async def _plain(streams: int, server: Server, texts: Texts) -> list[float]:
+    responses = await at_once(server.stream, _stories(streams, texts))
+    return [streams * _ANSWER_TOKENS / _end(responses)]
+
+
+async def _prefill(server: Server, texts: Texts) -> list[float]:
+    responses = await at_once(server.stream, [Request(texts.story(_PREFILL_TOKENS), 1)])
+    return [_PREFILL_TOKENS / _end(responses)]
+
+
+async def _extraction(server: Server, texts: Texts) -> list[float]:
+    requests = [Request(texts.extraction(), 200, GREEDY, PERSON_SCHEMA) for _ in range(3)]
+    seconds = [_end(await at_once(server.stream, [request])) for request in requests]
+    return [sum(seconds) / len(seconds) * 1000]
+
+
+async def _cold_prefix(server: Server, texts: Texts) -> list[float]:
+    system = texts.turn("system", texts.story(_SYSTEM_TOKENS))
+    return [_end(await at_once(server.stream, _questions(system, texts))) * 1000]
+
+
+async def _warm_prefix(server: Server, texts: Texts) -> list[float]:
+    system = texts.turn("system", texts.story(_SYSTEM_TOKENS))
+    await server.cache_prefix(system + texts.question(texts.story(12)))
+    responses = await at_once(server.stream, _questions(system, texts))
+    return [median(response.arrivals[0] for response in responses) * 1000]
+
+
+async def _rewriting(server: Server, texts: Texts) -> list[float]:
+    prompt, tokens = texts.rewrite()
+    return [tokens / _end(await at_once(server.stream, [Request(prompt, tokens, GREEDY)]))]
+
+
+async def _conversation(server: Server, texts: Texts) -> list[float]:
     history = []
     for role in ("user", "assistant") * 8:
         history += texts.turn(role, texts.story(24))
     for _ in range(2):
         history += texts.question(texts.story(24))
-        answer = await Answer().read(stream, Ask(history, 24))
-        history = history + answer.ids + texts.encode("<|im_end|>\n")
-    return {"turn 10 of a conversation: first token, ms": answer.moments[0] * 1000}
+        response = await Response().read(server.stream, Request(history, 24))
+        history = history + response.ids + texts.encode("<|im_end|>\n")
+    return [response.arrivals[0] * 1000]
 
 
-async def extraction(stream: Stream, texts: Texts) -> Figures:
-    asks = [Ask(texts.extraction(), 200, GREEDY, PERSON_SCHEMA) for _ in range(3)]
-    seconds = [(await Answer().read(stream, ask)).moments[-1] for ask in asks]
-    return {"extraction into a JSON schema, ms": sum(seconds) / len(seconds) * 1000}
-
-
-async def rewriting(stream: Stream, texts: Texts) -> Figures:
-    prompt, tokens = texts.rewrite()
-    answer = await Answer().read(stream, Ask(prompt, tokens, GREEDY))
-    return {"rewriting a function, tokens/s": tokens / answer.moments[-1]}
-
-
-async def long_prompt(stream: Stream, texts: Texts) -> Figures:
-    answers = [Answer() for _ in range(4)]
-    asks = [Ask(texts.story(PROMPT_TOKENS), ANSWER_TOKENS) for _ in answers]
-    running = asyncio.gather(*(a.read(stream, ask) for a, ask in zip(answers, asks, strict=True)))
-    while not (running.done() or all(len(answer.ids) >= 8 for answer in answers)):
+async def _long_prompt(server: Server, texts: Texts) -> list[float]:
+    responses = [Response() for _ in range(4)]
+    pairs = zip(responses, _stories(4, texts), strict=True)
+    running = asyncio.gather(*(each.read(server.stream, request) for each, request in pairs))
+    while not (running.done() or all(len(each.ids) >= 8 for each in responses)):
         await asyncio.sleep(0.01)
-    long = await Answer().read(stream, Ask(texts.story(2000), 1))
+    long = await Response().read(server.stream, Request(texts.story(_LONG_TOKENS), 1))
     await running
-    worst = max(later - sooner for a in answers for sooner, later in pairwise(a.moments))
-    return {
-        "4 streams beside a long prompt: worst gap, ms": worst * 1000,
-        "that prompt's first token, ms": long.moments[0] * 1000,
-    }
+    worst = max(later - sooner for each in responses for sooner, later in pairwise(each.arrivals))
+    return [worst * 1000, long.arrivals[0] * 1000]
 
 
-async def at_once(stream: Stream, asks: Iterable[Ask]) -> list[Answer]:
-    return await asyncio.gather(*(Answer().read(stream, ask) for ask in asks))
+def _stories(count: int, texts: Texts) -> list[Request]:
+    return [Request(texts.story(_PROMPT_TOKENS), _ANSWER_TOKENS) for _ in range(count)]
 
 
-def _end(answers: list[Answer]) -> float:
-    return max(answer.moments[-1] for answer in answers)
+def _questions(system: list[int], texts: Texts) -> list[Request]:
+    return [Request(system + texts.question(texts.story(12)), 24) for _ in range(8)]
+
+
+def _end(responses: list[Response]) -> float:
+    return max(response.arrivals[-1] for response in responses)
+
+
+WORKLOADS = {
+    "plain-1": plain(1),
+    "plain-4": plain(4),
+    "plain-16": plain(16),
+    "prefill": Workload(
+        _prefill,
+        [Figure(f"prefill of {_PREFILL_TOKENS:,} tokens", "tokens/s")],
+        Work([(_PREFILL_TOKENS, 1)], _PREFILL_TOKENS),
+    ),
+    "extraction": Workload(_extraction, [Figure("JSON extraction", "ms")]),
+    "cold-prefix": Workload(_cold_prefix, [Figure("8 requests on a cold shared prompt", "ms")]),
+    "rewriting": Workload(_rewriting, [Figure("rewriting a function", "tokens/s")]),
+    "warm-prefix": Workload(_warm_prefix, [Figure("first token on a warm shared prompt", "ms")]),
+    "conversation": Workload(_conversation, [Figure("first token of a chat's turn 10", "ms")]),
+    "long-prompt": Workload(
+        _long_prompt,
+        [
+            Figure("worst gap beside a long prompt", "ms"),
+            Figure("first token of that long prompt", "ms"),
+        ],
+    ),
+}
+# These take long and say little about the model's size, so only the smaller model runs them.
+LATENCY_WORKLOADS = ("warm-prefix", "conversation", "long-prompt")

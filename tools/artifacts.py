@@ -9,7 +9,8 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from tools.workspace import CACHE, pinned, run_quietly, say
+from tools.rigs import openvino_programs
+from tools.workspace import CACHE, ROOT, pinned, run_quietly, say
 
 TEST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -51,18 +52,44 @@ def convert_lora_to_gguf(folder: Path) -> Path:
 
 
 def gguf_model(kind: str, name: str = TEST_MODEL) -> Path:
-    """A hub model as a GGUF file; `kind` is `f32`, `f16`, `q8_0` or `q4_k_m`."""
+    """Convert a hub model to a GGUF file, whose `kind` is `f32`, `f16` or `q8_0`."""
     target = CACHE / "models" / f"{name.rpartition('/')[2]}-{kind}.gguf"
     if not target.exists():
         say(f"Converting {name} to {target.name} (a few minutes at most, once)")
         target.parent.mkdir(parents=True, exist_ok=True)
         partial = target.with_suffix(".partial")
-        if kind == "q4_k_m":
-            run_quietly(llama_cpp_program("llama-quantize"), gguf_model("f16", name), partial, kind)
-        else:
-            converter = (sys.executable, llama_cpp_source() / "convert_hf_to_gguf.py")
-            run_quietly(*converter, hub_model(name), "--outtype", kind, "--outfile", partial)
+        converter = (sys.executable, llama_cpp_source() / "convert_hf_to_gguf.py")
+        run_quietly(*converter, hub_model(name), "--outtype", kind, "--outfile", partial)
         partial.rename(target)
+    return target
+
+
+def openvino_model(name: str) -> Path:
+    """Export a hub model to OpenVINO's format with int8 weights, and return its folder."""
+    target = CACHE / "models" / f"{name.rpartition('/')[2]}-openvino-int8"
+    if not target.exists():
+        exporter = (openvino_programs() / "optimum-cli", "export", "openvino")
+        say(f"Exporting {name} to {target.name} (a few minutes, once)")
+        partial = target.with_name(f"{target.name}.partial")
+        run_quietly(
+            *("env", "HF_HUB_OFFLINE=1", *exporter, "--model", hub_model(name)),
+            *("--task", "text-generation-with-past", "--weight-format", "int8", partial),
+        )
+        partial.rename(target)
+    return target
+
+
+def commit_source(commit: str) -> Path:
+    """Unpack a commit of this repository, and return its folder."""
+    target = CACHE / "commits" / commit
+    if not target.exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+            packed, unpacked = Path(scratch, "source.tar"), Path(scratch, "source")
+            run_quietly("git", "archive", "--output", packed, commit, cwd=ROOT)
+            with tarfile.open(packed) as archive:
+                archive.extractall(unpacked, filter="data")
+            unpacked.rename(target)
     return target
 
 

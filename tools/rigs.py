@@ -47,6 +47,15 @@ def transformers_command() -> list[str | Path]:
     return [folder / "python", "-m", "transformers.cli.transformers"]
 
 
+def openvino_programs() -> Path:
+    """Return the `bin` folder of OpenVINO's environment.
+
+    The pins leave out `openvino-telemetry`, so nothing in it reports usage.
+    """
+    pins = (ROOT / "tools/pins/openvino.txt").read_text().split()
+    return side_environment("openvino", "--no-deps", *pins, minutes=2)
+
+
 def compile_exllamav2() -> dict[str, str]:
     """Build its extension with the CUDA compiler from pip. Returns the variables that find it."""
     python = rig_python("exllamav2")

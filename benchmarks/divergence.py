@@ -1,0 +1,107 @@
+"""Measure the mean KL divergence of a quantized model from float32, over the whole vocabulary."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from benchmarks.models import load_tokenizer, released_text, short_name
+from tools.artifacts import gguf_model, hub_model
+from tools.workspace import CACHE, pinned, say
+
+PIECE_TOKENS = 512
+TEXT_FILES = (
+    "README.md",
+    "CONTRIBUTING.md",
+    "docs/architecture.md",
+    "docs/deployment.md",
+    "backends/tokenwire_backends/batching/cache.py",
+    "backends/tokenwire_backends/batching/sampler.py",
+    "client/tokenwire/_client.py",
+    "tools/environment.py",
+)
+
+
+def pieces(model: str) -> list[list[int]]:
+    """Tokenize the start of each file. Half are prose and half are code."""
+    tokenizer = load_tokenizer(model)
+    return [tokenizer.encode(released_text(path)).ids[:PIECE_TOKENS] for path in TEXT_FILES]
+
+
+def reference_logprobs(model: str, threads: int) -> Path:
+    """Return the cached file of plain transformers' float32 logprobs, computing it if needed."""
+    target = _cache_file(model, "float32.npy")
+    if not target.exists():
+        import torch
+        from transformers import AutoModelForCausalLM
+
+        say(f"Computing the float32 logprobs of {model} (a few minutes, once)")
+        torch.set_num_threads(threads)
+        network = AutoModelForCausalLM.from_pretrained(hub_model(model), dtype=torch.float32)
+        with torch.inference_mode():
+            logprobs = [
+                network(torch.tensor([ids]), use_cache=False).logits[0].log_softmax(-1).numpy()
+                for ids in pieces(model)
+            ]
+        partial = target.with_suffix(".partial.npy")
+        np.save(partial, np.stack(logprobs))
+        partial.rename(target)
+    return target
+
+
+def q8_0_divergence(model: str, threads: int) -> float:
+    """Return the cached divergence of llama.cpp on Q8_0, computing it if needed."""
+    target = _cache_file(model, f"q8_0-{pinned('llama-cpp-python')}.txt")
+    if not target.exists():
+        from llama_cpp import Llama
+
+        say(f"Computing the divergence of {model} in Q8_0 (a few minutes, once)")
+        llama = Llama(
+            str(gguf_model("q8_0", model)),
+            n_ctx=PIECE_TOKENS,
+            n_threads=threads,
+            n_threads_batch=threads,
+            logits_all=True,
+            flash_attn=True,  # llama-server turns it on by default, and the bindings do not.
+            verbose=False,
+        )
+
+        def logits(ids: list[int]) -> NDArray[np.float32]:
+            llama.reset()  # type: ignore[no-untyped-call]
+            llama.eval(ids)
+            return np.asarray(llama.scores[: len(ids)], np.float32)
+
+        target.write_text(str(mean_divergence(model, threads, logits)))
+    return float(target.read_text())
+
+
+def mean_divergence(
+    model: str, threads: int, logits: Callable[[list[int]], NDArray[np.float32]]
+) -> float:
+    """Average KL(float32 || quantized) over every position. `logits` runs one piece."""
+    references = np.load(reference_logprobs(model, threads), mmap_mode="r")
+    means = []
+    for path, ids, reference in zip(TEXT_FILES, pieces(model), references, strict=True):
+        means.append(np.mean(list(map(_divergence, reference, logits(ids)))))
+        say(f"{short_name(model)}, {path}: mean KL {means[-1]:.5f}")
+    return float(np.mean(means))
+
+
+def _divergence(reference: NDArray[np.float32], logits: NDArray[np.float32]) -> float:
+    expected, actual = _log_softmax(reference), _log_softmax(logits)
+    return float((np.exp(expected) * (expected - actual)).sum())
+
+
+def _log_softmax(row: NDArray[np.float32]) -> NDArray[np.float64]:
+    shifted = row.astype(np.float64) - row.max()
+    return np.asarray(shifted - np.log(np.exp(shifted).sum()))
+
+
+def _cache_file(model: str, kind: str) -> Path:
+    """Name the file after the weights' revision and the tokens, so that it cannot go stale."""
+    key = hashlib.sha256(repr((hub_model(model).name, pieces(model))).encode()).hexdigest()[:12]
+    folder = CACHE / "quality"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder / f"{short_name(model)}-{key}-{kind}"

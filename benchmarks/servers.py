@@ -1,0 +1,172 @@
+"""Tokenwire and its baselines, each in a process of its own and behind the same interface."""
+
+import asyncio
+import json
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks.calls import Request, Response, Stream
+from benchmarks.models import load_tokenizer
+from benchmarks.processes import Process, free_port, running
+from benchmarks.wire import HOST, grpc_messages, http_lines
+from tokenwire import Client
+from tokenwire.v1 import generation_pb2 as pb
+from tools.artifacts import hub_model, llama_cpp_program
+from tools.rigs import openvino_programs, transformers_command, vllm_command
+
+TOKENWIRE = (sys.executable, "-m", "tokenwire")
+OPENVINO = "OpenVINO GenAI int8, greedy"
+_GENERATE = "/tokenwire.v1.GenerationService/Generate"
+
+
+@dataclass(frozen=True)
+class Server:
+    name: str
+    process: Process
+    port: int
+    stream: Stream
+    # Only a server whose slots each have a prefix cache of their own needs this.
+    fill_slots: Callable[[Sequence[int]], Awaitable[None]] | None = None
+
+    async def cache_prefix(self, prompt: Sequence[int]) -> None:
+        """Compute a prompt, so that any later request can start from it."""
+        if self.fill_slots:
+            await self.fill_slots(prompt)
+        else:
+            await Response().read(self.stream, Request(prompt, 1))
+
+
+@asynccontextmanager
+async def tokenwire(
+    model: object, *flags: object, command: Sequence[object] = TOKENWIRE, name: str = "Tokenwire"
+) -> AsyncIterator[Server]:
+    port = free_port()
+
+    async def is_ready() -> bool:
+        with Client(f"{HOST}:{port}") as client:
+            return client.health()
+
+    async def stream(request: Request) -> AsyncIterator[Sequence[int]]:
+        schema = request.schema
+        body = pb.GenerateRequest(
+            tokens=pb.Tokens(ids=request.prompt),
+            sampling=request.sampling,
+            stopping=pb.Stopping(max_tokens=request.tokens, suppress_eos=not schema),
+            constraint=schema and pb.Constraint(json_schema=json.dumps(schema)),
+        )
+        async for message in grpc_messages(port, _GENERATE, body.SerializeToString()):
+            yield pb.GenerateResponse.FromString(message).token_ids
+
+    serve = [*command, "serve", model, "--listen", f"{HOST}:{port}", *flags]
+    async with running(serve, is_ready) as process:
+        yield Server(name, process, port, stream)
+
+
+@asynccontextmanager
+async def llama_server(model: Path, threads: int, flags: str) -> AsyncIterator[Server]:
+    """Run `llama-server`. Its `flags` must give the number of slots with `-np`."""
+    port, options = free_port(), flags.split()
+    command = [llama_cpp_program("llama-server"), "-m", model, "--host", HOST, "--port", port]
+
+    async def stream(request: Request) -> AsyncIterator[Sequence[int]]:
+        body = {"prompt": request.prompt, "n_predict": request.tokens, "return_tokens": True}
+        body |= {"json_schema": request.schema} if request.schema else {"ignore_eos": True}
+        seen = 0
+        async for event in _events(port, "/completion", {**body, **request.sampling}):
+            # It leaves out the id of a token that ends inside a character.
+            gained, seen = event["tokens_predicted"] - seen, event["tokens_predicted"]
+            yield [*event["tokens"], *[0] * gained][:gained]
+
+    async def fill_slots(prompt: Sequence[int]) -> None:
+        # For several completions it computes the prompt once and copies it to as many slots.
+        body = {"prompt": prompt, "n_predict": 1, "n_cmpl": int(options[options.index("-np") + 1])}
+        if not await _succeeds(port, "POST /completion", body):
+            raise RuntimeError("llama-server did not cache the prompt")
+
+    command += ["--threads", threads, *options]
+    async with running(command, partial(_succeeds, port, "GET /health")) as process:
+        yield Server(f"llama-server {flags}", process, port, stream, fill_slots)
+
+
+@asynccontextmanager
+async def openvino(model: Path, threads: int) -> AsyncIterator[Server]:
+    port, script = free_port(), Path(__file__).with_name("openvino_server.py")
+
+    async def exchange(body: object) -> AsyncIterator[Sequence[int]]:
+        reader, writer = await asyncio.open_connection(HOST, port)
+        with closing(writer):
+            writer.write(f"{json.dumps(body)}\n".encode())
+            async for line in reader:
+                yield json.loads(line)
+
+    def stream(request: Request) -> AsyncIterator[Sequence[int]]:
+        return exchange({"prompt": request.prompt, "tokens": request.tokens})
+
+    async def is_ready() -> bool:
+        return not [ids async for ids in exchange(None)]
+
+    command = [openvino_programs() / "python", "-I", script, model, HOST, port, threads]
+    async with running(command, is_ready) as process:
+        yield Server(OPENVINO, process, port, stream)
+
+
+@asynccontextmanager
+async def vllm_serve(model: Path, *flags: str) -> AsyncIterator[Server]:
+    port = free_port()
+    command = [vllm_command(), "serve", model, "--host", HOST, "--port", port, *flags]
+
+    def stream(request: Request) -> AsyncIterator[Sequence[int]]:
+        body = {"prompt": request.prompt, "max_tokens": request.tokens, "ignore_eos": True}
+        body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
+        return _counted(_events(port, "/v1/completions", {**body, **request.sampling}))
+
+    async with running(command, partial(_succeeds, port, "GET /health")) as process:
+        yield Server("vllm serve", process, port, stream)
+
+
+@asynccontextmanager
+async def transformers_serve(model: str, threads: int) -> AsyncIterator[Server]:
+    """Run `transformers serve`, which takes only text and tells its count only at the end."""
+    port, folder, tokenizer = free_port(), hub_model(model), load_tokenizer(model)
+    command = ["env", f"OMP_NUM_THREADS={threads}", *transformers_command(), "serve", folder]
+    command += ["--host", HOST, "--port", str(port), "--device=cpu", "--dtype=float32"]
+    # Left alone it would size its cache for most of the machine's memory.
+    command += ["--continuous-batching", "--cb-num-blocks=32", "--cb-max-batch-tokens=512"]
+
+    def stream(request: Request) -> AsyncIterator[Sequence[int]]:
+        config = {"do_sample": True, "eos_token_id": -1, "max_new_tokens": request.tokens}
+        body = {
+            "model": str(folder),
+            "prompt": tokenizer.decode(request.prompt),
+            "max_tokens": request.tokens,
+            "generation_config": json.dumps({**config, **request.sampling}),
+            "stream_options": {"include_usage": True},
+        }
+        return _counted(_events(port, "/v1/completions", body))
+
+    async with running(command, partial(_succeeds, port, "GET /health")) as process:
+        yield Server("transformers serve --continuous-batching", process, port, stream)
+
+
+async def _succeeds(port: int, request: str, body: object = None) -> bool:
+    lines = [line async for line in http_lines(port, request, body)]
+    return bool(lines) and b" 200 " in lines[0]
+
+
+async def _events(port: int, path: str, body: dict[str, Any]) -> AsyncIterator[Any]:
+    async for line in http_lines(port, f"POST {path}", body | {"stream": True}):
+        if line.startswith(b"data: {"):
+            yield json.loads(line[6:])
+
+
+async def _counted(events: AsyncIterator[Any]) -> AsyncIterator[Sequence[int]]:
+    seen = 0
+    async for event in events:
+        if usage := event.get("usage"):
+            yield [0] * (usage["completion_tokens"] - seen)
+            seen = usage["completion_tokens"]
