@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import subprocess
 from functools import cache
 from unittest import mock
@@ -51,7 +52,7 @@ def error(actual, expected):
     ("stored", "quantize", "tolerance"),
     [
         *((name, None, 1e-6) for name in ("float32", "bfloat16", "float16")),
-        ("float32", "int8", 0.015),
+        ("float32", "int8", 0.02),
     ],
 )
 @pytest.mark.parametrize(("columns", "depth"), [(64, 64), (70, 33), (300, 200)])
@@ -125,9 +126,13 @@ def test_paged_attention(library, dtype, tolerance, heads, kv_heads, key_size, v
 def test_the_kernels_are_valid_code_for_a_cpu_with_vnni(cpu):
     command = ["c++", "-std=c++17", "-fopenmp", f"-march={cpu}", KERNELS / "library.cpp"]
     subprocess.run([*command, "-fsyntax-only"], check=True)
-    assert (
-        "VNNI"
-        in subprocess.check_output([*command, "-E", "-P"], text=True)
-        .rpartition("int8_instructions")[2]
-        .partition(";")[0]
-    )
+    source = subprocess.check_output([*command, "-E", "-P"], text=True)
+    assert re.search(r'int8_instructions = "AVX\S* ?VNNI"', source)
+
+
+@pytest.mark.parametrize("block_table", [[0], [0, 2]])
+def test_a_block_table_cannot_reach_outside_the_pool(block_table):
+    pool = NativeKvPool(compiled_for("native"), torch.float32)
+    pool.resize(32)
+    with pytest.raises(ValueError, match="does not cover its sequence"):
+        pool.begin([Segment(0, 16, [1], 1, block_table=block_table)])

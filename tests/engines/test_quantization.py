@@ -74,13 +74,14 @@ def test_a_stream_resumes(server):
 
 
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="it keeps no peak of memory")
-def test_no_float_copy_of_the_model_is_ever_resident(server, tiny_model):
-    def peak(process):
-        return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
+def test_no_float_copy_of_the_model_is_ever_resident(tiny_model):
+    def peak_of_loading(model):
+        with ServerProcess(model, *FLAGS, "--context-length=32", "--cache-tokens=32") as server:
+            status = Path(f"/proc/{server.process.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024
 
-    with ServerProcess(tiny_model(), *FLAGS) as tiny:
-        # The weights take 139 MB as int8, 269 MB as they are stored, and 538 MB as float32.
-        assert (peak(server.process) - peak(tiny.process)) * 1024 < 139e6 + 200e6
+    # The weights take 139 MB as int8, 269 MB as they are stored, and 538 MB as float32.
+    assert peak_of_loading(artifacts.hub_model()) - peak_of_loading(tiny_model()) < 139e6 + 200e6
 
 
 def test_loras_and_soft_prompts_share_a_batch(tiny_model, tmp_path):

@@ -116,7 +116,7 @@ def test_long_rope_does_not_depend_on_a_neighbour(
         rope_parameters=rope,
         original_max_position_embeddings=32,
     )
-    model = load("transformers", folder, context_length=context_length)
+    model = load("transformers", folder, context_length=context_length, cache_tokens=256)
     assert model.facts.context_length == (context_length or 32)
     assert model.facts.execution_path == "compiled"
     expected = Reference(folder).logits(A[:length])

@@ -54,7 +54,7 @@ class OneDnnLinear(PackedLinear):
 
 
 class TorchInt8Linear(PackedLinear):
-    """It rotates and scales weights by group as the compiled kernel does, and widens to multiply."""
+    """It quantizes weights as the compiled kernel does, and widens them for each product."""
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype) -> None:
         super().__init__(weight, bias, dtype)

@@ -49,10 +49,10 @@ class PackedModel(LogitsModel):
         with fatal_device_errors():
             self._pool.begin(segments)
             output = self._call_model(
-                torch.tensor([tokens], device=self._device),
-                torch.tensor([positions], device=self._device),
                 self._pool.attend,
-                torch.tensor(wanted, dtype=torch.long, device=self._device),
+                input_ids=torch.tensor([tokens], device=self._device),
+                position_ids=torch.tensor([positions], device=self._device),
+                logits_to_keep=torch.tensor(wanted, dtype=torch.long, device=self._device),
             )
             logits: Logits = output[0].float().cpu().numpy()
         return logits
@@ -63,21 +63,9 @@ class PackedModel(LogitsModel):
     def close(self) -> None:
         self._pool.resize(0)
 
-    def _call_model(
-        self,
-        ids: torch.Tensor,
-        positions: torch.Tensor,
-        attend: Callable[[AttentionInputs], torch.Tensor],
-        wanted: torch.Tensor | int = 0,
-    ) -> Any:
-        return self._model(
-            input_ids=ids,
-            position_ids=positions,
-            logits_to_keep=wanted,
-            use_cache=False,
-            packed_attend=attend,
-            packed_windows=self._windows,
-        ).logits
+    def _call_model(self, attend: Callable[[AttentionInputs], torch.Tensor], **inputs: Any) -> Any:
+        packed = {"packed_attend": attend, "packed_windows": self._windows}
+        return self._model(**inputs, **packed, use_cache=False).logits
 
 
 def pack(segments: Sequence[Segment]) -> tuple[list[int], list[int], list[int]]:

@@ -23,6 +23,8 @@ from tokenwire_backends.transformers.offload import offload_arguments
 
 _Packer: TypeAlias = Callable[[torch.Tensor, torch.Tensor | None, torch.dtype], PackedLinear]
 
+_ORDINARY = (torch.nn.Linear, Conv1D)
+
 
 class StoredEmbedding(torch.nn.Module):
     """Leaves the table in the checkpoint's file, so that only the rows in use are resident."""
@@ -95,11 +97,12 @@ def _choose_packer(
 
 @torch.no_grad()
 def _pack_linears(model: Any, packer: _Packer, dtype: torch.dtype, files: "_MappedFiles") -> None:
-    if getattr(model, "_is_stateful", False):
-        # RWKV rescales some of its weights in its first forward pass.
-        model(input_ids=torch.tensor([[0]]))
-    ordinary = (torch.nn.Linear, Conv1D)
-    for name in [name for name, layer in model.named_modules() if type(layer) in ordinary]:
+    names = [name for name, layer in model.named_modules() if type(layer) in _ORDINARY]
+    # A model may change its weights in its first forward pass, as RWKV does to rescale them.
+    for layer in map(model.get_submodule, names):
+        layer.register_forward_hook(lambda layer, *_: files.release(layer.weight))
+    model(input_ids=torch.tensor([[0]]))
+    for name in names:
         layer = model.get_submodule(name)
         weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
         model.set_submodule(name, packer(weight, layer.bias, dtype))
@@ -117,6 +120,8 @@ class _MappedFiles:
 
     def release(self, weight: torch.Tensor) -> None:
         """A page that is still needed, such as a tied embedding's, is read from the file again."""
+        if weight._version:  # It has been written to, and no longer equals the file.
+            return
         start = weight.data_ptr() + -weight.data_ptr() % mmap.PAGESIZE
         size = (weight.data_ptr() + weight.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
         if size > 0 and any(start in mapped for mapped in self._ranges):

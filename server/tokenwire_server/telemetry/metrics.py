@@ -134,8 +134,8 @@ class Metrics:
                 "Tokens computed again after an eviction.",
                 engine.recomputed_tokens,
             ),
-            ("accepted_draft_tokens", "Guessed tokens that were right.", engine.accepted_drafts),
-            ("rejected_draft_tokens", "Guessed tokens that were wrong.", engine.rejected_drafts),
+            ("accepted_draft_tokens", "Draft tokens that were accepted.", engine.accepted_drafts),
+            ("rejected_draft_tokens", "Draft tokens that were rejected.", engine.rejected_drafts),
         ):
             yield CounterMetricFamily(f"tokenwire_{name}", help, count)
         for name, help, value in (

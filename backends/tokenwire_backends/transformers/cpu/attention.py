@@ -28,7 +28,28 @@ class NativeKvPool(KvPool):
     def begin(self, segments: Sequence[Segment]) -> None:
         super().begin(segments)
         rows = range(sum(len(segment.token_ids) for segment in segments))
-        self._batch = describe_batch(segments, rows)
+        self._batch = self.describe_batch(segments, rows)
+
+    def describe_batch(
+        self, segments: Sequence[Segment], row_of_token: Sequence[int]
+    ) -> native.Batch:
+        spans: list[int] = []
+        block_tables: list[int] = []
+        first_token = 0
+        for segment in segments:
+            count = len(segment.token_ids)
+            table = segment.block_table[: -(-(segment.start + count) // BLOCK_SIZE)]
+            # The kernel checks no address, and a fault there would end the process.
+            if len(table) * BLOCK_SIZE < segment.start + count or max(table) >= self.blocks:
+                raise ValueError("a block table does not cover its sequence within the pool")
+            for offset in range(0, count, _SPAN_TOKENS):
+                tokens = min(_SPAN_TOKENS, count - offset)
+                spans += first_token + offset, tokens, segment.start + offset, len(block_tables)
+            block_tables += table
+            first_token += count
+        logit_rows = sum(segment.logit_rows for segment in segments)
+        tables = ((c_int32 * len(ints))(*ints) for ints in (spans, block_tables, row_of_token))
+        return native.Batch(first_token, logit_rows, len(spans) // 4, *tables)
 
     def stages(self, layer: LayerPool, inputs: AttentionInputs, rows: list[Rows]) -> list[Stage]:
         """`rows` are the queries, keys, values and output. `inputs` gives only their shapes."""
@@ -57,21 +78,3 @@ class NativeKvPool(KvPool):
         stages = self.stages(layer, inputs, [Rows.of(tensor) for tensor in (*tensors, output)])
         native.Pipeline(self._library, stages).run(self._batch)
         return output.to(inputs.queries.dtype)
-
-
-def describe_batch(segments: Sequence[Segment], row_of_token: Sequence[int]) -> native.Batch:
-    spans: list[int] = []
-    block_tables: list[int] = []
-    first_token = 0
-    for segment in segments:
-        count = len(segment.token_ids)
-        if len(segment.block_table) * BLOCK_SIZE < segment.start + count:
-            raise ValueError("a block table is too short for its sequence")
-        for offset in range(0, count, _SPAN_TOKENS):
-            tokens = min(_SPAN_TOKENS, count - offset)
-            spans += first_token + offset, tokens, segment.start + offset, len(block_tables)
-        block_tables += segment.block_table
-        first_token += count
-    logit_rows = sum(segment.logit_rows for segment in segments)
-    tables = ((c_int32 * len(ints))(*ints) for ints in (spans, block_tables, row_of_token))
-    return native.Batch(first_token, logit_rows, len(spans) // 4, *tables)

@@ -9,7 +9,7 @@ from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.runtime.sampler import Logits
 from tokenwire_backends.runtime.sizing import Sizes
 from tokenwire_backends.transformers.adapters import Adapters
-from tokenwire_backends.transformers.cpu.attention import NativeKvPool, describe_batch
+from tokenwire_backends.transformers.cpu.attention import NativeKvPool
 from tokenwire_backends.transformers.cpu.library import Library
 from tokenwire_backends.transformers.cpu.program import BoundProgram, Program
 from tokenwire_backends.transformers.cpu.trace import trace
@@ -44,7 +44,7 @@ class CompiledModel(PackedModel):
         step = self._step
         step.embeddings[: len(order)] = self._embed(torch.tensor([tokens]))[0, order]
         step.positions.numpy()[: len(order), 0] = [positions[token] for token in order]
-        step.run(describe_batch(segments, row_of_token))
+        step.run(self._pool.describe_batch(segments, row_of_token))
         return step.logits.numpy()[: len(wanted)]
 
     def close(self) -> None:

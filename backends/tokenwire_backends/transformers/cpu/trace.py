@@ -6,7 +6,7 @@ for any batch. All their shapes are fixed, and whatever does not depend on the t
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -24,34 +24,25 @@ from tokenwire_backends.transformers.cpu.graph import (
 from tokenwire_backends.transformers.cpu.linear import NativeLinear
 from tokenwire_backends.transformers.kv_pool import AttentionInputs
 
-# It takes token ids, positions and the attention function, and returns logits.
-Forward: TypeAlias = Callable[
-    [torch.Tensor, torch.Tensor, Callable[[AttentionInputs], torch.Tensor]], torch.Tensor
-]
 
+def trace(model: Any, forward: Callable[..., torch.Tensor]) -> Graph:
+    """`forward` takes the attention function and the model's own arguments, and returns logits.
 
-def trace(model: Any, forward: Forward) -> Graph:
-    """Raises `NotImplementedError` if the model's control flow depends on the token."""
+    Raises `NotImplementedError` if the model's control flow depends on the token.
+    """
     tracer = _Tracer()
-    ids, positions = torch.tensor([[0]]), torch.tensor([[0]])
-    token, position = tracer.define(ids), tracer.define(positions)
-    embeddings: list[View] = []
+    positions = torch.tensor([[0]])
+    embeddings = model.get_input_embeddings()(positions).detach()
+    embedding, position = tracer.define(embeddings), tracer.define(positions)
     with ExitStack() as hooks:
-        hooks.enter_context(
-            model.get_input_embeddings().register_forward_hook(
-                lambda _, __, output: embeddings.append(tracer.define(output))
-            )
-        )
         for layer in model.modules():
             if isinstance(layer, NativeLinear):
                 hooks.enter_context(layer.register_forward_hook(tracer.linear))
         # In inference mode, operators such as `reshape` would not be broken down.
         with torch.no_grad(), tracer:
-            logits = tracer.view(forward(ids, positions, tracer.attend).contiguous())
-    ops = list(_needed_for(logits, tracer.ops))[::-1]
-    if len(embeddings) != 1 or any(v.buffer is token.buffer for op in ops for v in op.inputs):
-        raise NotImplementedError("it reads token ids outside its embedding layer")
-    return Graph(embeddings[0], position, ops, logits)
+            output = forward(tracer.attend, inputs_embeds=embeddings, position_ids=positions)
+            logits = tracer.view(output.contiguous())
+    return Graph(embedding, position, list(_needed_for(logits, tracer.ops))[::-1], logits)
 
 
 class _Tracer(TorchDispatchMode):
