@@ -59,7 +59,7 @@ def test_all_is_compiled_before_the_first_call_and_only_once(tiny_model, tmp_pat
     ("variables", "cause"),
     [
         ({"CXX": "no-such-compiler"}, "there is no C++ compiler"),
-        ({"CXXFLAGS": "-fno-such-flag"}, "no-such-flag"),
+        ({"TOKENWIRE_CXXFLAGS": "-fno-such-flag"}, "no-such-flag"),
         # Not even root can make a folder here.
         ({"TOKENWIRE_COMPILE_CACHE": "/dev/null/cache"}, "the compile cache cannot be used"),
     ],
@@ -86,7 +86,7 @@ def test_a_damaged_library_in_the_cache_is_compiled_again(tmp_path):
 def test_wrong_generated_code_is_caught_at_start(tiny_model, monkeypatch, caplog):
     monkeypatch.setitem(codegen._POINTWISE, "neg", "{self}")
     loaded = load(tiny_model())
-    assert loaded.facts.execution_path == "eager"
+    assert loaded.facts.execution_path == "compiled-kernels"
     [warning] = warnings(caplog)
     assert "cannot take the compiled path: its logits differ" in warning
     assert error(logits(loaded), Reference(tiny_model()).logits(IDS)) < 1e-4

@@ -25,7 +25,9 @@ x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="this is not an 
 
 @cache
 def compiled_for(cpu):
-    with mock.patch.dict(os.environ, {"CXXFLAGS": "" if cpu == "native" else f"-march={cpu}"}):
+    with mock.patch.dict(
+        os.environ, {"TOKENWIRE_CXXFLAGS": "" if cpu == "native" else f"-march={cpu}"}
+    ):
         return Library(Compiler(None))
 
 

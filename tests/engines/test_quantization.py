@@ -107,13 +107,19 @@ def test_loras_and_soft_prompts_share_a_batch(tiny_model, tmp_path):
     [
         ("gemma3_text", {}, "compiled", ""),
         ("gpt2", {}, "compiled", ""),
-        ("mixtral", {}, "eager", "cannot take the compiled path"),
+        ("olmo", {}, "compiled", ""),
+        ("mixtral", {}, "compiled-kernels", "% of the weights are not in .* the compiled path"),
         ("bloom", {}, "serial", "cannot take the compiled path"),
         ("mamba", {}, "serial", "cannot take the compiled path"),
         ("rwkv", {}, "serial", "cannot take the compiled path"),
         ("llama", {"CXX": "no-such-compiler"}, "uncompiled", "serving uncompiled"),
         pytest.param(
-            *("llama", {"CXXFLAGS": "-march=x86-64"}, "compiled", "has no fast int8 kernel"),
+            *(
+                "llama",
+                {"TOKENWIRE_CXXFLAGS": "-march=x86-64"},
+                "compiled",
+                "has no fast int8 kernel",
+            ),
             marks=pytest.mark.skipif(platform.machine() != "x86_64", reason="it is not an x86 CPU"),
         ),
     ],
@@ -126,9 +132,10 @@ def test_any_decoder_on_any_path(
     folder = tiny_model(architecture)
     loaded = load_model(LoadOptions(model=str(folder), quantize="int8", device="cpu"))
     assert loaded.facts.execution_path == path
-    assert [warning in r.message for r in caplog.records if r.levelname == "WARNING"] == (
-        [True] if warning else []
+    warnings = " ".join(
+        record.message for record in caplog.records if record.levelname == "WARNING"
     )
+    assert re.search(warning, warnings) if warning else not warnings
     actual = loaded.loop.runner.model.forward([Segment(0, 0, IDS, 40, block_table=range(3))])
     expected = Reference(folder).logits(IDS)
     errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)

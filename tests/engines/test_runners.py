@@ -16,7 +16,7 @@ from tokenwire_backends.transformers import backend as transformers
 
 ENGINES = {"transformers": transformers, "llama-cpp": llama_cpp}
 COMPILED = [
-    *("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "phi3", "glm4"),
+    *("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "glm4"),
     *("granite", "olmo2", "cohere", "gpt2", "gpt_neox"),
 ]
 A, B = list(range(300, 340)), list(range(400, 440))
@@ -41,8 +41,9 @@ def segment(slot, start, ids, logit_rows):
     params=[
         ("llama-cpp", "llama", ""),
         *(("transformers", name, "compiled") for name in COMPILED),
-        ("transformers", "mixtral", "eager"),
+        ("transformers", "mixtral", "compiled-kernels"),
         ("transformers", "llama", "uncompiled"),
+        ("transformers", "gemma2", "uncompiled"),
         ("transformers", "gemma3_text", "uncompiled"),
         ("transformers", "bloom", "serial"),
         ("transformers", "mamba", "serial"),

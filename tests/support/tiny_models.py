@@ -31,6 +31,8 @@ ARCHITECTURES = {
     "mistral": _ATTENTION | {"sliding_window": 12},
     "gemma3_text": _ATTENTION
     | {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]},
+    # Its caps are low enough to matter.
+    "gemma2": _ATTENTION | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 5.0},
     "qwen3": _ATTENTION,
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256},
     "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 4},

@@ -120,6 +120,14 @@ def test_a_paged_cache_keeps_as_many_prefixes_as_its_memory_holds():
     assert finish(loop, sequence(prompts[0])) == [0]
 
 
+def test_prefixes_that_share_their_blocks_do_not_hold_ids_without_bound():
+    loop, _ = new_loop(paged=True, cache_tokens=400)
+    for own in range(50):
+        finish(loop, sequence([*OPENING * 5, own]))
+    # 16 times the cache is 31 lists of 201 ids. They share 50 blocks and have one each.
+    assert loop.cache.used_blocks == 50 + 31
+
+
 def test_a_request_that_cannot_start_evicts_no_prefix():
     loop, _ = new_loop(cache_tokens=100)
     finish(loop, sequence(OPENING[:20]))

@@ -2,7 +2,7 @@
 
 A sequence starts from the longest prefix that the cache holds, whether its owner still runs or
 not. When it leaves, its blocks stay as a cached prefix until their room is needed. Only full blocks
-are shared, so nothing is ever written to a block that has two holders.
+are shared, so nothing is ever written to a block that has two references.
 """
 
 from collections.abc import Iterable
@@ -14,6 +14,8 @@ from tokenwire_backends.runtime.sizing import Sizes
 
 # A shorter prefix saves less than it costs to share.
 _LEAST_PREFIX = 4
+# Prefixes share their blocks but not their lists of ids, so those need a bound of their own.
+_IDS_PER_CACHE_TOKEN = 16
 
 
 class KvCacheManager:
@@ -21,23 +23,24 @@ class KvCacheManager:
         self._store = store
         self._prefix_caching = prefix_caching
         self._capacity = self._blocks_for(sizes.cache_tokens)
+        self._most_ids = sizes.cache_tokens * _IDS_PER_CACHE_TOKEN
         self._free_slots = list(reversed(range(sizes.slots + store.spare_slots)))
         self._running: dict[Sequence, None] = {}
         self._cached = PrefixIndex()
-        # How many hold each block in use, and how many of those are running.
-        self._holders: dict[int, int] = {}
-        self._running_holders: dict[int, int] = {}
+        # The references to each block in use, and those among them that running sequences hold.
+        self._refs: dict[int, int] = {}
+        self._running_refs: dict[int, int] = {}
         # These go out before any block that was never used, whose memory is not yet resident.
         self._freed_blocks: list[int] = []
 
     @property
     def use(self) -> float:
         """The share of the cache that running sequences hold."""
-        return len(self._running_holders) / self._capacity
+        return len(self._running_refs) / self._capacity
 
     @property
     def used_blocks(self) -> int:
-        return len(self._holders)
+        return len(self._refs)
 
     def shares_with(self, sequence: Sequence) -> bool:
         """A suspect takes no prefix, since the fault might lie in it."""
@@ -55,10 +58,10 @@ class KvCacheManager:
         full_blocks, rest = divmod(length, self._store.block_size)
         shared = source.block_table[:full_blocks] if source and self._store.can_truncate else []
         needed = self._blocks_for(len(sequence.ids)) + self._blocks_for(headroom)
-        if not self._can_hold(needed - sum(block in self._running_holders for block in shared)):
+        if not self._can_hold(needed - sum(block in self._running_refs for block in shared)):
             return False
-        _add(self._holders, shared)
-        _add(self._running_holders, shared)
+        _add(self._refs, shared)
+        _add(self._running_refs, shared)
         self._running[sequence] = None
         sequence.block_table, sequence.computed = shared, length
         sequence.slot = self._take_slot(source, length)
@@ -74,10 +77,10 @@ class KvCacheManager:
         if not self._can_hold(needed):
             return False
         for _ in range(needed):
-            while len(self._holders) == self._capacity:
+            while len(self._refs) == self._capacity:
                 self._evict(self._cached.least_recently_used())
-            block = self._freed_blocks.pop() if self._freed_blocks else len(self._holders)
-            self._holders[block] = self._running_holders[block] = 1
+            block = self._freed_blocks.pop() if self._freed_blocks else len(self._refs)
+            self._refs[block] = self._running_refs[block] = 1
             sequence.block_table.append(block)
         return True
 
@@ -89,7 +92,7 @@ class KvCacheManager:
     def free(self, sequence: Sequence, *, keep_prefix: bool) -> None:
         del self._running[sequence]
         self._shrink(sequence)
-        _drop(self._running_holders, sequence.block_table)
+        _drop(self._running_refs, sequence.block_table)
         ids = sequence.ids[: sequence.computed]
         prefix = Prefix(sequence.partition, ids, sequence.slot, sequence.block_table)
         sequence.computed, sequence.block_table = 0, []
@@ -108,6 +111,8 @@ class KvCacheManager:
         if before and self._covers(prefix, before):
             self._evict(before)
         self._cached.add(prefix)
+        while self._cached.tokens > self._most_ids:
+            self._evict(self._cached.least_recently_used())
 
     def _best_source(self, sequence: Sequence) -> tuple[Sequence | Prefix | None, int]:
         if not self.shares_with(sequence):
@@ -141,7 +146,7 @@ class KvCacheManager:
             oldest = self._cached.least_recently_used()
             if oldest is source:
                 self._cached.remove(oldest)
-                self._freed_blocks += _drop(self._holders, oldest.block_table)
+                self._freed_blocks += _drop(self._refs, oldest.block_table)
                 if length < oldest.computed:
                     self._store.truncate(oldest.slot, length)
                 return oldest.slot
@@ -153,8 +158,8 @@ class KvCacheManager:
 
     def _shrink(self, sequence: Sequence) -> None:
         kept = self._blocks_for(sequence.computed)
-        _drop(self._running_holders, sequence.block_table[kept:])
-        self._freed_blocks += _drop(self._holders, sequence.block_table[kept:])
+        _drop(self._running_refs, sequence.block_table[kept:])
+        self._freed_blocks += _drop(self._refs, sequence.block_table[kept:])
         del sequence.block_table[kept:]
 
     def _evict(self, prefix: Prefix) -> None:
@@ -164,26 +169,26 @@ class KvCacheManager:
     def _release(self, prefix: Prefix) -> None:
         self._store.free(prefix.slot)
         self._free_slots.append(prefix.slot)
-        self._freed_blocks += _drop(self._holders, prefix.block_table)
+        self._freed_blocks += _drop(self._refs, prefix.block_table)
 
     def _can_hold(self, more_blocks: int) -> bool:
-        return len(self._running_holders) + more_blocks <= self._capacity
+        return len(self._running_refs) + more_blocks <= self._capacity
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._store.block_size)
 
 
-def _add(holders: dict[int, int], blocks: Iterable[int]) -> None:
+def _add(refs: dict[int, int], blocks: Iterable[int]) -> None:
     for block in blocks:
-        holders[block] = holders.get(block, 0) + 1
+        refs[block] = refs.get(block, 0) + 1
 
 
-def _drop(holders: dict[int, int], blocks: list[int]) -> list[int]:
-    """Return the blocks that have lost their last holder, the last of `blocks` first."""
-    unheld = []
+def _drop(refs: dict[int, int], blocks: list[int]) -> list[int]:
+    """Return the blocks that have lost their last reference, the last of `blocks` first."""
+    unused = []
     for block in reversed(blocks):
-        holders[block] -= 1
-        if not holders[block]:
-            del holders[block]
-            unheld.append(block)
-    return unheld
+        refs[block] -= 1
+        if not refs[block]:
+            del refs[block]
+            unused.append(block)
+    return unused

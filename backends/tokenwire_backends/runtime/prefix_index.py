@@ -27,14 +27,17 @@ class PrefixIndex:
     def __init__(self) -> None:
         self._sorted: list[Prefix] = []
         self._by_use: dict[Prefix, None] = {}  # The least recently used comes first.
+        self.tokens = 0
 
     def add(self, prefix: Prefix) -> None:
         insort(self._sorted, prefix, key=_order)
         self._by_use[prefix] = None
+        self.tokens += prefix.computed
 
     def remove(self, prefix: Prefix) -> None:
         first = bisect_left(self._sorted, _order(prefix), key=_order)
         del self._sorted[self._sorted.index(prefix, first)], self._by_use[prefix]
+        self.tokens -= prefix.computed
 
     def touch(self, prefix: Prefix) -> None:
         self._by_use[prefix] = self._by_use.pop(prefix)

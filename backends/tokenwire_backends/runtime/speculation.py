@@ -47,7 +47,7 @@ class Speculator:
 
     def forget(self, sequence: Sequence) -> None:
         self._lookups.pop(sequence, None)
-        if self._share_ngrams and sequence.finished:
+        if self._share_ngrams and sequence.generated:
             self._shared.add(sequence)
 
     def _break_even(self, tokens: int, expected: float) -> float:

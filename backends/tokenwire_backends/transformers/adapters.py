@@ -12,7 +12,7 @@ import torch
 from tokenwire_backends.errors import LoadError
 from tokenwire_backends.loading.adapter_files import Adapter, read_adapter
 from tokenwire_backends.runtime.runner import Segment
-from tokenwire_backends.transformers.linear import PackedLinear
+from tokenwire_backends.transformers.linear import PrepackedLinear
 
 
 class Adapters:
@@ -31,6 +31,10 @@ class Adapters:
     def soft_tokens(self) -> dict[str, int]:
         prompts = {name: adapter.soft_prompt for name, adapter in self._adapters.items()}
         return {name: 0 if prompt is None else len(prompt) for name, prompt in prompts.items()}
+
+    @property
+    def loras(self) -> list[str]:
+        return [name for name, adapter in self._adapters.items() if adapter.lora]
 
     @property
     def lora_selected(self) -> bool:
@@ -100,6 +104,6 @@ class Adapters:
 
 
 def _weight_shape(layer: torch.nn.Module | None) -> Sequence[int]:
-    if isinstance(layer, PackedLinear):
+    if isinstance(layer, PrepackedLinear):
         return layer.out_features, layer.in_features
     return getattr(getattr(layer, "weight", None), "shape", ())

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -49,17 +49,16 @@ class TorchKvPool(KvPool):
         )
 
     def _attend(self, layer: LayerPool, inputs: AttentionInputs) -> torch.Tensor:
-        queries, keys, values, scale, window = inputs
+        queries, keys, values, *_ = inputs
         key_pool, value_pool = (
             pool.flatten(0, 1).index_copy_(0, self._new_places, new.to(self._dtype))
             for pool, new in zip(layer, (keys, values), strict=True)
         )
         if len(self._groups) == 1:
-            return self._groups[0].attend(queries, key_pool, value_pool, scale, window)
+            return self._groups[0].attend(queries, key_pool, value_pool, inputs)
         output = queries.new_empty(*queries.shape[:2], values.shape[-1])
         for group in self._groups:
-            own = queries[group.rows]
-            output[group.rows] = group.attend(own, key_pool, value_pool, scale, window)
+            output[group.rows] = group.attend(queries[group.rows], key_pool, value_pool, inputs)
         return output
 
 
@@ -86,20 +85,19 @@ class _Group:
         queries: torch.Tensor,
         key_pool: torch.Tensor,
         value_pool: torch.Tensor,
-        scale: float,
-        window: int | None,
+        inputs: AttentionInputs,
     ) -> torch.Tensor:
         size, count = len(self._lengths), self._count
         kv_heads = key_pool.shape[1]
         sharing = queries.shape[1] // kv_heads
         # Query heads that share a KV head become extra queries, so keys are never repeated.
         folded = queries.reshape(size, count, kv_heads, sharing, -1).permute(0, 2, 3, 1, 4)
-        output: Any = scaled_dot_product_attention(
+        output = _attention(
             folded.flatten(2, 3),
             self._read(key_pool).to(queries.dtype),
             self._read(value_pool).to(queries.dtype),
-            attn_mask=self._mask(window, sharing, queries.dtype),
-            scale=scale,
+            self._mask(inputs.window, sharing, queries.dtype),
+            inputs,
         )
         unfolded: torch.Tensor = output.unflatten(2, (sharing, count)).permute(0, 3, 1, 2, 4)
         return unfolded.reshape(size * count, kv_heads * sharing, -1)
@@ -127,3 +125,17 @@ class _Group:
             hidden |= key_positions <= query_positions - window
         mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
         return mask if self._count == 1 else mask.repeat(1, 1, sharing, 1)
+
+
+def _attention(
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    mask: torch.Tensor | None,
+    inputs: AttentionInputs,
+) -> torch.Tensor:
+    if not (cap := inputs.soft_cap):
+        return scaled_dot_product_attention(queries, keys, values, mask, scale=inputs.scale)
+    scores = (queries @ keys.mT * (inputs.scale / cap)).tanh() * cap
+    masked = scores if mask is None else scores + mask
+    return masked.softmax(-1, torch.float32).to(values.dtype) @ values

@@ -45,11 +45,11 @@ def load_model(options: LoadOptions) -> LoadedModel:
     checkpoint = Checkpoint(options)
     tokenizer = checkpoint.tokenizer()
     window = settle_long_rope(checkpoint.config, options.context_length) or checkpoint.window
-    obstacle = _obstacle_to_packing(checkpoint, options, device)
+    obstacle = _obstacle_to_prepacking(checkpoint, options, device)
     if obstacle and options.quantize:
         raise LoadError(f"--quantize {options.quantize} {obstacle}")
     library = None if obstacle else _load_kernels(options)
-    model = load_weights(checkpoint, options, dtype, device, library, pack=not obstacle)
+    model = load_weights(checkpoint, options, dtype, device, library, prepack=not obstacle)
     freeze_rope(model)
     adapters = Adapters(model, options.adapters, device)
     kv_dtype = torch.float16 if options.quantize else model.dtype
@@ -84,7 +84,9 @@ def load_model(options: LoadOptions) -> LoadedModel:
     return LoadedModel(facts, tokenizer, BatchLoop.for_model(served, options))
 
 
-def _obstacle_to_packing(checkpoint: Checkpoint, options: LoadOptions, device: torch.device) -> str:
+def _obstacle_to_prepacking(
+    checkpoint: Checkpoint, options: LoadOptions, device: torch.device
+) -> str:
     """Say why the linear layers must stay as the library loads them, if they must."""
     if device.type != "cpu":
         return f"is for a CPU, and the model is on {device}; leave it out, or add --device cpu"

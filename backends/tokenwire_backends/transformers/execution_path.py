@@ -54,9 +54,11 @@ def choose_path(
         try:
             candidate = make()
             candidate.resize(_TRIAL_SIZES)
-            error = np.linalg.norm(_trial(candidate, ids) - expected) / np.linalg.norm(expected)
-            if not error <= tolerance:
-                raise ValueError(f"its logits differ from a plain forward pass by {error:.1%}")
+            # A neighbour with a LoRA changes how the whole step runs.
+            for adapter in ("", *adapters.loras[:1]):
+                error = _relative_error(_trial(candidate, ids, adapter), expected, model.dtype)
+                if not error <= tolerance:
+                    raise ValueError(f"its logits differ from a plain forward pass by {error:.1%}")
         except Exception as error:
             model.set_attn_implementation(own_attention)
             objection, earlier = first_line(error), objection
@@ -79,17 +81,27 @@ def _candidates(
     if library:
         pool = NativeKvPool(library, kv_dtype)
         yield "compiled", partial(CompiledModel, model, adapters, library, pool)
-        yield "eager", partial(packed, pool)
+        yield "compiled-kernels", partial(packed, pool)
     yield "uncompiled", partial(packed, TorchKvPool(kv_dtype, device))
     yield "serial", serial
     yield "serial", partial(serial, token_by_token=True)
 
 
-def _trial(model: TorchModel, ids: list[int]) -> Logits:
+def _trial(model: TorchModel, ids: list[int], neighbour_adapter: str) -> Logits:
     """Compute the logits of `ids` in chunks, behind an unrelated neighbour."""
     rows = []
     for step, (start, stop) in enumerate(_TRIAL_CHUNKS):
-        neighbour = Segment(0, step, [ids[-1 - step]], logit_rows=0, block_table=[1])
+        neighbour = Segment(0, step, [ids[-1 - step]], 0, neighbour_adapter, block_table=[1])
         own = Segment(1, start, ids[start:stop], stop - start, block_table=[2, 0])
         rows.append(model.forward([neighbour, own]).copy())
+    model.free(0)
+    model.free(1)
     return np.concatenate(rows)
+
+
+def _relative_error(actual: Logits, expected: Logits, dtype: torch.dtype) -> float:
+    # An offset that a whole row shares means nothing, and can be large enough to hide a fault. In
+    # 16 bits it stays, since the logits' own rounding grows with it.
+    if dtype == torch.float32:
+        actual, expected = (rows - rows.mean(axis=1, keepdims=True) for rows in (actual, expected))
+    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))

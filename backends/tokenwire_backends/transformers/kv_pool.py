@@ -21,7 +21,8 @@ class AttentionInputs(NamedTuple):
     keys: torch.Tensor
     values: torch.Tensor
     scale: float
-    window: int | None
+    window: int | None = None
+    soft_cap: float | None = None
 
 
 class KvPool(ABC):

@@ -14,7 +14,7 @@ _TYPICAL_ROWS = 16
 _ROTATED_GROUP = 64
 
 
-class PackedLinear(torch.nn.Module, ABC):
+class PrepackedLinear(torch.nn.Module, ABC):
     """A linear layer whose weights are in a kernel's own layout. The model computes in `dtype`."""
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype) -> None:
@@ -40,7 +40,7 @@ class PackedLinear(torch.nn.Module, ABC):
         return (columns if self.bias is None else columns - self.bias).T.to(self._dtype)
 
 
-class OneDnnLinear(PackedLinear):
+class OneDnnLinear(PrepackedLinear):
     """float32 on oneDNN, which is up to three times as fast as torch's default on a few rows."""
 
     AVAILABLE = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
@@ -53,7 +53,7 @@ class OneDnnLinear(PackedLinear):
         return torch.ops.mkldnn._linear_pointwise(rows, self._weight, self.bias, "none", [], "")
 
 
-class TorchInt8Linear(PackedLinear):
+class TorchInt8Linear(PrepackedLinear):
     """It quantizes weights as the compiled kernel does, and widens them for each product."""
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype) -> None:

@@ -90,6 +90,7 @@ def _packed_attention(
     packed_attend: Callable[[AttentionInputs], torch.Tensor],
     packed_windows: Sequence[int | None],
     scaling: float | None = None,
+    softcap: float | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
     """transformers calls this, and passes the `packed_` arguments down from `forward`."""
@@ -98,7 +99,7 @@ def _packed_attention(
     window = packed_windows[module.layer_idx] if packed_windows else None
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    return packed_attend(AttentionInputs(query, key, value, scale, window))[None], None
+    return packed_attend(AttentionInputs(query, key, value, scale, window, softcap))[None], None
 
 
 AttentionInterface.register(_IMPLEMENTATION, _packed_attention)

@@ -1,10 +1,12 @@
-"""Load a model's weights, and repack or quantize its linear layers one at a time."""
+"""Load a model's weights, and prepack or quantize its linear layers one at a time."""
 
 import ctypes
+import logging
 import mmap
 import sys
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import psutil
@@ -18,23 +20,14 @@ from tokenwire_backends.loading.checkpoint import Checkpoint, reading
 from tokenwire_backends.transformers.cpu.library import Library
 from tokenwire_backends.transformers.cpu.linear import NativeLinear
 from tokenwire_backends.transformers.cpu.memory import Arena
-from tokenwire_backends.transformers.linear import OneDnnLinear, PackedLinear, TorchInt8Linear
+from tokenwire_backends.transformers.linear import OneDnnLinear, PrepackedLinear, TorchInt8Linear
 from tokenwire_backends.transformers.offload import offload_arguments
 
-_Packer: TypeAlias = Callable[[torch.Tensor, torch.Tensor | None, torch.dtype], PackedLinear]
+log = logging.getLogger(__name__)
+
+_Packer: TypeAlias = Callable[[torch.Tensor, torch.Tensor | None, torch.dtype], PrepackedLinear]
 
 _ORDINARY = (torch.nn.Linear, Conv1D)
-
-
-class StoredEmbedding(torch.nn.Module):
-    """Leaves the table in the checkpoint's file, so that only the rows in use are resident."""
-
-    def __init__(self, embedding: torch.nn.Embedding) -> None:
-        super().__init__()
-        self.weight = embedding.weight.detach()
-
-    def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        return torch.nn.functional.embedding(ids, self.weight).float()
 
 
 def load_weights(
@@ -44,20 +37,22 @@ def load_weights(
     device: torch.device,
     library: Library | None,
     *,
-    pack: bool,
+    prepack: bool,
 ) -> Any:
     # In the checkpoint's own type, the library maps the weights and reads none of them.
     widens_later = bool(options.quantize) and dtype == torch.float32
     model = _from_pretrained(checkpoint, options, "auto" if widens_later else dtype, device)
-    if not pack:
+    if not prepack:
         return model
     compute_dtype = torch.float32 if widens_later else model.dtype
     if packer := _choose_packer(library, options.quantize, compute_dtype):
-        _pack_linears(model, packer, compute_dtype, _MappedFiles(checkpoint))
+        # A model's own code could change a weight unseen, and releasing its pages would undo that.
+        files = _MappedFiles([] if options.trust_remote_code else checkpoint.weights)
+        _prepack_linears(model, packer, compute_dtype, files)
+    if options.quantize:
+        _warn_if_mostly_unquantized(model)
     if widens_later:
-        if type(embedding := model.get_input_embeddings()) is torch.nn.Embedding:
-            model.set_input_embeddings(StoredEmbedding(embedding))
-        model.float()
+        _widen_all_but_embedding(model)
     return model
 
 
@@ -96,7 +91,9 @@ def _choose_packer(
 
 
 @torch.no_grad()
-def _pack_linears(model: Any, packer: _Packer, dtype: torch.dtype, files: "_MappedFiles") -> None:
+def _prepack_linears(
+    model: Any, packer: _Packer, dtype: torch.dtype, files: "_MappedFiles"
+) -> None:
     names = [name for name, layer in model.named_modules() if type(layer) in _ORDINARY]
     # A model may change its weights in its first forward pass, as RWKV does to rescale them.
     for layer in map(model.get_submodule, names):
@@ -105,15 +102,38 @@ def _pack_linears(model: Any, packer: _Packer, dtype: torch.dtype, files: "_Mapp
     for name in names:
         layer = model.get_submodule(name)
         weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-        model.set_submodule(name, packer(weight, layer.bias, dtype))
+        packed = packer(weight, layer.bias, dtype)
+        if weight is model.get_input_embeddings().weight and weight.dtype == dtype:
+            packed.weight = weight.detach()  # A tied weight stays anyway, so reading it is free.
+        model.set_submodule(name, packed)
         files.release(weight)
+
+
+def _warn_if_mostly_unquantized(model: Any) -> None:
+    layers = (layer for layer in model.modules() if isinstance(layer, PrepackedLinear))
+    quantized = sum(layer.in_features * layer.out_features for layer in layers)
+    if (others := model.num_parameters(exclude_embeddings=True)) > quantized:
+        share = 100 * others / (others + quantized)
+        log.warning("%d%% of the weights are not in ordinary linear layers, and stay floats", share)
+
+
+def _widen_all_but_embedding(model: Any) -> None:
+    """The embedding table stays in the checkpoint's file, so only the rows in use are resident."""
+    embedding = model.get_input_embeddings()
+    table = embedding.weight.detach()
+    del embedding.weight
+    embedding.weight = table
+    embedding.register_forward_hook(lambda _, __, output: output.float())
+    # The library reads a model's type from its first parameter, and some have none left.
+    embedding.type_marker = torch.nn.Parameter(torch.empty(0))
+    model.float()
 
 
 class _MappedFiles:
     """A checkpoint's pages count as resident from their first read until they are released."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        paths = {str(path.resolve()) for path in checkpoint.weights}
+    def __init__(self, files: list[Path]) -> None:
+        paths = {str(path.resolve()) for path in files}
         maps = psutil.Process().memory_maps(grouped=False) if sys.platform == "linux" else []
         bounds = (each.addr.split("-") for each in maps if each.path in paths)
         self._ranges = [range(int(start, 16), int(end, 16)) for start, end in bounds]

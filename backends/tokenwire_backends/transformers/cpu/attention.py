@@ -61,6 +61,7 @@ class NativeKvPool(KvPool):
             inputs.values.shape[2],
             inputs.window or 0,
             inputs.scale,
+            inputs.soft_cap or 0,
         )
         return [Stage(self._kernels.store_kv, arguments), Stage(self._kernels.attend, arguments)]
 

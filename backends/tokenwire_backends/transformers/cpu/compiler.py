@@ -7,6 +7,7 @@ import os
 import platform
 import shlex
 import subprocess
+import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -28,19 +29,24 @@ class CompileError(Exception):
 
 
 class Compiler:
-    """It honours `CXX` and `CXXFLAGS`, which may name another CPU than this one."""
+    """It honours `CXX` and `TOKENWIRE_CXXFLAGS`, which may name another CPU than this one.
+
+    Plain `CXXFLAGS` is ignored, since environments such as conda's set it for the oldest CPUs.
+    """
 
     def __init__(self, cache: str | None) -> None:
         home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         self._cache = Path(os.path.expanduser(cache or f"{home}/tokenwire/compiled")).absolute()
         command = shlex.split(os.environ.get("CXX") or "c++")
-        flags = shlex.split(os.environ.get("CXXFLAGS", ""))
+        flags = shlex.split(os.environ.get("TOKENWIRE_CXXFLAGS", ""))
         if not any(flag.startswith(("-march=", "-mcpu=")) for flag in flags):
             flags.append("-march=native")
         self._command = [*command, *_FLAGS, *flags]
         # The macros name the compiler's version and each instruction set that it may use, so
         # machines with different CPUs can share a cache.
         macros = sorted(self._run("", "-E", "-dM").splitlines())
+        if sys.platform == "darwin" and "#define __clang__ 1" in macros:
+            raise CompileError("clang's OpenMP library would abort beside torch's; set CXX to GCC")
         headers = [path.read_text() for path in sorted(KERNELS.glob("*.h"))]
         self._key = repr((self._command, macros, headers))
 

@@ -35,14 +35,14 @@ class RowFunction(Structure):
 
 
 class Projection(Structure):
-    _fields_ = (*_fields(c_void_p, "tiles bias"), ("output", Rows), ("columns", c_int32))
+    _fields_ = (*_fields(c_void_p, "tiles bias"), ("output", Rows), ("out_features", c_int32))
 
 
 class Linear(Structure):
     _fields_ = (
         ("input", Rows),
         ("prepared", c_void_p),
-        *_fields(c_int32, "depth projection_count"),
+        *_fields(c_int32, "in_features projection_count"),
         ("projections", POINTER(Projection)),
     )
 
@@ -52,7 +52,7 @@ class Attention(Structure):
         *_fields(Rows, "queries keys values output"),
         *_fields(c_void_p, "key_pool value_pool"),
         *_fields(c_int32, "heads kv_heads key_size value_size window"),
-        ("scale", c_float),
+        *_fields(c_float, "scale soft_cap"),
     )
 
 

@@ -8,13 +8,13 @@ from tokenwire_backends.transformers.cpu import library as native
 from tokenwire_backends.transformers.cpu.compiler import CompileError
 from tokenwire_backends.transformers.cpu.library import Library, Rows, Stage
 from tokenwire_backends.transformers.cpu.memory import Arena
-from tokenwire_backends.transformers.linear import CHUNK_ROWS, PackedLinear
+from tokenwire_backends.transformers.linear import CHUNK_ROWS, PrepackedLinear
 
 # The relative error that a correct kernel stays within, by format.
 _TOLERANCES = {"int8": 0.03, "float32": 1e-5, "bfloat16": 1e-5, "float16": 1e-5}
 
 
-class NativeLinear(PackedLinear):
+class NativeLinear(PrepackedLinear):
     def __init__(
         self,
         weight: torch.Tensor,

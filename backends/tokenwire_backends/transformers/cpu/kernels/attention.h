@@ -15,6 +15,7 @@ struct Attention {
   int32_t heads, kv_heads, key_size, value_size;
   int32_t window;  // 0 if a token sees all before it.
   float scale;
+  float soft_cap;  // 0 if scores have none.
 };
 
 // The part of the pool that belongs to one KV head of one sequence.
@@ -44,7 +45,8 @@ template <class Stored, class Work>
 void for_histories(const Attention& layer, const Batch& batch, Tasks& tasks, Work work) {
   tasks.share(batch.span_count * layer.kv_heads, [&](int task) {
     const Span& span = batch.spans[task % batch.span_count];
-    work(span, History<Stored>{layer, batch.block_tables + span.block_table, task / batch.span_count});
+    const int32_t* block_table = batch.block_tables + span.block_table;
+    work(span, History<Stored>{layer, block_table, task / batch.span_count});
   });
 }
 
@@ -78,7 +80,16 @@ struct Query {
 };
 
 // Turns the scores that a query sees into weights and zeroes the rest. Returns their sum.
-inline float softmax(const Query& query, float scale, int begin, int end, float* scores) {
+inline float softmax(const Query& query, const Attention& layer, int begin, int end,
+                     float* scores) {
+  float scale = layer.scale;
+  if (const float cap = layer.soft_cap) {
+#pragma omp simd
+    for (int i = query.begin; i < query.end; ++i) {
+      scores[i] = hyperbolic_tangent(scores[i] * (scale / cap));
+    }
+    scale = cap;
+  }
   float most = -INFINITY, sum = 0;
 #pragma omp simd reduction(max : most)
   for (int i = query.begin; i < query.end; ++i) most = most > scores[i] ? most : scores[i];
@@ -120,7 +131,7 @@ void attend_tile(const Query* queries, History<Stored> history, float* scratch, 
 
   float totals[Count];
   for (int row = 0; row < Count; ++row) {
-    totals[row] = softmax(queries[row], layer.scale, begin, end, scratch + row * stride);
+    totals[row] = softmax(queries[row], layer, begin, end, scratch + row * stride);
   }
 
   for (int first = 0; first < layer.value_size; first += kVectors * kLanes) {

@@ -46,7 +46,8 @@ struct FloatFormat {
   static INLINE void multiply(const Weights& tile, const Inputs* inputs, Sums* totals,
                               Prefetcher& ahead) {
     Floats sums[Count][kVectors] = {};
-    accumulate(sums, kGroup, [&](int row, int i) { return inputs[row][i]; }, [&](int i, int column) {
+    const auto input = [&](int row, int i) { return inputs[row][i]; };
+    accumulate(sums, kGroup, input, [&](int i, int column) {
       ahead.advance();
       return widen(&tile.values[i][column * kLanes]);
     });
@@ -151,7 +152,9 @@ struct Int8Format {
   static INLINE float largest(const float (&values)[Size]) {
     // The bits of positive floats are ordered as the floats are, and a NaN's are the largest.
     uint32_t bits = 0;
-    for (float value : values) bits = std::max(bits, __builtin_bit_cast(uint32_t, std::fabs(value)));
+    for (float value : values) {
+      bits = std::max(bits, __builtin_bit_cast(uint32_t, std::fabs(value)));
+    }
     return __builtin_bit_cast(float, bits);
   }
 };

@@ -5,7 +5,7 @@
 
 struct LinearKernels {
   int32_t panel, group, tile_bytes, input_bytes;
-  void (*pack)(const float* weights, int columns, int depth, void* tiles, int threads);
+  void (*pack)(const float* weights, int out_features, int in_features, void* tiles, int threads);
   Kernel *prepare, *multiply;
 };
 

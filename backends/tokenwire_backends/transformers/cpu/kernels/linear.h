@@ -8,13 +8,13 @@ struct Projection {
   const void* tiles;  // By panel and then by group, so that a task reads them in order.
   const float* bias;  // Padded to whole panels.
   Rows output;
-  int32_t columns;
+  int32_t out_features;
 };
 
 struct Linear {
   Rows input;
   void* prepared;  // The input in the format's own form, by group and then by row.
-  int32_t depth, projection_count;
+  int32_t in_features, projection_count;
   const Projection* projections;
 };
 
@@ -24,23 +24,25 @@ constexpr int kPrefetchBytes = 4096;
 
 constexpr int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
 
-INLINE void read_group(const float* row, int depth, int group, Group& values) {
-  const int count = depth - group * kGroup;
-  if (count < kGroup) std::fill_n(values, kGroup, 0.f);
-  if (count < kGroup) std::copy_n(row + group * kGroup, count, values);
-  else std::memcpy(values, row + group * kGroup, sizeof values);
+INLINE void read_group(const float* row, int in_features, int group, Group& values) {
+  const int count = in_features - group * kGroup;
+  if (count >= kGroup) {
+    std::memcpy(values, row + group * kGroup, sizeof values);
+  } else {
+    std::fill(std::copy_n(row + group * kGroup, count, values), values + kGroup, 0.f);
+  }
 }
 
 // `tiles` starts as zeros, which is what pads the last panel.
 template <class Format>
-void pack(const float* weights, int columns, int depth, void* tiles, int threads) {
-  const int groups = ceil_div(depth, kGroup);
+void pack(const float* weights, int out_features, int in_features, void* tiles, int threads) {
+  const int groups = ceil_div(in_features, kGroup);
 #pragma omp parallel for num_threads(threads)
-  for (int column = 0; column < columns; ++column) {
+  for (int column = 0; column < out_features; ++column) {
     auto* panel = static_cast<typename Format::Weights*>(tiles) + int64_t(column / kPanel) * groups;
     for (int group = 0; group < groups; ++group) {
       Group values;
-      read_group(weights + int64_t(column) * depth, depth, group, values);
+      read_group(weights + int64_t(column) * in_features, in_features, group, values);
       Format::pack(values, column % kPanel, panel[group]);
     }
   }
@@ -50,9 +52,9 @@ template <class Format>
 void prepare(const Linear& linear, const Batch&, int rows, Tasks& tasks) {
   auto* prepared = static_cast<typename Format::Inputs*>(linear.prepared);
   tasks.share(rows, [&](int row) {
-    for (int group = 0; group * kGroup < linear.depth; ++group) {
+    for (int group = 0; group * kGroup < linear.in_features; ++group) {
       alignas(64) Group values;
-      read_group(linear.input[row], linear.depth, group, values);
+      read_group(linear.input[row], linear.in_features, group, values);
       Format::prepare(values, prepared[group * rows + row]);
     }
   });
@@ -62,11 +64,13 @@ template <class Format>
 void multiply_panel(const Linear& linear, const Projection& projection, int panel, int rows,
                     int first_row) {
   using Weights = typename Format::Weights;
-  const int groups = ceil_div(linear.depth, kGroup);
+  const int groups = ceil_div(linear.in_features, kGroup);
   const int count = std::min(kRowsPerTask, rows - first_row);
   const auto* tile = static_cast<const Weights*>(projection.tiles) + int64_t(panel) * groups;
   const auto* inputs = static_cast<const typename Format::Inputs*>(linear.prepared) + first_row;
-  const int prefetch_step = ceil_div(sizeof(Weights), Format::kLoads * ceil_div(count, Format::kRows));
+  // The fetches of one tile are spread over all the loads of the tile before it.
+  const int loads = Format::kLoads * ceil_div(count, Format::kRows);
+  const int prefetch_step = ceil_div(sizeof(Weights), loads);
 
   Sums totals[kRowsPerTask];
   for (int row = 0; row < count; ++row) {
@@ -79,7 +83,7 @@ void multiply_panel(const Linear& linear, const Projection& projection, int pane
       Format::template multiply<tile_rows>(*tile, inputs + row, totals + row, ahead);
     });
   }
-  const int columns = std::min(kPanel, projection.columns - panel * kPanel);
+  const int columns = std::min(kPanel, projection.out_features - panel * kPanel);
   for (int row = 0; row < count; ++row) {
     float* output = projection.output[first_row + row] + panel * kPanel;
     if (columns == kPanel) std::memcpy(output, totals[row], sizeof(Sums));
@@ -91,13 +95,15 @@ template <class Format>
 void multiply(const Linear& linear, const Batch&, int rows, Tasks& tasks) {
   int panels = 0;
   for (int index = 0; index < linear.projection_count; ++index) {
-    panels += ceil_div(linear.projections[index].columns, kPanel);
+    panels += ceil_div(linear.projections[index].out_features, kPanel);
   }
   const int row_blocks = ceil_div(rows, kRowsPerTask);
   tasks.share(panels * row_blocks, [&](int task) {
     const Projection* projection = linear.projections;
     int panel = task / row_blocks;
-    while (panel * kPanel >= projection->columns) panel -= ceil_div(projection++->columns, kPanel);
+    while (panel * kPanel >= projection->out_features) {
+      panel -= ceil_div(projection++->out_features, kPanel);
+    }
     multiply_panel<Format>(linear, *projection, panel, rows, task % row_blocks * kRowsPerTask);
   });
 }

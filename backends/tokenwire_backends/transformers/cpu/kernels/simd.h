@@ -83,7 +83,11 @@ INLINE void narrow(Floats vector, Float16* target) {
   std::memcpy(static_cast<void*>(target), &halves, sizeof halves);
 }
 #else
+#ifdef __aarch64__
+using Float16 = __fp16;
+#else
 using Float16 = _Float16;
+#endif
 
 INLINE Floats widen(const Float16* source) {
   Floats vector;
