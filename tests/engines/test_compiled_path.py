@@ -1,6 +1,7 @@
 """The compiled path: its cache, what happens without it, and what a step costs in memory."""
 
 import logging
+import re
 import shutil
 
 import numpy as np
@@ -55,24 +56,32 @@ def test_all_is_compiled_before_the_first_call_and_only_once(tiny_model, tmp_pat
     assert files() == at_start
 
 
-@pytest.mark.parametrize(
-    ("variables", "cause"),
-    [
-        ({"CXX": "no-such-compiler"}, "there is no C++ compiler"),
-        ({"TOKENWIRE_CXXFLAGS": "-fno-such-flag"}, "no-such-flag"),
-        # Not even root can make a folder here.
-        ({"TOKENWIRE_COMPILE_CACHE": "/dev/null/cache"}, "the compile cache cannot be used"),
-    ],
-    ids=["no compiler", "a failing compiler", "no disk"],
-)
-def test_it_serves_uncompiled_and_warns(tiny_model, variables, cause):
-    with ServerProcess(tiny_model(), "--device=cpu", env=variables) as server:
+def test_with_no_disk_to_write_it_serves_uncompiled_and_warns(tiny_model):
+    # Not even root can make a folder here.
+    with ServerProcess(tiny_model(), "--device=cpu", "--compile-cache=/dev/null/cache") as server:
         answer = server.client.complete(tokens=IDS, temperature=0, max_tokens=20)
         Reference(tiny_model()).assert_greedy(IDS, answer.token_ids, 20)
         assert server.client.get_model().execution_path == "uncompiled"
         [warning] = [line for line in server.log.splitlines() if "WARNING" in line]
-    assert "serving uncompiled" in warning
+    assert re.search("serving uncompiled.* the compile cache cannot be used", warning)
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "cause"),
+    [
+        ("CXX", "no-such-compiler", "there is no C++ compiler"),
+        ("TOKENWIRE_CXXFLAGS", "-fno-such-flag", "no-such-flag"),
+    ],
+)
+def test_with_no_working_compiler_it_serves_uncompiled_and_warns(
+    tiny_model, monkeypatch, caplog, variable, value, cause
+):
+    monkeypatch.setenv(variable, value)
+    loaded = load(tiny_model())
+    assert loaded.facts.execution_path == "uncompiled"
+    [warning] = warnings(caplog)
     assert cause in warning
+    assert error(logits(loaded), Reference(tiny_model()).logits(IDS)) < 1e-4
 
 
 def test_a_damaged_library_in_the_cache_is_compiled_again(tmp_path):

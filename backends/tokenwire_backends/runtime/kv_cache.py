@@ -119,8 +119,11 @@ class KvCacheManager:
             return None, 0
         best: Sequence | Prefix | None = None
         longest = _LEAST_PREFIX - 1
-        running = ([other] for other in self._running if other.partition == sequence.partition)
-        for run in (*running, *self._cached.neighbours(sequence.partition, sequence.ids)):
+        runs: list[Iterable[Sequence | Prefix]] = [
+            *([other] for other in self._running if other.partition == sequence.partition),
+            *self._cached.neighbours(sequence.partition, sequence.ids),
+        ]
+        for run in runs:
             for source in run:
                 limit = min(source.computed, sequence.logits_from)
                 if not (length := common_prefix(source.ids, sequence.ids, limit, above=longest)):

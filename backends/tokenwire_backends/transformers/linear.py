@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.nn.functional import linear, pad
 
-# Weights are converted this many rows at a time, so that no float32 copy of a whole matrix is made.
-CHUNK_ROWS = 256
+# int8 weights are widened this many rows at a time, so that the copy stays in the CPU's cache.
+_CHUNK_ROWS = 256
 _TYPICAL_ROWS = 16
 _ROTATED_GROUP = 64
 
@@ -59,7 +59,7 @@ class TorchInt8Linear(PrepackedLinear):
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype) -> None:
         super().__init__(weight, bias, dtype)
         self._chunks = []
-        for chunk in weight.split(CHUNK_ROWS):
+        for chunk in weight.split(_CHUNK_ROWS):
             groups = _rotated_groups(chunk)
             scales = (groups.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-30)
             self._chunks.append(((groups / scales).round().to(torch.int8), scales))
@@ -73,7 +73,7 @@ class TorchInt8Linear(PrepackedLinear):
 
 def _rotated_groups(rows: torch.Tensor) -> torch.Tensor:
     padded = pad(rows.float(), (0, -rows.shape[1] % _ROTATED_GROUP))
-    return padded.unflatten(1, (-1, _ROTATED_GROUP)) @ _hadamard()
+    return torch.matmul(padded.unflatten(1, (-1, _ROTATED_GROUP)), _hadamard())
 
 
 @cache

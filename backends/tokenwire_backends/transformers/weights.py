@@ -46,9 +46,7 @@ def load_weights(
         return model
     compute_dtype = torch.float32 if widens_later else model.dtype
     if packer := _choose_packer(library, options.quantize, compute_dtype):
-        # A model's own code could change a weight unseen, and releasing its pages would undo that.
-        files = _MappedFiles([] if options.trust_remote_code else checkpoint.weights)
-        _prepack_linears(model, packer, compute_dtype, files)
+        _prepack_linears(model, packer, compute_dtype, _MappedFiles(checkpoint.weights))
     if options.quantize:
         _warn_if_mostly_unquantized(model)
     if widens_later:
@@ -95,18 +93,31 @@ def _prepack_linears(
     model: Any, packer: _Packer, dtype: torch.dtype, files: "_MappedFiles"
 ) -> None:
     names = [name for name, layer in model.named_modules() if type(layer) in _ORDINARY]
-    # A model may change its weights in its first forward pass, as RWKV does to rescale them.
-    for layer in map(model.get_submodule, names):
-        layer.register_forward_hook(lambda layer, *_: files.release(layer.weight))
-    model(input_ids=torch.tensor([[0]]))
+    _settle_weights(model, names)
     for name in names:
         layer = model.get_submodule(name)
-        weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+        weight = _weight_of(layer)
         packed = packer(weight, layer.bias, dtype)
         if weight is model.get_input_embeddings().weight and weight.dtype == dtype:
             packed.weight = weight.detach()  # A tied weight stays anyway, so reading it is free.
         model.set_submodule(name, packed)
         files.release(weight)
+
+
+def _settle_weights(model: Any, linears: list[str]) -> None:
+    """Run the model once, since it may change its weights then, as RWKV does to rescale them.
+
+    The layers are about to be replaced, so they give zeros instead of reading their weights.
+    """
+    for layer in map(model.get_submodule, linears):
+        width = len(_weight_of(layer))
+        layer.forward = lambda rows, width=width: rows.new_zeros(*rows.shape[:-1], width)
+    model(input_ids=torch.tensor([[0]]))
+
+
+def _weight_of(layer: Any) -> Any:
+    """Return the weight as [out, in]."""
+    return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
 
 
 def _warn_if_mostly_unquantized(model: Any) -> None:
@@ -140,8 +151,6 @@ class _MappedFiles:
 
     def release(self, weight: torch.Tensor) -> None:
         """A page that is still needed, such as a tied embedding's, is read from the file again."""
-        if weight._version:  # It has been written to, and no longer equals the file.
-            return
         start = weight.data_ptr() + -weight.data_ptr() % mmap.PAGESIZE
         size = (weight.data_ptr() + weight.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
         if size > 0 and any(start in mapped for mapped in self._ranges):

@@ -9,6 +9,8 @@ import torch
 
 from tokenwire_backends.transformers.cpu.compiler import KERNELS, Compiler
 
+_PACK = ctypes.CFUNCTYPE(None, c_void_p, c_int, c_int, c_void_p, c_int)
+
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
@@ -59,7 +61,7 @@ class Attention(Structure):
 class LinearKernels(Structure):
     _fields_ = (
         *_fields(c_int32, "panel group tile_bytes input_bytes"),
-        ("pack", ctypes.CFUNCTYPE(None, c_void_p, c_int, c_int, c_void_p, c_int)),
+        *_fields(_PACK, "pack_float32 pack_bfloat16"),
         *_fields(c_void_p, "prepare multiply"),
     )
 
@@ -104,7 +106,10 @@ class Pipeline:
         self._run = library.run_stages
         self._stages = stages  # The table holds only the addresses of their arguments.
         self._table = (_Stage * len(stages))(
-            *((kernel, ctypes.addressof(arguments), only) for kernel, arguments, only in stages)
+            *(
+                _Stage(kernel, ctypes.addressof(arguments), only)
+                for kernel, arguments, only in stages
+            )
         )
 
     def run(self, batch: Batch) -> None:

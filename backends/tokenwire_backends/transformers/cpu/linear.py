@@ -8,7 +8,7 @@ from tokenwire_backends.transformers.cpu import library as native
 from tokenwire_backends.transformers.cpu.compiler import CompileError
 from tokenwire_backends.transformers.cpu.library import Library, Rows, Stage
 from tokenwire_backends.transformers.cpu.memory import Arena
-from tokenwire_backends.transformers.linear import CHUNK_ROWS, PrepackedLinear
+from tokenwire_backends.transformers.linear import PrepackedLinear
 
 # The relative error that a correct kernel stays within, by format.
 _TOLERANCES = {"int8": 0.03, "float32": 1e-5, "bfloat16": 1e-5, "float16": 1e-5}
@@ -30,12 +30,13 @@ class NativeLinear(PrepackedLinear):
         self._library = library
         self._kernels = kernels = library.linear(self.format)
         self._groups = -(-self.in_features // kernels.group)
-        panels, panel_bytes = -(-len(weight) // kernels.panel), self._groups * kernels.tile_bytes
-        self._tiles = arena.zeros(panels * panel_bytes)
-        for first in range(0, len(weight), CHUNK_ROWS):
-            chunk = weight[first : first + CHUNK_ROWS].float().contiguous()
-            target = self._tiles.data_ptr() + first // kernels.panel * panel_bytes
-            kernels.pack(chunk.data_ptr(), *chunk.shape, target, torch.get_num_threads())
+        panels = -(-self.out_features // kernels.panel)
+        self._tiles = arena.zeros(panels * self._groups * kernels.tile_bytes)
+        if weight.dtype == torch.bfloat16:
+            pack, source = kernels.pack_bfloat16, weight.contiguous()
+        else:
+            pack, source = kernels.pack_float32, weight.float().contiguous()
+        pack(source.data_ptr(), *source.shape, self._tiles.data_ptr(), torch.get_num_threads())
         self._padded_bias = torch.zeros(panels * kernels.panel, dtype=torch.float32)
         if bias is not None:
             self._padded_bias[: len(bias)] = bias
@@ -86,7 +87,6 @@ def check_linear_kernels(library: Library) -> None:
 def _narrowest_exact_format(weight: torch.Tensor) -> str:
     """Most checkpoints have 16 bits. Kept so, they give float32's results from half the reads."""
     for name in ("bfloat16", "float16"):
-        chunks = weight.split(CHUNK_ROWS)
-        if all(chunk.to(getattr(torch, name)).to(chunk.dtype).equal(chunk) for chunk in chunks):
+        if weight.to(getattr(torch, name)).to(weight.dtype).equal(weight):
             return name
     return "float32"

@@ -47,7 +47,7 @@ def trace(model: Any, forward: Callable[..., torch.Tensor]) -> Graph:
 
 class _Tracer(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.ops: list[Op] = []
         # The buffers that depend on the token. A key keeps its storage alive, and so unique.
         self._varying: dict[torch.UntypedStorage, Buffer] = {}

@@ -4,15 +4,12 @@
 // the product reads them. A row's result never depends on which rows are multiplied with it.
 #pragma once
 
-#include <algorithm>
-#include <cmath>
-
 #include "simd.h"
 
 constexpr int kGroup = 64;
 constexpr int kPanel = kVectors * kLanes;
 
-using Group = float[kGroup];
+using Group = Floats[kGroup / kLanes];
 using Sums = Floats[kVectors];
 
 // Fetches a later tile while this one is multiplied, so that memory and arithmetic overlap.
@@ -34,13 +31,15 @@ struct FloatFormat {
   struct Weights {
     Stored values[kGroup][kPanel];
   };
-  using Inputs = Group;
+  using Inputs = float[kGroup];
 
-  static void pack(Group& weights, int column, Weights& tile) {
-    for (int i = 0; i < kGroup; ++i) tile.values[i][column] = weights[i];
+  static INLINE void pack(Group& weights, int column, Weights& tile) {
+    for (int i = 0; i < kGroup; ++i) tile.values[i][column] = weights[i / kLanes][i % kLanes];
   }
 
-  static void prepare(Group& values, Inputs& inputs) { std::copy_n(values, kGroup, inputs); }
+  static INLINE void prepare(Group& values, Inputs& inputs) {
+    std::memcpy(inputs, values, sizeof values);
+  }
 
   template <int Count>
   static INLINE void multiply(const Weights& tile, const Inputs* inputs, Sums* totals,
@@ -74,34 +73,30 @@ struct Int8Format {
     int32_t offset;  // It cancels the weights' zero point.
   };
 
-  static void pack(Group& weights, int column, Weights& tile) {
+  static INLINE void pack(Group& weights, int column, Weights& tile) {
     rotate(weights);
+    Ints largest = {};
+    UNROLL for (Floats vector : weights) largest = maximum(largest, magnitude(vector));
     // The scale is rounded up to what is stored, so that no weight is out of range.
-    const uint32_t bits = __builtin_bit_cast(uint32_t, largest(weights) / 127);
-    const float scale = __builtin_bit_cast(float, (bits + 0xffff) & 0xffff0000);
+    const float scale = ((Floats)(((Ints)scale_for(largest) + 0xffff) & ~0xffff))[0];
     // Each of the two rotations has multiplied the product by the root of `kGroup`.
     tile.scales[column] = scale / kGroup;
     uint8_t bytes[kGroup];
-    const float inverse = scale > 0 ? 1 / scale : 0;
-    for (int i = 0; i < kGroup; ++i) bytes[i] = int(std::rint(weights[i] * inverse)) + kZeroPoint;
+    quantize(weights, scale, kZeroPoint, bytes);
     for (int i = 0; i < kGroup; i += 4) std::memcpy(tile.values[i / 4][column], &bytes[i], 4);
   }
 
-  static void prepare(Group& values, Inputs& inputs) {
+  static INLINE void prepare(Group& values, Inputs& inputs) {
     rotate(values);
     // Two neighbours add up to at most 128 once they are rounded, so `add_dot4` cannot saturate.
     // Every CPU keeps this rule, and so gives the same integers.
-    float pairs[kGroup / 2];
-    for (int i = 0; i < kGroup / 2; ++i) pairs[i] = values[2 * i] + values[2 * i + 1];
-    inputs.scale = std::max(largest(values), largest(pairs)) / 127;
-    const float inverse = inputs.scale > 0 ? 1 / inputs.scale : 0;
-    int sum = 0;
-    for (int i = 0; i < kGroup; ++i) {
-      const int value = int(std::rint(values[i] * inverse));
-      inputs.values[i] = value;
-      sum += value;
+    Ints largest = {};
+    UNROLL for (Floats vector : values) {
+      const Floats pairs = vector + swap_lanes<1>(vector);
+      largest = maximum(largest, maximum(magnitude(vector), magnitude(pairs)));
     }
-    inputs.offset = -kZeroPoint * sum;
+    inputs.scale = scale_for(largest)[0];
+    inputs.offset = -kZeroPoint * quantize(values, inputs.scale, 0, inputs.values);
   }
 
   template <int Count>
@@ -135,26 +130,49 @@ struct Int8Format {
   }
 
  private:
-  // The Walsh-Hadamard transform, in the form whose six passes are all alike.
+  // The fast Walsh-Hadamard transform: butterflies within each vector, and then between vectors.
   static INLINE void rotate(Group& values) {
-    UNROLL for (int pass = 0; pass < 6; ++pass) {
-      Group next;
-#pragma omp simd
-      for (int i = 0; i < kGroup / 2; ++i) {
-        next[i] = values[2 * i] + values[2 * i + 1];
-        next[i + kGroup / 2] = values[2 * i] - values[2 * i + 1];
+    UNROLL for (Floats& vector : values) vector = butterflies(vector);
+    UNROLL for (int distance = 1; distance < kGroup / kLanes; distance *= 2) {
+      UNROLL for (int i = 0; i < kGroup / kLanes; ++i) {
+        if (i & distance) continue;
+        const Floats low = values[i], high = values[i + distance];
+        values[i] = low + high, values[i + distance] = low - high;
       }
-      std::memcpy(values, next, sizeof next);
     }
   }
 
-  template <int Size>
-  static INLINE float largest(const float (&values)[Size]) {
-    // The bits of positive floats are ordered as the floats are, and a NaN's are the largest.
-    uint32_t bits = 0;
-    for (float value : values) {
-      bits = std::max(bits, __builtin_bit_cast(uint32_t, std::fabs(value)));
+  template <int Distance = 1>
+  static INLINE Floats butterflies(Floats vector) {
+    if constexpr (Distance == kLanes) {
+      return vector;
+    } else {
+      Floats signs;
+      UNROLL for (int lane = 0; lane < kLanes; ++lane) signs[lane] = lane & Distance ? -1 : 1;
+      return butterflies<2 * Distance>(swap_lanes<Distance>(vector) + signs * vector);
     }
-    return __builtin_bit_cast(float, bits);
+  }
+
+  // The bits of positive floats are ordered as the floats are, and a NaN's are the largest.
+  static INLINE Ints magnitude(Floats vector) { return (Ints)vector & 0x7fffffff; }
+
+  static INLINE Ints maximum(Ints a, Ints b) { return a > b ? a : b; }
+
+  static INLINE Floats scale_for(Ints magnitudes) {
+    return (Floats)reduce(magnitudes, [](Ints a, Ints b) { return maximum(a, b); }) * (1 / 127.f);
+  }
+
+  // Writes the rounded values as bytes, and returns their sum.
+  static INLINE int quantize(const Group& values, float scale, int zero_point, void* bytes) {
+    const float inverse = scale > 1e-30f ? 1 / scale : 0;
+    Ints sums = {};
+    UNROLL for (int i = 0; i < kGroup / kLanes; ++i) {
+      // Adding 1.5 * 2^23 rounds to an integer, and leaves that integer in the low bits.
+      const Ints rounded = (Ints)(values[i] * inverse + 12582912.f) - 0x4b400000;
+      const Bytes narrow = __builtin_convertvector(rounded + zero_point, Bytes);
+      std::memcpy(static_cast<char*>(bytes) + i * kLanes, &narrow, kLanes);
+      sums += rounded;
+    }
+    return reduce(sums, [](Ints a, Ints b) { return a + b; })[0];
   }
 };

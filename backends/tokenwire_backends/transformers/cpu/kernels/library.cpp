@@ -3,9 +3,14 @@
 #include "attention.h"
 #include "linear.h"
 
+template <class Stored>
+using Pack = void(const Stored* weights, int out_features, int in_features, void* tiles,
+                  int threads);
+
 struct LinearKernels {
   int32_t panel, group, tile_bytes, input_bytes;
-  void (*pack)(const float* weights, int out_features, int in_features, void* tiles, int threads);
+  Pack<float>* pack_float32;
+  Pack<Bfloat16>* pack_bfloat16;
   Kernel *prepare, *multiply;
 };
 
@@ -19,9 +24,14 @@ void kernel(const void* arguments, const Batch& batch, int rows, Tasks& tasks) {
 }
 
 template <class Format>
-constexpr LinearKernels kLinear = {
-    kPanel,       kGroup, sizeof(typename Format::Weights), sizeof(typename Format::Inputs),
-    pack<Format>, kernel<Linear, prepare<Format>>,          kernel<Linear, multiply<Format>>};
+constexpr LinearKernels kLinear = {kPanel,
+                                   kGroup,
+                                   sizeof(typename Format::Weights),
+                                   sizeof(typename Format::Inputs),
+                                   pack<Format, float>,
+                                   pack<Format, Bfloat16>,
+                                   kernel<Linear, prepare<Format>>,
+                                   kernel<Linear, multiply<Format>>};
 
 template <class Stored>
 constexpr AttentionKernels kAttention = {kernel<Attention, store_kv<Stored>>,

@@ -1,6 +1,8 @@
 // Linear layers in any format. Layers that read the same input run as one fused projection.
 #pragma once
 
+#include <array>
+
 #include "formats.h"
 #include "step.h"
 
@@ -24,26 +26,32 @@ constexpr int kPrefetchBytes = 4096;
 
 constexpr int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
 
-INLINE void read_group(const float* row, int in_features, int group, Group& values) {
-  const int count = in_features - group * kGroup;
-  if (count >= kGroup) {
-    std::memcpy(values, row + group * kGroup, sizeof values);
-  } else {
-    std::fill(std::copy_n(row + group * kGroup, count, values), values + kGroup, 0.f);
+// A row's last group is padded with zeros.
+template <class Stored>
+INLINE void read_group(const Stored* row, int in_features, int group, Group& values) {
+  const Stored* source = row + group * kGroup;
+  std::array<Stored, kGroup> padded;
+  if (const int count = in_features - group * kGroup; count < kGroup) {
+    std::fill(std::copy_n(source, count, padded.begin()), padded.end(), 0.f);
+    source = padded.data();
   }
+  UNROLL for (int i = 0; i < kGroup / kLanes; ++i) values[i] = widen(source + i * kLanes);
 }
 
 // `tiles` starts as zeros, which is what pads the last panel.
-template <class Format>
-void pack(const float* weights, int out_features, int in_features, void* tiles, int threads) {
+template <class Format, class Stored>
+void pack(const Stored* weights, int out_features, int in_features, void* tiles, int threads) {
   const int groups = ceil_div(in_features, kGroup);
 #pragma omp parallel for num_threads(threads)
-  for (int column = 0; column < out_features; ++column) {
-    auto* panel = static_cast<typename Format::Weights*>(tiles) + int64_t(column / kPanel) * groups;
-    for (int group = 0; group < groups; ++group) {
-      Group values;
-      read_group(weights + int64_t(column) * in_features, in_features, group, values);
-      Format::pack(values, column % kPanel, panel[group]);
+  for (int panel = 0; panel < ceil_div(out_features, kPanel); ++panel) {
+    auto* first_tile = static_cast<typename Format::Weights*>(tiles) + int64_t(panel) * groups;
+    for (int column = 0; column < std::min(kPanel, out_features - panel * kPanel); ++column) {
+      const Stored* row = weights + int64_t(panel * kPanel + column) * in_features;
+      for (int group = 0; group < groups; ++group) {
+        Group values;
+        read_group(row, in_features, group, values);
+        Format::pack(values, column, first_tile[group]);
+      }
     }
   }
 }
@@ -53,7 +61,7 @@ void prepare(const Linear& linear, const Batch&, int rows, Tasks& tasks) {
   auto* prepared = static_cast<typename Format::Inputs*>(linear.prepared);
   tasks.share(rows, [&](int row) {
     for (int group = 0; group * kGroup < linear.in_features; ++group) {
-      alignas(64) Group values;
+      Group values;
       read_group(linear.input[row], linear.in_features, group, values);
       Format::prepare(values, prepared[group * rows + row]);
     }

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
-#include <type_traits>
+#include <utility>
 
 #if defined(__AVX512BW__)
 #include <immintrin.h>
@@ -27,9 +27,10 @@ constexpr int kVectors = kLanes == 16 ? 4 : 2;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 
 #define INLINE inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 8")
+#define UNROLL _Pragma("GCC unroll 16")
 
 template <class Vector>
 INLINE Vector load(const void* source) {
@@ -40,6 +41,24 @@ INLINE Vector load(const void* source) {
 
 INLINE void store(float* target, Floats vector) { std::memcpy(target, &vector, sizeof vector); }
 
+template <int Distance, class Vector, int... Lane>
+INLINE Vector swap_lanes(Vector vector, std::integer_sequence<int, Lane...>) {
+  return Vector{vector[Lane ^ Distance]...};
+}
+
+// Exchanges each lane with the one whose index differs from it in the bit `Distance`.
+template <int Distance, class Vector>
+INLINE Vector swap_lanes(Vector vector) {
+  return swap_lanes<Distance>(vector, std::make_integer_sequence<int, kLanes>{});
+}
+
+// Combines all lanes, and leaves the result in each.
+template <int Distance = kLanes / 2, class Combine>
+INLINE Ints reduce(Ints vector, Combine combine) {
+  if constexpr (Distance == 0) return vector;
+  else return reduce<Distance / 2>(combine(vector, swap_lanes<Distance>(vector)), combine);
+}
+
 // Formats in which floats are stored. `widen` reads a vector of them, and `narrow` writes one.
 
 INLINE Floats widen(const float* source) { return load<Floats>(source); }
@@ -49,8 +68,9 @@ INLINE void narrow(Floats vector, float* target) { store(target, vector); }
 struct Bfloat16 {
   uint16_t bits;
 
+  Bfloat16() = default;
   // It truncates, so it is for values that the format holds exactly.
-  Bfloat16(float value = 0) : bits(__builtin_bit_cast(uint32_t, value) >> 16) {}
+  Bfloat16(float value) : bits(__builtin_bit_cast(uint32_t, value) >> 16) {}
 };
 
 INLINE Floats widen(const Bfloat16* source) {
@@ -71,7 +91,8 @@ INLINE Floats saturate(Floats vector) {
 struct Float16 {
   uint16_t bits;
 
-  Float16(float value = 0) : bits(_cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT)) {}
+  Float16() = default;
+  Float16(float value) : bits(_cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT)) {}
 };
 
 INLINE Floats widen(const Float16* source) {
