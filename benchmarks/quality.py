@@ -12,8 +12,6 @@ from benchmarks.models import short_name
 from benchmarks.tables import print_table
 from tools.artifacts import hub_model
 
-_BLOCK_TOKENS = 16
-
 
 def measure(models: Iterable[str], threads: int) -> None:
     rows = []
@@ -35,12 +33,13 @@ def int8_divergence(model: str, threads: int) -> float:
     from tokenwire_backends import LoadOptions
     from tokenwire_backends.runtime.runner import Segment
     from tokenwire_backends.transformers.backend import load_model
+    from tokenwire_backends.transformers.kv_pool import BLOCK_SIZE
 
     loaded = load_model(LoadOptions(model=str(hub_model(model)), quantize="int8", threads=threads))
     if loaded.facts.execution_path != "compiled":
         raise RuntimeError(f"the execution path is {loaded.facts.execution_path}, not compiled")
     loop: Any = loaded.loop  # The loop's protocol does not expose the runner.
-    blocks = range(divergence.PIECE_TOKENS // _BLOCK_TOKENS)
+    blocks = range(divergence.PIECE_TOKENS // BLOCK_SIZE)
 
     def logits(ids: list[int]) -> NDArray[np.float32]:
         segment = Segment(slot=0, start=0, token_ids=ids, logit_rows=len(ids), block_table=blocks)

@@ -1,10 +1,8 @@
 """The released commits, and the means to run their code or today's in another process."""
 
-import io
 import json
-import subprocess
+import shutil
 import sys
-import tarfile
 import tomllib
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -14,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.servers import ServerProcess, run_command
+from tools.artifacts import commit_source
 from tools.workspace import ROOT
 
 RELEASES = ("5e5f42b",)
@@ -57,9 +56,7 @@ def check_out(commit, folder):
     """Unpacks a release from git's history, or skips the test if that lacks the commit."""
     if run_command("cat-file", "-e", f"{commit}^{{commit}}", command=_GIT).returncode:
         pytest.skip(f"git's history lacks the release {commit}; try `git fetch --unshallow`")
-    archive = subprocess.check_output([*_GIT, "archive", commit, "pyproject.toml", *_PACKAGES])
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(folder, filter="data")
+    shutil.copytree(commit_source(commit), folder, dirs_exist_ok=True)
 
     # Without metadata of its own, the release would get `serve` from today's entry points.
     project = tomllib.loads((folder / "pyproject.toml").read_text())["project"]

@@ -52,9 +52,8 @@ def load_model(options: LoadOptions) -> LoadedModel:
     model = load_weights(checkpoint, options, dtype, device, library, prepack=not obstacle)
     freeze_rope(model)
     adapters = Adapters(model, options.adapters, device)
-    kv_dtype = torch.float16 if options.quantize else model.dtype
-    sample_ids = tokenizer.encode(_TRIAL_TEXT)
-    path, served = choose_path(model, adapters, device, library, kv_dtype, sample_ids)
+    sample_ids, quantized = tokenizer.encode(_TRIAL_TEXT), bool(options.quantize)
+    path, served = choose_path(model, adapters, device, library, sample_ids, quantized=quantized)
     sizes = choose_sizes(
         options,
         window=window,
@@ -67,7 +66,7 @@ def load_model(options: LoadOptions) -> LoadedModel:
     weights = options.quantize or checkpoint.quantization or str(model.dtype).removeprefix("torch.")
     log.info("transformers: %s on %s, %d threads, on the %s path", weights, device, threads, path)
     if library:
-        _advise_on_int8(library, quantized=bool(options.quantize))
+        _advise_on_int8(library, quantized=quantized)
     facts = checkpoint.facts(
         context_length=sizes.context_length,
         max_concurrent=sizes.slots,
@@ -78,7 +77,7 @@ def load_model(options: LoadOptions) -> LoadedModel:
         versions={"torch": str(torch.__version__), "transformers": transformers.__version__},
         adapters=adapters.soft_tokens,
     )
-    if options.quantize:
+    if quantized:
         identity = f"{facts.fingerprint} {options.quantize}"
         facts = replace(facts, fingerprint=hashlib.sha256(identity.encode()).hexdigest())
     return LoadedModel(facts, tokenizer, BatchLoop.for_model(served, options))

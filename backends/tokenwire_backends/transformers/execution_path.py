@@ -39,15 +39,18 @@ def choose_path(
     adapters: Adapters,
     device: torch.device,
     library: Library | None,
-    kv_dtype: torch.dtype,
     sample_ids: list[int],
+    *,
+    quantized: bool,
 ) -> tuple[str, TorchModel]:
     """Return the path's name and the model on it, which is yet to be given its sizes."""
     ids = (sample_ids * _TRIAL_LENGTH)[:_TRIAL_LENGTH]
     with torch.inference_mode():
         output = model(input_ids=torch.tensor([ids], device=device))
     expected = output.logits[0].float().cpu().numpy()
-    tolerance = 1e-3 if kv_dtype == torch.float32 else 0.1
+    # Two runs round their activations differently, which in 8 or 16 bits moves logits by 3 to 5%.
+    tolerance = 0.15 if quantized else 1e-3 if model.dtype == torch.float32 else 0.1
+    kv_dtype = torch.float16 if quantized else model.dtype
 
     own_attention, objection = model.config._attn_implementation, ""
     for name, make in _candidates(model, adapters, device, library, kv_dtype):
