@@ -27,6 +27,7 @@ struct Prefetcher {
 template <class Stored>
 struct FloatFormat {
   static constexpr int kRows = kFloatRows, kLoads = kGroup * kVectors;
+  static constexpr bool kHasHalves = sizeof(Stored) == 2;
 
   struct Weights {
     Stored values[kGroup][kPanel];
@@ -62,6 +63,7 @@ struct FloatFormat {
 // Hadamard matrix, which leaves their product as it is and spreads an outlier over its group.
 struct Int8Format {
   static constexpr int kRows = 4, kLoads = kGroup / 4 * kVectors, kZeroPoint = 128;
+  static constexpr bool kHasHalves = false;
 
   struct Weights {
     Bfloat16 scales[kPanel];

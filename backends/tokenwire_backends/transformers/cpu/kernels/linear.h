@@ -22,7 +22,7 @@ struct Linear {
 
 // A task's sums and one tile of weights fit in the L1 cache together.
 constexpr int kRowsPerTask = 64;
-constexpr int kPrefetchBytes = 4096;
+constexpr size_t kPrefetchBytes = 4096;
 
 constexpr int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
 
@@ -68,6 +68,31 @@ void prepare(const Linear& linear, const Batch&, int rows, Tasks& tasks) {
   });
 }
 
+// `stored` is the tile in memory that `tile` was read from. A later one is fetched meanwhile.
+template <class Format, class Stored>
+INLINE void multiply_tile(const typename Format::Weights& tile,
+                          const typename Format::Inputs* inputs, int rows, Sums* totals,
+                          const Stored* stored) {
+  if constexpr (Format::kHasHalves) {
+    // With many rows, it pays to widen the weights once and not for each few rows.
+    if (rows > 2 * Format::kRows) {
+      alignas(64) FloatFormat<float>::Weights wide;
+      for (int i = 0; i < kGroup; ++i) {
+        UNROLL for (int column = 0; column < kPanel; column += kLanes) {
+          store(&wide.values[i][column], widen(&tile.values[i][column]));
+        }
+      }
+      return multiply_tile<FloatFormat<float>>(wide, inputs, rows, totals, stored);
+    }
+  }
+  const int loads = Format::kLoads * ceil_div(rows, Format::kRows);
+  Prefetcher ahead{reinterpret_cast<const char*>(stored) + std::max(kPrefetchBytes, sizeof(Stored)),
+                   ceil_div(sizeof(Stored), loads)};
+  for_row_tiles<Format::kRows>(rows, [&](int row, auto count) {
+    Format::template multiply<count>(tile, inputs + row, totals + row, ahead);
+  });
+}
+
 template <class Format>
 void multiply_panel(const Linear& linear, const Projection& projection, int panel, int rows,
                     int first_row) {
@@ -76,20 +101,13 @@ void multiply_panel(const Linear& linear, const Projection& projection, int pane
   const int count = std::min(kRowsPerTask, rows - first_row);
   const auto* tile = static_cast<const Weights*>(projection.tiles) + int64_t(panel) * groups;
   const auto* inputs = static_cast<const typename Format::Inputs*>(linear.prepared) + first_row;
-  // The fetches of one tile are spread over all the loads of the tile before it.
-  const int loads = Format::kLoads * ceil_div(count, Format::kRows);
-  const int prefetch_step = ceil_div(sizeof(Weights), loads);
 
   Sums totals[kRowsPerTask];
   for (int row = 0; row < count; ++row) {
     std::memcpy(totals[row], projection.bias + panel * kPanel, sizeof(Sums));
   }
   for (int group = 0; group < groups; ++group, ++tile, inputs += rows) {
-    const int distance = std::max<int>(kPrefetchBytes, sizeof(Weights));
-    Prefetcher ahead{reinterpret_cast<const char*>(tile) + distance, prefetch_step};
-    for_row_tiles<Format::kRows>(count, [&](int row, auto tile_rows) {
-      Format::template multiply<tile_rows>(*tile, inputs + row, totals + row, ahead);
-    });
+    multiply_tile<Format>(*tile, inputs, count, totals, tile);
   }
   const int columns = std::min(kPanel, projection.out_features - panel * kPanel);
   for (int row = 0; row < count; ++row) {
