@@ -19,6 +19,7 @@ class Request:
     tokens: int
     sampling: Mapping[str, Any] = field(default_factory=lambda: SAMPLED)
     schema: Mapping[str, Any] | None = None
+    salt: str = ""  # Tokenwire shares prefixes and n-grams only among equal salts.
 
 
 # A stream yields the new token ids of each message, or zeros if the server does not tell them.

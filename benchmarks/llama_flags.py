@@ -43,7 +43,7 @@ _CANDIDATES = {
     # Each slot computes a cold prompt for itself, so more slots only add to the work.
     "cold-prefix": Candidates([_ONE_SLOT, _slots(2, 2048)]),
     "rewriting": Candidates([f"{_ONE_SLOT} {_LONG_DRAFTS}", f"{_ONE_SLOT} {_SHORT_DRAFTS}"]),
-    "warm-prefix": Candidates([_slots(8, 8192), _slots(8, 8192, unified=True)]),
+    "warm-prefix": Candidates([_slots(8, 8192), _slots(8, 8192, unified=True)], additions=()),
     "conversation": Candidates([_ONE_SLOT]),
     "long-prompt": Candidates([_FIVE_SLOTS, f"{_FIVE_SLOTS} -b 32"]),
 }

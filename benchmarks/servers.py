@@ -3,14 +3,14 @@
 import asyncio
 import json
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.calls import Request, Response, Stream
+from benchmarks.calls import Request, Stream
 from benchmarks.models import load_tokenizer
 from benchmarks.processes import Process, free_port, running
 from benchmarks.wire import HOST, grpc_messages, http_lines
@@ -30,15 +30,6 @@ class Server:
     process: Process
     port: int
     stream: Stream
-    # Only a server whose slots each have a prefix cache of their own needs this.
-    fill_slots: Callable[[Sequence[int]], Awaitable[None]] | None = None
-
-    async def cache_prefix(self, prompt: Sequence[int]) -> None:
-        """Compute a prompt, so that any later request can start from it."""
-        if self.fill_slots:
-            await self.fill_slots(prompt)
-        else:
-            await Response().read(self.stream, Request(prompt, 1))
 
 
 @asynccontextmanager
@@ -55,6 +46,7 @@ async def tokenwire(
         schema = request.schema
         body = pb.GenerateRequest(
             tokens=pb.Tokens(ids=request.prompt),
+            cache_salt=request.salt,
             sampling=request.sampling,
             stopping=pb.Stopping(max_tokens=request.tokens, suppress_eos=not schema),
             constraint=schema and pb.Constraint(json_schema=json.dumps(schema)),
@@ -69,8 +61,7 @@ async def tokenwire(
 
 @asynccontextmanager
 async def llama_server(model: Path, threads: int, flags: str) -> AsyncIterator[Server]:
-    """Run `llama-server`. Its `flags` must give the number of slots with `-np`."""
-    port, options = free_port(), flags.split()
+    port = free_port()
     command = [llama_cpp_program("llama-server"), "-m", model, "--host", HOST, "--port", port]
 
     async def stream(request: Request) -> AsyncIterator[Sequence[int]]:
@@ -82,15 +73,9 @@ async def llama_server(model: Path, threads: int, flags: str) -> AsyncIterator[S
             gained, seen = event["tokens_predicted"] - seen, event["tokens_predicted"]
             yield [*event["tokens"], *[0] * gained][:gained]
 
-    async def fill_slots(prompt: Sequence[int]) -> None:
-        # For several completions it computes the prompt once and copies it to as many slots.
-        body = {"prompt": prompt, "n_predict": 1, "n_cmpl": int(options[options.index("-np") + 1])}
-        if not await _succeeds(port, "POST /completion", body):
-            raise RuntimeError("llama-server did not cache the prompt")
-
-    command += ["--threads", threads, *options]
+    command += ["--threads", threads, *flags.split()]
     async with running(command, partial(_succeeds, port, "GET /health")) as process:
-        yield Server(f"llama-server {flags}", process, port, stream, fill_slots)
+        yield Server(f"llama-server {flags}", process, port, stream)
 
 
 @asynccontextmanager
@@ -153,8 +138,8 @@ async def transformers_serve(model: str, threads: int) -> AsyncIterator[Server]:
         yield Server("transformers serve --continuous-batching", process, port, stream)
 
 
-async def _succeeds(port: int, request: str, body: object = None) -> bool:
-    lines = [line async for line in http_lines(port, request, body)]
+async def _succeeds(port: int, request: str) -> bool:
+    lines = [line async for line in http_lines(port, request)]
     return bool(lines) and b" 200 " in lines[0]
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from statistics import median
@@ -79,7 +79,8 @@ async def _cold_prefix(server: Server, texts: Texts) -> list[float]:
 
 async def _warm_prefix(server: Server, texts: Texts) -> list[float]:
     system = texts.turn("system", texts.story(_SYSTEM_TOKENS))
-    await server.cache_prefix(system + texts.question(texts.story(12)))
+    # A whole burst warms it, since each slot of llama-server has a prefix cache of its own.
+    await at_once(server.stream, [replace(each, tokens=2) for each in _questions(system, texts)])
     responses = await at_once(server.stream, _questions(system, texts))
     return [median(response.arrivals[0] for response in responses) * 1000]
 
@@ -113,11 +114,18 @@ async def _long_prompt(server: Server, texts: Texts) -> list[float]:
 
 
 def _stories(count: int, texts: Texts) -> list[Request]:
-    return [Request(texts.story(_PROMPT_TOKENS), _ANSWER_TOKENS) for _ in range(count)]
+    prompts = [texts.story(_PROMPT_TOKENS) for _ in range(count)]
+    return [Request(prompt, _ANSWER_TOKENS, salt=_salt(prompt)) for prompt in prompts]
 
 
 def _questions(system: list[int], texts: Texts) -> list[Request]:
-    return [Request(system + texts.question(texts.story(12)), 24) for _ in range(8)]
+    prompts = [system + texts.question(texts.story(12)) for _ in range(8)]
+    return [Request(prompt, 24, salt=_salt(system)) for prompt in prompts]
+
+
+def _salt(story: list[int]) -> str:
+    """All stories come from a few phrases, so one's answer would give drafts for another's."""
+    return str(hash(tuple(story)))
 
 
 def _end(responses: list[Response]) -> float:
