@@ -92,7 +92,8 @@ def _choose_packer(
 def _prepack_linears(
     model: Any, packer: _Packer, dtype: torch.dtype, files: "_MappedFiles"
 ) -> None:
-    names = [name for name, layer in model.named_modules() if type(layer) in _ORDINARY]
+    layers = model.named_modules()
+    names = [name for name, layer in layers if type(layer) in _ORDINARY and layer.weight.is_cpu]
     _settle_weights(model, names)
     for name in names:
         layer = model.get_submodule(name)
