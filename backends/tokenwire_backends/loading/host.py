@@ -1,5 +1,6 @@
 """How much of this machine the process may use. In a container, that is less than it can see."""
 
+import ctypes
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -33,6 +34,12 @@ def free_memory(root: Path = _ROOT) -> int:
             stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
             free.append(int(limit) - int(stats.get("anon", stats.get("total_rss", 0))))
     return max(0, min(free))
+
+
+def return_freed_memory() -> None:
+    """glibc would keep what loading has freed, such as weights that were replaced or offloaded."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _core_of(cpu: int, root: Path) -> str:

@@ -54,6 +54,7 @@ def load_model(options: LoadOptions) -> LoadedModel:
     adapters = Adapters(model, options.adapters, device)
     sample_ids, quantized = tokenizer.encode(_TRIAL_TEXT), bool(options.quantize)
     path, served = choose_path(model, adapters, device, library, sample_ids, quantized=quantized)
+    host.return_freed_memory()
     sizes = choose_sizes(
         options,
         window=window,

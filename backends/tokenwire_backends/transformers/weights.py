@@ -103,9 +103,6 @@ def _prepack_linears(
             packed.weight = weight.detach()  # A tied weight stays anyway, so reading it is free.
         model.set_submodule(name, packed)
         files.release(weight)
-    # glibc would keep the memory of the weights that have been replaced.
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def _settle_weights(model: Any, linears: list[str]) -> None:
