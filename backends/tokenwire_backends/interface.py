@@ -191,6 +191,7 @@ class ModelFacts:
     # False if the engine takes `resumed_ids` as part of the prompt, which some options can tell.
     replays_sampler: bool = True
     execution_path: str = ""  # Which way of running a step is in use, if the engine has several.
+    fallbacks: tuple[str, ...] = ()  # The faster ways that failed their check at start.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

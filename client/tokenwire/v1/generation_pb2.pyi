@@ -387,7 +387,7 @@ class GetModelRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ...) -> None: ...
 
 class GetModelResponse(_message.Message):
-    __slots__ = ("model", "backend", "context_length", "vocab_size", "capabilities", "fingerprint", "defaults", "limits", "versions", "revision", "device", "quantization", "template_hash", "adapters", "tool_format", "reasoning_format", "execution_path")
+    __slots__ = ("model", "backend", "context_length", "vocab_size", "capabilities", "fingerprint", "defaults", "limits", "versions", "revision", "device", "quantization", "template_hash", "adapters", "tool_format", "reasoning_format", "execution_path", "fallbacks")
     class VersionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -412,6 +412,7 @@ class GetModelResponse(_message.Message):
     TOOL_FORMAT_FIELD_NUMBER: _ClassVar[int]
     REASONING_FORMAT_FIELD_NUMBER: _ClassVar[int]
     EXECUTION_PATH_FIELD_NUMBER: _ClassVar[int]
+    FALLBACKS_FIELD_NUMBER: _ClassVar[int]
     model: str
     backend: str
     context_length: int
@@ -429,7 +430,8 @@ class GetModelResponse(_message.Message):
     tool_format: str
     reasoning_format: str
     execution_path: str
-    def __init__(self, model: _Optional[str] = ..., backend: _Optional[str] = ..., context_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., capabilities: _Optional[_Iterable[str]] = ..., fingerprint: _Optional[str] = ..., defaults: _Optional[_Union[Defaults, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., versions: _Optional[_Mapping[str, str]] = ..., revision: _Optional[str] = ..., device: _Optional[str] = ..., quantization: _Optional[str] = ..., template_hash: _Optional[str] = ..., adapters: _Optional[_Iterable[str]] = ..., tool_format: _Optional[str] = ..., reasoning_format: _Optional[str] = ..., execution_path: _Optional[str] = ...) -> None: ...
+    fallbacks: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, model: _Optional[str] = ..., backend: _Optional[str] = ..., context_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., capabilities: _Optional[_Iterable[str]] = ..., fingerprint: _Optional[str] = ..., defaults: _Optional[_Union[Defaults, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., versions: _Optional[_Mapping[str, str]] = ..., revision: _Optional[str] = ..., device: _Optional[str] = ..., quantization: _Optional[str] = ..., template_hash: _Optional[str] = ..., adapters: _Optional[_Iterable[str]] = ..., tool_format: _Optional[str] = ..., reasoning_format: _Optional[str] = ..., execution_path: _Optional[str] = ..., fallbacks: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Defaults(_message.Message):
     __slots__ = ("sampling", "stopping", "output", "added_stop_sequences")

@@ -129,6 +129,7 @@ def describe(model: ServedModel) -> pb.GetModelResponse:
         device=facts.device,
         quantization=facts.quantization,
         execution_path=facts.execution_path,
+        fallbacks=facts.fallbacks,
         template_hash=model.template_hash,
         adapters=sorted(facts.adapters),
         tool_format=chat.tool_format if chat else "",
