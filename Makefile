@@ -1,6 +1,9 @@
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 # Passed on to `tokenwire serve`, pytest or the benchmark.
 ARGS ?=
+# The version of Python on the host of a GPU kit, and an interpreter for the kit's rehearsal.
+KIT_PYTHON ?= 3.12
+HOST_PYTHON ?= python3.12
 
 PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11; do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null \
@@ -10,7 +13,7 @@ SETUP = $(or $(PYTHON),$(error this needs Python 3.11 or newer; install it or se
 BIN := .venv/bin
 
 .PHONY: run test test-vllm test-exllamav2 test-gpu test-polyglot test-deploy test-image
-.PHONY: lint bench soak stubs dev
+.PHONY: gpu-kit test-gpu-kit bench-gpu lint bench soak stubs dev
 
 run:
 	@$(SETUP) $(if $(filter %.gguf %.GGUF,$(MODEL)),llama-cpp,transformers)
@@ -31,10 +34,18 @@ test-exllamav2: dev
 	$(BIN)/python -m tools.rigs exllamav2 -m pytest --backends exllamav2 --tiny \
 		tests/contract tests/engines/test_exllamav2.py $(ARGS)
 
-# Installs nothing: it tests the engines that are installed beside this checkout in PYTHON.
+# These two install nothing: they use the engines that are installed beside this checkout in PYTHON.
 test-gpu:
-	$(PYTHON) -m pytest --gpu \
-		tests/contract tests/engines/test_exllamav2.py $(ARGS)
+	$(PYTHON) -m tools.gpu.parts $(ARGS)
+
+bench-gpu:
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
+
+gpu-kit:
+	@$(PYTHON) -m tools.gpu.kit "$(or $(KIT),$(error set KIT to a folder))" --python $(KIT_PYTHON)
+
+test-gpu-kit:
+	$(PYTHON) -m tools.gpu.rehearsal --python $(HOST_PYTHON) $(or $(ARGS),float32 bfloat16 bench)
 
 test-polyglot: dev
 	@$(BIN)/python -m tools.polyglot

@@ -101,9 +101,21 @@ async def openvino(model: Path, threads: int) -> AsyncIterator[Server]:
 
 
 @asynccontextmanager
-async def vllm_serve(model: Path, *flags: str) -> AsyncIterator[Server]:
+async def vllm_serve(
+    model: Path, *flags: str, command: Sequence[object] = ()
+) -> AsyncIterator[Server]:
+    """Run `vllm serve`. Without a `command`, that is the CPU build in its own environment."""
     port = free_port()
-    command = [vllm_command(), "serve", model, "--host", HOST, "--port", port, *flags]
+    command = [
+        *(command or [vllm_command()]),
+        "serve",
+        model,
+        "--host",
+        HOST,
+        "--port",
+        port,
+        *flags,
+    ]
 
     def stream(request: Request) -> AsyncIterator[Sequence[int]]:
         body = {"prompt": request.prompt, "max_tokens": request.tokens, "ignore_eos": True}

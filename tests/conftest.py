@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 from transformers import AutoTokenizer
 
 from tests.support import gguf_files, tiny_chat, tiny_models
-from tests.support.engines import Engines
+from tests.support.engines import TOLERANCES, Engines
 from tests.support.reference import Reference
 from tests.support.scripted import ScriptedModel
 from tests.support.servers import ServerThread
@@ -26,17 +26,22 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--backends", help="for the contract suite, separated by commas")
+    parser.addoption("--backends", help="the engines to test, separated by commas")
     parser.addoption("--tiny", action="store_true", help="make a model instead of downloading one")
     parser.addoption("--plain", action="store_true", help="with no prefix cache or speculation")
     parser.addoption("--gpu", action="store_true", help="--tiny, on CUDA, on each installed engine")
+    parser.addoption(
+        "--dtype", choices=TOLERANCES, default="float32", help="for each engine that supports it"
+    )
 
 
 def pytest_configure(config):
+    option = config.option
     config.engines = Engines(
-        config.option.backends, gpu=config.option.gpu, plain=config.option.plain
+        option.backends, gpu=option.gpu, plain=option.plain, dtype=option.dtype
     )
-    config.option.tiny |= config.option.gpu
+    option.tiny |= option.gpu
+    config.addinivalue_line("markers", "xdist_group(name): tests that share a server or a model")
     Reference.tolerance = config.engines.tolerance
 
 
@@ -96,11 +101,11 @@ def tiny_model(tmp_path_factory, sentencepiece_folder):
     """Gives a tiny model of an architecture, in the format of a backend."""
 
     @cache
-    def build(architecture="llama", backend="transformers"):
+    def build(architecture="llama", backend="transformers", **overrides):
         if backend == "llama-cpp":
-            return gguf_files.save_llama(build(architecture, "transformers"))
+            return gguf_files.save_llama(build(architecture, "transformers", **overrides))
         folder = tmp_path_factory.mktemp(architecture)
-        return tiny_models.save_model(folder, sentencepiece_folder, architecture)
+        return tiny_models.save_model(folder, sentencepiece_folder, architecture, **overrides)
 
     return build
 

@@ -10,12 +10,12 @@ CONSTRAINTS = ROOT / "constraints.txt"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tokenwire"
 
 
-def pinned(package: str) -> str:
-    for line in CONSTRAINTS.read_text().splitlines():
+def pinned(package: str, pins: Path = CONSTRAINTS) -> str:
+    for line in pins.read_text().splitlines():
         name, _, version = line.partition("==")
         if name == package:
             return version
-    raise KeyError(f"{package} is not in {CONSTRAINTS.name}")
+    raise KeyError(f"{package} is not in {pins.name}")
 
 
 def say(message: str) -> None:
@@ -42,14 +42,16 @@ def has_nvidia_gpu() -> bool:
     return works("nvidia-smi", "--list-gpus")
 
 
-def side_environment(name: str, *requirements: str, minutes: int = 1) -> Path:
+def side_environment(
+    name: str, *requirements: str, minutes: int = 1, python: str = sys.executable
+) -> Path:
     """The `bin` folder of a cached environment, for tools that cannot share the main one."""
     folder = CACHE / "environments" / name
     stamp = folder / "requirements.txt"
     wanted = "\n".join(requirements)
     if not stamp.exists() or stamp.read_text() != wanted:
         say(f"Making an environment for {name} (about {minutes} min, once)")
-        run_quietly(sys.executable, "-m", "venv", "--clear", folder)
+        run_quietly(python, "-m", "venv", "--clear", folder)
         run_quietly(folder / "bin/pip", "install", "--no-compile", *requirements)
         stamp.write_text(wanted)
     return folder / "bin"

@@ -8,9 +8,10 @@ from tools import artifacts
 
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
-        metafunc.parametrize(
-            "backend", metafunc.config.engines.names, indirect=True, scope="session"
-        )
+        # One worker takes all of a backend's tests, so that each of its servers starts once.
+        names = metafunc.config.engines.names
+        cases = [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in names]
+        metafunc.parametrize("backend", cases, indirect=True, scope="session")
 
 
 @pytest.fixture(scope="session")

@@ -20,16 +20,29 @@ def test_get_model(client, backend, reference, engines):
     model = client.get_model()
     assert (model.model, model.backend) == ("smol", backend)
     assert model.vocab_size == reference.model.config.vocab_size
-    assert set(model.capabilities) == documented_capabilities(backend) - {"reasoning"}
+    unmet = (
+        {"reasoning"} if engines.dtype_of(backend) == "float32" else {"reasoning", "exact_resume"}
+    )
+    assert set(model.capabilities) == documented_capabilities(backend) - unmet
     assert model.device.startswith("cuda") or not engines.gpu
     assert (
         model.template_hash
         == hashlib.sha256(reference.tokenizer.chat_template.encode()).hexdigest()
     )
-    assert model.quantization in ("F32", "float32", "float16")
+    assert model.quantization == ("F32" if backend == "llama-cpp" else engines.dtype_of(backend))
     assert model.defaults.sampling.temperature == 1
     assert "tokenwire" in model.versions
     assert "/" not in str(model)
+
+
+def test_transformers_takes_its_fastest_path(server, tiny_server, backend, engines):
+    """A fallback gives the right tokens, so no other test would notice one."""
+    if backend != "transformers":
+        pytest.skip("only transformers has execution paths")
+    for each in (server, tiny_server):
+        model = each.client.get_model()
+        expected = "gpu" if engines.gpu else "compiled"
+        assert (model.execution_path, list(model.fallbacks)) == (expected, []), each.log
 
 
 def test_bad_values_leave_a_neighbour_untouched(client, reference):

@@ -33,10 +33,10 @@ def test_a_sampled_answer_joins_to_the_unbroken_one_or_at_least_goes_on(client):
             assert rest == whole.token_ids[cut:]
 
 
-def test_penalties_on_the_answer_carry_over_or_no_token_is_offered(client, backend):
+def test_penalties_on_the_answer_carry_over_or_no_token_is_offered(client, reference, backend):
     # The bias makes the answer repeat itself, so that each penalty decides tokens.
-    options = {"logit_bias": {300: 30, 301: 29}, "frequency_penalty": 2, "presence_penalty": 1}
-    options |= {"temperature": 0, "suppress_eos": True, "max_tokens": 24}
+    penalties = {"logit_bias": {300: 30, 301: 29}, "frequency_penalty": 2, "presence_penalty": 1}
+    options = penalties | {"temperature": 0, "suppress_eos": True, "max_tokens": 24}
     whole = client.complete(STORY, **options)
     if backend == "vllm":
         assert not whole.choices[0].start.resume_token
@@ -44,4 +44,6 @@ def test_penalties_on_the_answer_carry_over_or_no_token_is_offered(client, backe
         with refused("UNIMPLEMENTED", "UNSUPPORTED", "resume"):
             resumed(client, plain, 0, **options)
     else:
-        assert tokens_of(resumed(client, whole, 12, **options)) == whole.token_ids[12:]
+        joined = whole.token_ids[:12] + tokens_of(resumed(client, whole, 12, **options))
+        assert len(joined) == 24
+        reference.assert_greedy_with_penalties(reference.ids(STORY), joined, **penalties)

@@ -137,11 +137,7 @@ def test_frequency_and_presence_count_the_answer_alone(client, reference):
     [favourite] = reference.ids(" red")
     options = {"frequency_penalty": 1.5, "presence_penalty": 2, "logit_bias": {favourite: 12}}
     answer = client.complete(prompt, temperature=0, max_tokens=16, **options).token_ids
-    for position, logits in enumerate(reference.logits(ids + answer)[len(ids) - 1 : -1].copy()):
-        logits[favourite] += 12
-        for token in set(answer[:position]):
-            logits[token] -= 1.5 * answer[:position].count(token) + 2
-        assert logits[answer[position]] >= logits.max() - reference.tolerance
+    reference.assert_greedy_with_penalties(ids, answer, **options)
     assert 1 < answer.count(favourite) < len(answer)
 
 

@@ -68,6 +68,19 @@ def test_rope_settings_saved_by_transformers_5(loading, tmp_path, sentencepiece_
     assert rope_settings(ours) == rope_settings(loading.exllamav2.ExLlamaV2Config(str(old)))
 
 
+def test_attention_without_flash_attn_is_causal(loading, tiny_model):
+    """The library's SDPA branch passes no mask. The stand-in forward pass would hide that."""
+    config = loading.read_config(Checkpoint(LoadOptions(model=str(tiny_model()))))
+    layer = loading.exllamav2.ExLlamaV2(config).modules_dict["model.layers.0.self_attn"]
+    torch.manual_seed(0)
+    states = [torch.randn(1, 5, heads, config.head_dim).half() for heads in (4, 2, 2)]
+    actual = layer._attn_torch(1, 5, *states, layer.Params(1, 5, 0, None, None), config)
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        *(each.transpose(1, 2) for each in states), is_causal=True, enable_gqa=True
+    )
+    torch.testing.assert_close(actual, expected.transpose(1, 2).flatten(2), atol=0.01, rtol=0)
+
+
 @pytest.mark.usefixtures("loading")
 @pytest.mark.parametrize("argument", ["cache_type=q8", "gpu_split=4"])
 def test_options_and_one_request_at_a_time(engines, tiny_model, monkeypatch, argument):

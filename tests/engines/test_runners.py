@@ -2,33 +2,63 @@
 
 import os
 from contextlib import closing
+from functools import partial
+from importlib import import_module
 from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 
 from tests.support import tiny_models
 from tests.support.reference import Reference
 from tokenwire_backends import LoadOptions
-from tokenwire_backends.llama_cpp import backend as llama_cpp
 from tokenwire_backends.runtime.runner import Segment
-from tokenwire_backends.transformers import backend as transformers
 
-ENGINES = {"transformers": transformers, "llama-cpp": llama_cpp}
 COMPILED = [
     *("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "glm4"),
     *("granite", "olmo2", "cohere", "gpt2", "gpt_neox"),
 ]
+# Each case has the path that it takes on a CPU.
+CASES = [
+    ("llama-cpp", "llama", ""),
+    *(("transformers", name, "compiled") for name in COMPILED),
+    ("transformers", "mixtral", "compiled-kernels"),
+    *(("transformers", name, "uncompiled") for name in ("llama", "gemma2", "gemma3_text")),
+    *(("transformers", name, "serial") for name in ("bloom", "mamba", "rwkv")),
+]
+# Granite's default of 1 makes attention so sharp that bfloat16's rounding changes what it picks.
+OVERRIDES = {"granite": {"attention_multiplier": 0.06}}
+GPU_PATHS = {"compiled": "gpu", "compiled-kernels": "gpu"}
+# The largest error of a logit, as a share of the largest logit. Plain transformers in bfloat16
+# reaches 0.06, and another sequence's history gives 0.25 to 1.
+TOLERANCES = {"float32": 2e-3, "float16": 0.02, "bfloat16": 0.1}
 A, B = list(range(300, 340)), list(range(400, 440))
 
 
-def load(backend, path, **options):
+def load(engines, backend, path, **options):
     options = {"context_length": 128, "max_concurrent": 3, "threads": 1} | options
-    return ENGINES[backend].load_model(LoadOptions(model=str(path), **options))
+    if backend == "transformers":
+        options["dtype"] = engines.dtype
+    if engines.gpu:
+        # A server compiles one model. Many in one process would reach the limit on recompiling.
+        torch.compiler.reset()
+    module = import_module(f"tokenwire_backends.{backend.replace('-', '_')}.backend")
+    device = engines.device_of(backend)
+    return module.load_model(LoadOptions(model=str(path), device=device, **options))
 
 
-def assert_close(actual, expected):
-    np.testing.assert_allclose(actual, expected, atol=2e-3 * np.abs(expected).max())
+def expected_path(engines, cpu_path):
+    return GPU_PATHS.get(cpu_path, cpu_path) if engines.gpu else cpu_path
+
+
+@pytest.fixture
+def assert_close(engines):
+    def check(actual, expected):
+        tolerance = TOLERANCES[engines.dtype] * np.abs(expected).max()
+        np.testing.assert_allclose(actual, expected, atol=tolerance)
+
+    return check
 
 
 def segment(slot, start, ids, logit_rows):
@@ -38,26 +68,22 @@ def segment(slot, start, ids, logit_rows):
 
 @pytest.fixture(
     scope="module",
-    params=[
-        ("llama-cpp", "llama", ""),
-        *(("transformers", name, "compiled") for name in COMPILED),
-        ("transformers", "mixtral", "compiled-kernels"),
-        ("transformers", "llama", "uncompiled"),
-        ("transformers", "gemma2", "uncompiled"),
-        ("transformers", "gemma3_text", "uncompiled"),
-        ("transformers", "bloom", "serial"),
-        ("transformers", "mamba", "serial"),
-        ("transformers", "rwkv", "serial"),
-    ],
+    # One worker takes all of a case's tests, so that its model loads once.
+    params=[pytest.param(case, marks=pytest.mark.xdist_group("-".join(case))) for case in CASES],
     ids=lambda case: "-".join(filter(None, case)),
 )
-def loaded(request, tiny_model):
+def loaded(request, engines, tiny_model):
     backend, architecture, path = request.param
+    engines.require(backend)
+    if engines.gpu and path == "uncompiled":
+        pytest.skip("only a CPU takes this path for want of a C++ compiler")
+    folder = partial(tiny_model, architecture, **OVERRIDES.get(architecture, {}))
     with mock.patch.dict(os.environ, {"CXX": "no-such-compiler"} if path == "uncompiled" else {}):
-        loaded = load(backend, tiny_model(architecture, backend))
+        loaded = load(engines, backend, folder(backend))
     with closing(loaded.loop.runner.model) as model:
-        assert (loaded.facts.execution_path, model.can_truncate) == (path, path != "serial")
-        yield model, Reference(tiny_model(architecture))
+        assert loaded.facts.execution_path == expected_path(engines, path)
+        assert model.can_truncate == (path != "serial")
+        yield model, Reference(folder("transformers"))
 
 
 @pytest.fixture
@@ -67,7 +93,7 @@ def case(loaded):
         loaded[0].free(slot)
 
 
-def test_interleaved_sequences_get_their_own_logits(case):
+def test_interleaved_sequences_get_their_own_logits(case, assert_close):
     model, reference = case
     a, b = reference.logits(A), reference.logits(B)
     assert len(model.forward([segment(0, 0, A[:20], 0)])) == 0
@@ -80,7 +106,7 @@ def test_interleaved_sequences_get_their_own_logits(case):
     assert_close(model.forward([segment(0, 39, A[39:], 1), segment(2, 0, A[:3], 1)]), [a[39], a[2]])
 
 
-def test_a_copy_outlives_its_source(case):
+def test_a_copy_outlives_its_source(case, assert_close):
     model, reference = case
     model.forward([segment(0, 0, A[:20], 0)])
     length = 15 if model.can_truncate else 20
@@ -93,7 +119,7 @@ def test_a_copy_outlives_its_source(case):
     assert_close(model.forward([segment(1, length, B[:4], 1)]), expected)
 
 
-def test_truncate(case):
+def test_truncate(case, assert_close):
     model, reference = case
     model.forward([segment(1, 0, A, 0)])
     if model.can_truncate:
@@ -107,8 +133,9 @@ def test_truncate(case):
 
 @pytest.mark.parametrize(("context_length", "length"), [(None, 20), (128, 40)])
 def test_long_rope_does_not_depend_on_a_neighbour(
-    tmp_path, sentencepiece_folder, context_length, length
+    engines, assert_close, tmp_path, sentencepiece_folder, context_length, length
 ):
+    engines.require("transformers")
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 32, "long_factor": [4.0] * 32}
     folder = tiny_models.save_model(
         tmp_path,
@@ -117,8 +144,8 @@ def test_long_rope_does_not_depend_on_a_neighbour(
         rope_parameters=rope,
         original_max_position_embeddings=32,
     )
-    model = load("transformers", folder, context_length=context_length, cache_tokens=256)
+    model = load(engines, "transformers", folder, context_length=context_length, cache_tokens=256)
     assert model.facts.context_length == (context_length or 32)
-    assert model.facts.execution_path == "compiled"
+    assert model.facts.execution_path == expected_path(engines, "compiled")
     expected = Reference(folder).logits(A[:length])
     assert_close(model.loop.runner.model.forward([segment(0, 0, A[:10], 10)]), expected[:10])

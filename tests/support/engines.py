@@ -18,10 +18,15 @@ _PACKAGES = {
     "llama-cpp": "llama_cpp",
     "vllm": "vllm",
 }
+# How far a token may fall below the best logit of plain transformers in float32, by the engine's
+# type. On the tiny Llama, bfloat16's rounding costs up to 0.3, and a wrong history typically 5.
+TOLERANCES = {"float32": 0.0, "float16": 0.2, "bfloat16": 0.5}
+# A GPU's float32 products are not all exact.
+_GPU_TOLERANCE = 0.1
 
 
 class Engines:
-    def __init__(self, names, *, gpu, plain):
+    def __init__(self, names, *, gpu, plain, dtype):
         if gpu and not torch.cuda.is_available():
             raise pytest.UsageError(f"torch {torch.__version__} finds no GPU")
         installed = [name for name, package in _PACKAGES.items() if find_spec(package)]
@@ -29,20 +34,43 @@ class Engines:
             names.split(",") if names else installed if gpu else ["llama-cpp", "transformers"]
         )
         self.gpu = gpu
+        self.dtype = dtype
         self.flags = ("--no-prefix-cache", "--no-speculation") if plain else ()
-        # ExLlamaV2 has only float16, and a GPU's float32 products are not all exact.
-        self.tolerance = 0.1 if gpu or "exllamav2" in self.names else 0.0
+        rounding = max(TOLERANCES[self.dtype_of(name)] for name in self.names)
+        self.tolerance = max(rounding, _GPU_TOLERANCE) if gpu else rounding
+
+    def require(self, backend):
+        """Skip the calling test unless the engine is installed and part of this run."""
+        if not find_spec(_PACKAGES[backend]):
+            pytest.skip(f"{_PACKAGES[backend]} is not installed")
+        if backend not in self.names:
+            pytest.skip(f"--backends leaves out {backend}")
+
+    def dtype_of(self, backend):
+        """Return the run's type, or the one that the engine must use in its place."""
+        if backend == "exllamav2":
+            return "float16"
+        if backend == "llama-cpp":
+            return "float32"  # The tests' GGUF files hold nothing else.
+        if backend == "vllm" and self.gpu and self.dtype == "float32":
+            return "bfloat16"  # Its LoRA kernels assert 16 bits.
+        return self.dtype
+
+    def device_of(self, backend):
+        if not self.gpu:
+            return "cpu"
+        return "gpu" if backend == "llama-cpp" else "cuda"
 
     def serve(self, backend, model, *options):
         command, env = TOKENWIRE, {}
         options = ("--backend", backend, *self.flags, *options)
-        if backend == "transformers":
-            options += ("--dtype", "float32", "--device", "cuda" if self.gpu else "cpu")
-        elif backend == "llama-cpp":
-            options += ("--device", "gpu" if self.gpu else "cpu")
+        if backend in ("transformers", "vllm"):
+            options += ("--dtype", self.dtype_of(backend))
+        if backend in ("transformers", "llama-cpp"):
+            options += ("--device", self.device_of(backend))
         elif backend == "vllm":
             env = VLLM_VARIABLES
-            options += ("--dtype", "float32", "--engine-arg", "enforce_eager=true")
+            options += ("--engine-arg", "enforce_eager=true")
             options += ("--engine-arg", "gpu_memory_utilization=0.2")
             command = command if self.gpu else (rig_python("vllm"), "-m", "tokenwire")
         elif backend == "exllamav2" and not self.gpu:

@@ -1,5 +1,7 @@
 """Plain transformers in float32: where expected tokens and texts come from."""
 
+from collections import Counter
+
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -54,6 +56,17 @@ class Reference:
         """For quantized weights: each token is within `margin` of the best logit at its place."""
         rows = self.logits([*ids, *tokens])[-len(tokens) - 1 : -1]
         assert max(row.max() - row[token] for row, token in zip(rows, tokens, strict=True)) < margin
+
+    def assert_greedy_with_penalties(
+        self, ids, tokens, *, logit_bias, frequency_penalty, presence_penalty
+    ):
+        """transformers has neither penalty, so they are applied to its logits here."""
+        for position, logits in enumerate(self.logits([*ids, *tokens])[len(ids) - 1 : -1].copy()):
+            for token, bias in logit_bias.items():
+                logits[token] += bias
+            for token, count in Counter(tokens[:position]).items():
+                logits[token] -= frequency_penalty * count + presence_penalty
+            assert logits[tokens[position]] >= logits.max() - self.tolerance
 
     def logits(self, ids):
         with torch.inference_mode():
