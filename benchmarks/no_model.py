@@ -1,24 +1,24 @@
-"""`tokenwire` with an engine that takes no time, so that what is left is our own cost.
+"""`tokenwire` over a runner that is given its sampled tokens, so that all else is our own cost.
 
-MODEL is `backend`, which skips the batch loop, or `runner`, which sits under it.
+MODEL is the milliseconds that a step waits, as it would for a GPU.
 """
 
-import asyncio
-from collections.abc import AsyncGenerator, Sequence
+import itertools
+import random
+import time
+from collections.abc import Sequence as Items
 from unittest import mock
 
-import numpy as np
-
 from tokenwire.cli import main
-from tokenwire_backends import Job, LoadOptions, ModelFacts, Step, Vocabulary
+from tokenwire_backends import LoadOptions, ModelFacts, Vocabulary
+from tokenwire_backends.runtime.costs import StepCosts
 from tokenwire_backends.runtime.engine import BatchedBackend, LoadedModel
-from tokenwire_backends.runtime.host_sampling import LogitsModel
 from tokenwire_backends.runtime.loop import BatchLoop, loop_capabilities
-from tokenwire_backends.runtime.runner import Segment
-from tokenwire_backends.runtime.sampler import Logits
+from tokenwire_backends.runtime.runner import KvStore, Sampled, Scheduled
+from tokenwire_backends.runtime.sequence import Sequence
 from tokenwire_backends.runtime.sizing import Sizes
 
-VOCAB_SIZE = 1024
+VOCAB_SIZE = 32_768
 _CONTEXT = 2**15
 
 
@@ -39,24 +39,29 @@ class _Words:
         return self.encode(text)
 
 
-class _InstantModel(LogitsModel):
-    block_size, spare_slots = 16, 48
+class _GivenTokens(KvStore):
+    block_size, spare_slots = 16, 4096
 
-    def __init__(self, slots: int) -> None:
+    def __init__(self, slots: int, step_seconds: float) -> None:
         self.sizes = Sizes(
             context_length=_CONTEXT, slots=slots, cache_tokens=_CONTEXT * slots, batch_tokens=2048
         )
-        self._logits = np.random.default_rng(0).random((4096, VOCAB_SIZE), np.float32)
+        self.kv_store, self._step_seconds = self, step_seconds
+        self._tokens = itertools.cycle(random.Random(0).choices(range(VOCAB_SIZE), k=100_003))
 
-    def forward(self, segments: Sequence[Segment]) -> Logits:
-        return self._logits[: sum(segment.logit_rows for segment in segments)].copy()
+    def run(self, batch: Items[Scheduled]) -> list[Sampled]:
+        if self._step_seconds:
+            time.sleep(self._step_seconds)
+        return [Sampled([next(self._tokens)] if each.segment.logit_rows else []) for each in batch]
 
+    def batch_key(self, adapter: str) -> str:
+        return ""
 
-class _InstantBackend(BatchedBackend):
-    async def generate(self, job: Job) -> AsyncGenerator[Step, None]:
-        for position in range(job.max_tokens):
-            yield Step((position % VOCAB_SIZE,))
-            await asyncio.sleep(0)
+    def forget(self, sequence: Sequence) -> None:
+        """It keeps nothing."""
+
+    def close(self) -> None:
+        """It holds nothing."""
 
 
 def _create(_: str, options: LoadOptions) -> BatchedBackend:
@@ -73,10 +78,10 @@ def _create(_: str, options: LoadOptions) -> BatchedBackend:
         quantization="",
         versions={},
     )
-    loaded = LoadedModel(
-        facts, _Words(), BatchLoop.for_model(_InstantModel(options.slots), options)
-    )
-    return (BatchedBackend if options.model == "runner" else _InstantBackend)(lambda: loaded)
+    runner = _GivenTokens(options.slots, float(options.model) / 1000)
+    # These are the costs of a GPU, on which draft tokens are cheap and so are looked for.
+    loop = BatchLoop(runner, options, StepCosts({1: 1, 16: 1}))
+    return BatchedBackend(lambda: LoadedModel(facts, _Words(), loop))
 
 
 if __name__ == "__main__":

@@ -55,7 +55,7 @@ class LoadOptions:
 
     @property
     def slots(self) -> int:
-        """How many jobs run at once on an engine that batches."""
+        """How many jobs run at once on an engine that batches, unless a GPU has room for more."""
         return self.max_concurrent or 16
 
 
@@ -103,6 +103,7 @@ class Job:
     soft_tokens: int = 0  # Positions that the adapter takes before the prompt.
     cache_salt: str = ""  # Jobs share a prefix only if this and the adapter are equal.
     choice: int = 0  # Jobs that differ only in this must draw different tokens.
+    repeatable: bool = True  # If false, no caller knows the seed, so the engine may ignore it.
     constraint: "Constraint | None" = None  # This job's own, and already past `resumed_ids`.
     logprobs: int | None = None  # How many alternatives; `None` for no scores at all.
     prompt_logprobs: int | None = None  # The same. Never set with `resumed_ids`.

@@ -1,5 +1,6 @@
 """`tokenwire serve`. `tokenwire --help` loads this file, so it imports little until it runs."""
 
+import gc
 import logging
 import os
 import signal
@@ -69,7 +70,8 @@ def _run(settings: Settings) -> int:
 
     make_backend = partial(create_backend, backend_name, options)
     on_pulse = partial(postpone_last_resort, settings.watchdog_seconds)
-    server = Server(settings, backend_name, make_backend, on_pulse)
+    # Each full collection would walk all that the engine has imported, and stall every stream.
+    server = Server(settings, backend_name, make_backend, on_pulse, on_loaded=gc.freeze)
     # Not `asyncio.run`, which waits for those same threads.
     loop = asyncio.new_event_loop()
     for signum in (signal.SIGINT, signal.SIGTERM):

@@ -39,6 +39,7 @@ class Hooks:
     def __init__(self, extensions: list[tuple[str, Any]], instances: Container[str]) -> None:
         """`instances` names those that are this request's own."""
         self._extensions, self._instances = extensions, instances
+        self.see_output = any(hasattr(found, "on_output") for _, found in extensions)
 
     def for_another_choice(self) -> "Hooks":
         """An instance is copied, with the state that the input has left in it."""

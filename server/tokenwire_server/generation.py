@@ -16,6 +16,9 @@ from tokenwire_server.telemetry.logs import log_failure
 from tokenwire_server.telemetry.record import Record
 from tokenwire_server.telemetry.reporter import Telemetry
 
+# A delta is never split between messages, so with its logprobs it must be far below their limit.
+_MOST_TOKENS_IN_A_DELTA = 64
+
 
 class Generations:
     """The answers under way on a loaded model."""
@@ -131,9 +134,12 @@ class Generation:
             self._record.cached_tokens = step.cached_tokens
         if step.prompt_scores:
             self.mailbox.put_prompt_scores(step.prompt_scores)
-        for place, token in enumerate(step.token_ids):
-            delta = answer.feed(token)
-            delta.choice, delta.scores = choice.job.choice, step.scores[place : place + 1]
+        # A hook sees one token's text at a time, as it does when a stream is resumed.
+        most = 1 if choice.hooks.see_output else _MOST_TOKENS_IN_A_DELTA
+        for start in range(0, len(step.token_ids), most):
+            delta = answer.feed_all(step.token_ids[start : start + most])
+            delta.choice = choice.job.choice
+            delta.scores = step.scores[start : start + len(delta.token_ids)]
             yield delta
 
     def _put(self, delta: Delta) -> None:

@@ -41,12 +41,13 @@ class Server:
         backend_name: str,
         make_backend: Callable[[], Backend],
         on_pulse: Callable[[], None] = lambda: None,
+        on_loaded: Callable[[], None] = lambda: None,
     ) -> None:
         """`on_pulse` is called each time that the engine has shown itself alive."""
         self._settings = settings
         self._backend_name = backend_name
         self._make_backend = make_backend
-        self._on_pulse = on_pulse
+        self._on_pulse, self._on_loaded = on_pulse, on_loaded
         # Read now, so that a mistake is reported before a long load rather than after it.
         self._template = load_template(settings.chat_template) if settings.chat_template else None
         self._defaults = operator_defaults(
@@ -104,6 +105,7 @@ class Server:
 
     async def _live(self, addresses: str) -> None:
         self._model = model = await self._load()
+        self._on_loaded()
         self._telemetry.loaded(model)
         self._service.open(Generations(model, self._telemetry, self._on_engine_death))
         self._health.set_ready(True)

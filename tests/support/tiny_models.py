@@ -34,6 +34,9 @@ ARCHITECTURES = {
     # Its caps are low enough to matter.
     "gemma2": _ATTENTION | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 5.0},
     "qwen3": _ATTENTION,
+    # It has attention sinks.
+    "gpt_oss": _ATTENTION
+    | {"sliding_window": 12, "num_local_experts": 4, "num_experts_per_tok": 2},
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256},
     "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 4},
     "mamba": {"hidden_size": 64, "num_hidden_layers": 2, "state_size": 8},

@@ -73,7 +73,7 @@ def test_the_distribution_equals_transformers(sampling, seed, spread, prompt, an
 def test_draws_follow_the_weights(vary):
     ids = np.array([0, 1, 255, 256, 257, 1000, 1256, 3000])
     weights = np.array([1, 0.5, 0.25, 0, 0.8, 0.05, 0.3, 0.6], np.float32)
-    keys = [(n, 3) if vary == "seed" else (3, n) for n in range(8000)]
+    keys = [(n, 0, 3) if vary == "seed" else (3, 0, n) for n in range(8000)]
     drawn = np.array([draw(ids, weights, *key) for key in keys])
     counts = (drawn[:, None] == ids).sum(axis=0)
     expected = weights / weights.sum() * len(keys)
@@ -88,14 +88,14 @@ def test_a_draw_is_the_same_whether_dropped_tokens_are_absent_or_weigh_nothing()
     weights[::3] = 0
     kept = weights.nonzero()
     for seed in range(200):
-        assert draw(ids, weights, seed, 0) == draw(ids[kept], weights[kept], seed, 0)
+        assert draw(ids, weights, seed, 0, 0) == draw(ids[kept], weights[kept], seed, 0, 0)
 
 
 def test_rounding_in_the_logits_rarely_changes_a_draw():
     logits = random_logits(0, spread=1.0)
     nudged = logits + random_logits(1, spread=1e-4)
     draws = [
-        [draw(*candidates(values.copy(), Sampling()), seed, 0) for seed in range(1000)]
+        [draw(*candidates(values.copy(), Sampling()), seed, 0, 0) for seed in range(1000)]
         for values in (logits, nudged)
     ]
     assert np.not_equal(*draws).sum() <= 1

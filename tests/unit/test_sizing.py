@@ -8,7 +8,7 @@ import pytest
 
 from tokenwire_backends import LoadError, LoadOptions
 from tokenwire_backends.loading import host
-from tokenwire_backends.runtime.sizing import choose_sizes
+from tokenwire_backends.runtime.sizing import GpuPolicy, choose_sizes
 
 GIB = 2**30
 # Llama 3.1 8B in 16 bits.
@@ -72,12 +72,30 @@ def test_free_memory_follows_the_limit_and_ignores_the_page_cache(tmp_path):
     assert host.free_memory(machine(tmp_path, "0::/", files)) == 4000
 
 
-@pytest.mark.parametrize("gpu", [False, True])
+@pytest.mark.parametrize("gpu", [None, GpuPolicy(most_slots=256)])
 @pytest.mark.parametrize("free_bytes", [GIB, 8 * GIB, 60 * GIB])
 def test_the_defaults_fit_in_memory(free_bytes, gpu):
     sizes = choose_sizes(LoadOptions(model="m"), **LARGE, free_bytes=free_bytes, gpu=gpu)
     assert sizes.cache_tokens * sizes.bytes_per_token <= 0.8 * free_bytes
     assert 4096 <= sizes.context_length <= sizes.cache_tokens < sizes.slots * LARGE["window"]
+
+
+@pytest.mark.parametrize(
+    ("options", "free_bytes", "gpu", "slots"),
+    [
+        ({}, 60 * GIB, True, 256),
+        ({}, 5 * GIB, True, 64),  # 4 GiB hold 32,768 tokens, which is 512 for each.
+        ({}, GIB, True, 16),
+        ({"cache_tokens": 51_200}, 60 * GIB, True, 100),
+        ({"context_length": 256}, 5 * GIB, True, 128),
+        ({"max_concurrent": 3}, 60 * GIB, True, 3),
+        ({}, 60 * GIB, False, 16),
+    ],
+)
+def test_the_slots_of_a_gpu_follow_its_cache(options, free_bytes, gpu, slots):
+    policy = GpuPolicy(most_slots=256) if gpu else None
+    options = LoadOptions(model="m", **options)
+    assert choose_sizes(options, **LARGE, free_bytes=free_bytes, gpu=policy).slots == slots
 
 
 @pytest.mark.parametrize(
@@ -90,4 +108,4 @@ def test_the_defaults_fit_in_memory(free_bytes, gpu):
 )
 def test_sizes_that_cannot_work(options, complaint):
     with pytest.raises(LoadError, match=complaint):
-        choose_sizes(LoadOptions(model="m", **options), **LARGE, free_bytes=GIB, gpu=False)
+        choose_sizes(LoadOptions(model="m", **options), **LARGE, free_bytes=GIB, gpu=None)

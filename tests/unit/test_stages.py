@@ -90,20 +90,30 @@ def test_stops_do_not_depend_on_the_cuts(text, stops):
         assert (released + matcher.finish(), matched) == first_stop(text, stops)
 
 
-@given(text=texts, stops=stop_lists)
-def test_an_answer_ends_at_its_first_stop(vocabulary_case, text, stops):
+@given(text=texts, stops=stop_lists, step=st.integers(1, 9))
+def test_an_answer_ends_at_its_first_stop(vocabulary_case, text, stops, step):
     vocabulary, encode = vocabulary_case
     tokens = encode(text)
     answer = Answer(AnswerRules(max_tokens=len(tokens), stop_sequences=tuple(stops)), vocabulary)
     released = ""
-    for token in tokens:
-        delta = answer.feed(token)
+    for start in range(0, len(tokens), step):
+        delta = answer.feed_all(tokens[start : start + step])
         released += delta.text
         if delta.ending:
             break
     expected, stop = first_stop(text, stops)
     reason = FinishReason.STOP_SEQUENCE if stop else FinishReason.MAX_TOKENS
     assert (released, delta.ending) == (expected, Ending(reason, stop or ""))
+
+
+def test_tokens_that_come_together_hide_special_ones_and_end_where_they_should(byte_level):
+    red, green, blue = byte_level.encode("red green blue")
+    rules = AnswerRules(max_tokens=9, ending_tokens={blue: Ending(FinishReason.STOP_TOKEN)})
+    answer = Answer(rules, byte_level.vocabulary)
+    assert answer.feed_all([red, 1, green]) == Delta([red, 1, green], "red green")
+    last = answer.feed_all([green, blue, red])
+    assert (last.token_ids, last.text) == ([green, blue], " green")
+    assert last.ending == Ending(FinishReason.STOP_TOKEN)
 
 
 def test_a_stop_may_begin_within_min_tokens_but_not_end_there(byte_level):

@@ -14,10 +14,12 @@ from tokenwire_backends.exllamav2.loop import GeneratorLoop
 from tokenwire_backends.interface import TOKEN_CAPABILITIES, LoadOptions
 from tokenwire_backends.loading.checkpoint import Checkpoint, reading
 from tokenwire_backends.runtime.engine import LoadedModel
-from tokenwire_backends.runtime.sizing import choose_sizes
+from tokenwire_backends.runtime.sizing import GpuPolicy, choose_sizes
 
 log = logging.getLogger(__name__)
 
+# All its logits come to the host, which samples one row at a time.
+_GPU = GpuPolicy(most_slots=64)
 _PAGE_TOKENS = 256
 _ORIGINAL_WINDOW = "original_max_position_embeddings"
 # Each with the bytes that one number takes, its share of the scales included.
@@ -36,18 +38,17 @@ def load_model(options: LoadOptions) -> LoadedModel:
     config = read_config(checkpoint)
     # Without paged attention the generator holds one job, in one page as long as the cache.
     paged = attn.has_flash_attn_with_paged and not config.no_flash_attn
-    slots = options.slots if paged else 1
     if not paged:
         log.warning("flash-attn is missing or cannot run this model, so requests run one at a time")
 
     values = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
     budget = sum(gpu_split) * 2**30 if gpu_split else free_gpu_memory()
     sizes = choose_sizes(
-        replace(options, max_concurrent=slots),
+        options if paged else replace(options, max_concurrent=1),
         window=config.max_seq_len,
         bytes_per_token=int(values * bytes_per_value),
         free_bytes=max(0, int(budget) - sum(path.stat().st_size for path in checkpoint.weights)),
-        gpu=True,
+        gpu=_GPU,
     )
     cache_tokens = _whole_pages(sizes.cache_tokens)
     config.max_seq_len = _whole_pages(sizes.context_length)
@@ -67,7 +68,7 @@ def load_model(options: LoadOptions) -> LoadedModel:
             model,
             cache,
             tokenizer,
-            max_batch_size=slots,
+            max_batch_size=sizes.slots,
             max_q_size=1,  # It drafts no tokens.
             max_sampling_threads=1,  # Our sampler runs on the engine thread.
             filter_background_eval=False,
@@ -76,7 +77,7 @@ def load_model(options: LoadOptions) -> LoadedModel:
     log.info("ExLlamaV2: %s cache; %s", cache_type, sizes)
     facts = checkpoint.facts(
         context_length=sizes.context_length,
-        max_concurrent=slots,
+        max_concurrent=sizes.slots,
         # Its prefill gives no logits, and it finds its cached pages by their tokens alone.
         capabilities=TOKEN_CAPABILITIES - {"prompt_logprobs", "cache_salt"},
         device="cuda",

@@ -13,8 +13,9 @@ from tokenwire_backends.loading import host
 from tokenwire_backends.loading.fingerprint import fingerprint_files
 from tokenwire_backends.loading.sources import gguf_file, gguf_parts
 from tokenwire_backends.runtime.engine import BatchedBackend, LoadedModel
+from tokenwire_backends.runtime.host_sampling import HostSamplingRunner
 from tokenwire_backends.runtime.loop import BatchLoop, loop_capabilities
-from tokenwire_backends.runtime.sizing import choose_sizes
+from tokenwire_backends.runtime.sizing import GpuPolicy, choose_sizes
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,10 @@ _SAMPLING_KEYS = {
     "min_p": "min_p",
     "repetition_penalty": "penalty_repeat",
 }
+# All its logits come to the host, which samples one row at a time.
+_GPU = GpuPolicy(most_slots=64)
+# Each slot takes a whole state, which no budget counts.
+_RECURRENT_GPU = GpuPolicy(most_slots=16)
 # The scheduler counts on these, so they cannot be changed behind its back.
 _OWN_FLAGS = {
     "n_ctx": "--cache-tokens",
@@ -65,7 +70,7 @@ def load_model(options: LoadOptions) -> LoadedModel:
         window=model.window,
         bytes_per_token=model.cache_values_per_token * (4 if model.is_float32 else 2),
         free_bytes=sum(gpu.free_bytes for gpu in gpus) if gpus else host.free_memory(),
-        gpu=bool(gpus),
+        gpu=(_RECURRENT_GPU if model.has_recurrent_state else _GPU) if gpus else None,
     )
     threads = options.threads or host.usable_threads()
     device = ",".join(gpu.name for gpu in gpus) or "cpu"
@@ -86,7 +91,9 @@ def load_model(options: LoadOptions) -> LoadedModel:
         adapters=dict.fromkeys(loras, 0),
     )
     served = LlamaCppModel(model, sizes, threads, loras, context_arguments)
-    return LoadedModel(facts, GgufTokenizer(model), BatchLoop.for_model(served, options))
+    return LoadedModel(
+        facts, GgufTokenizer(model), BatchLoop.tuned(HostSamplingRunner(served), options)
+    )
 
 
 def _suits_huge_pages(path: Path) -> bool:

@@ -109,6 +109,8 @@ def reading(model: str, part: str) -> Iterator[None]:
             cure = "read it, then pass --trust-remote-code"
             raise LoadError(f"{model} runs code of its own; {cure}") from error
         cure = "check that its files are whole and that transformers supports it"
+        if "out of memory" in str(error):
+            cure = "free the device's memory, or serve a smaller or quantized model"
         raise LoadError(
             f"cannot load the {part} of {model} ({first_line(error)}); {cure}"
         ) from error

@@ -71,3 +71,9 @@ def _read(path: Path) -> str:
         return path.read_text().strip()
     except OSError:
         return ""
+
+
+def compile_cache(chosen: str | None) -> Path:
+    """Return the folder for compiled code, which need not exist yet."""
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.path.expanduser(chosen or f"{home}/tokenwire/compiled")).absolute()

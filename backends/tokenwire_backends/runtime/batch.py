@@ -4,9 +4,8 @@ from collections.abc import Mapping
 
 from tokenwire_backends.runtime.runner import Scheduled, Segment
 from tokenwire_backends.runtime.sequence import Sequence
+from tokenwire_backends.runtime.sizing import MOST_EXTRA_LOGIT_ROWS
 
-# Rows of logits in a step, beyond one for each sequence. A row is as long as the vocabulary.
-_PROMPT_LOGIT_ROWS = 63
 # The share of a full step that prefill may take while decodes wait for it.
 _PREFILL_BESIDE_DECODES = 1 / 4
 # Decodes this young are part of the burst that the prompts came in, and do not slow it down.
@@ -20,13 +19,16 @@ class Batch:
         """`sequences` are oldest first. None goes past its position in `chunk_ends`."""
         self.scheduled: list[Scheduled] = []
         self._chunk_ends = chunk_ends
-        self._tokens, self._rows_left = 0, _PROMPT_LOGIT_ROWS
+        self._tokens, self._rows_left = 0, MOST_EXTRA_LOGIT_ROWS
         prefills = []
         for sequence in sequences:
-            if sequence.decoding:
-                self._take(sequence, size - self._tokens)
-            else:
+            if not sequence.decoding:
                 prefills.append(sequence)
+                continue
+            # A decode has one token to compute, or more after a jump, and samples from the last.
+            start = sequence.computed
+            if tokens := sequence.ids[start : start + size - self._tokens]:
+                self._add(sequence, tokens, int(start + len(tokens) > sequence.logits_from))
         if prefills:
             flowing = any(each.sequence.generated > _JUST_BEGUN for each in self.scheduled)
             share = max(int(size * _PREFILL_BESIDE_DECODES), 1) if flowing else size
@@ -45,8 +47,11 @@ class Batch:
         end = min(self._chunk_ends.get(sequence, len(sequence.ids)), start + most, last_row + 1)
         if end > start:
             rows = max(0, end - sequence.logits_from)
-            tokens, adapter = sequence.ids[start:end], sequence.job.adapter
-            segment = Segment(sequence.slot, start, tokens, rows, adapter, sequence.block_table)
-            self.scheduled.append(Scheduled(sequence, segment))
-            self._tokens += end - start
+            self._add(sequence, sequence.ids[start:end], rows)
             self._rows_left -= max(0, rows - 1)
+
+    def _add(self, sequence: Sequence, tokens: list[int], rows: int) -> None:
+        adapter, table = sequence.job.adapter, sequence.block_table
+        segment = Segment(sequence.slot, sequence.computed, tokens, rows, adapter, table)
+        self.scheduled.append(Scheduled(sequence, segment))
+        self._tokens += len(tokens)

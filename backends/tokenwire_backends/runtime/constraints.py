@@ -46,6 +46,12 @@ class Constraint:
         forbidden: NDArray[np.bool_] = np.frombuffer(allowed, np.uint8) == 0
         return forbidden
 
+    def allowed_bits(self) -> bytes:
+        """Return one bit for each token id, the lowest first."""
+        allowed = self._matcher.compute_bitmask()
+        self._check()
+        return allowed
+
     def accept(self, token: int) -> None:
         """An end-of-turn token is accepted only where the text is complete."""
         cuts = token in self._end_ids and not self._matcher.is_accepting()

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import Self
 
-from tokenwire_backends.runtime.host_sampling import LogitsModel
-from tokenwire_backends.runtime.runner import Segment
+from tokenwire_backends.interface import Job, Sampling
+from tokenwire_backends.runtime.runner import Runner, Scheduled, Segment
+from tokenwire_backends.runtime.sequence import Sequence
 
 _MEASURED_SIZES = (1, 4, 16)
 _MOST_REPEATS = 5
@@ -29,11 +30,11 @@ class StepCosts:
             self._costs.append(self._costs[-1] + self._slopes[-1] * (high - low))
 
     @classmethod
-    def measure(cls, model: LogitsModel) -> Self:
+    def measure(cls, runner: Runner) -> Self:
         """Time the model. This also pages its weights in before the first caller has to."""
-        sizes = {min(size, model.sizes.context_length) for size in _MEASURED_SIZES}
-        _time_step(model, 1)
-        return cls({size: _best_time(model, size) for size in sorted(sizes)})
+        sizes = {min(size, runner.sizes.context_length) for size in _MEASURED_SIZES}
+        _time_step(runner, 1)
+        return cls({size: _best_time(runner, size) for size in sorted(sizes)})
 
     def of(self, tokens: int) -> float:
         piece = bisect_right(self._sizes, tokens) - 1
@@ -45,16 +46,22 @@ class StepCosts:
         )
 
 
-def _best_time(model: LogitsModel, tokens: int) -> float:
-    times = [_time_step(model, tokens)]
+def _best_time(runner: Runner, tokens: int) -> float:
+    times = [_time_step(runner, tokens)]
     while len(times) < _MOST_REPEATS and sum(times) < _SECONDS_PER_SIZE:
-        times.append(_time_step(model, tokens))
+        times.append(_time_step(runner, tokens))
     return min(times)
 
 
-def _time_step(model: LogitsModel, tokens: int) -> float:
+def _time_step(runner: Runner, tokens: int) -> float:
+    """Time a greedy decode in which all tokens but the first are a draft."""
+    sequence = Sequence.of(
+        Job(prompt_ids=(0,), sampling=Sampling(temperature=0), max_tokens=tokens)
+    )
+    segment = Segment(0, 0, range(tokens), logit_rows=tokens, block_table=range(tokens))
     started = time.perf_counter()
-    model.forward([Segment(0, 0, range(tokens), logit_rows=tokens, block_table=range(tokens))])
+    runner.run([Scheduled(sequence, segment, draft=range(1, tokens))])
     seconds = time.perf_counter() - started
-    model.free(0)
+    runner.forget(sequence)
+    runner.kv_store.free(0)
     return seconds

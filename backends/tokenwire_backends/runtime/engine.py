@@ -12,7 +12,8 @@ from typing import Literal, TypeAlias
 
 from tokenwire_backends.errors import EngineDead, first_line
 from tokenwire_backends.interface import EngineStats, Job, ModelFacts, Step, Tokenizer
-from tokenwire_backends.runtime.loop import Outcome, StepLoop
+from tokenwire_backends.runtime.delivery import Delivery, Outbox
+from tokenwire_backends.runtime.loop import StepLoop
 from tokenwire_backends.runtime.sequence import Sequence
 
 _Message: TypeAlias = tuple[Literal["add", "remove"], Sequence] | Literal["ping", "close"]
@@ -39,7 +40,7 @@ class BatchedBackend:
         self._load_model = load_model
         # In order, so a job that is cancelled leaves its slot before a later one asks for it.
         self._inbox: SimpleQueue[_Message] = SimpleQueue()
-        self._outboxes: dict[Sequence, asyncio.Queue[Step | Exception]] = {}
+        self._delivery = Delivery()
         self._pongs: asyncio.Queue[EngineStats | None] = asyncio.Queue()
         self._death: BaseException | None = None
         self._stopped = asyncio.Event()
@@ -55,20 +56,18 @@ class BatchedBackend:
     async def generate(self, job: Job) -> AsyncGenerator[Step, None]:
         self._check_alive()
         sequence = Sequence.of(job)
-        outbox = self._outboxes[sequence] = asyncio.Queue()
+        outbox = self._delivery.outboxes[sequence] = Outbox()
         self._inbox.put(("add", sequence))
         try:
             remaining = job.max_tokens - len(job.resumed_ids)
             while remaining > 0:
-                result = await outbox.get()
-                if isinstance(result, Exception):
-                    raise result
-                yield result
-                remaining -= len(result.token_ids)
-                if not job.ending_ids.isdisjoint(result.token_ids):
+                step = await outbox.take()
+                yield step
+                remaining -= len(step.token_ids)
+                if not job.ending_ids.isdisjoint(step.token_ids):
                     return
         finally:
-            del self._outboxes[sequence]
+            del self._delivery.outboxes[sequence]
             self._inbox.put(("remove", sequence))
 
     async def ping(self) -> EngineStats:
@@ -88,18 +87,13 @@ class BatchedBackend:
         if self._death:
             raise EngineDead(first_line(self._death)) from self._death
 
-    def _deliver(self, outcomes: list[Outcome]) -> None:
-        for sequence, result in outcomes:
-            if outbox := self._outboxes.get(sequence):
-                outbox.put_nowait(result)
-
     def _die(self, cause: BaseException) -> None:
         self._death = self._death or cause
         self._pongs.put_nowait(None)
-        for outbox in self._outboxes.values():
+        for sequence in self._delivery.outboxes:
             error = EngineDead(first_line(cause))
             error.__cause__ = cause
-            outbox.put_nowait(error)
+            self._delivery.deliver([(sequence, error)])
 
     # What follows runs on the engine thread.
 
@@ -135,7 +129,7 @@ class BatchedBackend:
             if not loop.idle:
                 started = time.perf_counter()
                 if outcomes := loop.step():
-                    events.call_soon_threadsafe(self._deliver, outcomes)
+                    events.call_soon_threadsafe(self._delivery.deliver, outcomes)
                 step_seconds = time.perf_counter() - started
 
     def _messages(self, *, wait: bool, linger: float) -> Iterator[_Message]:

@@ -5,7 +5,8 @@ not. When it leaves, its blocks stay as a cached prefix until their room is need
 are shared, so nothing is ever written to a block that has two references.
 """
 
-from collections.abc import Iterable
+from array import array
+from collections.abc import Iterable, Reversible
 
 from tokenwire_backends.runtime.prefix_index import Prefix, PrefixIndex, common_prefix
 from tokenwire_backends.runtime.runner import KvStore
@@ -56,7 +57,9 @@ class KvCacheManager:
         """
         source, length = self._best_source(sequence)
         full_blocks, rest = divmod(length, self._store.block_size)
-        shared = source.block_table[:full_blocks] if source and self._store.can_truncate else []
+        shared = (
+            source.block_table[:full_blocks] if source and self._store.can_truncate else array("i")
+        )
         needed = self._blocks_for(len(sequence.ids)) + self._blocks_for(headroom)
         if not self._can_hold(needed - sum(block in self._running_refs for block in shared)):
             return False
@@ -84,6 +87,12 @@ class KvCacheManager:
             sequence.block_table.append(block)
         return True
 
+    def extend_all(self, sequences: Iterable[Sequence]) -> bool:
+        """Make room for all the ids of each sequence in turn. Return False if one has none."""
+        size = self._store.block_size
+        short = [each for each in sequences if len(each.ids) > len(each.block_table) * size]
+        return all(self.extend(each, len(each.ids)) for each in short)
+
     def discard_draft(self, sequence: Sequence) -> None:
         """Drop the rejected draft tokens that the last step wrote beyond `computed`."""
         self._store.truncate(sequence.slot, sequence.computed)
@@ -95,7 +104,7 @@ class KvCacheManager:
         _drop(self._running_refs, sequence.block_table)
         ids = sequence.ids[: sequence.computed]
         prefix = Prefix(sequence.partition, ids, sequence.slot, sequence.block_table)
-        sequence.computed, sequence.block_table = 0, []
+        sequence.computed, sequence.block_table = 0, array("i")
         if keep_prefix and self._prefix_caching and len(ids) >= _LEAST_PREFIX:
             self._keep(prefix)
         else:
@@ -186,7 +195,7 @@ def _add(refs: dict[int, int], blocks: Iterable[int]) -> None:
         refs[block] = refs.get(block, 0) + 1
 
 
-def _drop(refs: dict[int, int], blocks: list[int]) -> list[int]:
+def _drop(refs: dict[int, int], blocks: Reversible[int]) -> list[int]:
     """Return the blocks that have lost their last reference, the last of `blocks` first."""
     unused = []
     for block in reversed(blocks):

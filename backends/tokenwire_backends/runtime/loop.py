@@ -7,7 +7,6 @@ from typing import Protocol, Self, TypeAlias
 from tokenwire_backends.errors import EngineDead, JobFailed, job_failure
 from tokenwire_backends.interface import TOKEN_CAPABILITIES, EngineStats, LoadOptions, Step
 from tokenwire_backends.runtime.costs import StepCosts
-from tokenwire_backends.runtime.host_sampling import HostSamplingRunner, LogitsModel
 from tokenwire_backends.runtime.kv_cache import KvCacheManager
 from tokenwire_backends.runtime.runner import Runner, Sampled, Scheduled
 from tokenwire_backends.runtime.scheduler import Scheduler
@@ -61,12 +60,12 @@ class BatchLoop:
         self._recomputed = self._accepted = self._rejected = 0
 
     @classmethod
-    def for_model(cls, model: LogitsModel, options: LoadOptions) -> Self:
-        """Sample on the host, and tune the loop to what the model's steps cost on this machine."""
-        log.info("%s", model.sizes)
-        costs = StepCosts.measure(model)
+    def tuned(cls, runner: Runner, options: LoadOptions) -> Self:
+        """Tune the loop to what the runner's steps cost on this machine."""
+        log.info("%s", runner.sizes)
+        costs = StepCosts.measure(runner)
         log.info("%s", costs)
-        return cls(HostSamplingRunner(model), options, costs)
+        return cls(runner, options, costs)
 
     @property
     def idle(self) -> bool:
@@ -107,32 +106,37 @@ class BatchLoop:
         sequence = scheduled.sequence
         if isinstance(result, JobFailed):
             return self._fail(sequence, result)
-        self._record_computed(scheduled, accepted=max(len(result.token_ids) - 1, 0))
-        sequence.logits_from += len(result.prompt_logprobs)
+        self._record_computed(scheduled, result)
         if not result.token_ids:
             cached = sequence.cached_tokens or 0
             return sequence, Step((), sequence.prefilled, cached, (), result.prompt_logprobs)
         sequence.decoding, sequence.suspect = True, False
         for token in result.token_ids:
             sequence.append(token)
-        try:
-            self._jump_forward(sequence)
-        except Exception as error:
-            return self._fail(sequence, job_failure(error))
+        if sequence.job.constraint:
+            try:
+                self._jump_forward(sequence)
+            except Exception as error:
+                return self._fail(sequence, job_failure(error))
         if sequence.finished:
             self.remove(sequence)
         return sequence, sequence.report(result.logprobs, result.prompt_logprobs)
 
-    def _record_computed(self, scheduled: Scheduled, accepted: int) -> None:
+    def _record_computed(self, scheduled: Scheduled, result: Sampled) -> None:
         sequence, segment = scheduled.sequence, scheduled.segment
-        rejected = len(scheduled.draft) - accepted
-        sequence.computed += len(segment.token_ids) - rejected
-        if rejected:
-            self.cache.discard_draft(sequence)
-        self._accepted += accepted
-        self._rejected += rejected
-        self._recomputed += max(0, min(sequence.computed, sequence.most_computed) - segment.start)
-        sequence.most_computed = max(sequence.most_computed, sequence.computed)
+        sequence.computed += len(segment.token_ids)
+        sequence.logits_from += len(result.prompt_logprobs)
+        if scheduled.draft:
+            accepted = len(result.token_ids) - 1
+            self._accepted += accepted
+            if rejected := len(scheduled.draft) - accepted:
+                self._rejected += rejected
+                sequence.computed -= rejected
+                self.cache.discard_draft(sequence)
+        if segment.start < sequence.most_computed:
+            self._recomputed += min(sequence.computed, sequence.most_computed) - segment.start
+        if sequence.computed > sequence.most_computed:
+            sequence.most_computed = sequence.computed
 
     def _jump_forward(self, sequence: Sequence) -> None:
         """Append the tokens that the constraint forces, unless their logprobs are wanted."""

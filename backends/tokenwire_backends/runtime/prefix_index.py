@@ -4,7 +4,7 @@ from bisect import bisect_left, insort
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tokenwire_backends.runtime.sequence import Partition
+from tokenwire_backends.runtime.sequence import BlockTable, Partition
 
 
 @dataclass(eq=False, slots=True)
@@ -14,7 +14,7 @@ class Prefix:
     partition: Partition
     ids: list[int]
     slot: int
-    block_table: list[int]
+    block_table: BlockTable
 
     @property
     def computed(self) -> int:

@@ -21,7 +21,7 @@ Logits: TypeAlias = NDArray[np.float32]
 Ids: TypeAlias = NDArray[np.intp]
 Weights: TypeAlias = NDArray[np.float32]
 
-_BLOCK = 256
+GUMBEL_BLOCK = 256
 
 
 class Sampler:
@@ -50,7 +50,7 @@ class Sampler:
         self.adjust(logits)
         if self._sampling.temperature:
             ids, weights = candidates(logits, self._sampling)
-            return draw(ids, weights, self._sampling.seed, self._job.choice << 32 | self.position)
+            return draw(ids, weights, self._sampling.seed, self._job.choice, self.position)
         token = int(logits.argmax())
         finite(logits[token])
         return token
@@ -106,7 +106,7 @@ def candidates(logits: Logits, sampling: Sampling) -> tuple[Ids, Weights]:
     return ids[kept], weights[kept]
 
 
-def draw(ids: Ids, weights: Weights, seed: int, position: int) -> int:
+def draw(ids: Ids, weights: Weights, seed: int, choice: int, position: int) -> int:
     """Pick one of `ids` with a chance proportional to its weight.
 
     This is two-level Gumbel-max sampling: each weight is divided by its own exponential noise and
@@ -117,20 +117,19 @@ def draw(ids: Ids, weights: Weights, seed: int, position: int) -> int:
     if ids.size == 1:
         return int(ids[0])
     if ids[-1] == ids.size - 1:
-        block_weights = np.add.reduceat(weights, ids[::_BLOCK])  # No id is missing.
+        block_weights = np.add.reduceat(weights, ids[::GUMBEL_BLOCK])  # No id is missing.
     else:
-        block_weights = np.bincount(ids // _BLOCK, weights)
-    noise = _noise(seed, position, _BLOCK + block_weights.size)
-    first = int((block_weights / noise[_BLOCK:]).argmax()) * _BLOCK
-    start, stop = ids.searchsorted((first, first + _BLOCK))
+        block_weights = np.bincount(ids // GUMBEL_BLOCK, weights)
+    bits = noise_bits(seed, choice, position, GUMBEL_BLOCK + block_weights.size)
+    noise = -np.log((np.frombuffer(bits, "<u4") + 0.5) / 2**32)
+    first = int((block_weights / noise[GUMBEL_BLOCK:]).argmax()) * GUMBEL_BLOCK
+    start, stop = ids.searchsorted((first, first + GUMBEL_BLOCK))
     return int(ids[start + (weights[start:stop] / noise[ids[start:stop] - first]).argmax()])
 
 
-def _noise(seed: int, position: int, count: int) -> NDArray[np.float64]:
-    """Exponential variates, from a hash of the key: setting up a generator costs more."""
-    data = hashlib.shake_128(struct.pack("<QQ", seed, position)).digest(4 * count)
-    uniform: NDArray[np.float64] = (np.frombuffer(data, "<u4") + 0.5) / 2**32
-    return -np.log(uniform)
+def noise_bits(seed: int, choice: int, position: int, count: int) -> bytes:
+    """Return `count` uniform 32-bit integers. A hash costs less than setting up a generator."""
+    return hashlib.shake_128(struct.pack("<QII", seed, position, choice)).digest(4 * count)
 
 
 def top_k_ids(logits: Logits, k: int) -> Ids:

@@ -65,7 +65,7 @@ class Scheduler:
 
     def _extend_running(self) -> None:
         """When answers outgrow the cache, the newest sequence is preempted and recomputed later."""
-        while not all(self._cache.extend(each, len(each.ids)) for each in self._running):
+        while not self._cache.extend_all(self._running):
             newest = self._running[-1]
             self._stop(newest, keep_prefix=True)
             self._waiting.insert(0, newest)
@@ -108,11 +108,12 @@ class Scheduler:
         return dict(sorted(ahead, key=lambda pair: -pair[1]))
 
     def _with_the_turn(self) -> list[Sequence]:
+        adapters = {sequence.job.adapter for sequence in self._running}
+        if len(set(map(self._runner.batch_key, adapters))) < 2:
+            return self._running
         by_key: dict[str, list[Sequence]] = {}
         for sequence in self._running:
             by_key.setdefault(self._runner.batch_key(sequence.job.adapter), []).append(sequence)
-        if len(by_key) < 2:
-            return self._running
         self._turns += [key for key in by_key if key not in self._turns]
         self._steps_in_turn += 1
         while self._steps_in_turn > _STEPS_PER_TURN or self._turns[0] not in by_key:

@@ -1,13 +1,17 @@
 """A job's state inside the batch loop, as plain data."""
 
+from array import array
 from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Self, TypeAlias
 
 from tokenwire_backends.interface import Job, Score, Step
 
 # The adapter and the cache salt. Sequences share KV and draft tokens only within one partition.
 Partition: TypeAlias = tuple[str, str]
+# Each step copies every table for the kernels, which for an array is one `memcpy`.
+BlockTable: TypeAlias = "array[int]"
 
 
 @dataclass(eq=False, slots=True)
@@ -25,7 +29,7 @@ class Sequence:
     most_computed: int = 0  # Above `computed` after a preemption.
     cached_tokens: int | None = None  # Known once it has first run.
     slot: int = -1
-    block_table: list[int] = field(default_factory=list)
+    block_table: BlockTable = field(default_factory=partial(array, "i"))
     decoding: bool = False  # The cache holds all but what the last step gave it.
     finished: bool = False
     suspect: bool = False  # It was in a batch that failed, and has yet to run well alone.
@@ -57,7 +61,8 @@ class Sequence:
         return max(0, min(self.computed, self.answer_start) - self.job.soft_tokens)
 
     def would_finish(self, token: int) -> bool:
-        return token in self.job.ending_ids or self.generated + 1 >= self.job.max_tokens
+        job = self.job
+        return token in job.ending_ids or len(self.ids) + 1 >= self.answer_start + job.max_tokens
 
     def append(self, token: int) -> None:
         self.finished = self.would_finish(token)

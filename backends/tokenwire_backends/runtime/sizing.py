@@ -5,16 +5,28 @@ from dataclasses import dataclass
 from tokenwire_backends.errors import LoadError
 from tokenwire_backends.interface import LoadOptions
 
+# Rows of logits in a step, beyond one for each sequence. A row is as long as the vocabulary.
+MOST_EXTRA_LOGIT_ROWS = 63
+
 _DEFAULT_CONTEXT_LIMIT = 32_768
 _MIN_DEFAULT_CONTEXT = 256
 # Shared by all requests on a CPU, which would take minutes to fill much more.
 _CPU_CACHE_TOKENS = 8192
 # A step cannot be interrupted, so its size bounds how long a cancellation or a neighbour waits.
 _CPU_BATCH_TOKENS = 512
-_GPU_BATCH_TOKENS = 2048
-# The rest of free memory is for activations, and on a CPU for the rest of the machine.
+# The rest of free memory is for activations, and for the rest of the machine.
 _CPU_MEMORY_SHARE = 0.5
-_GPU_MEMORY_SHARE = 0.8
+# A GPU gets a slot for this much of its cache, or for each whole context if that is shorter.
+_TOKENS_PER_SLOT = 512
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GpuPolicy:
+    """How an engine uses a GPU that has memory of its own."""
+
+    most_slots: int  # Beyond these, a larger batch is no faster on this engine.
+    memory_share: float = 0.8  # Of the free memory, for the KV cache.
+    batch_tokens: int = 2048
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -40,7 +52,12 @@ def default_context(window: int | None) -> int:
 
 
 def choose_sizes(
-    options: LoadOptions, *, window: int | None, bytes_per_token: int, free_bytes: int, gpu: bool
+    options: LoadOptions,
+    *,
+    window: int | None,
+    bytes_per_token: int,
+    free_bytes: int,
+    gpu: GpuPolicy | None,
 ) -> Sizes:
     """Honour the sizes that the operator gave and fit the others to `free_bytes`.
 
@@ -53,13 +70,17 @@ def choose_sizes(
     if context and cache and cache < context:
         raise LoadError(f"--cache-tokens {cache} cannot hold one request; use {context} or more")
 
-    share = _GPU_MEMORY_SHARE if gpu else _CPU_MEMORY_SHARE
+    share = gpu.memory_share if gpu else _CPU_MEMORY_SHARE
     affordable = int(free_bytes * share) // max(bytes_per_token, 1)
     if not context:
         room = cache or max(affordable, _MIN_DEFAULT_CONTEXT)
         context = min(default_context(window), room)
+    slots = options.slots
+    if gpu and bytes_per_token and not options.max_concurrent:
+        fitting = (cache or affordable) // min(context, _TOKENS_PER_SLOT)
+        slots = min(max(fitting, slots), gpu.most_slots)
     if not cache:
-        wanted = context * options.slots
+        wanted = context * slots
         if bytes_per_token:
             wanted = min(wanted, affordable) if gpu else min(wanted, affordable, _CPU_CACHE_TOKENS)
         cache = max(context, wanted)
@@ -70,8 +91,8 @@ def choose_sizes(
         )
     return Sizes(
         context_length=context,
-        slots=options.slots,
+        slots=slots,
         cache_tokens=cache,
-        batch_tokens=max(_GPU_BATCH_TOKENS if gpu else _CPU_BATCH_TOKENS, options.slots),
+        batch_tokens=max(gpu.batch_tokens if gpu else _CPU_BATCH_TOKENS, slots),
         bytes_per_token=bytes_per_token,
     )

@@ -4,6 +4,7 @@ PEFT switches adapters for a whole row, and here one row packs the tokens of man
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,6 @@ from tokenwire_backends.transformers.linear import PrepackedLinear
 
 class Adapters:
     def __init__(self, model: Any, paths: Mapping[str, str], device: torch.device) -> None:
-        """The model's layers must be final."""
         self._model = model
         self._device = device
         self._adapters = {
@@ -25,7 +25,9 @@ class Adapters:
         }
         self._lora_rows: dict[str, torch.Tensor] = {}
         self._soft_spans: list[tuple[int, torch.Tensor]] = []
-        self._attach()
+        self._lora_hooks = ExitStack()
+        if any(self.soft_tokens.values()):
+            model.get_input_embeddings().register_forward_hook(self._insert_soft_prompts)
 
     @property
     def soft_tokens(self) -> dict[str, int]:
@@ -41,11 +43,10 @@ class Adapters:
         """Whether a token of the next forward pass has a LoRA."""
         return bool(self._lora_rows)
 
-    def _attach(self) -> None:
-        for layer in {layer for adapter in self._adapters.values() for layer in adapter.lora}:
-            self._model.get_submodule(layer).register_forward_hook(partial(self._add_lora, layer))
-        if any(self.soft_tokens.values()):
-            self._model.get_input_embeddings().register_forward_hook(self._insert_soft_prompts)
+    @property
+    def any_selected(self) -> bool:
+        """Whether an adapter changes any token of the next forward pass."""
+        return self.lora_selected or any(len(span) for _, span in self._soft_spans)
 
     def select(self, segments: Sequence[Segment]) -> None:
         """Say which tokens the next forward pass holds."""
@@ -61,7 +62,17 @@ class Adapters:
                     span = adapter.soft_prompt[segment.start : segment.start + count]
                     self._soft_spans.append((offset, span))
             offset += count
+        if not rows:
+            self._lora_hooks.close()
+        elif not self._lora_rows:
+            self._hook_loras()
         self._lora_rows = {name: torch.tensor(rows[name], device=self._device) for name in rows}
+
+    def _hook_loras(self) -> None:
+        """The hooks stay only while a LoRA is in use, so that the layers are plain otherwise."""
+        for name in {layer for adapter in self._adapters.values() for layer in adapter.lora}:
+            layer, hook = self._model.get_submodule(name), partial(self._add_lora, name)
+            self._lora_hooks.enter_context(layer.register_forward_hook(hook))
 
     def _add_lora(
         self, layer: str, _: Any, inputs: tuple[torch.Tensor], output: torch.Tensor

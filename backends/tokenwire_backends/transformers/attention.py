@@ -20,12 +20,6 @@ _SHORT_HISTORY = 255
 
 
 class TorchKvPool(KvPool):
-    """A block is [token, head, size]."""
-
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        super().__init__()
-        self._dtype, self._device = dtype, device
-
     def begin(self, segments: Sequence[Segment]) -> None:
         super().begin(segments)
         # Sequences attend together if they add equally many tokens to histories of a like length.
@@ -40,13 +34,6 @@ class TorchKvPool(KvPool):
             offset += count
         self._new_places = torch.from_numpy(np.concatenate(new_places)).to(self._device)
         self._groups = [_Group(count, group, self._device) for (count, _), group in members.items()]
-
-    def _new_layer(self, kv_heads: int, key_size: int, value_size: int) -> LayerPool:
-        shape = (self.blocks, BLOCK_SIZE, kv_heads)
-        return (
-            torch.empty(*shape, key_size, dtype=self._dtype, device=self._device),
-            torch.empty(*shape, value_size, dtype=self._dtype, device=self._device),
-        )
 
     def _attend(self, layer: LayerPool, inputs: AttentionInputs) -> torch.Tensor:
         queries, keys, values, *_ = inputs
@@ -134,8 +121,17 @@ def _attention(
     mask: torch.Tensor | None,
     inputs: AttentionInputs,
 ) -> torch.Tensor:
-    if not (cap := inputs.soft_cap):
+    cap, sinks = inputs.soft_cap, inputs.sinks
+    if not cap and sinks is None:
         return scaled_dot_product_attention(queries, keys, values, mask, scale=inputs.scale)
-    scores = (queries @ keys.mT * (inputs.scale / cap)).tanh() * cap
-    masked = scores if mask is None else scores + mask
-    return masked.softmax(-1, torch.float32).to(values.dtype) @ values
+    scores = (queries @ keys.mT).float() * inputs.scale
+    if cap:
+        scores = (scores / cap).tanh() * cap
+    if mask is not None:
+        scores += mask
+    totals = scores.logsumexp(-1, keepdim=True)
+    if sinks is not None:
+        _, kv_heads, rows, _ = queries.shape
+        by_row = sinks.repeat_interleave(kv_heads * rows // len(sinks)).view(kv_heads, rows, 1)
+        totals = totals.logaddexp(by_row.float())
+    return (scores - totals).exp().to(values.dtype) @ values

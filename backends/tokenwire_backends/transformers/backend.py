@@ -14,15 +14,24 @@ from tokenwire_backends.interface import Backend, LoadOptions
 from tokenwire_backends.loading import host
 from tokenwire_backends.loading.checkpoint import Checkpoint
 from tokenwire_backends.runtime.engine import BatchedBackend, LoadedModel
+from tokenwire_backends.runtime.host_sampling import HostSamplingRunner
 from tokenwire_backends.runtime.loop import BatchLoop, loop_capabilities
-from tokenwire_backends.runtime.sizing import choose_sizes
+from tokenwire_backends.runtime.sizing import GpuPolicy, Sizes, choose_sizes
 from tokenwire_backends.transformers.adapters import Adapters
 from tokenwire_backends.transformers.cpu.compiler import CompileError, Compiler
 from tokenwire_backends.transformers.cpu.library import Library
 from tokenwire_backends.transformers.cpu.linear import check_linear_kernels
-from tokenwire_backends.transformers.device import choose_device, choose_dtype, free_memory
-from tokenwire_backends.transformers.execution_path import choose_path
+from tokenwire_backends.transformers.device import (
+    choose_device,
+    choose_dtype,
+    free_memory,
+    set_up_cuda,
+)
+from tokenwire_backends.transformers.execution_path import candidate_paths, choose_path
+from tokenwire_backends.transformers.gpu.compiler import keep_compiled_code_in
+from tokenwire_backends.transformers.gpu.startup import start_on_gpu
 from tokenwire_backends.transformers.rope import freeze_rope, settle_long_rope
+from tokenwire_backends.transformers.trial import Trial
 from tokenwire_backends.transformers.weights import load_weights
 
 log = logging.getLogger(__name__)
@@ -36,11 +45,16 @@ def create(options: LoadOptions) -> Backend:
     return BatchedBackend(partial(load_model, options))
 
 
-def load_model(options: LoadOptions) -> LoadedModel:
+def load_model(options: LoadOptions, *, gpu_path: bool = False) -> LoadedModel:
+    """`gpu_path` takes the path of CUDA on any device, which is how a CPU tests it."""
     device = choose_device(options.device)
     dtype = choose_dtype(options.dtype, device)
     threads = options.threads or host.usable_threads()
     torch.set_num_threads(threads)
+    if device.type == "cuda":
+        set_up_cuda(device)
+    if gpu := gpu_path or device.type == "cuda":
+        keep_compiled_code_in(host.compile_cache(options.compile_cache))
 
     checkpoint = Checkpoint(options)
     tokenizer = checkpoint.tokenizer()
@@ -48,40 +62,46 @@ def load_model(options: LoadOptions) -> LoadedModel:
     obstacle = _obstacle_to_prepacking(checkpoint, options, device)
     if obstacle and options.quantize:
         raise LoadError(f"--quantize {options.quantize} {obstacle}")
-    library = None if obstacle else _load_kernels(options)
-    model = load_weights(checkpoint, options, dtype, device, library, prepack=not obstacle)
+    prepack, quantized = not (obstacle or gpu), bool(options.quantize)
+    library = _load_kernels(options) if prepack else None
+    model = load_weights(checkpoint, options, dtype, device, library, prepack=prepack)
     freeze_rope(model)
     adapters = Adapters(model, options.adapters, device)
-    sample_ids, quantized = tokenizer.encode(_TRIAL_TEXT), bool(options.quantize)
-    path, served = choose_path(model, adapters, device, library, sample_ids, quantized=quantized)
+    trial = Trial(model, adapters, device, tokenizer.encode(_TRIAL_TEXT), quantized=quantized)
+    paths = candidate_paths(model, adapters, device, library, quantized=quantized, gpu=gpu)
+    path, served = choose_path(model, paths, trial)
     host.return_freed_memory()
-    sizes = choose_sizes(
-        options,
-        window=window,
-        bytes_per_token=served.bytes_per_token,
-        free_bytes=free_memory(device),
-        gpu=device.type != "cpu",
-    )
-    served.resize(sizes)
+
+    def fit_sizes(policy: GpuPolicy | None) -> Sizes:
+        memory = {"bytes_per_token": served.bytes_per_token, "free_bytes": free_memory(device)}
+        return choose_sizes(options, window=window, **memory, gpu=policy)
+
+    if gpu:
+        runner = start_on_gpu(model, served, trial, options, fit_sizes, device)
+    else:
+        served.resize(fit_sizes(None))
+        runner = HostSamplingRunner(served)
+    fallbacks = ["compiled", "compiled-kernels"] if prepack and not library else []
 
     weights = options.quantize or checkpoint.quantization or str(model.dtype).removeprefix("torch.")
     log.info("transformers: %s on %s, %d threads, on the %s path", weights, device, threads, path)
     if library:
         _advise_on_int8(library, quantized=quantized)
     facts = checkpoint.facts(
-        context_length=sizes.context_length,
-        max_concurrent=sizes.slots,
+        context_length=runner.sizes.context_length,
+        max_concurrent=runner.sizes.slots,
         capabilities=loop_capabilities(float32=weights == "float32") | {"lora", "soft_prompts"},
         device=str(device),
         quantization=weights,
         execution_path=path,
+        fallbacks=(*fallbacks, *trial.failures),
         versions={"torch": str(torch.__version__), "transformers": transformers.__version__},
         adapters=adapters.soft_tokens,
     )
     if quantized:
         identity = f"{facts.fingerprint} {options.quantize}"
         facts = replace(facts, fingerprint=hashlib.sha256(identity.encode()).hexdigest())
-    return LoadedModel(facts, tokenizer, BatchLoop.for_model(served, options))
+    return LoadedModel(facts, tokenizer, BatchLoop.tuned(runner, options))
 
 
 def _obstacle_to_prepacking(

@@ -23,12 +23,14 @@ class AttentionInputs(NamedTuple):
     scale: float
     window: int | None = None
     soft_cap: float | None = None
+    sinks: torch.Tensor | None = None  # One score for each head, of a key whose value is zero.
 
 
 class KvPool(ABC):
-    """A subclass chooses the layout within a block. Which blocks are in use is not known here."""
+    """Which blocks are in use is not known here."""
 
-    def __init__(self) -> None:
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self._dtype, self._device = dtype, device
         self.blocks = 0
         self._layers: list[LayerPool] = []
         self._next_layer = 0
@@ -44,9 +46,8 @@ class KvPool(ABC):
 
     @torch.inference_mode()
     def copy_block(self, source: int, target: int) -> None:
-        for layer in self._layers:
-            for tensor in layer:
-                tensor[target] = tensor[source]
+        pools = [tensor for layer in self._layers for tensor in layer]
+        torch._foreach_copy_([pool[target] for pool in pools], [pool[source] for pool in pools])
 
     def layer(self, index: int, inputs: AttentionInputs) -> LayerPool:
         # Shapes are learnt from the first batch, since configurations name them in too many ways.
@@ -64,8 +65,13 @@ class KvPool(ABC):
         self._next_layer += 1
         return self._attend(self.layer(self._next_layer - 1, inputs), inputs)
 
-    @abstractmethod
-    def _new_layer(self, kv_heads: int, key_size: int, value_size: int) -> LayerPool: ...
+    def _new_layer(self, kv_heads: int, key_size: int, value_size: int) -> LayerPool:
+        """A block is [token, head, size], unless a subclass lays it out otherwise."""
+        shape = (self.blocks, BLOCK_SIZE, kv_heads)
+        return (
+            torch.empty(*shape, key_size, dtype=self._dtype, device=self._device),
+            torch.empty(*shape, value_size, dtype=self._dtype, device=self._device),
+        )
 
     @abstractmethod
     def _attend(self, layer: LayerPool, inputs: AttentionInputs) -> torch.Tensor: ...

@@ -10,18 +10,16 @@ from typing import Any
 import torch
 from transformers import AttentionInterface
 
-from tokenwire_backends.runtime.host_sampling import LogitsModel
 from tokenwire_backends.runtime.runner import Segment
-from tokenwire_backends.runtime.sampler import Logits
 from tokenwire_backends.runtime.sizing import Sizes
 from tokenwire_backends.transformers.adapters import Adapters
-from tokenwire_backends.transformers.device import fatal_device_errors
 from tokenwire_backends.transformers.kv_pool import BLOCK_SIZE, AttentionInputs, KvPool
+from tokenwire_backends.transformers.model import TorchModel
 
 _IMPLEMENTATION = "tokenwire_packed"
 
 
-class PackedModel(LogitsModel):
+class PackedModel(TorchModel):
     block_size = BLOCK_SIZE
 
     def __init__(self, model: Any, adapters: Adapters, device: torch.device, pool: KvPool) -> None:
@@ -29,7 +27,8 @@ class PackedModel(LogitsModel):
         self._adapters = adapters
         self._device = device
         self._pool = pool
-        self._windows = _attention_windows(model)
+        self._attend: Callable[[AttentionInputs], torch.Tensor] = pool.attend
+        _mark_windows(model)
         model.set_attn_implementation(_IMPLEMENTATION)
 
     @property
@@ -42,20 +41,9 @@ class PackedModel(LogitsModel):
         # A slot is only a name here. Each cached prefix has a block of its own, so none runs out.
         self.spare_slots = self._pool.blocks
 
-    @torch.inference_mode()
-    def forward(self, segments: Sequence[Segment]) -> Logits:
-        tokens, positions, wanted = pack(segments)
+    def logits(self, segments: Sequence[Segment]) -> torch.Tensor:
         self._adapters.select(segments)
-        with fatal_device_errors():
-            self._pool.begin(segments)
-            output = self._call_model(
-                self._pool.attend,
-                input_ids=torch.tensor([tokens], device=self._device),
-                position_ids=torch.tensor([positions], device=self._device),
-                logits_to_keep=torch.tensor(wanted, dtype=torch.long, device=self._device),
-            )
-            logits: Logits = output[0].float().cpu().numpy()
-        return logits
+        return self._run(segments).float()
 
     def copy_block(self, source: int, target: int) -> None:
         self._pool.copy_block(source, target)
@@ -63,9 +51,22 @@ class PackedModel(LogitsModel):
     def close(self) -> None:
         self._pool.resize(0)
 
-    def _call_model(self, attend: Callable[[AttentionInputs], torch.Tensor], **inputs: Any) -> Any:
-        packed = {"packed_attend": attend, "packed_windows": self._windows}
-        return self._model(**inputs, **packed, use_cache=False).logits
+    def _run(self, segments: Sequence[Segment]) -> torch.Tensor:
+        tokens, positions, wanted = pack(segments)
+        self._pool.begin(segments)
+        return self._call_model(
+            self._attend,
+            input_ids=torch.tensor([tokens], device=self._device),
+            position_ids=torch.tensor([positions], device=self._device),
+            logits_to_keep=torch.tensor(wanted, dtype=torch.long, device=self._device),
+        )
+
+    def _call_model(
+        self, attend: Callable[[AttentionInputs], torch.Tensor], **inputs: Any
+    ) -> torch.Tensor:
+        output = self._model(**inputs, packed_attend=attend, use_cache=False)
+        logits: torch.Tensor = output.logits[0]
+        return logits
 
 
 def pack(segments: Sequence[Segment]) -> tuple[list[int], list[int], list[int]]:
@@ -88,26 +89,29 @@ def _packed_attention(
     attention_mask: torch.Tensor | None,
     *,
     packed_attend: Callable[[AttentionInputs], torch.Tensor],
-    packed_windows: Sequence[int | None],
     scaling: float | None = None,
     softcap: float | None = None,
-    **others: Any,
+    s_aux: torch.Tensor | None = None,
+    **_: Any,
 ) -> tuple[torch.Tensor, None]:
-    """transformers calls this, and passes the `packed_` arguments down from `forward`."""
-    if attention_mask is not None or others.get("s_aux") is not None:
-        raise NotImplementedError("it has its own attention mask, or attention sinks")
-    window = packed_windows[module.layer_idx] if packed_windows else None
+    """transformers calls this, and passes `packed_attend` down from `forward`."""
+    if attention_mask is not None:
+        raise NotImplementedError("it has its own attention mask")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    return packed_attend(AttentionInputs(query, key, value, scale, window, softcap))[None], None
+    inputs = AttentionInputs(query, key, value, scale, module.packed_window, softcap, s_aux)
+    return packed_attend(inputs)[None], None
 
 
 AttentionInterface.register(_IMPLEMENTATION, _packed_attention)
 
 
-def _attention_windows(model: Any) -> list[int | None]:
-    """Each layer's sliding window; empty if none slides. Raises for what packing would get wrong
-    only on a long sequence, where the check at start would not see it."""
+def _mark_windows(model: Any) -> None:
+    """Give each module its layer's sliding window, so that layers of one kind look the same.
+
+    Raises for what packing would get wrong only on a long sequence, where the check at start would
+    not see it.
+    """
     config = model.config.get_text_config()
     kinds = getattr(config, "layer_types", None)
     if not model.is_backend_compatible() or getattr(model, "_is_stateful", False):
@@ -116,7 +120,9 @@ def _attention_windows(model: Any) -> list[int | None]:
         raise NotImplementedError("it has layers other than full or sliding attention")
     if getattr(config, "attention_chunk_size", None):
         raise NotImplementedError("it has chunked attention")
-    if not (window := getattr(config, "sliding_window", None)):
-        return []
-    kinds = kinds or ["sliding_attention"] * config.num_hidden_layers
-    return [window if kind == "sliding_attention" else None for kind in kinds]
+    window = getattr(config, "sliding_window", None) or None
+    for module in model.modules():
+        if not (window and kinds):
+            module.packed_window = window
+        elif (index := getattr(module, "layer_idx", None)) in range(len(kinds)):
+            module.packed_window = window if kinds[index] == "sliding_attention" else None

@@ -11,18 +11,16 @@ from typing import Any
 
 import torch
 
-from tokenwire_backends.runtime.host_sampling import LogitsModel
 from tokenwire_backends.runtime.runner import Segment
-from tokenwire_backends.runtime.sampler import Logits
 from tokenwire_backends.runtime.sizing import Sizes
 from tokenwire_backends.transformers.adapters import Adapters
-from tokenwire_backends.transformers.device import fatal_device_errors
+from tokenwire_backends.transformers.model import TorchModel
 
 # What models call their memory, as an argument of `forward` and as a field of its result.
 _STATE_NAMES = ("cache", "state", "cache_params", "past_key_values")
 
 
-class SerialModel(LogitsModel):
+class SerialModel(TorchModel):
     """It has no spare slots, since a state can be large and counts against no budget."""
 
     can_truncate = False
@@ -61,12 +59,8 @@ class SerialModel(LogitsModel):
         self.sizes = sizes
         self._states.clear()
 
-    @torch.inference_mode()
-    def forward(self, segments: Sequence[Segment]) -> Logits:
-        with fatal_device_errors():
-            rows = torch.cat([self._advance(segment) for segment in segments])
-            logits: Logits = rows.float().cpu().numpy()
-        return logits
+    def logits(self, segments: Sequence[Segment]) -> torch.Tensor:
+        return torch.cat([self._advance(segment) for segment in segments]).float()
 
     def _advance(self, segment: Segment) -> torch.Tensor:
         parts = [segment]

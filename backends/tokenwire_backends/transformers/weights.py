@@ -21,7 +21,7 @@ from tokenwire_backends.transformers.cpu.library import Library
 from tokenwire_backends.transformers.cpu.linear import NativeLinear
 from tokenwire_backends.transformers.cpu.memory import Arena
 from tokenwire_backends.transformers.linear import OneDnnLinear, PrepackedLinear, TorchInt8Linear
-from tokenwire_backends.transformers.offload import offload_arguments
+from tokenwire_backends.transformers.placement import placement_arguments
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def load_weights(
 def _from_pretrained(
     checkpoint: Checkpoint, options: LoadOptions, dtype: torch.dtype | str, device: torch.device
 ) -> Any:
-    placement = offload_arguments(options, device)
+    placement = placement_arguments(options, device)
     # The library's bar and report would bury the one line that we give for a bad file.
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
@@ -75,7 +75,7 @@ def _from_pretrained(
         # The library would fill them with random numbers and carry on.
         what = f"{len(missing)} of its weights, such as {missing[0]}"
         raise LoadError(f"{checkpoint.name} lacks {what}; download or save it again")
-    return model.eval() if placement else model.to(device).eval()
+    return model.eval()
 
 
 def _choose_packer(

@@ -1,10 +1,10 @@
 """Decide, token by token, what a caller sees of an answer and where it ends."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tokenwire_backends import TextStep, Vocabulary
-from tokenwire_server.stream.delta import Delta, Ending, FinishReason
+from tokenwire_server.stream.delta import Delta, Ending, FinishReason, merge
 from tokenwire_server.stream.detokenizer import Detokenizer
 from tokenwire_server.stream.formats import ReasoningFormat, ToolFormat
 from tokenwire_server.stream.reasoning import ReasoningSplitter
@@ -54,7 +54,25 @@ class Answer:
         if markup.tool_format:
             self._calls = ToolCallParser(markup.tool_format, markup.tool_names, id_seed)
         self._stops = StopMatcher(rules.stop_sequences)
+        self._plain = not (markup.reasoning or markup.tool_format or rules.stop_sequences)
         self._length = 0
+
+    def feed_all(self, tokens: Sequence[int]) -> Delta:
+        """Feed the tokens up to the answer's ending, and return what they released as one delta."""
+        rules, length = self._rules, self._length + len(tokens)
+        if (
+            self._plain
+            and length < rules.max_tokens
+            and rules.ending_tokens.keys().isdisjoint(tokens)
+        ):
+            self._length = length
+            return Delta(list(tokens), self._detokenizer.feed_all(tokens))
+        deltas = []
+        for token in tokens:
+            deltas.append(delta := self.feed(token))
+            if delta.ending:
+                break
+        return delta if len(deltas) == 1 else merge(deltas)
 
     def feed(self, token: int) -> Delta:
         rules = self._rules

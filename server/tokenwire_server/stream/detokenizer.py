@@ -1,7 +1,7 @@
 """Token ids to text, one token at a time."""
 
 import codecs
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 
 from tokenwire_backends import Vocabulary
 
@@ -27,6 +27,12 @@ class Detokenizer:
     def feed(self, token: int) -> str:
         hidden = token in self._hidden and token not in self._markers
         return "" if hidden else self._decoder.decode(self._pieces[token])
+
+    def feed_all(self, tokens: Sequence[int]) -> str:
+        """Return what feeding them one by one would, joined."""
+        if self._hidden.isdisjoint(tokens):
+            return self._decoder.decode(b"".join([self._pieces[token] for token in tokens]))
+        return "".join(map(self.feed, tokens))
 
     def finish(self) -> str:
         """U+FFFD if the tokens stopped in the middle of a character, else nothing."""

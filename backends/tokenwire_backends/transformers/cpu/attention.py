@@ -20,9 +20,8 @@ class NativeKvPool(KvPool):
     """A block of keys is [head, size, token], and one of values is [head, token, size]."""
 
     def __init__(self, library: Library, dtype: torch.dtype) -> None:
-        super().__init__()
+        super().__init__(dtype if dtype == torch.float32 else torch.float16, torch.device("cpu"))
         self._library = library
-        self._dtype = torch.float32 if dtype == torch.float32 else torch.float16
         self._kernels = library.attention(str(self._dtype).removeprefix("torch."))
 
     def begin(self, segments: Sequence[Segment]) -> None:
@@ -53,6 +52,8 @@ class NativeKvPool(KvPool):
 
     def stages(self, layer: LayerPool, inputs: AttentionInputs, rows: list[Rows]) -> list[Stage]:
         """`rows` are the queries, keys, values and output. `inputs` gives only their shapes."""
+        if inputs.sinks is not None:
+            raise NotImplementedError("it has attention sinks")
         arguments = native.Attention(
             *rows,
             *(tensor.data_ptr() for tensor in layer),

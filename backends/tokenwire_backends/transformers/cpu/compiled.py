@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from tokenwire_backends.runtime.runner import Segment
-from tokenwire_backends.runtime.sampler import Logits
 from tokenwire_backends.runtime.sizing import Sizes
 from tokenwire_backends.transformers.adapters import Adapters
 from tokenwire_backends.transformers.cpu.attention import NativeKvPool
@@ -32,11 +31,9 @@ class CompiledModel(PackedModel):
         super().resize(sizes)
         self._step = BoundProgram(self._program, self._pool, sizes.batch_tokens)
 
-    @torch.inference_mode()
-    def forward(self, segments: Sequence[Segment]) -> Logits:
-        self._adapters.select(segments)
+    def _run(self, segments: Sequence[Segment]) -> torch.Tensor:
         if self._adapters.lora_selected:
-            return super().forward(segments)
+            return super()._run(segments)
         tokens, positions, wanted = pack(segments)
         # Tokens whose logits are wanted take the first rows, so the last stages skip the others.
         order = [*wanted, *sorted(set(range(len(tokens))).difference(wanted))]
@@ -45,7 +42,7 @@ class CompiledModel(PackedModel):
         step.embeddings[: len(order)] = self._embed(torch.tensor([tokens]))[0, order]
         step.positions.numpy()[: len(order), 0] = [positions[token] for token in order]
         step.run(self._pool.describe_batch(segments, row_of_token))
-        return step.logits.numpy()[: len(wanted)]
+        return step.logits[: len(wanted)]
 
     def close(self) -> None:
         del self._step  # It holds the addresses of the pool.

@@ -12,6 +12,8 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from tokenwire_backends.loading.host import compile_cache
+
 log = logging.getLogger(__name__)
 
 KERNELS = Path(__file__).with_name("kernels")
@@ -35,8 +37,7 @@ class Compiler:
     """
 
     def __init__(self, cache: str | None) -> None:
-        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        self._cache = Path(os.path.expanduser(cache or f"{home}/tokenwire/compiled")).absolute()
+        self._cache = compile_cache(cache)
         command = shlex.split(os.environ.get("CXX") or "c++")
         flags = shlex.split(os.environ.get("TOKENWIRE_CXXFLAGS", ""))
         if not any(flag.startswith(("-march=", "-mcpu=")) for flag in flags):

@@ -1,4 +1,4 @@
-"""Models larger than memory: accelerate keeps some weights on the CPU or on disk."""
+"""Where the weights go: straight to the device, or with accelerate partly to the CPU or disk."""
 
 from typing import Any
 
@@ -9,12 +9,14 @@ from tokenwire_backends.interface import LoadOptions
 from tokenwire_backends.loading import host
 
 
-def offload_arguments(options: LoadOptions, device: torch.device) -> dict[str, Any]:
-    """Arguments of `from_pretrained` for `--max-memory` and `--offload-folder`."""
+def placement_arguments(options: LoadOptions, device: torch.device) -> dict[str, Any]:
+    """Arguments of `from_pretrained` for the device, `--max-memory` and `--offload-folder`."""
     if not options.max_memory:
         if options.offload_folder:
             raise LoadError("--offload-folder needs --max-memory, which says when to spill to it")
-        return {}
+        return {} if device.type == "cpu" else {"device_map": {"": device}}
+    if device.type == "mps":
+        raise LoadError("--max-memory does not work on mps; add --device cpu in its place")
     from accelerate.utils import convert_file_size_to_int
 
     main = "cpu" if device.type == "cpu" else device.index

@@ -1,0 +1,123 @@
+"""Paged attention on the Triton kernels, which read the pool in place."""
+
+from array import array
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from tokenwire_backends.runtime.runner import Segment
+from tokenwire_backends.transformers.gpu.cuda import multiprocessors, upload
+from tokenwire_backends.transformers.kv_pool import BLOCK_SIZE, AttentionInputs, KvPool, LayerPool
+
+SPAN_FIELDS = 4
+# Each program of the kernel reads the whole history for one span, so a prefill needs long spans.
+DECODE_SPAN, PREFILL_SPAN = 4, 64
+# A decode has too few spans to fill the GPU, so histories are split until each multiprocessor has
+# this many programs. Even a large batch splits them, since its longest would finish alone.
+_PROGRAMS_PER_MULTIPROCESSOR, _LEAST_SPLITS = 4, 2
+_TILE_BYTES = 16 * 2**10  # A few tiles must fit in the shared memory of any GPU.
+_LEAST_TILE, _LARGEST_TILE = 16, 64
+
+
+class Spans(NamedTuple):
+    """A batch as the kernels read it. A span of no tokens is skipped."""
+
+    fields: torch.Tensor
+    block_tables: torch.Tensor
+    most_tokens: int
+
+
+def is_decode(segments: Sequence[Segment]) -> bool:
+    """Draft tokens, forced tokens and the end of a prompt are few enough to pass for a decode."""
+    return all(len(segment.token_ids) <= PREFILL_SPAN for segment in segments)
+
+
+class TritonKvPool(KvPool):
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        # Triton comes with torch for CUDA on Linux. Without it, only this path is lost.
+        from tokenwire_backends.transformers.gpu import kernels
+
+        super().__init__(dtype, device)
+        self._kernels: Any = kernels
+        self._programs = multiprocessors(device) * _PROGRAMS_PER_MULTIPROCESSOR
+
+    def begin(self, segments: Sequence[Segment]) -> None:
+        most_tokens = DECODE_SPAN if is_decode(segments) else PREFILL_SPAN
+        fields, tables = (upload(ints, self._device) for ints in self.cut(segments, most_tokens))
+        self.begin_spans(Spans(fields, tables, most_tokens))
+
+    def begin_spans(self, spans: Spans) -> None:
+        super().begin(())
+        self._spans = spans
+
+    def cut(
+        self, segments: Sequence[Segment], most_tokens: int
+    ) -> tuple["array[int]", "array[int]"]:
+        """Return the fields of the segments' spans, and their block tables laid end to end."""
+        fields, tables, row = array("i"), array("i"), 0
+        for segment in segments:
+            count, table = len(segment.token_ids), len(tables)
+            for done in range(0, count, most_tokens):
+                tokens = min(most_tokens, count - done)
+                fields.extend((row + done, tokens, segment.start + done, table))
+            row, blocks = row + count, -(-(segment.start + count) // BLOCK_SIZE)
+            tables.extend(segment.block_table[:blocks])
+            # The kernels check no address, and a fault there would end the process.
+            if len(tables) < table + blocks:
+                raise ValueError("a block table does not cover its sequence")
+        if np.max(tables) >= self.blocks:
+            raise ValueError("a block table reaches outside the pool")
+        return fields, tables
+
+    def _attend(self, layer: LayerPool, inputs: AttentionInputs) -> torch.Tensor:
+        queries, keys, values, *_ = inputs
+        if queries.device != layer[0].device:
+            raise NotImplementedError("its layers are on several devices")
+        (tokens, heads, key_size), (_, kv_heads, value_size) = queries.shape, values.shape
+        kernels, spans, group = self._kernels, self._spans, heads // kv_heads
+        grid = (len(spans.fields) // SPAN_FIELDS, kv_heads)
+        cache = (*layer, spans.fields, spans.block_tables)
+        value_shape = {"VALUE_SIZE": value_size, "PADDED_VALUE": _padded(value_size)}
+        shape = {"KV_HEADS": kv_heads, "KEY_SIZE": key_size, "PADDED_KEY": _padded(key_size)}
+        shape |= value_shape
+        kernels.store_kv[grid](
+            *_strided(keys), *_strided(values), *cache, spans.most_tokens, **shape
+        )
+
+        output = partial = queries.new_empty(tokens, heads, value_size)
+        row_bytes = _padded(max(key_size, value_size)) * self._dtype.itemsize
+        key_tile = query_tile = min(max(_TILE_BYTES // row_bytes, _LEAST_TILE), _LARGEST_TILE)
+        if self._dtype == torch.float32:  # Its products use registers, not tensor cores.
+            query_tile = _LEAST_TILE
+        splits, log_totals = 1, None
+        if spans.most_tokens == DECODE_SPAN:
+            splits = self._programs // (grid[0] * kv_heads)
+            splits = min(max(splits, _LEAST_SPLITS), kernels.MOST_SPLITS.value)
+            partial = queries.new_empty(tokens, heads, splits, value_size, dtype=torch.float32)
+            log_totals, query_tile = partial.new_empty(tokens, heads, splits), _LEAST_TILE
+        query_tiles = -(-spans.most_tokens * group // query_tile)
+        kernels.attend[*grid, query_tiles * splits](
+            *(*_strided(queries), partial, log_totals, inputs.sinks, inputs.scale, splits, *cache),
+            WINDOW=inputs.window or 0,
+            SOFT_CAP=float(inputs.soft_cap or 0),
+            GROUP=group,
+            QUERY_TILE=query_tile,
+            KEY_TILE=key_tile,
+            **shape,
+        )
+        if log_totals is not None:
+            merge = kernels.merge_splits[tokens * heads,]
+            merge(partial, log_totals, output, splits, **value_shape)
+        return output
+
+
+def _strided(tensor: torch.Tensor) -> tuple[torch.Tensor, int, int]:
+    tensor = tensor if tensor.stride(2) == 1 else tensor.contiguous()
+    return tensor, tensor.stride(0), tensor.stride(1)
+
+
+def _padded(size: int) -> int:
+    """A tile's sides are powers of two."""
+    return max(1 << (size - 1).bit_length(), _LEAST_TILE)

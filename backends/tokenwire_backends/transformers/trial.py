@@ -1,0 +1,93 @@
+"""Check a way of running a step against the model's own forward pass, before it serves."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from tokenwire_backends.errors import EngineDead, LoadError, first_line
+from tokenwire_backends.runtime.host_sampling import LogitsModel
+from tokenwire_backends.runtime.runner import Segment
+from tokenwire_backends.runtime.sampler import Logits
+from tokenwire_backends.runtime.sizing import Sizes
+from tokenwire_backends.transformers.adapters import Adapters
+from tokenwire_backends.transformers.device import fatal_device_errors
+
+log = logging.getLogger(__name__)
+
+TRIAL_SIZES = Sizes(context_length=32, slots=2, cache_tokens=48, batch_tokens=32)
+# The trial's sequence is fed in these chunks. It crosses from one KV block into an earlier one.
+_CHUNKS = ((0, 3), (3, 17), (17, 18))
+_LENGTH = _CHUNKS[-1][1]
+_OWN_BLOCKS, _NEIGHBOUR_BLOCKS = [2, 0], [1]
+
+
+class Trial:
+    """It must be made while the model still has its own attention."""
+
+    def __init__(
+        self,
+        model: Any,
+        adapters: Adapters,
+        device: torch.device,
+        sample_ids: list[int],
+        *,
+        quantized: bool,
+    ) -> None:
+        self.failures: dict[str, str] = {}  # The cause for each attempt that failed, by its name.
+        self._ids = (sample_ids * _LENGTH)[:_LENGTH]
+        self._loras = adapters.loras
+        with torch.inference_mode():
+            output = model(input_ids=torch.tensor([self._ids], device=device))
+        self._expected = output.logits[0].float().cpu().numpy()
+        self.vocab_size: int = self._expected.shape[1]
+        self._float32 = model.dtype == torch.float32
+        # Two runs round their activations differently, which in 8 or 16 bits moves logits by 3-5%.
+        self._tolerance = 0.15 if quantized else 1e-3 if self._float32 else 0.1
+
+    @contextmanager
+    def attempt(self, name: str, what: str) -> Iterator[ExitStack]:
+        """If the block raises, run the undo steps that it has pushed, warn, and carry on."""
+        undo = ExitStack()
+        try:
+            with fatal_device_errors():
+                yield undo
+        except EngineDead as error:
+            cure = "serve the model with --backend vllm"
+            raise LoadError(f"the device failed while it tried {what} ({error}); {cure}") from error
+        except Exception as error:
+            undo.close()
+            if first_line(error) not in self.failures.values():
+                log.warning("this model cannot take %s: %s", what, first_line(error))
+            self.failures[name] = first_line(error)
+
+    def check(self, model: LogitsModel) -> None:
+        """Compute the logits in chunks behind an unrelated neighbour. Raise if they are wrong."""
+        # A neighbour with a LoRA changes how the whole step runs.
+        for adapter in (*self._loras[:1], ""):
+            rows = []
+            for step, (start, stop) in enumerate(_CHUNKS):
+                neighbour = Segment(0, step, [self._ids[-1 - step]], 0, adapter, _NEIGHBOUR_BLOCKS)
+                own = Segment(1, start, self._ids[start:stop], stop - start, "", _OWN_BLOCKS)
+                rows.append(model.forward([neighbour, own]).copy())
+            model.free(0)
+            model.free(1)
+            self._compare(np.concatenate(rows), self._expected)
+
+    def check_decode(self, model: LogitsModel, batch_size: int) -> None:
+        """Repeat the last step of `check`, as the last of a larger batch on a paged model."""
+        neighbour = Segment(0, 0, self._ids[-1:], 0, block_table=_NEIGHBOUR_BLOCKS)
+        own = Segment(1, _LENGTH - 1, self._ids[-1:], 1, block_table=_OWN_BLOCKS)
+        self._compare(model.forward([*[neighbour] * (batch_size - 1), own]), self._expected[-1:])
+
+    def _compare(self, actual: Logits, expected: Logits) -> None:
+        # An offset that a whole row shares means nothing, and can be large enough to hide a fault.
+        # In 16 bits it stays, since the logits' own rounding grows with it.
+        if self._float32:
+            actual, expected = (rows - rows.mean(1, keepdims=True) for rows in (actual, expected))
+        error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+        if not error <= self._tolerance:
+            raise ValueError(f"its logits differ from a plain forward pass by {error:.1%}")

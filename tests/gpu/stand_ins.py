@@ -1,0 +1,120 @@
+"""What takes the place of CUDA on a CPU. As a module, it is `tokenwire` on the GPU path."""
+
+from contextlib import ExitStack
+from functools import partial
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils._pytree import tree_leaves
+
+from tokenwire_backends.runtime.runner import Segment
+from tokenwire_backends.runtime.sizing import GpuPolicy
+from tokenwire_backends.transformers.attention import TorchKvPool
+
+_GPU = "tokenwire_backends.transformers.gpu"
+_CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+
+
+class CaptureOff:
+    """Each step runs the Python code again, over the fixed buffers."""
+
+    def capture(self, work):
+        return work
+
+
+class Recorder:
+    """Holds the code to a graph's rules: a replay repeats the operators and the kernel launches on
+    the same tensors, and runs none of the Python between them."""
+
+    def capture(self, work):
+        work()
+        with torch.compiler.set_stance("force_eager"), _Recording() as recording:
+            work()
+        return lambda: [call() for call in recording.calls]
+
+
+def attend_in_torch(pool, layer, inputs):
+    """This reads the spans as the kernels do, in a thousandth of their interpreter's time."""
+    output, spans = (
+        inputs.queries.new_empty(*inputs.queries.shape[:2], layer[1].shape[3]),
+        pool._spans,
+    )
+
+    def launch():
+        tables, plain = spans.block_tables.tolist(), TorchKvPool(output.dtype, output.device)
+        fields = (span for span in spans.fields.view(-1, 4).tolist() if span[1])
+        plain.begin(
+            [Segment(0, start, range(n), 0, "", tables[at : at + 16]) for _, n, start, at in fields]
+        )
+        output.copy_(plain._attend(layer, inputs))
+
+    if isinstance(recording := _get_current_dispatch_mode(), _Recording):
+        recording.calls.append(launch)
+    else:
+        launch()
+    return output
+
+
+class _Recording(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if func.namespace == "tokenwire":
+            with self:
+                return func.redispatch(_CPU_KERNEL, *args, **kwargs)
+        # The second makes a tensor of the host's values, whose upload waits too.
+        if waits_for_device(func, args) or func is torch.ops.aten.lift_fresh.default:
+            raise RuntimeError(f"{func} waits for the device")
+        result = func(*args, **kwargs)
+        self.calls.append(partial(_repeat, func, args, kwargs, result))
+        return result
+
+
+def waits_for_device(func, args):
+    """Whether on CUDA the host would have to wait, to learn a value or a shape."""
+    if func is torch.ops.aten.index.Tensor:
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*func.tags})
+
+
+def _repeat(func, args, kwargs, result):
+    for old, new in zip(tree_leaves(result), tree_leaves(func(*args, **kwargs)), strict=True):
+        if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+            old.copy_(new)
+
+
+def _patched(replacements):
+    """Batches are kept small too."""
+    replacements |= {
+        f"{_GPU}.graphs._ROOM_FOR_DRAFTS": 4,
+        f"{_GPU}.startup._PAGED": GpuPolicy(most_slots=4, batch_tokens=96),
+        f"{_GPU}.startup.MOST_EXTRA_LOGIT_ROWS": 0,
+    }
+    stack = ExitStack()
+    for name, replacement in replacements.items():
+        stack.enter_context(mock.patch(name, replacement))
+    return stack
+
+
+def quick_stand_ins():
+    """A recording is each graph, the layers are traced but not compiled, and torch attends."""
+    return _patched(
+        {
+            f"{_GPU}.cuda.GraphRecorder": Recorder,
+            f"{_GPU}.attention.TritonKvPool._attend": attend_in_torch,
+            "torch.compile": partial(torch.compile, backend="aot_eager"),
+        }
+    )
+
+
+if __name__ == "__main__":
+    from tokenwire.cli import main
+    from tokenwire_backends.transformers import backend
+
+    backend.load_model = partial(backend.load_model, gpu_path=True)
+    with _patched({f"{_GPU}.cuda.GraphRecorder": CaptureOff}):
+        main()

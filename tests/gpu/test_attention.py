@@ -1,0 +1,95 @@
+"""Paged attention, in Triton and in plain torch, against the formula in float64."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tokenwire_backends.runtime.runner import Segment
+from tokenwire_backends.transformers.attention import TorchKvPool
+from tokenwire_backends.transformers.gpu.attention import TritonKvPool
+from tokenwire_backends.transformers.kv_pool import AttentionInputs
+from tools.workspace import ROOT
+
+pytestmark = pytest.mark.usefixtures("triton")
+
+LENGTH, SCALE = 150, 0.2
+TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+# Each step gives the end of two sequences' chunks. They cover a prefill beside a decode, a prefill
+# that follows a history, drafts, and a lone decode whose history is split.
+STEPS = [(1, 70), (2, 71), (100, 72), (107, 140), (108, 149), (108, 150), (150, 150)]
+
+
+def formula(queries, keys, values, window, soft_cap, sinks):
+    """The tensors are [token, head, size]."""
+    group = queries.shape[1] // keys.shape[1]
+    keys, values = (each.double().repeat_interleave(group, dim=1) for each in (keys, values))
+    scores = torch.einsum("qhd,khd->hqk", queries.double(), keys) * SCALE
+    if soft_cap:
+        scores = soft_cap * torch.tanh(scores / soft_cap)
+    age = torch.arange(LENGTH)[:, None] - torch.arange(LENGTH)
+    weights = scores.exp() * ((age >= 0) & (age < (window or LENGTH)))
+    totals = weights.sum(2, keepdim=True)
+    if sinks is not None:
+        totals += sinks.double().exp()[:, None, None]
+    return torch.einsum("hqk,khd->qhd", weights / totals, values)
+
+
+@pytest.mark.parametrize("kind", [TritonKvPool, TorchKvPool])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "key_size", "value_size", "window", "soft_cap", "has_sinks", "half"),
+    [
+        (4, 2, 64, 64, None, None, False, False),
+        (4, 1, 128, 128, None, None, False, True),
+        (1, 1, 24, 88, 70, None, True, False),
+        (7, 1, 8, 16, 21, 1.5, False, False),
+        (4, 2, 32, 32, None, 3.0, True, False),
+    ],
+)
+def test_attention_equals_the_formula(
+    device, dtype, kind, heads, kv_heads, key_size, value_size, window, soft_cap, has_sinks, half
+):
+    torch.manual_seed(0)
+    dtype = torch.float16 if half else dtype
+    shapes = [(heads, key_size), (kv_heads, key_size), (kv_heads, value_size)]
+    sequences = [[torch.randn(LENGTH, *shape).to(dtype) for shape in shapes] for _ in range(2)]
+    sinks = torch.randn(heads).to(dtype) + 3 if has_sinks else None
+    expected = [formula(*tensors, window, soft_cap, sinks) for tensors in sequences]
+
+    pool, tables = kind(dtype, device), torch.randperm(20).view(2, 10).tolist()
+    pool.resize(320)
+    # What an earlier holder left in the blocks must not show through.
+    for tensor in pool.layer(0, AttentionInputs(*sequences[0], SCALE)):
+        tensor.fill_(torch.nan)
+    for starts, stops in zip([(0, 0), *STEPS], STEPS, strict=False):
+        chunks = [(n, range(starts[n], stops[n])) for n in range(2) if stops[n] > starts[n]]
+        pool.begin([Segment(n, ids.start, ids, 0, block_table=tables[n]) for n, ids in chunks])
+        packed = [torch.cat([sequences[n][part][ids] for n, ids in chunks]) for part in range(3)]
+        # A model hands them over with the heads outermost.
+        packed = [each.to(device).transpose(0, 1).contiguous().transpose(0, 1) for each in packed]
+        options = (SCALE, window, soft_cap, sinks.to(device) if has_sinks else None)
+        actual = pool.attend(AttentionInputs(*packed, *options)).cpu()
+        wanted = torch.cat([expected[n][ids] for n, ids in chunks])
+        errors = (actual - wanted).flatten(1).norm(dim=1) / wanted.flatten(1).norm(dim=1)
+        assert errors.max() < TOLERANCES[dtype] * (1 if kind is TritonKvPool else 3)
+
+
+@pytest.mark.parametrize("block_table", [[0], [0, 2]])
+def test_a_block_table_cannot_reach_outside_the_pool(device, block_table):
+    pool = TritonKvPool(torch.float32, device)
+    pool.resize(32)
+    with pytest.raises(ValueError, match="a block table"):
+        pool.begin([Segment(0, 16, [1], 1, block_table=block_table)])
+
+
+def test_the_kernels_compile_for_real_gpus(tmp_path):
+    """The interpreter accepts code that the compiler does not, and has no limit on memory."""
+    variables = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "tests.gpu.cross_compile"]
+    lines = subprocess.check_output(command, env=variables, cwd=ROOT, text=True).splitlines()
+    kernels = [line.split() for line in lines]
+    assert {name for name, _ in kernels} == {"store_kv", "attend", "merge_splits"}
+    # This is what one program may have on the cards with the least, such as an L4 or an A10.
+    assert max(int(shared_bytes) for _, shared_bytes in kernels) <= 99 * 1024
