@@ -52,6 +52,13 @@ def serve(**values: Any) -> None:
     os._exit(status)
 
 
+def _tune_garbage_collection() -> None:
+    # Each full collection would walk all that the engine has imported, and stall every stream.
+    gc.freeze()
+    # A few steps of a large batch make this many objects, and free them with no collection.
+    gc.set_threshold(20_000)
+
+
 def _run(settings: Settings) -> int:
     configure_logging(settings.log_format)
     options = settings.load_options()
@@ -70,8 +77,7 @@ def _run(settings: Settings) -> int:
 
     make_backend = partial(create_backend, backend_name, options)
     on_pulse = partial(postpone_last_resort, settings.watchdog_seconds)
-    # Each full collection would walk all that the engine has imported, and stall every stream.
-    server = Server(settings, backend_name, make_backend, on_pulse, on_loaded=gc.freeze)
+    server = Server(settings, backend_name, make_backend, on_pulse, _tune_garbage_collection)
     # Not `asyncio.run`, which waits for those same threads.
     loop = asyncio.new_event_loop()
     for signum in (signal.SIGINT, signal.SIGTERM):

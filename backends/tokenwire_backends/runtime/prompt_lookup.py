@@ -1,12 +1,14 @@
 """Draft a sequence's next tokens from an earlier text that ends in the same n-gram."""
 
 from collections.abc import Iterator
+from itertools import repeat
 from typing import TypeAlias
 
 from tokenwire_backends.runtime.sequence import Partition, Sequence
 
 # A text, and the place in it of the token that followed an n-gram.
 _Continuation: TypeAlias = tuple[list[int], int]
+_Key: TypeAlias = tuple[Partition | int, ...]  # A partition, and then an n-gram.
 
 _NGRAM = 3
 # The shared index holds between one and two times this many tokens, over all partitions.
@@ -22,7 +24,7 @@ class SharedNgrams:
     """The n-grams of recent answers, which later requests of the same partition draft from."""
 
     def __init__(self) -> None:
-        self._newer: dict[tuple[Partition, tuple[int, ...]], _Continuation] = {}
+        self._newer: dict[_Key, _Continuation] = {}
         self._older = self._newer.copy()
         self._newer_tokens = 0
 
@@ -31,11 +33,15 @@ class SharedNgrams:
         if self._newer_tokens + len(answer) > _GENERATION_TOKENS:
             self._older, self._newer, self._newer_tokens = self._newer, {}, 0
         self._newer_tokens += len(answer)
-        for ngram, place in _continuations(answer, _NGRAM):
-            self._newer[sequence.partition, ngram] = answer, place
+        # Every token of every answer comes through here, so no Python runs for each.
+        shifted = (answer[offset:] for offset in range(_NGRAM))
+        keys = zip(repeat(sequence.partition), *shifted, strict=False)
+        places = zip(repeat(answer), range(_NGRAM, len(answer)), strict=False)
+        self._newer.update(zip(keys, places, strict=False))
 
     def find(self, partition: Partition, ngram: tuple[int, ...]) -> _Continuation | None:
-        return self._newer.get((partition, ngram)) or self._older.get((partition, ngram))
+        key: _Key = (partition, *ngram)
+        return self._newer.get(key) or self._older.get(key)
 
 
 class PromptLookup:
