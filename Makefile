@@ -13,7 +13,7 @@ SETUP = $(or $(PYTHON),$(error this needs Python 3.11 or newer; install it or se
 BIN := .venv/bin
 
 .PHONY: run test test-vllm test-exllamav2 test-gpu test-polyglot test-deploy test-image
-.PHONY: gpu-kit test-gpu-kit bench-gpu lint bench soak stubs dev
+.PHONY: test-gpu-path gpu-kit test-gpu-kit bench-gpu lint bench soak stubs dev
 
 run:
 	@$(SETUP) $(if $(filter %.gguf %.GGUF,$(MODEL)),llama-cpp,transformers)
@@ -33,6 +33,11 @@ test-vllm: dev
 test-exllamav2: dev
 	$(BIN)/python -m tools.rigs exllamav2 -m pytest --backends exllamav2 --tiny \
 		tests/contract tests/engines/test_exllamav2.py $(ARGS)
+
+# All of the GPU path that a CPU can run.
+test-gpu-path: dev
+	$(BIN)/pytest tests/gpu $(ARGS)
+	$(BIN)/pytest --gpu-path --tiny --backends transformers tests/contract $(ARGS)
 
 # These two install nothing: they use the engines that are installed beside this checkout in PYTHON.
 test-gpu:

@@ -30,6 +30,7 @@ def pytest_addoption(parser):
     parser.addoption("--tiny", action="store_true", help="make a model instead of downloading one")
     parser.addoption("--plain", action="store_true", help="with no prefix cache or speculation")
     parser.addoption("--gpu", action="store_true", help="--tiny, on CUDA, on each installed engine")
+    parser.addoption("--gpu-path", action="store_true", help="take the GPU path on a CPU")
     parser.addoption(
         "--dtype", choices=TOLERANCES, default="float32", help="for each engine that supports it"
     )
@@ -38,7 +39,11 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     option = config.option
     config.engines = Engines(
-        option.backends, gpu=option.gpu, plain=option.plain, dtype=option.dtype
+        option.backends,
+        gpu=option.gpu,
+        gpu_path=option.gpu or option.gpu_path,
+        plain=option.plain,
+        dtype=option.dtype,
     )
     option.tiny |= option.gpu
     config.addinivalue_line("markers", "xdist_group(name): tests that share a server or a model")

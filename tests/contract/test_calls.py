@@ -41,7 +41,7 @@ def test_transformers_takes_its_fastest_path(server, tiny_server, backend, engin
         pytest.skip("only transformers has execution paths")
     for each in (server, tiny_server):
         model = each.client.get_model()
-        expected = "gpu" if engines.gpu else "compiled"
+        expected = "gpu" if engines.gpu_path else "compiled"
         assert (model.execution_path, list(model.fallbacks)) == (expected, []), each.log
 
 

@@ -1,7 +1,13 @@
-"""What takes the place of CUDA on a CPU. As a module, it is `tokenwire` on the GPU path."""
+"""What takes the place of CUDA on a CPU.
 
+As a module, it is `tokenwire` on the GPU path. Under `TRITON_INTERPRET` it runs the real kernels
+and compiled layers, and otherwise their quick stand-ins.
+"""
+
+import os
 from contextlib import ExitStack
 from functools import partial
+from math import ceil
 from unittest import mock
 
 import torch
@@ -11,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.runtime.sizing import GpuPolicy
 from tokenwire_backends.transformers.attention import TorchKvPool
+from tokenwire_backends.transformers.kv_pool import BLOCK_SIZE
 
 _GPU = "tokenwire_backends.transformers.gpu"
 _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -44,9 +51,11 @@ def attend_in_torch(pool, layer, inputs):
     def launch():
         tables, plain = spans.block_tables.tolist(), TorchKvPool(output.dtype, output.device)
         fields = (span for span in spans.fields.view(-1, 4).tolist() if span[1])
-        plain.begin(
-            [Segment(0, start, range(n), 0, "", tables[at : at + 16]) for _, n, start, at in fields]
-        )
+        segments = [
+            Segment(0, start, range(n), 0, "", tables[at : at + ceil((start + n) / BLOCK_SIZE)])
+            for _, n, start, at in fields
+        ]
+        plain.begin(segments)
         output.copy_(plain._attend(layer, inputs))
 
     if isinstance(recording := _get_current_dispatch_mode(), _Recording):
@@ -116,5 +125,6 @@ if __name__ == "__main__":
     from tokenwire_backends.transformers import backend
 
     backend.load_model = partial(backend.load_model, gpu_path=True)
-    with _patched({f"{_GPU}.cuda.GraphRecorder": CaptureOff}):
+    interpreted = partial(_patched, {f"{_GPU}.cuda.GraphRecorder": CaptureOff})
+    with interpreted() if os.getenv("TRITON_INTERPRET") else quick_stand_ins():
         main()

@@ -26,14 +26,14 @@ _GPU_TOLERANCE = 0.1
 
 
 class Engines:
-    def __init__(self, names, *, gpu, plain, dtype):
+    def __init__(self, names, *, gpu, gpu_path, plain, dtype):
         if gpu and not torch.cuda.is_available():
             raise pytest.UsageError(f"torch {torch.__version__} finds no GPU")
         installed = [name for name, package in _PACKAGES.items() if find_spec(package)]
         self.names = (
             names.split(",") if names else installed if gpu else ["llama-cpp", "transformers"]
         )
-        self.gpu = gpu
+        self.gpu, self.gpu_path = gpu, gpu_path
         self.dtype = dtype
         self.flags = ("--no-prefix-cache", "--no-speculation") if plain else ()
         rounding = max(TOLERANCES[self.dtype_of(name)] for name in self.names)
@@ -68,6 +68,8 @@ class Engines:
             options += ("--dtype", self.dtype_of(backend))
         if backend in ("transformers", "llama-cpp"):
             options += ("--device", self.device_of(backend))
+            if backend == "transformers" and self.gpu_path and not self.gpu:
+                command = (sys.executable, "-m", "tests.gpu.stand_ins")
         elif backend == "vllm":
             env = VLLM_VARIABLES
             options += ("--engine-arg", "enforce_eager=true")

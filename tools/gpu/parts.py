@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from tools.workspace import ROOT, say
+from tools.workspace import CACHE, ROOT, say
 
 # A rented GPU often allows ten minutes a command, so a part is interrupted in time to report.
 _LIMIT_SECONDS = 540
@@ -110,6 +110,9 @@ def _variables(part: Part, *, cpu: bool) -> dict[str, str]:
     variables = {
         "HF_HUB_OFFLINE": "1",
         "PYTHONUNBUFFERED": "1",
+        # Many processes import torch. They share its bytecode, outside the host's environment.
+        "PYTHONDONTWRITEBYTECODE": "",
+        "PYTHONPYCACHEPREFIX": str(CACHE / "bytecode"),
         # ninja is beside the interpreter, in an environment that need not be activated.
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
     }

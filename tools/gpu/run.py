@@ -20,7 +20,12 @@ def unpack(wheel: Path, cache: Path) -> Path:
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch, zipfile.ZipFile(wheel) as archive:
             archive.extractall(Path(scratch, "files"))
-            Path(scratch, "files").rename(target)
+            try:
+                Path(scratch, "files").rename(target)
+            except OSError:
+                # A run beside this one may have unpacked the same wheel first.
+                if not target.exists():
+                    raise
     return target
 
 
