@@ -14,7 +14,7 @@ from collections.abc import Callable
 from benchmarks import client_start, comparison, engines, llama_flags, own_cost, quality
 from benchmarks.models import MODELS
 from benchmarks.report import Report
-from benchmarks.workloads import LATENCY_WORKLOADS, WORKLOADS
+from benchmarks.workloads import LATENCY_WORKLOADS, USUAL_WORKLOADS
 from tokenwire_backends.loading.host import usable_threads
 from tools.workspace import ROOT, say
 
@@ -31,7 +31,7 @@ def _compare(size: str, options: argparse.Namespace) -> None:
         asyncio.run(comparison.compare(report, names, with_llama_cpp=with_llama_cpp))
     finally:
         report.print()
-    if smaller and set(names) >= set(WORKLOADS) - set(LATENCY_WORKLOADS):
+    if smaller and set(names) >= set(USUAL_WORKLOADS) - set(LATENCY_WORKLOADS):
         (ROOT / "docs/speed.svg").write_text(report.chart())
 
 
@@ -57,7 +57,7 @@ def _parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     usual_parts = [part for part in _PARTS if part != "vllm"]
     add("--parts", nargs="+", choices=list(_PARTS), default=usual_parts, help="default: not vllm")
-    add("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    add("--workloads", nargs="+", choices=USUAL_WORKLOADS, default=USUAL_WORKLOADS)
     add("--quality-models", nargs="+", choices=list(MODELS), default=list(MODELS))
     add("--reuse-flags", action="store_true", help="take llama-server's flags from the last trial")
     add("--no-llama-cpp", action="store_true", help="leave out Tokenwire on llama.cpp")

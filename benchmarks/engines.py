@@ -1,16 +1,24 @@
 """Compare plain text on floating-point weights: with the release, other servers and offloading."""
 
+import asyncio
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from dataclasses import replace
+from typing import TypeAlias
 
 from benchmarks import servers
+from benchmarks.calls import Request
 from benchmarks.models import MODELS, RELEASED_COMMIT
 from benchmarks.rounds import alternate, warm_up
 from benchmarks.tables import describe_run, format_median, format_ratios, print_table
 from tools.artifacts import TEST_MODEL, commit_source, hub_model
 from tools.rigs import VLLM_VARIABLES, rig_python
 from tools.workspace import CACHE
+
+_Launch: TypeAlias = AbstractAsyncContextManager[servers.Server]
+# Its worker spins for a second after its last step, on the cores that the other server's uses.
+_VLLM_SPIN_SECONDS = 1.5
 
 
 async def floats(threads: int, rounds: int) -> None:
@@ -38,16 +46,22 @@ async def transformers(threads: int, rounds: int) -> None:
 
 
 async def vllm(rounds: int) -> None:
-    """Compare with `vllm serve`. vLLM picks its own threads, the same for both."""
+    """Compare with `vllm serve`. vLLM picks its own threads and batch sizes, the same for both.
+
+    Both engines run uncompiled, which saves minutes, and in float32, which every CPU has.
+    """
     os.environ.update(VLLM_VARIABLES)
-    flags = ("--backend=vllm", "--engine-arg=enforce_eager=true")
+    flags = ("--backend=vllm", "--dtype=float32", "--engine-arg=enforce_eager=true")
+    quiet = ("--disable-log-stats", "--disable-uvicorn-access-log")
     command = (rig_python("vllm"), "-m", "tokenwire")
     launches = [
         servers.tokenwire(hub_model(), *flags, command=command),
-        servers.vllm_serve(hub_model(), "--enforce-eager"),
+        servers.vllm_serve(hub_model(), "--dtype=float32", "--enforce-eager", *quiet),
     ]
-    title = f"vLLM on {describe_run(TEST_MODEL, None, rounds)}"
-    await _compare(title, launches, TEST_MODEL, {"plain-16": rounds})
+    title = f"vLLM in float32 on {describe_run(TEST_MODEL, None, rounds)}"
+    workloads = {"plain-16": rounds, "plain-64": rounds}
+    launches = [_on_equal_terms(launch) for launch in launches]
+    await _compare(title, launches, TEST_MODEL, workloads, start_together=True)
 
 
 async def offloading(threads: int, rounds: int) -> None:
@@ -61,16 +75,44 @@ async def offloading(threads: int, rounds: int) -> None:
     await _compare(title, launches, TEST_MODEL, {"plain-1": rounds})
 
 
+@asynccontextmanager
+async def _on_equal_terms(launch: _Launch) -> AsyncIterator[servers.Server]:
+    """Send no `cache_salt`, which only we would get, and let the engine idle after a response."""
+    async with launch as server:
+
+        async def stream(request: Request) -> AsyncIterator[Sequence[int]]:
+            async for ids in server.stream(replace(request, salt="")):
+                yield ids
+            # This is not timed, since a figure ends at the last token.
+            await asyncio.sleep(_VLLM_SPIN_SECONDS)
+
+        yield replace(server, stream=stream)
+
+
 async def _compare(
     title: str,
-    launches: Sequence[AbstractAsyncContextManager[servers.Server]],
+    launches: Sequence[_Launch],
     model: str,
     rounds_by_workload: Mapping[str, int],
+    *,
+    start_together: bool = False,
 ) -> None:
-    """Print a table in which the last of the servers is the baseline."""
+    """Print a table in which the last of the servers is the baseline.
+
+    Servers may start together only if none sizes its cache by the memory that is free.
+    """
     rows = []
     async with AsyncExitStack() as stack:
-        started = [await warm_up(await stack.enter_async_context(each), model) for each in launches]
+
+        async def start(launch: _Launch) -> servers.Server:
+            return await warm_up(await stack.enter_async_context(launch), model)
+
+        if start_together:
+            async with asyncio.TaskGroup() as group:
+                starts = [group.create_task(start(launch)) for launch in launches]
+            started = [task.result() for task in starts]
+        else:
+            started = [await start(launch) for launch in launches]
         *ours, baseline = names = [server.name for server in started]
         for workload, rounds in rounds_by_workload.items():
             for figure, values in (await alternate(started, model, workload, rounds)).items():

@@ -136,6 +136,7 @@ WORKLOADS = {
     "plain-1": plain(1),
     "plain-4": plain(4),
     "plain-16": plain(16),
+    "plain-64": plain(64),
     "prefill": Workload(
         _prefill,
         [Figure(f"prefill of {_PREFILL_TOKENS:,} tokens", "tokens/s")],
@@ -154,5 +155,7 @@ WORKLOADS = {
         ],
     ),
 }
+# The comparison with llama-server runs these. Only vLLM has 64 slots on a CPU.
+USUAL_WORKLOADS = [name for name in WORKLOADS if name != "plain-64"]
 # These take long and say little about the model's size, so only the smaller model runs them.
 LATENCY_WORKLOADS = ("warm-prefix", "conversation", "long-prompt")

@@ -18,6 +18,8 @@ static_resources:
                 "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
                 stat_prefix: tokenwire
                 codec_type: HTTP2
+                # The default, 1,024 for a connection, is what one replica runs on a large GPU.
+                http2_protocol_options: { max_concurrent_streams: 65536 }
                 # Complete is silent until it has the whole answer.
                 stream_idle_timeout: 0s
                 http_filters:
@@ -61,9 +63,10 @@ static_resources:
               # A machine that loses power closes no connection.
               connection_keepalive: { interval: 10s, timeout: 10s }
       # By default only 3 retries may be under way at once, too few for a replica's whole queue.
+      # These hold 12 replicas with 1,024 slots and a queue of 4,096 each.
       circuit_breakers:
         thresholds:
-          - { max_retries: 1024, max_requests: 16384, max_pending_requests: 16384 }
+          - { max_retries: 16384, max_requests: 65536, max_pending_requests: 65536 }
       health_checks:
         - grpc_health_check: {}
           interval: 1s

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from tokenwire_server.errors import CallError, Reason, overloaded
@@ -62,12 +63,15 @@ class Admission:
             held = time.monotonic() - ticket.started
             self._seconds_in_slot += (held - self._seconds_in_slot) * _SMOOTHING
             self._fill_slots()
-        elif ticket in self._queue:
-            self._queue.remove(ticket)
+        elif place := self.position(ticket):
+            del self._queue[place - 1]
 
     def position(self, ticket: Ticket) -> int:
         """From 1; 0 for one that is not waiting."""
-        return self._queue.index(ticket) + 1 if ticket in self._queue else 0
+        if ticket.started is None:
+            with suppress(ValueError):
+                return self._queue.index(ticket) + 1
+        return 0
 
     def refuse_waiting(self, reason: Reason, message: str) -> None:
         for ticket in self._queue:

@@ -41,8 +41,9 @@ class ServedModel:
         self.facts = facts = backend.facts
         self.name = settings.model_name
         self.max_tokens_cap = settings.max_tokens
-        self.max_queue = settings.max_queue
-        self.max_choices = min(limits.CHOICES, facts.max_concurrent + settings.max_queue)
+        self.auto_seed = not settings.no_auto_seed
+        self.max_queue = settings.queue_length(facts.max_concurrent)
+        self.max_choices = min(limits.CHOICES, facts.max_concurrent + self.max_queue)
         self.extensions = extensions
         self.versions = {"tokenwire": version("tokenwire"), **facts.versions}
         self.gives_tokens = "token_ids" in facts.capabilities

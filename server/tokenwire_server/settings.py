@@ -15,6 +15,7 @@ from tokenwire_server.errors import StartupError
 from tokenwire_server.stream.formats import REASONING_FORMATS, TOOL_FORMATS
 
 _COUNT = click.IntRange(1, 2**31 - 1)
+_LEAST_DEFAULT_QUEUE, _DEFAULT_QUEUE_PER_SLOT = 64, 4
 
 
 class _Seconds(click.FloatRange):
@@ -66,6 +67,12 @@ class Settings:
     )
     stop: tuple[str, ...] = _setting((), "A stop sequence for every request. Repeatable.", "TEXT")
     max_tokens: int | None = _setting(None, "A cap on the tokens of an answer.", "N", _COUNT)
+    no_auto_seed: bool = _setting(
+        False,
+        "Report no seed for a request that has none, which lets vLLM use its fused sampler.",
+        None,
+        bool,
+    )
 
     context_length: int | None = _setting(
         None, "The most tokens in one request, prompt and answer.", "N", click.IntRange(4, 2**30)
@@ -74,16 +81,24 @@ class Settings:
         None, "The size of the KV cache that all requests share.", "N", click.IntRange(4, 2**30)
     )
     max_concurrent: int | None = _setting(
-        None, "How many requests run at once: 16, or 1 for a yield loop.", "N", _COUNT
+        None,
+        "How many requests run at once. Unset: 16 on a CPU, more on a GPU, vLLM's own choice on "
+        "vLLM, and 1 for a yield loop.",
+        "N",
+        _COUNT,
     )
-    max_queue: int = _setting(
-        64, "How many requests may wait. The next is refused.", "N", click.IntRange(0, 2**16)
+    max_queue: int | None = _setting(
+        None,
+        "How many requests may wait. The next is refused. Unset: 4 for each that may run, and at "
+        "least 64.",
+        "N",
+        click.IntRange(0, 2**16),
     )
     no_prefix_cache: bool = _setting(False, "Compute every prompt afresh.", None, bool)
     no_speculation: bool = _setting(False, "Turn speculative decoding off.", None, bool)
     threads: int | None = _setting(None, "Compute threads.", "N", click.IntRange(1, 512))
     device: str | None = _setting(
-        None, "cpu, cuda or cuda:N. Unset: a GPU if there is one.", "NAME"
+        None, "cpu, cuda, cuda:N or mps. Unset: a GPU if there is one.", "NAME"
     )
     dtype: str | None = _setting(None, "float32, float16, bfloat16 or auto.", "NAME")
     quantize: str | None = _setting(
@@ -158,6 +173,12 @@ class Settings:
     @property
     def model_name(self) -> str:
         return self.served_name or public_name(self.model)
+
+    def queue_length(self, slots: int) -> int:
+        """Return how many requests may wait. Only a loaded engine knows its number of slots."""
+        if self.max_queue is None:
+            return max(_LEAST_DEFAULT_QUEUE, _DEFAULT_QUEUE_PER_SLOT * slots)
+        return self.max_queue
 
     def load_options(self) -> LoadOptions:
         shared = {option.name for option in fields(LoadOptions)} & vars(self).keys()

@@ -9,7 +9,7 @@ import pytest
 
 from tests.deploy.cluster import ControlPlane
 from tests.deploy.replicas import replica, seconds_to_stop
-from tests.support.servers import run_command
+from tests.support.servers import eventually, run_command
 from tools.workspace import ROOT
 
 VARIANTS = sorted(folder.name for folder in (ROOT / "deploy/kubernetes").iterdir())
@@ -71,10 +71,15 @@ def test_the_probes_and_the_autoscaler_name_what_a_server_offers(cluster, pod_of
             assert server.client.health(container[probe]["grpc"]["service"])
         stream = server.client.generate("Once", suppress_eos=True)
         next(stream)
-        scrape = server.metrics()
+        eventually(lambda: server.metrics()("tokenwire_kv_cache_usage_ratio"))
+        scrape, slots = server.metrics(), server.client.get_model().limits.max_concurrent
         stream.close()
-    names = [metric["pods"]["metric"]["name"] for metric in autoscaler["spec"]["metrics"]]
-    assert [[sample.value for sample in scrape.samples(name)] for name in names] == [[0], [1]]
+    metrics = [metric["pods"] for metric in autoscaler["spec"]["metrics"]]
+    demand, cache_use = (scrape(metric["metric"]["name"]) for metric in metrics)
+    assert demand == 1 / slots
+    assert 0 < cache_use < 1
+    # Each target is a share, in thousandths, so that none assumes a number of slots.
+    assert all(re.fullmatch(r"\d{3}m", metric["target"]["averageValue"]) for metric in metrics)
 
 
 def test_the_gpu_overlay_keeps_the_rest_of_the_service(pod_of):

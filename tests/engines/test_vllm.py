@@ -1,12 +1,18 @@
-"""What is particular to vLLM: its limits, and its processes. `make test-vllm` runs these."""
+"""What is particular to vLLM: its sizes, limits and processes. `make test-vllm` runs these."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.support.servers import PATIENCE, eventually, refused
+from tests.support.servers import PATIENCE, eventually, refused, run_command
+from tools.rigs import VLLM_VARIABLES, rig_python
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(scope="module", autouse=True)
 def _needs_vllm(engines):
     if "vllm" not in engines.names:
         pytest.skip("vLLM has an environment of its own: run `make test-vllm`")
@@ -16,6 +22,19 @@ def _needs_vllm(engines):
 def server(engines, tiny_model):
     with engines.serve("vllm", tiny_model()) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def configured(engines, tiny_model, tmp_path_factory):
+    """The report of `programs/vllm_config.py`, for a model with a window of 131,072 tokens."""
+    model = shutil.copytree(tiny_model(), tmp_path_factory.mktemp("long") / "model")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 2**17}))
+    python = sys.executable if engines.gpu else rig_python("vllm")
+    program = Path(__file__).with_name("programs") / "vllm_config.py"
+    result = run_command(program, model, command=[python], env=VLLM_VARIABLES)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout.splitlines()[-1])
 
 
 def workers(server):
@@ -37,6 +56,44 @@ def assert_all_end(processes):
             return True
 
     eventually(lambda: all(map(is_gone, processes)))
+
+
+def test_the_default_batch_sizes_are_those_of_vllm_serve(configured):
+    sizes = configured["sizes"]
+    for device, both in sizes.items():
+        assert both["ours"] == both["theirs"], device
+    assert (sizes["H100"]["ours"], sizes["A100"]["ours"]) == ([1024, 8192], [256, 2048])
+
+
+def test_the_operators_batch_sizes_hold(configured):
+    assert configured["given sizes"] == [5, 300]
+
+
+def test_each_data_parallel_rank_adds_its_slots(configured):
+    assert configured["slots"]["two ranks"] == 2 * configured["slots"]["one rank"]
+
+
+def test_only_the_default_context_is_cut_to_fit_the_cache(configured):
+    assert configured["contexts"] == {
+        "large cache": 32_768,
+        "small cache": 4096,
+        "flag": "refused",
+        "engine argument": "refused",
+        "flag above the cap": 65_536,
+    }
+
+
+def test_two_engines_do_not_share_their_unseeded_draws(configured):
+    first, second = configured["engine seeds"]
+    assert first != second
+
+
+def test_more_slots_by_default_reserve_no_more_memory_for_adapters(configured):
+    assert configured["loras"] == [3, 16, 32]
+
+
+def test_a_neutral_job_turns_on_no_stage_of_its_sampler(configured):
+    assert set(configured["changed sampling fields"]) == {"max_tokens", "ignore_eos", "detokenize"}
 
 
 def test_values_beyond_its_sampler_are_refused_by_name(real_server):

@@ -47,13 +47,21 @@ def test_the_next_after_a_full_queue_is_refused_before_any_header(scripted):
     assert [text_of(call) for call in calls] == ["aa"] * 5
 
 
+@pytest.mark.parametrize(
+    ("slots", "given", "queue"), [(1, None, 64), (16, None, 64), (32, None, 128), (32, 0, 0)]
+)
+def test_the_queue_follows_the_slots_unless_it_is_set(scripted, slots, given, queue):
+    _, server = scripted(slots=slots, settings={"max_queue": given})
+    assert server.client.get_model().limits.max_queue == queue
+
+
 def test_waves_above_the_limit_never_run_more_than_it(scripted):
     model, server = scripted(slots=3, settings={"max_queue": 5})
     for _ in range(10):
         model.runner.pause()
         calls = [start(server) for _ in range(30)]
         eventually(lambda calls=calls: sum(call.done() for call in calls) == 22)
-        assert len(model.backend._outboxes) == 3
+        assert model.backend.open_jobs == 3
         assert server.client.health()
         model.runner.resume()
         answers = [text_of(call) for call in calls if not call.done() or call.code().name == "OK"]

@@ -100,7 +100,7 @@ def test_one_failing_job_fails_alone(scripted, caplog, fault):
     received = []
     with ThreadPoolExecutor(1) as pool:
         bad = pool.submit(lambda: received.extend(server.client.generate("Bad")))
-        eventually(lambda: len(model.backend._outboxes) == 2)
+        eventually(lambda: model.backend.open_jobs == 2)
         model.runner.resume()
         with refused("INTERNAL", "JOB_FAILED") as caught:
             bad.result()

@@ -1,6 +1,5 @@
 """Health, the drain and the watchdog, with the engine stepped by hand."""
 
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -40,10 +39,9 @@ def reason_of(call):
 
 
 def test_a_slow_load_fails_readiness_but_not_liveness(byte_level):
-    backend, loaded = ScriptedModel(byte_level).backend, threading.Event()
-    load_model = backend._load_model
-    backend._load_model = lambda: loaded.wait(PATIENCE) and load_model()
-    with ServerThread(backend, wait=False) as server:
+    model = ScriptedModel(byte_level)
+    model.may_load.clear()
+    with ServerThread(model.backend, wait=False) as server:
 
         def probe(*arguments):
             result = run_command("health", "--target", server.target, *arguments)
@@ -55,7 +53,7 @@ def test_a_slow_load_fails_readiness_but_not_liveness(byte_level):
         statuses = watch(server, "tokenwire.v1.GenerationService")
         assert next(statuses) == "NOT_SERVING"
         assert next(watch(server, "alive")) == "SERVICE_UNKNOWN"
-        loaded.set()
+        model.may_load.set()
         assert next(statuses) == "SERVING"
         assert probe() == (0, "SERVING")
 

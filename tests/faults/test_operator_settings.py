@@ -1,7 +1,5 @@
 """What the operator sets, as a caller meets it."""
 
-import threading
-
 from tests.support.reference import user
 from tests.support.scripted import ScriptedModel
 from tests.support.servers import ServerThread, eventually, refused
@@ -49,14 +47,13 @@ def test_a_template_file_overrides_the_models_and_changes_the_fingerprint(script
 
 
 def test_calls_are_refused_while_the_model_loads(byte_level):
-    backend, loaded = ScriptedModel(byte_level).backend, threading.Event()
-    load_model = backend._load_model
-    backend._load_model = lambda: loaded.wait() and load_model()
-    with ServerThread(backend, wait=False) as server:
+    model = ScriptedModel(byte_level)
+    model.may_load.clear()
+    with ServerThread(model.backend, wait=False) as server:
         assert eventually(lambda: server.is_ready() is not None)
         assert not server.client.health()
         with refused("UNAVAILABLE", "LOADING"):
             server.client.complete("Hi")
-        loaded.set()
+        model.may_load.set()
         eventually(server.is_ready)
         assert server.client.complete("Hi", max_tokens=1).text == "a"

@@ -6,6 +6,9 @@ import pytest
 
 from tests.release.releases import TODAY
 
+# Unset, this now follows the engine's slots, so a test below asks a server for its value.
+UNSET_QUEUE = [["serve", "model"], {}, "--max-queue"]
+
 
 def test_every_released_flag_variable_default_and_choice_parses_to_the_same(release, tmp_path):
     old = release.ask("flags.py")
@@ -14,7 +17,14 @@ def test_every_released_flag_variable_default_and_choice_parses_to_the_same(rele
     assert {"serve", "generate"} <= {line[0] for line, _, _ in old["lines"]}
     assert [outcome for outcome in old["outcomes"] if not isinstance(outcome, dict)] == []
     cases = zip(old["lines"], old["outcomes"], new["outcomes"], strict=True)
-    assert [(line, before, now) for line, before, now in cases if now != before] == []
+    changed = [(line, before, now) for line, before, now in cases if now != before]
+    assert [case for case in changed if case[0] != UNSET_QUEUE] == []
+
+
+@pytest.mark.parametrize("backend", ["token-parrot", "text-parrot"])
+def test_the_default_slots_and_queue_on_a_cpu_are_the_released_ones(plugin_servers, backend):
+    old, new = (server.client.get_model().limits for server in plugin_servers(backend))
+    assert (new.max_concurrent, new.max_queue) == (old.max_concurrent, old.max_queue)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import threading
 from collections import defaultdict
+from contextlib import aclosing
 
 import numpy as np
 
@@ -161,6 +162,21 @@ class PagedScriptedRunner(ScriptedRunner):
     copy, truncate, free = LogitsModel.copy, LogitsModel.truncate, LogitsModel.free
 
 
+class _WatchedBackend(BatchedBackend):
+    """It counts the jobs that the server has started and not yet closed."""
+
+    open_jobs = 0
+
+    async def generate(self, job):
+        self.open_jobs += 1
+        try:
+            async with aclosing(super().generate(job)) as steps:
+                async for step in steps:
+                    yield step
+        finally:
+            self.open_jobs -= 1
+
+
 class ScriptedModel:
     """Follows the script for a prompt, and then says `filler` for ever.
 
@@ -184,7 +200,10 @@ class ScriptedModel:
         self.runner = ScriptedRunner(sizes, len(tokenizer.vocabulary.pieces), self._next_token)
         options = LoadOptions(model="", no_speculation=not speculation)
         loop = BatchLoop(HostSamplingRunner(self.runner), options, COSTS)
-        self.backend = BatchedBackend(lambda: LoadedModel(facts, tokenizer, loop))
+        self.may_load = threading.Event()  # A test clears it to hold the server in its loading.
+        self.may_load.set()
+        loaded = LoadedModel(facts, tokenizer, loop)
+        self.backend = _WatchedBackend(lambda: self.may_load.wait(PATIENCE) and loaded)
 
     def script(self, prompt, *parts):
         """`parts` are entries, or texts that stand for their tokens. Returns the entries."""

@@ -1,11 +1,13 @@
-"""The operator's options as the fields of vLLM's `AsyncEngineArgs`."""
+"""The operator's options as vLLM's configuration."""
 
+import secrets
 from dataclasses import fields
 from typing import Any
 
 from vllm import AsyncEngineArgs
-from vllm.config import StructuredOutputsConfig
+from vllm.config import StructuredOutputsConfig, VllmConfig
 from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
 
 from tokenwire_backends.errors import LoadError
 from tokenwire_backends.interface import LoadOptions
@@ -14,6 +16,9 @@ from tokenwire_backends.loading.checkpoint import Checkpoint
 from tokenwire_backends.runtime.sizing import default_context
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # The sizes that its kernels come in.
+# Each adapter that may share a step takes its memory from the KV cache, in use or not.
+_DEFAULT_LORAS_IN_A_STEP = 16
+_AUTO_FIT = -1
 
 
 def check_names(options: LoadOptions) -> None:
@@ -22,11 +27,14 @@ def check_names(options: LoadOptions) -> None:
 
 
 def engine_arguments(options: LoadOptions, checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the fields of `AsyncEngineArgs`. A size of `None` leaves the choice to vLLM."""
     return {
         "model": str(checkpoint.folder),
         "dtype": options.dtype or "auto",
         "max_model_len": options.context_length or default_context(checkpoint.window),
-        "max_num_seqs": options.slots,
+        "max_num_seqs": options.max_concurrent,
+        # Its default is 0, with which every replica would give unseeded jobs the same draws.
+        "seed": secrets.randbits(31),
         "trust_remote_code": options.trust_remote_code,
         "generation_config": "vllm",
         "disable_log_stats": True,
@@ -35,6 +43,22 @@ def engine_arguments(options: LoadOptions, checkpoint: Checkpoint) -> dict[str, 
         **_lora_arguments(options),
         **options.engine_args,
     }
+
+
+def engine_config(options: LoadOptions, arguments: dict[str, Any]) -> VllmConfig:
+    """Fill in the batch sizes that `vllm serve` would choose for this device."""
+    config = AsyncEngineArgs(**arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
+    if not (options.context_length or "max_model_len" in options.engine_args):
+        # The engine then shortens the context to what its KV cache holds. As an argument, -1 would
+        # start from the model's whole window, and size each slot's buffers for that.
+        config.model_config.original_max_model_len = _AUTO_FIT
+    return config
+
+
+def slot_count(options: LoadOptions, config: VllmConfig) -> int:
+    """vLLM's limit holds for each data-parallel rank, and `--max-concurrent` for them all."""
+    ranks = 1 if options.max_concurrent else config.parallel_config.data_parallel_size
+    return int(config.scheduler_config.max_num_seqs * ranks)
 
 
 def _lora_arguments(options: LoadOptions) -> dict[str, Any]:
@@ -47,8 +71,9 @@ def _lora_arguments(options: LoadOptions) -> dict[str, Any]:
         return {}
     rank = next((size for size in _LORA_RANKS if size >= max(ranks)), max(ranks))
     count = len(options.adapters)
+    gpu_slots = min(count, options.max_concurrent or _DEFAULT_LORAS_IN_A_STEP)
     # On a CPU, vLLM gives a request with no adapter the weights in its last slot: keep that empty.
-    slots = count + 1 if current_platform.is_cpu() else min(count, options.slots)
+    slots = count + 1 if current_platform.is_cpu() else gpu_slots
     return {
         "enable_lora": True,
         "max_lora_rank": rank,

@@ -10,14 +10,14 @@ from contextlib import aclosing
 from importlib.metadata import version
 from typing import Any
 
-from vllm import AsyncEngineArgs, SamplingParams, __version__
+from vllm import SamplingParams, __version__
 from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
-from vllm.v1.metrics.loggers import StatLoggerBase
+from vllm.v1.metrics.loggers import PrometheusStatLogger, StatLoggerBase
 
 from tokenwire_backends.errors import EngineDead, LoadError, first_line
 from tokenwire_backends.interface import (
@@ -34,7 +34,12 @@ from tokenwire_backends.interface import (
 from tokenwire_backends.loading.checkpoint import Checkpoint
 from tokenwire_backends.runtime.constraints import NO_FORCING
 from tokenwire_backends.vllm import parent_watch
-from tokenwire_backends.vllm.arguments import check_names, engine_arguments
+from tokenwire_backends.vllm.arguments import (
+    check_names,
+    engine_arguments,
+    engine_config,
+    slot_count,
+)
 from tokenwire_backends.vllm.outputs import to_step
 from tokenwire_backends.vllm.sampling import sampling_arguments
 
@@ -99,7 +104,7 @@ class VllmBackend:
             arguments["structured_outputs"] = StructuredOutputsParams(grammar=grammar)
         outputs = self._engine.generate(
             tokens_input([*job.prompt_ids, *job.resumed_ids], cache_salt=_salt(job)),
-            SamplingParams(**arguments, output_kind=RequestOutputKind.DELTA),
+            SamplingParams(**arguments, output_kind=RequestOutputKind.DELTA, skip_clone=True),
             next(self._request_ids),
             lora_request=self._loras.get(job.adapter),
         )
@@ -135,26 +140,39 @@ class VllmBackend:
         checkpoint = Checkpoint(options)
         arguments = engine_arguments(options, checkpoint)
         try:
-            self._engine: Any = AsyncLLM.from_engine_args(
-                AsyncEngineArgs(**arguments), stat_loggers=[lambda *_: self._gauge]
+            config = engine_config(options, arguments)
+            self._engine: Any = AsyncLLM.from_vllm_config(
+                config,
+                stat_loggers=[lambda *_: self._gauge],
+                enable_log_requests=arguments.get("enable_log_requests", False),
+                disable_log_stats=arguments["disable_log_stats"],
             )
         except Exception as error:
             cause = " ".join(str(error).split())[:300] or first_line(error)
             raise LoadError(f"vLLM did not start ({cause}); its log above has more") from error
+        _drop_prometheus_logger(self._engine)
 
-        config, slots = self._engine.model_config, arguments["max_num_seqs"]
-        log.info("vLLM: context %d tokens, %d slots", config.max_model_len, slots)
+        # By now the engine has written the context that it fitted into the configuration.
+        model, slots = config.model_config, slot_count(options, config)
+        sizes = (model.max_model_len, slots, config.scheduler_config.max_num_batched_tokens)
+        log.info("vLLM: context %d tokens, %d slots, %d tokens a step", *sizes)
         self.tokenizer = checkpoint.tokenizer()
         self.facts = checkpoint.facts(
-            context_length=config.max_model_len,
+            context_length=model.max_model_len,
             max_concurrent=slots,
             capabilities=TOKEN_CAPABILITIES | {"lora"},
             device=current_platform.device_type,
-            quantization=config.quantization or str(config.dtype).removeprefix("torch."),
+            quantization=model.quantization or str(model.dtype).removeprefix("torch."),
             versions={"vllm": __version__, "torch": version("torch")},
             adapters=dict.fromkeys(self._loras, 0),
             replays_sampler=False,
         )
+
+
+def _drop_prometheus_logger(engine: Any) -> None:
+    """vLLM adds one beside any other logger. It works for each token, and nothing scrapes it."""
+    loggers = engine.logger_manager.stat_loggers
+    loggers[:] = [logger for logger in loggers if not isinstance(logger, PrometheusStatLogger)]
 
 
 def _salt(job: Job) -> str | None:

@@ -36,7 +36,8 @@ def sampling_arguments(job: Job, vocab_size: int) -> dict[str, Any]:
         "repetition_penalty": sampling.repetition_penalty,
         "frequency_penalty": sampling.frequency_penalty,
         "presence_penalty": sampling.presence_penalty,
-        "seed": _seed(job),
+        # One seed in a batch turns the fused top-k and top-p sampler off for all of it.
+        "seed": _seed(job) if job.repeatable and sampling.temperature else None,
         "logit_bias": {**sampling.logit_bias, **dict.fromkeys(job.banned_ids, -math.inf)} or None,
         "max_tokens": job.max_tokens - resumed,
         "min_tokens": max(0, min(job.min_tokens, job.max_tokens) - resumed),

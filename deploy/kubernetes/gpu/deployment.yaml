@@ -1,4 +1,5 @@
-# The service, on vLLM with one NVIDIA GPU for each replica.
+# The service, on vLLM with one NVIDIA GPU for each replica. The slots, the queue and the context
+# are left unset, so that they follow the card.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -1,4 +1,4 @@
-# It needs the metric in the custom metrics API, as from prometheus-adapter.
+# It needs the metrics in the custom metrics API, as from prometheus-adapter.
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
@@ -7,18 +7,18 @@ spec:
   scaleTargetRef: { apiVersion: apps/v1, kind: Deployment, name: tokenwire }
   minReplicas: 2
   maxReplicas: 8
-  # The larger of the two wishes holds.
+  # Both are shares, so they suit any number of slots. The one that asks for more replicas holds.
   metrics:
+    # Running and waiting requests for each slot. It passes 1 once requests queue.
     - type: Pods
       pods:
-        metric: { name: tokenwire_requests_waiting }
-        target: { type: AverageValue, averageValue: "4" }
-    # The queue is empty whenever there are enough replicas, and alone would ask for the fewest.
-    # This keeps those that are busy: 12 of the 16 slots.
+        metric: { name: tokenwire_slot_demand_ratio }
+        target: { type: AverageValue, averageValue: 750m }
+    # With long prompts the KV cache fills while most slots are free, as is usual on a GPU.
     - type: Pods
       pods:
-        metric: { name: tokenwire_requests_running }
-        target: { type: AverageValue, averageValue: "12" }
+        metric: { name: tokenwire_kv_cache_usage_ratio }
+        target: { type: AverageValue, averageValue: 800m }
   # A replica takes minutes to load, and the queue does not shrink until it has.
   behavior:
     scaleUp:

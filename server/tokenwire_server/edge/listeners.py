@@ -4,9 +4,11 @@ import errno
 import logging
 import os
 import re
+import resource
 import socket
 import stat
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import grpc
 
@@ -17,6 +19,10 @@ from tokenwire_server.settings import Settings
 
 log = logging.getLogger(__name__)
 
+# Three times the slots and the queue that vLLM has by default on the largest GPU.
+_BURST_CALLS = 16_384
+_OPEN_FILES = 65_536
+
 
 def new_server(
     settings: Settings, interceptors: Sequence[grpc.aio.ServerInterceptor]
@@ -26,6 +32,9 @@ def new_server(
         # By default a second server would share the port in silence, and get half the calls.
         "grpc.so_reuseport": 0,
         "grpc.max_receive_message_length": limits.REQUEST_BYTES,
+        # By default gRPC cancels calls at random once 1,000 wait for the event loop to take them.
+        "grpc.server.max_pending_requests": _BURST_CALLS,
+        "grpc.server.max_pending_requests_hard_limit": _BURST_CALLS,
         # By default a client that pings more often than every 5 minutes is sent away.
         "grpc.http2.min_ping_interval_without_data_ms": 500,
         "grpc.keepalive_permit_without_calls": 1,
@@ -46,6 +55,7 @@ def listen(
     """Returns the addresses as bound, which tells what port 0 became."""
     if not re.fullmatch("0?[0-7]{3}", settings.socket_mode):
         raise StartupError(f"--socket-mode {settings.socket_mode}: expected octal, such as 660")
+    _allow_many_connections()
     bound = []
     for address in settings.listen:
         try:
@@ -65,6 +75,16 @@ def listen(
             cause = getattr(error, "strerror", None) or error
             raise StartupError(f"cannot listen on {address}: {cause}; change --listen") from error
     return bound
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit of 1,024 open files is fewer than the callers that one GPU serves."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        # macOS may refuse a value below its own hard limit.
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _listen_on_file(server: grpc.aio.Server, address: str, mode: int) -> None:

@@ -61,7 +61,7 @@ def plan_generation(request: pb.GenerateRequest, model: ServedModel) -> Plan:
         echo=model.prompts.text_of(prompt, keep_special_tokens=keep_special) if echoes else "",
         min_chunk_tokens=max(options.output.min_chunk_tokens, 1),
         truncated_tokens=prompt.truncated_tokens,
-        seed=sampling.seed if not job.text or "seed" in job.text.options else None,
+        seed=_reported_seed(job),
         resume_token=resume_token,
     )
 
@@ -144,6 +144,7 @@ def _job(
         adapter=request.adapter,
         soft_tokens=model.soft_tokens(request.adapter),
         cache_salt=request.cache_salt,
+        repeatable=model.auto_seed or options.sampling.HasField("seed"),
         constraint=constraint,
         logprobs=output.logprobs if output.HasField("logprobs") else None,
         prompt_logprobs=output.prompt_logprobs if scores_prompt else None,
@@ -170,6 +171,12 @@ def _resumable(request: pb.GenerateRequest, sampling: Sampling, model: ServedMod
         sampling.frequency_penalty or sampling.presence_penalty or is_constrained(request)
     )
     return model.facts.replays_sampler or not tells_answer_from_prompt
+
+
+def _reported_seed(job: Job) -> int | None:
+    """Return the seed only if sending it back would repeat the answer."""
+    repeatable = "seed" in job.text.options if job.text else job.repeatable
+    return job.sampling.seed if repeatable else None
 
 
 def _sampling(given: pb.Sampling, seed: int) -> Sampling:

@@ -138,10 +138,13 @@ class Metrics:
             ("rejected_draft_tokens", "Draft tokens that were rejected.", engine.rejected_drafts),
         ):
             yield CounterMetricFamily(f"tokenwire_{name}", help, count)
+        # An autoscaler cannot divide one metric by another, and the slots differ by device.
+        demand = (totals.running + totals.waiting) / totals.slots if totals.slots else None
         for name, help, value in (
             ("requests_running", "Requests that hold a slot.", totals.running),
             ("requests_waiting", "Requests in the queue.", totals.waiting),
             ("slots", "Requests that may run at once.", totals.slots),
+            ("slot_demand_ratio", "Running and waiting requests for each slot.", demand),
             ("kv_cache_usage_ratio", "The share of the KV cache in use.", engine.cache_use),
         ):
             if value is not None:
