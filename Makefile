@@ -11,13 +11,22 @@ PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11; do \
 SETUP = $(or $(PYTHON),$(error this needs Python 3.11 or newer; install it or set PYTHON)) \
 	-m tools.environment
 BIN := .venv/bin
+# For suites whose tests start an engine, a compiler or a container that takes minutes.
+SLOW_PYTEST := pytest --timeout=400
 
-.PHONY: run test test-vllm test-exllamav2 test-gpu test-polyglot test-deploy test-image
-.PHONY: test-gpu-path gpu-kit test-gpu-kit bench-gpu lint bench soak stubs dev
+.PHONY: run check test test-vllm test-exllamav2 test-gpu test-polyglot test-deploy test-image
+.PHONY: test-quick test-gpu-path gpu-kit test-gpu-kit bench-gpu lint bench soak stubs docs dev
 
 run:
 	@$(SETUP) $(if $(filter %.gguf %.GGUF,$(MODEL)),llama-cpp,transformers)
 	@exec $(BIN)/python -m tools.demo "$(MODEL)" $(ARGS)
+
+# Lint runs beside the tests that need no model.
+check: dev
+	@$(MAKE) --no-print-directory --jobs=2 --output-sync lint test-quick
+
+test-quick: dev
+	$(BIN)/pytest -q tests/unit tests/faults $(ARGS)
 
 test: dev
 	@$(BIN)/python -m tools.artifacts
@@ -25,19 +34,19 @@ test: dev
 	$(BIN)/pytest $(ARGS)
 
 test-vllm: dev
-	@$(BIN)/python -m tools.rigs vllm
+	@$(BIN)/python -m tools.engine_environments vllm
 	@echo "==> Running the contract suite on vLLM (about 11 minutes on 2 cores)"
-	$(BIN)/pytest --backends vllm tests/contract tests/engines/test_vllm.py $(ARGS)
+	$(BIN)/$(SLOW_PYTEST) --backends vllm tests/contract tests/engines/test_vllm.py $(ARGS)
 
 # The real library without a GPU; its forward pass is a stand-in.
 test-exllamav2: dev
-	$(BIN)/python -m tools.rigs exllamav2 -m pytest --backends exllamav2 --tiny \
+	$(BIN)/python -m tools.engine_environments exllamav2 -m $(SLOW_PYTEST) --backends exllamav2 --tiny \
 		tests/contract tests/engines/test_exllamav2.py $(ARGS)
 
 # All of the GPU path that a CPU can run.
 test-gpu-path: dev
-	$(BIN)/pytest tests/gpu $(ARGS)
-	$(BIN)/pytest --gpu-path --tiny --backends transformers tests/contract $(ARGS)
+	$(BIN)/$(SLOW_PYTEST) tests/gpu $(ARGS)
+	$(BIN)/$(SLOW_PYTEST) --gpu-path --tiny --backends transformers tests/contract $(ARGS)
 
 # These two install nothing: they use the engines that are installed beside this checkout in PYTHON.
 test-gpu:
@@ -55,16 +64,16 @@ test-gpu-kit:
 test-polyglot: dev
 	@$(BIN)/python -m tools.polyglot
 	@$(BIN)/python -m tools.artifacts
-	$(BIN)/pytest tests/polyglot $(ARGS)
+	$(BIN)/$(SLOW_PYTEST) tests/polyglot $(ARGS)
 
 test-deploy: dev
 	@$(BIN)/python -m tools.artifacts
-	$(BIN)/pytest tests/deploy $(ARGS)
+	$(BIN)/$(SLOW_PYTEST) tests/deploy $(ARGS)
 
 test-image: dev
 	@$(BIN)/python -m tools.artifacts
 	@$(BIN)/python -m tools.image
-	$(BIN)/pytest tests/image $(ARGS)
+	$(BIN)/$(SLOW_PYTEST) tests/image $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check .
@@ -80,6 +89,9 @@ soak: dev
 
 stubs: dev
 	$(BIN)/python -m tools.stubs
+
+docs: dev
+	$(BIN)/python -m tools.docs
 
 dev:
 	@$(SETUP) transformers llama-cpp dev

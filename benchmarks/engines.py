@@ -13,7 +13,7 @@ from benchmarks.models import MODELS, RELEASED_COMMIT
 from benchmarks.rounds import alternate, warm_up
 from benchmarks.tables import describe_run, format_median, format_ratios, print_table
 from tools.artifacts import TEST_MODEL, commit_source, hub_model
-from tools.rigs import VLLM_VARIABLES, rig_python
+from tools.engine_environments import VLLM_VARIABLES, engine_python
 from tools.workspace import CACHE
 
 _Launch: TypeAlias = AbstractAsyncContextManager[servers.Server]
@@ -53,7 +53,7 @@ async def vllm(rounds: int) -> None:
     os.environ.update(VLLM_VARIABLES)
     flags = ("--backend=vllm", "--dtype=float32", "--engine-arg=enforce_eager=true")
     quiet = ("--disable-log-stats", "--disable-uvicorn-access-log")
-    command = (rig_python("vllm"), "-m", "tokenwire")
+    command = (engine_python("vllm"), "-m", "tokenwire")
     launches = [
         servers.tokenwire(hub_model(), *flags, command=command),
         servers.vllm_serve(hub_model(), "--dtype=float32", "--enforce-eager", *quiet),

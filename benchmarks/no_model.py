@@ -10,7 +10,7 @@ from collections.abc import Sequence as Items
 from unittest import mock
 
 from tokenwire.cli import main
-from tokenwire_backends import LoadOptions, ModelFacts, Vocabulary
+from tokenwire_backends import LoadOptions, ModelInfo, Vocabulary
 from tokenwire_backends.runtime.costs import StepCosts
 from tokenwire_backends.runtime.engine import BatchedBackend, LoadedModel
 from tokenwire_backends.runtime.loop import BatchLoop, loop_capabilities
@@ -65,7 +65,7 @@ class _GivenTokens(KvStore):
 
 
 def _create(_: str, options: LoadOptions) -> BatchedBackend:
-    facts = ModelFacts(
+    info = ModelInfo(
         context_length=_CONTEXT,
         max_concurrent=options.slots,
         end_ids=frozenset(),
@@ -81,9 +81,9 @@ def _create(_: str, options: LoadOptions) -> BatchedBackend:
     runner = _GivenTokens(options.slots, float(options.model) / 1000)
     # These are the costs of a GPU, on which draft tokens are cheap and so are looked for.
     loop = BatchLoop(runner, options, StepCosts({1: 1, 16: 1}))
-    return BatchedBackend(lambda: LoadedModel(facts, _Words(), loop))
+    return BatchedBackend(lambda: LoadedModel(info, _Words(), loop))
 
 
 if __name__ == "__main__":
-    with mock.patch("tokenwire_server.command.create_backend", _create):
+    with mock.patch("tokenwire_server.app.command.create_backend", _create):
         main()

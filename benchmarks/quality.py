@@ -36,8 +36,8 @@ def int8_divergence(model: str, threads: int) -> float:
     from tokenwire_backends.transformers.kv_pool import BLOCK_SIZE
 
     loaded = load_model(LoadOptions(model=str(hub_model(model)), quantize="int8", threads=threads))
-    if loaded.facts.execution_path != "compiled":
-        raise RuntimeError(f"the execution path is {loaded.facts.execution_path}, not compiled")
+    if loaded.info.execution_path != "compiled":
+        raise RuntimeError(f"the execution path is {loaded.info.execution_path}, not compiled")
     loop: Any = loaded.loop  # The loop's protocol does not expose the runner.
     blocks = range(divergence.PIECE_TOKENS // BLOCK_SIZE)
 

@@ -17,7 +17,7 @@ from benchmarks.wire import HOST, grpc_messages, http_lines
 from tokenwire import Client
 from tokenwire.v1 import generation_pb2 as pb
 from tools.artifacts import hub_model, llama_cpp_program
-from tools.rigs import openvino_programs, transformers_command, vllm_command
+from tools.engine_environments import openvino_programs, transformers_command, vllm_command
 
 TOKENWIRE = (sys.executable, "-m", "tokenwire")
 OPENVINO = "OpenVINO GenAI int8, greedy"

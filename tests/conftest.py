@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from tests.support import gguf_files, tiny_chat, tiny_models
 from tests.support.engines import TOLERANCES, Engines
-from tests.support.reference import Reference
+from tests.support.reference import Reference, ReferenceTokenizer
 from tests.support.scripted import ScriptedModel
 from tests.support.servers import ServerThread
 from tokenwire_backends.loading.tokenizer import HubTokenizer
@@ -53,7 +53,7 @@ def pytest_configure(config):
 @pytest.fixture(scope="session", autouse=True)
 def _one_compiler_for_each_tokenizer():
     """It takes half a second to make, and hundreds of tests start a server in this process."""
-    with mock.patch("tokenwire_server.model.ConstraintCompiler", cache(ConstraintCompiler)):
+    with mock.patch("tokenwire_server.app.loading.ConstraintCompiler", cache(ConstraintCompiler)):
         yield
 
 
@@ -64,7 +64,7 @@ def engines(pytestconfig):
 
 @pytest.fixture(scope="session")
 def chat_model(pytestconfig, tmp_path_factory):
-    """Gives SmolLM2-135M-Instruct in float32, or its tiny likeness, in the format of a backend."""
+    """Gives SmolLM2-135M-Instruct in float32, or a tiny stand-in, in the format of a backend."""
 
     @cache
     def build(backend):
@@ -90,6 +90,8 @@ def real_server(pytestconfig, engines, chat_model):
     # Some tests need an answer to outlast something, and a tiny model is quick.
     context = 8192 if pytestconfig.option.tiny else 640
     options = ("--served-name", "smol", "--context-length", context, "--max-concurrent", 8)
+    # SmolLM2's format is detected by its template, and the tiny stand-in has another.
+    options += ("--tool-format", "smollm2") if pytestconfig.option.tiny else ()
     with ExitStack() as stack:
         yield cache(
             lambda name: stack.enter_context(engines.serve(name, chat_model(name), *options))
@@ -116,8 +118,19 @@ def tiny_model(tmp_path_factory, sentencepiece_folder):
 
 
 @pytest.fixture(scope="session")
-def byte_level(reference):
-    return HubTokenizer(reference.tokenizer, len(reference.tokenizer))
+def tokenizer_folder(pytestconfig, chat_model):
+    """Give the chat model's tokenizer, for tests that need no weights."""
+    return chat_model("transformers") if pytestconfig.option.tiny else artifacts.hub_tokenizer()
+
+
+@pytest.fixture(scope="session")
+def reference_tokenizer(tokenizer_folder):
+    return ReferenceTokenizer(tokenizer_folder)
+
+
+@pytest.fixture(scope="session")
+def byte_level(reference_tokenizer):
+    return HubTokenizer(reference_tokenizer.tokenizer, len(reference_tokenizer.tokenizer))
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from tools.rigs import openvino_programs
+from tools.engine_environments import openvino_programs
 from tools.workspace import CACHE, ROOT, pinned, run_quietly, say
 
 TEST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -21,6 +21,14 @@ def hub_model(name: str = TEST_MODEL) -> Path:
 
     patterns = ["*.json", "*.safetensors", "*.txt"]
     return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+
+
+def hub_tokenizer() -> Path:
+    """Return a folder with the test model's tokenizer, and download no weights for it."""
+    from huggingface_hub import snapshot_download
+
+    patterns = ["*.json", "*.txt"]
+    return Path(snapshot_download(TEST_MODEL, allow_patterns=patterns, ignore_patterns=["*/*"]))
 
 
 def llama_cpp_source() -> Path:

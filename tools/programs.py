@@ -74,8 +74,8 @@ def go_toolchain() -> Path:
 def require(packages: dict[str, str]) -> None:
     """Exit unless each program is on the PATH. The values are their Debian packages."""
     if missing := {name: package for name, package in packages.items() if not shutil.which(name)}:
-        cure = f"Debian: apt install {' '.join(missing.values())}"
-        sys.exit(f"error: this needs {', '.join(missing)} ({cure})")
+        hint = f"Debian: apt install {' '.join(missing.values())}"
+        sys.exit(f"error: this needs {', '.join(missing)} ({hint})")
 
 
 @contextmanager

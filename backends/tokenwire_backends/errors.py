@@ -2,18 +2,21 @@
 
 
 class LoadError(Exception):
-    """The model cannot be served. The message is one line that names the cause and the cure."""
+    """The model cannot be served. The message is one line that gives the cause and a hint."""
 
 
 class JobFailed(Exception):
     """One job failed. The engine and the other jobs are fine.
 
-    The message is logged, so it must not quote the job. That of any other error is not.
+    The message is logged, so it must not quote the job. Other errors' messages are not logged.
     """
 
 
 class Unsupported(Exception):
-    """A job holds a value that is valid, but beyond this engine. `field` is the request's."""
+    """A job holds a valid value that this engine does not support.
+
+    `field` names the request field that holds the value.
+    """
 
     def __init__(self, field: str, message: str) -> None:
         super().__init__(message)
@@ -31,6 +34,6 @@ def job_failure(cause: Exception) -> JobFailed:
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, cut down to fit in a `LoadError`."""
+    """Return the first line of a library's error, to quote in a `LoadError`."""
     lines = str(error).strip().splitlines()
     return lines[0].strip().rstrip(".") if lines else type(error).__name__

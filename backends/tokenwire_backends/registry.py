@@ -1,77 +1,44 @@
 """The backends by name. An engine is imported only when it is chosen.
 
 Another package adds one with an entry point in the group `tokenwire.backends`, which names a
-function from `LoadOptions` to `Backend`.
+function from `LoadOptions` to a `Backend` or a `TextBackend`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from importlib import import_module
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 
 from tokenwire_backends.errors import LoadError
-from tokenwire_backends.interface import Backend, LoadOptions
+from tokenwire_backends.interface import Backend, TextBackend
 from tokenwire_backends.loading.sources import is_gguf
+from tokenwire_backends.options import Flag, LoadOptions, flag_name
 
 _PLUGINS = "tokenwire.backends"
 
 
 @dataclass(frozen=True)
 class _Engine:
-    module: str  # Has `create(options) -> Backend`.
+    module: str  # The module must define `create(options)`.
     imports: tuple[str, ...]
     install: str
-    options: str  # Which of `_FLAGS` it honours.
 
-
-# The options that not every engine can honour.
-_FLAGS = {
-    name: "--" + name.replace("_", "-")
-    for name in (
-        *("revision", "cache_tokens", "threads", "device", "dtype", "gpu_layers"),
-        *("trust_remote_code", "max_memory", "offload_folder", "loader", "loop_text"),
-        *("no_prefix_cache", "quantize", "compile_cache"),
-    )
-} | {"adapters": "--adapter"}
 
 _ENGINES = {
     "transformers": _Engine(
-        "transformers.backend",
-        ("torch", "transformers"),
-        "'tokenwire[transformers]'",
-        "revision cache_tokens threads device dtype trust_remote_code adapters"
-        " max_memory offload_folder no_prefix_cache quantize compile_cache",
+        "transformers.backend", ("torch", "transformers"), "'tokenwire[transformers]'"
     ),
-    "llama-cpp": _Engine(
-        "llama_cpp.backend",
-        ("llama_cpp",),
-        "'tokenwire[llama-cpp]'",
-        "revision cache_tokens threads device gpu_layers adapters no_prefix_cache",
-    ),
-    "vllm": _Engine(
-        "vllm.backend",
-        ("vllm",),
-        "'tokenwire[vllm]'",
-        "revision dtype trust_remote_code adapters no_prefix_cache",
-    ),
+    "llama-cpp": _Engine("llama_cpp.backend", ("llama_cpp",), "'tokenwire[llama-cpp]'"),
+    "vllm": _Engine("vllm.backend", ("vllm",), "'tokenwire[vllm]'"),
     "exllamav2": _Engine(
-        "exllamav2.backend",
-        ("exllamav2", "transformers"),
-        "'tokenwire[exllamav2]'",
-        "revision cache_tokens",
+        "exllamav2.backend", ("exllamav2", "transformers"), "'tokenwire[exllamav2]'"
     ),
     "chatglm": _Engine(
         "python_generator.chatglm",
         ("torch", "transformers"),
         "'tokenwire[server]' torch sentencepiece 'transformers==4.40.*'",
-        "revision threads device dtype trust_remote_code",
     ),
-    "python": _Engine(
-        "python_generator.python",
-        (),
-        "'tokenwire[server]'",
-        "revision threads device dtype trust_remote_code loader loop_text",
-    ),
+    "python": _Engine("python_generator.python", (), "'tokenwire[server]'"),
 }
 
 
@@ -90,18 +57,20 @@ def choose_backend(name: str, options: LoadOptions) -> str:
     if not all(find_spec(package) for package in engine.imports):
         raise LoadError(f"the {name} backend is not installed: pip install {engine.install}")
     unset = LoadOptions(model=options.model)
-    for option, flag in _FLAGS.items():
-        given = getattr(options, option) != getattr(unset, option)
-        if given and option not in engine.options.split():
-            raise LoadError(f"{flag} does not apply to the {name} backend; leave it out")
+    for option in fields(LoadOptions):
+        given = getattr(options, option.name) != getattr(unset, option.name)
+        if given and name not in (Flag.of(option).backends or _ENGINES):
+            raise LoadError(
+                f"{flag_name(option)} does not apply to the {name} backend; leave it out"
+            )
     return name
 
 
-def create_backend(name: str, options: LoadOptions) -> Backend:
+def create_backend(name: str, options: LoadOptions) -> Backend | TextBackend:
     """Import the engine, which can take seconds, and make a backend that is yet to load."""
     if name in _ENGINES:
         create = import_module(f"tokenwire_backends.{_ENGINES[name].module}").create
     else:
         create = entry_points(group=_PLUGINS)[name].load()
-    backend: Backend = create(options)
+    backend: Backend | TextBackend = create(options)
     return backend

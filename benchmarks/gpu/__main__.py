@@ -18,7 +18,7 @@ from benchmarks.gpu import checkpoint, continuous_batching, limit, report, servi
 from benchmarks.gpu.continuous_batching import COMPILED, DEFAULTS, GRAPHS
 from benchmarks.gpu.workload import LLAMA_3_8B, REHEARSAL, STREAMS, Results, Workload
 from benchmarks.isolation import in_new_process
-from tools.rigs import VLLM_VARIABLES
+from tools.engine_environments import VLLM_VARIABLES
 from tools.workspace import CACHE, say
 
 

@@ -9,12 +9,12 @@ from typing import Any, Self, Unpack
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from tokenwire._bearer import is_bearer_token
 from tokenwire._channel import DEFAULT_TARGET, ChannelOptions, channel_options, is_this_machine
 from tokenwire._completion import Completion
 from tokenwire._errors import TokenwireError, translated_errors
 from tokenwire._requests import GenerateOptions, PromptOptions, generate_request, tokenize_request
 from tokenwire._resume import Attempts, Resumption
+from tokenwire.text_files import is_bearer_token
 from tokenwire.v1 import generation_pb2 as pb
 from tokenwire.v1.generation_pb2_grpc import GenerationServiceStub
 

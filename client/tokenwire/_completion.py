@@ -1,13 +1,13 @@
 """A whole answer."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from tokenwire._chats import Message, Schema
 from tokenwire._errors import IncompleteAnswer
-from tokenwire._joining import Joiner
 from tokenwire.v1 import generation_pb2 as pb
 
 
@@ -21,11 +21,17 @@ class Completion:
 
     @classmethod
     def join(cls, chunks: Iterable[pb.GenerateResponse], json_schema: Schema | None = None) -> Self:
-        """From the messages of `generate`: texts, logprobs and tool calls are made whole."""
-        joiner = Joiner()
+        """Join the messages of `generate`, so that texts, logprobs and tool calls are whole."""
+        by_choice: defaultdict[int, list[pb.GenerateResponse]] = defaultdict(list)
+        of_call = pb.GenerateResponse()
         for chunk in chunks:
-            joiner.add(chunk)
-        response = joiner.result()
+            by_choice[chunk.index].append(chunk)
+            for name in ("start", "timing", "usage"):
+                if chunk.HasField(name):
+                    getattr(of_call, name).CopyFrom(getattr(chunk, name))
+        response = pb.CompleteResponse(usage=of_call.usage)
+        for _, messages in sorted(by_choice.items()):
+            _join_into(response.choices.add(), messages, of_call)
         return cls(response.choices, response.usage, json_schema)
 
     @property
@@ -69,3 +75,33 @@ class Completion:
         if self.finish_reason != pb.FINISH_REASON_EOS:
             raise IncompleteAnswer(self.finish_reason, self.text)
         return getattr(self._schema, "model_validate_json", json.loads)(self.text)
+
+
+def _join_into(
+    choice: pb.GenerateResponse, messages: list[pb.GenerateResponse], of_call: pb.GenerateResponse
+) -> None:
+    # Merging appends the lists and keeps the last of each other field.
+    for message in messages:
+        choice.MergeFrom(message)
+    for name in ("start", "progress", "tool_calls"):
+        choice.ClearField(name)
+    choice.MergeFrom(of_call)
+    choice.text = "".join(message.text for message in messages)
+    choice.reasoning = "".join(message.reasoning for message in messages)
+    choice.tool_calls.extend(_whole_calls(messages))
+
+
+def _whole_calls(messages: list[pb.GenerateResponse]) -> list[pb.ToolCall]:
+    deltas: defaultdict[int, list[pb.ToolCall]] = defaultdict(list)
+    for message in messages:
+        for delta in message.tool_calls:
+            deltas[delta.index].append(delta)
+    return [
+        pb.ToolCall(
+            index=index,
+            id=parts[0].id,
+            name=parts[0].name,
+            arguments="".join(part.arguments for part in parts),
+        )
+        for index, parts in sorted(deltas.items())
+    ]

@@ -8,7 +8,7 @@ import grpc
 from tokenwire._errors import TokenwireError
 from tokenwire.v1 import generation_pb2 as pb
 
-_FIRST_PAUSE = 0.1
+FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 5.0
 # With no reason of ours, these come from a broken connection, a proxy, or a server that is exiting.
 _BROKEN = (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN, grpc.StatusCode.CANCELLED)
@@ -43,7 +43,7 @@ class Resumption:
         self.finished = False
         self.attempts = attempts
         self._request = request
-        self._pause = _FIRST_PAUSE
+        self._pause = FIRST_PAUSE
         self._resume = pb.Resume()
         self._resume.CopyFrom(request.resume)
         self._deaths = 0
@@ -67,7 +67,7 @@ class Resumption:
                 self._request.request_id = response.start.request_id
         if not response.HasField("progress"):
             self._has_content = True
-            self._pause = _FIRST_PAUSE
+            self._pause = FIRST_PAUSE
             self._resume.token_ids.extend(response.token_ids)
             self._unfinished -= bool(response.finish_reason)
             self.finished = not self._unfinished
@@ -85,7 +85,7 @@ class Resumption:
         if self._deaths > 1:
             raise error  # This request may be what kills them.
         if error.reason in _UNFIT:
-            pause = _FIRST_PAUSE
+            pause = FIRST_PAUSE
         elif _is_passing(error):
             pause = max(
                 self._pause * random.uniform(0.8, 1.2),

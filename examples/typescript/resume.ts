@@ -1,4 +1,4 @@
-// A stream of one choice that outlives its replica: docs/operations.md, "Resumable streams".
+// A stream of one choice that outlives its replica: docs/api.md, "Resumable streams".
 
 import { setTimeout as sleep } from "node:timers/promises";
 import { type ServiceError, status } from "@grpc/grpc-js";

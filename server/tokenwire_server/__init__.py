@@ -1,1 +1,1 @@
-"""The Tokenwire server: the gRPC edge, and every stage between a request and a backend."""
+"""The Tokenwire server: the service, its APIs, and each stage between a request and a backend."""

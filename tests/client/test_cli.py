@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from tests.support.reference import user
-from tests.support.servers import PATIENCE, TOKENWIRE, run_command
+from tests.support.servers import TIMEOUT, TOKENWIRE, run_command
 from tokenwire.cli.load import percentiles
 
 STORY = "Once upon a time"
@@ -79,7 +79,7 @@ def test_ctrl_c_stops_the_answer_and_not_the_chat(server):
             server.wait_for_log(f"(?s)(.*?status=CANCELLED[^\n]* seed=777\n){{{answers}}}")
             chat.stdout.read(2**16)
         chat.stdin.close()
-        assert chat.wait(PATIENCE) == 0
+        assert chat.wait(TIMEOUT) == 0
 
 
 def heed_interrupts():

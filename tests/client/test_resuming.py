@@ -22,7 +22,7 @@ LAST = pb.GenerateResponse(start=START, text="c", token_ids=[3], finish_reason="
 @pytest.fixture(params=["sync", "async"])
 def play(request, tmp_path, monkeypatch):
     """Streams from a server that answers its calls by the given scripts, one each."""
-    monkeypatch.setattr(_resume, "_FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(_resume, "FIRST_PAUSE", 0.001)
     scripts, target = [], f"unix:{tmp_path}/s"
 
     def answer(message, context):
@@ -123,7 +123,7 @@ def test_the_attempts_are_bounded(play, attempts):
 
 
 def test_it_does_not_wait_past_the_deadline(play, monkeypatch):
-    monkeypatch.setattr(_resume, "_FIRST_PAUSE", 10**6)
+    monkeypatch.setattr(_resume, "FIRST_PAUSE", 10**6)
     with refused(*DRAINED):
         play([HEAD, DRAINED], [LAST], timeout=500)
 

@@ -1,7 +1,7 @@
 """A container's variables on a real server, with its model and addresses moved to this machine."""
 
 from tests.support.servers import ServerProcess
-from tokenwire_server.command import serve
+from tokenwire_server.app.command import serve
 from tools.artifacts import gguf_model
 
 # The server's last steps, after the drain.

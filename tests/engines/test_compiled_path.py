@@ -52,7 +52,7 @@ def test_all_is_compiled_before_the_first_call_and_only_once(tiny_model, tmp_pat
         assert (model.quantization, model.execution_path) == ("float32", "compiled")
         assert server.log.count("compiling for this CPU") == 2
         assert "--quantize int8 is faster" in server.log
-    assert load(tiny_model(), compile_cache=str(tmp_path)).facts.execution_path == "compiled"
+    assert load(tiny_model(), compile_cache=str(tmp_path)).info.execution_path == "compiled"
     assert files() == at_start
 
 
@@ -78,7 +78,7 @@ def test_with_no_working_compiler_it_serves_uncompiled_and_warns(
 ):
     monkeypatch.setenv(variable, value)
     loaded = load(tiny_model())
-    assert loaded.facts.execution_path == "uncompiled"
+    assert loaded.info.execution_path == "uncompiled"
     [warning] = warnings(caplog)
     assert cause in warning
     assert error(logits(loaded), Reference(tiny_model()).logits(IDS)) < 1e-4
@@ -95,7 +95,7 @@ def test_a_damaged_library_in_the_cache_is_compiled_again(tmp_path):
 def test_wrong_generated_code_is_caught_at_start(tiny_model, monkeypatch, caplog):
     monkeypatch.setitem(codegen._POINTWISE, "neg", "{self}")
     loaded = load(tiny_model())
-    assert loaded.facts.execution_path == "compiled-kernels"
+    assert loaded.info.execution_path == "compiled-kernels"
     [warning] = warnings(caplog)
     assert "cannot take the compiled path: its logits differ" in warning
     assert error(logits(loaded), Reference(tiny_model()).logits(IDS)) < 1e-4
@@ -109,7 +109,7 @@ def test_a_wrong_kernel_is_caught_at_start(tiny_model, monkeypatch, caplog):
         lambda self, name: right(self, name.replace("float32", "bfloat16")),
     )
     loaded = load(tiny_model())
-    assert loaded.facts.execution_path == "uncompiled"
+    assert loaded.info.execution_path == "uncompiled"
     [warning] = warnings(caplog)
     assert "the compiled float32 kernel gives wrong results" in warning
     assert error(logits(loaded), Reference(tiny_model()).logits(IDS)) < 1e-4
@@ -129,7 +129,7 @@ def test_each_precision_is_close_to_float32_and_the_same_in_any_batch(
     tiny_model, options, bytes_per_value, tolerance
 ):
     loaded = load(tiny_model(), **options)
-    assert loaded.facts.execution_path == "compiled"
+    assert loaded.info.execution_path == "compiled"
     # Keys and values, in 2 layers of 2 heads of 64.
     assert loaded.loop.runner.sizes.bytes_per_token == 2 * 2 * 2 * 64 * bytes_per_value
     whole = logits(loaded)

@@ -131,7 +131,7 @@ def test_any_decoder_on_any_path(
         monkeypatch.setenv(name, value)
     folder = tiny_model(architecture)
     loaded = load_model(LoadOptions(model=str(folder), quantize="int8", device="cpu"))
-    assert loaded.facts.execution_path == path
+    assert loaded.info.execution_path == path
     warnings = " ".join(
         record.message for record in caplog.records if record.levelname == "WARNING"
     )

@@ -3,6 +3,7 @@
 import json
 import re
 from datetime import datetime
+from types import SimpleNamespace
 
 import pytest
 from transformers.utils import chat_template_utils
@@ -10,11 +11,12 @@ from transformers.utils import chat_template_utils
 from tests.support.real_templates import real_templates, with_markers
 from tests.support.reference import user
 from tokenwire._requests import tokenize_request
-from tokenwire_server.errors import CallError
-from tokenwire_server.prompt.builder import Fit, PromptBuilder
-from tokenwire_server.prompt.chat_format import ChatFormat
-from tokenwire_server.prompt.template import ChatTemplate
-from tokenwire_server.request.chats import conversation
+from tokenwire_server.api.grpc.requests import decode
+from tokenwire_server.core.errors import CallError
+from tokenwire_server.preprocess.chat import ChatFormat
+from tokenwire_server.preprocess.extensions import Hooks
+from tokenwire_server.preprocess.prompt import LengthBudget, PromptBuilder
+from tokenwire_server.preprocess.template import ChatTemplate
 
 NOW = datetime(2030, 1, 2, 3, 4, 5)
 CHAT = [*user("Hi <b>é</b> [1]"), {"role": "assistant", "content": "Hello."}, *user(" Why?\n")]
@@ -39,7 +41,7 @@ def render(chat_model, reference):
     )
     tokenizer = with_markers(chat_model("transformers"), sorted(markers), special=True)
     tokenizer.encode_plain("", after_special=False)
-    builder = PromptBuilder(tokenizer, None)
+    model, hooks = SimpleNamespace(gives_tokens=True), Hooks([])
 
     class Stopped(datetime):
         now = staticmethod(lambda: NOW)
@@ -57,10 +59,13 @@ def render(chat_model, reference):
                 )
         except Exception:
             theirs = None
-        chat = tokenize_request(None, {"messages": messages, "tools": tools}).chat
+        sent = tokenize_request(None, {"messages": messages, "tools": tools})
+        request = decode(type(sent), sent.SerializeToString())
         try:
-            builder._chat_format = chat_format(source, tokenizer.vocabulary.named_tokens)
-            return builder.from_chat(conversation(chat, NOW), None, Fit()).text, theirs
+            chat = chat_format(source, tokenizer.vocabulary.named_tokens)
+            builder = PromptBuilder(model, tokenizer, chat)
+            prompt = builder.tokenize(builder.render(request, hooks, NOW), LengthBudget())
+            return prompt.text, theirs
         except CallError:
             return None, theirs
 

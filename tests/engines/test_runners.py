@@ -81,7 +81,7 @@ def loaded(request, engines, tiny_model):
     with mock.patch.dict(os.environ, {"CXX": "no-such-compiler"} if path == "uncompiled" else {}):
         loaded = load(engines, backend, folder(backend))
     with closing(loaded.loop.runner.model) as model:
-        assert loaded.facts.execution_path == expected_path(engines, path)
+        assert loaded.info.execution_path == expected_path(engines, path)
         assert model.can_truncate == (path != "serial")
         yield model, Reference(folder("transformers"))
 
@@ -145,7 +145,7 @@ def test_long_rope_does_not_depend_on_a_neighbour(
         original_max_position_embeddings=32,
     )
     model = load(engines, "transformers", folder, context_length=context_length, cache_tokens=256)
-    assert model.facts.context_length == (context_length or 32)
-    assert model.facts.execution_path == expected_path(engines, "compiled")
+    assert model.info.context_length == (context_length or 32)
+    assert model.info.execution_path == expected_path(engines, "compiled")
     expected = Reference(folder).logits(A[:length])
     assert_close(model.loop.runner.model.forward([segment(0, 0, A[:10], 10)]), expected[:10])

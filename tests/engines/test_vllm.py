@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.servers import PATIENCE, eventually, refused, run_command
-from tools.rigs import VLLM_VARIABLES, rig_python
+from tests.support.servers import TIMEOUT, eventually, refused, run_command
+from tools.engine_environments import VLLM_VARIABLES, engine_python
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -30,7 +30,7 @@ def configured(engines, tiny_model, tmp_path_factory):
     model = shutil.copytree(tiny_model(), tmp_path_factory.mktemp("long") / "model")
     config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 2**17}))
-    python = sys.executable if engines.gpu else rig_python("vllm")
+    python = sys.executable if engines.gpu else engine_python("vllm")
     program = Path(__file__).with_name("programs") / "vllm_config.py"
     result = run_command(program, model, command=[python], env=VLLM_VARIABLES)
     assert result.returncode == 0, result.stderr
@@ -111,14 +111,14 @@ def test_workers_are_spawned_and_none_outlives_the_server(server, ending):
         # A fork would hold a copy of the listening socket.
         assert port not in [socket.laddr.port for socket in child.net_connections("tcp")]
     getattr(server.process, ending)()
-    assert server.process.wait(PATIENCE) == (0 if ending == "terminate" else -9)
+    assert server.process.wait(TIMEOUT) == (0 if ending == "terminate" else -9)
     assert_all_end(children)
 
 
 def test_a_dead_engine_is_reported_even_while_idle(server):
     children = workers(server)
     engine_core(children).kill()
-    assert server.process.wait(PATIENCE) == 1
+    assert server.process.wait(TIMEOUT) == 1
     assert "the engine has died" in server.log
     assert_all_end(children)
 
@@ -129,6 +129,6 @@ def test_a_frozen_engine_is_noticed_and_killed(engines, tiny_model):
         engine_core(children).suspend()
         with refused("UNAVAILABLE", "ENGINE_DEAD"):
             list(server.client.generate("Hi"))
-        assert server.process.wait(PATIENCE) == 1
+        assert server.process.wait(TIMEOUT) == 1
         assert "frozen" in server.log
         assert_all_end(children)

@@ -8,15 +8,16 @@ import grpc
 import pytest
 from google.rpc import error_details_pb2, status_pb2
 
-from tests.support.servers import PATIENCE, eventually, refused, text_of, tokens_of
+from tests.support.servers import TIMEOUT, eventually, refused, text_of, tokens_of
 from tokenwire import Client
 from tokenwire.v1 import generation_pb2 as pb
-from tokenwire_server.edge import lanes, writer
+from tokenwire_server.core import limits
+from tokenwire_server.service import stream
 
 
 @pytest.fixture
 def quick_heartbeats(monkeypatch):
-    monkeypatch.setattr(writer, "HEARTBEAT_SECONDS", 0.05)
+    monkeypatch.setattr(stream, "HEARTBEAT_SECONDS", 0.05)
 
 
 def start(server, token=300, length=1, **fields):
@@ -143,12 +144,12 @@ def test_a_reader_that_stalls_for_good_gets_a_status_and_can_resume(scripted, ca
     window = [("grpc.http2.lookahead_bytes", 256), ("grpc.http2.bdp_probe", 0)]
     chunks = []
     with Client(server.target, options=window) as client:
-        stream = client.generate("Go")
-        chunks.append(next(stream))
+        answer = client.generate("Go")
+        chunks.append(next(answer))
         eventually(lambda: "reason=READER_STALLED" in caplog.text)
         server.wait_for_load(running=0)
         with refused("ABORTED", "READER_STALLED"):
-            chunks.extend(stream)
+            chunks.extend(answer)
     held = {"resume_token": chunks[0].start.resume_token, "token_ids": tokens_of(chunks)}
     rest = next(server.client.generate("Go", resume=held))
     assert rest.usage.completion_tokens == len(tokens_of([*chunks, rest]))
@@ -156,7 +157,7 @@ def test_a_reader_that_stalls_for_good_gets_a_status_and_can_resume(scripted, ca
 
 
 def test_requests_that_wait_to_be_tokenized_are_bounded_too(scripted, byte_level, monkeypatch):
-    monkeypatch.setattr(lanes, "_BACKLOG_BYTES", 2**20)
+    monkeypatch.setattr(limits, "BACKLOG_BYTES", 2**20)
     entered, release = threading.Event(), threading.Event()
 
     class Slow:
@@ -165,13 +166,13 @@ def test_requests_that_wait_to_be_tokenized_are_bounded_too(scripted, byte_level
         def encode(self, text):
             if len(text) > 100:
                 entered.set()
-                assert release.wait(PATIENCE)
+                assert release.wait(TIMEOUT)
             return [300]
 
     _, server = scripted(Slow())
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(server.client.tokenize, "a" * 2**20)
-        assert entered.wait(PATIENCE)
+        assert entered.wait(TIMEOUT)
         with refused("RESOURCE_EXHAUSTED", "QUEUE_FULL"):
             server.client.tokenize("a" * 2**20)
         assert server.client.tokenize("small").token_ids == [300]

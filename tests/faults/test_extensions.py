@@ -13,20 +13,20 @@ def extended(scripted):
     return scripted(chat_template="{{ messages[0].content }}", settings={"extension": EXTENSIONS})
 
 
-def test_hooks_run_in_order_and_keep_state_for_one_request(extended, reference):
+def test_hooks_run_in_order_and_keep_state_for_one_request(extended, reference_tokenizer):
     model, server = extended
-    prompt = reference.text([7], special=True) + "A color:"
+    prompt = reference_tokenizer.text([7], special=True) + "A color:"
     model.script(prompt, "red green", 2)
-    assert server.client.tokenize("A colour:").token_ids == reference.ids(prompt)
+    assert server.client.tokenize("A colour:").token_ids == reference_tokenizer.ids(prompt)
     for _ in range(2):
         assert server.client.complete("A colour:").text == "RED GREEN [9]"
     assert server.client.complete("A colour:", stop="green").text == "RED  [4]"
     assert server.client.tokenize(messages=user("Hi")).text == "Hi!"
 
 
-def test_a_hook_that_fails_fails_its_own_request(extended, reference):
+def test_a_hook_that_fails_fails_its_own_request(extended, reference_tokenizer):
     model, server = extended
-    model.script(reference.text([7], special=True) + "Go", "one boom")
+    model.script(reference_tokenizer.text([7], special=True) + "Go", "one boom")
     neighbour = server.client.generate("Hi", max_tokens=200)
     text = next(neighbour).text
     for prompt in ("bad input", "Go"):

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from tests.support.servers import PATIENCE, eventually, refused
+from tests.support.servers import TIMEOUT, eventually, refused
 from tokenwire.v1 import generation_pb2 as pb
 from tokenwire_backends import EngineDead
 
@@ -32,7 +32,7 @@ def test_work_stops_within_one_step(scripted, ended, prompt_tokens, by):
     runner.pause()
     call = start(server, "doomed", prompt_tokens, timeout=1 if by == "deadline" else None)
     runner.allow_step()
-    assert runner.blocked.wait(PATIENCE)
+    assert runner.blocked.wait(TIMEOUT)
     if by == "cancel":
         call.cancel()
     ended("doomed")
@@ -47,7 +47,7 @@ def test_a_request_that_ends_in_the_queue_never_runs(scripted, ended, by):
     model, server = scripted(slots=1)
     model.runner.pause()
     running = start(server, "running")
-    assert model.runner.blocked.wait(PATIENCE)
+    assert model.runner.blocked.wait(TIMEOUT)
     queued = start(server, "queued", prompt_tokens=5, timeout=0.3 if by == "deadline" else None)
     if by == "cancel":
         server.client.get_model()
@@ -64,7 +64,7 @@ def test_nothing_is_sent_before_the_first_token(scripted):
     model, server = scripted()
     model.runner.pause()
     call = server.stub.Generate(pb.GenerateRequest(prompt="Hi", output={"echo": True}))
-    assert model.runner.blocked.wait(PATIENCE)
+    assert model.runner.blocked.wait(TIMEOUT)
     with ThreadPoolExecutor(1) as pool:
         headers = pool.submit(call.initial_metadata)
         server.client.get_model()
@@ -121,7 +121,7 @@ def test_a_dead_engine_fails_open_streams_and_the_process(scripted):
         server.client.complete("Fatal")
     with refused("UNAVAILABLE", "ENGINE_DEAD"):
         list(bystander)
-    assert server.exit_status.result(PATIENCE) == 1
+    assert server.exit_status.result(TIMEOUT) == 1
 
 
 def test_slow_tokenizing_holds_up_neither_health_nor_other_calls(scripted, byte_level):
@@ -134,13 +134,13 @@ def test_slow_tokenizing_holds_up_neither_health_nor_other_calls(scripted, byte_
             if len(text) < 10**6:
                 return byte_level.encode(text)
             entered.set()
-            assert release.wait(PATIENCE)
+            assert release.wait(TIMEOUT)
             return [300] * 10**6
 
     _, server = scripted(SlowOnLargeTexts(), context_length=2**17)
     with ThreadPoolExecutor(8) as pool:
         large = [pool.submit(server.client.complete, "word " * 600_000) for _ in range(8)]
-        assert entered.wait(PATIENCE)
+        assert entered.wait(TIMEOUT)
         assert server.client.health()
         assert server.client.complete("Hi", max_tokens=3).text == "aaa"
         release.set()

@@ -8,7 +8,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.support.scripted import ScriptedModel
 from tests.support.servers import (
-    PATIENCE,
+    TIMEOUT,
     ServerThread,
     eventually,
     free_port,
@@ -59,7 +59,7 @@ def test_a_slow_load_fails_readiness_but_not_liveness(byte_level):
 
 
 def test_a_drain_refuses_new_and_queued_calls_and_finishes_running_ones(scripted):
-    model, server = scripted(slots=1, settings={"drain_seconds": PATIENCE * 2})
+    model, server = scripted(slots=1, settings={"drain_seconds": TIMEOUT * 2})
     statuses = watch(server)
     assert next(statuses) == "SERVING"
     model.runner.pause()
@@ -72,12 +72,12 @@ def test_a_drain_refuses_new_and_queued_calls_and_finishes_running_ones(scripted
     assert reason_of(queued) == reason_of(start(server)) == "SHUTTING_DOWN"
     model.runner.resume()
     assert text_of(running) == "aaa"
-    assert server.exit_status.result(PATIENCE) == 0
+    assert server.exit_status.result(TIMEOUT) == 0
     assert list(statuses) == []
 
 
 def test_calls_are_still_accepted_during_the_delay(scripted):
-    _, server = scripted(settings={"drain_delay": PATIENCE})
+    _, server = scripted(settings={"drain_delay": TIMEOUT})
     server.signal()
     eventually(lambda: not server.client.health())
     assert text_of(start(server)) == "aaa"
@@ -91,7 +91,7 @@ def test_what_outlasts_the_drain_fails_as_retryable(scripted):
     server.signal()
     with refused("UNAVAILABLE", "SHUTTING_DOWN"):
         list(stream)
-    assert server.exit_status.result(PATIENCE) == 0
+    assert server.exit_status.result(TIMEOUT) == 0
 
 
 @pytest.mark.parametrize("caller", ["waits", "has gone"])
@@ -101,13 +101,13 @@ def test_a_frozen_engine_fails_health_open_streams_and_the_process(scripted, cap
     assert next(ready) == next(alive) == "SERVING"
     model.runner.pause()
     call = start(server)
-    assert model.runner.blocked.wait(PATIENCE)
+    assert model.runner.blocked.wait(TIMEOUT)
     if caller == "waits":
         assert reason_of(call) == "ENGINE_DEAD"
     else:
         call.cancel()
     assert list(ready) == list(alive) == ["NOT_SERVING"]
-    assert server.exit_status.result(PATIENCE) == 1
+    assert server.exit_status.result(TIMEOUT) == 1
     assert "raise --watchdog-seconds" in caplog.text
 
 

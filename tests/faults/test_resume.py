@@ -10,7 +10,7 @@ from tests.support.reference import user
 from tests.support.servers import refused, text_of, tokens_of
 from tokenwire import FinishReason, TokenwireError
 from tokenwire._requests import generate_request
-from tokenwire_server.planning import resume
+from tokenwire_server.preprocess import resume_token
 
 END = 2
 
@@ -79,7 +79,7 @@ def test_the_templates_clock_is_pinned(scripted, monkeypatch):
     class Later(datetime):
         now = staticmethod(lambda: datetime(2100, 1, 1))
 
-    monkeypatch.setattr(resume, "datetime", Later)
+    monkeypatch.setattr(resume_token, "datetime", Later)
     assert server.client.complete(**request).text == "2100-01-01 00:00:00 Hia"
     assert server.client.complete(**request, resume=held(whole.start)).text == whole.text
 

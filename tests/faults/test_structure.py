@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.schemas import record
 from tests.support.scripted import ScriptedModel
-from tests.support.servers import PATIENCE, ServerThread, refused, tokens_of
+from tests.support.servers import TIMEOUT, ServerThread, refused, tokens_of
 from tokenwire import Client, Completion, FinishReason
 from tokenwire.v1 import generation_pb2 as pb
 
@@ -161,9 +161,9 @@ def test_choices_end_apart_and_one_failure_ends_them_all(scripted):
     choices = server.client.complete("Go", stop="xx", max_tokens=3, **options).choices
     endings = {FinishReason.Name(choice.finish_reason) for choice in choices}
     assert endings == {"FINISH_REASON_STOP_SEQUENCE", "FINISH_REASON_MAX_TOKENS"}
-    model._scripts[(*model.tokenizer.encode("Go"), bad)] = [None]
+    model.script([*model.tokenizer.encode("Go"), bad], None)
     with refused("INTERNAL", "JOB_FAILED"):
-        server.client.complete("Go", timeout=PATIENCE, **options)
+        server.client.complete("Go", timeout=TIMEOUT, **options)
     server.wait_for_load(running=0)
 
 

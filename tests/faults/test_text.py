@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.scripted import scripted_facts
+from tests.support.scripted import scripted_info
 from tests.support.servers import ServerThread, refused, text_of
 from tokenwire import FinishReason
 from tokenwire.v1.generation_pb2 import GenerateRequest
@@ -11,13 +11,17 @@ from tokenwire_backends import EngineStats, Step
 END = 2
 
 
-def test_characters_split_across_tokens(scripted, reference):
+def test_characters_split_across_tokens(scripted, reference_tokenizer):
     model, server = scripted()
     tokens = model.script("Say:", "🦩𠮷野家", END)
     assert text_of(server.client.generate("Say:")) == "🦩𠮷野家"
     for cut in range(1, len(tokens)):
         answer = server.client.complete("Say:", max_tokens=cut)
-        assert answer.text == reference.text(tokens[:cut]) == server.client.detokenize(tokens[:cut])
+        assert (
+            answer.text
+            == reference_tokenizer.text(tokens[:cut])
+            == server.client.detokenize(tokens[:cut])
+        )
 
 
 def test_a_real_replacement_character_does_not_stall_the_stream(scripted):
@@ -75,7 +79,7 @@ def test_tokens_past_the_ending_appear_nowhere(byte_level):
     tokens = byte_level.encode("red green blue")
 
     class RunsAhead:
-        facts, tokenizer = scripted_facts(), byte_level
+        facts, tokenizer = scripted_info(), byte_level
 
         async def load(self): ...
 

@@ -20,12 +20,12 @@ CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
 
 
 @pytest.fixture(scope="module")
-def tokenizers(chat_model, byte_level):
+def tokenizers(tokenizer_folder, byte_level):
     @cache
     def build(kind):
         if kind == "spelled":
             return byte_level
-        return with_markers(chat_model("transformers"), MARKERS, special=kind == "special")
+        return with_markers(tokenizer_folder, MARKERS, special=kind == "special")
 
     return build
 

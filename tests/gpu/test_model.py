@@ -64,15 +64,15 @@ class Operators(TorchDispatchMode):
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "gemma3_text"])
 def test_every_fast_part_serves_and_gives_the_right_logits(load, tiny_model, dtype, architecture):
     loaded = load(tiny_model(architecture))
-    assert (loaded.facts.execution_path, loaded.facts.fallbacks) == ("gpu", ())
+    assert (loaded.info.execution_path, loaded.info.fallbacks) == ("gpu", ())
     assert_right_logits(loaded, tiny_model(architecture), dtype)
 
 
 def test_experts_with_attention_sinks(load, tiny_model, dtype):
     """Some kernels for experts wait for the device, and then there can be no graphs."""
     loaded = load(tiny_model("gpt_oss"))
-    assert loaded.facts.execution_path == "gpu"
-    assert set(loaded.facts.fallbacks) <= {"compiled-layers", "cuda-graphs"}
+    assert loaded.info.execution_path == "gpu"
+    assert set(loaded.info.fallbacks) <= {"compiled-layers", "cuda-graphs"}
     if dtype == torch.float32:  # In 16 bits, a near tie can choose another expert.
         assert_right_logits(loaded, tiny_model("gpt_oss"), dtype)
 
@@ -105,7 +105,7 @@ def test_a_deep_model_compiles_once_and_its_graphs_use_that(
     with torch.profiler.profile() as decode:
         step(loaded.loop.runner.model, (0, range(1), 1))
     regions = sum(event.name.startswith("Torch-Compiled Region") for event in decode.events())
-    assert (loaded.facts.fallbacks, compiler.frame_count, regions) == ((), 1, 10)
+    assert (loaded.info.fallbacks, compiler.frame_count, regions) == ((), 1, 10)
 
 
 def _wrong_attention(monkeypatch):
@@ -163,7 +163,7 @@ def test_a_part_that_fails_is_named_and_left_out(
     with pytest.MonkeyPatch.context() as monkeypatch:
         fault(monkeypatch)
         loaded = load(tiny_model())
-        assert (loaded.facts.execution_path, loaded.facts.fallbacks) == (path, (fallback,))
+        assert (loaded.info.execution_path, loaded.info.fallbacks) == (path, (fallback,))
         ours = (record for record in caplog.records if record.name.startswith("tokenwire"))
         assert sum(record.levelno == logging.WARNING for record in ours) == 1
         assert isinstance(loaded.loop.runner, HostSamplingRunner) == (fallback == "device-sampling")

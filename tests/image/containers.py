@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import psutil
 
-from tests.support.servers import PATIENCE, Endpoint, eventually, free_port, run_command
+from tests.support.servers import TIMEOUT, Endpoint, eventually, free_port, run_command
 from tools.image import IMAGE, builder
 
 
@@ -60,6 +60,6 @@ class Container(Endpoint):
 
     def stop(self):
         self.process.terminate()
-        self.process.wait(PATIENCE)
+        self.process.wait(TIMEOUT)
         force = ["--force", "--volumes"] if builder() == "docker" else []
         subprocess.run([builder(), "rm", *force, self._name], check=True)

@@ -10,7 +10,7 @@ import subprocess
 import pytest
 
 from tests.image.containers import Container, image_config
-from tests.support.servers import PATIENCE, Endpoint, eventually, free_port, tokens_of
+from tests.support.servers import TIMEOUT, Endpoint, eventually, free_port, tokens_of
 from tests.support.snippets import commands
 from tools.artifacts import gguf_model
 from tools.image import builder
@@ -30,7 +30,7 @@ def models(tmp_path_factory):
 
 @pytest.fixture
 def container(models):
-    variables = {"TOKENWIRE_MODEL": "/models/smol.gguf", "TOKENWIRE_DRAIN_SECONDS": PATIENCE}
+    variables = {"TOKENWIRE_MODEL": "/models/smol.gguf", "TOKENWIRE_DRAIN_SECONDS": TIMEOUT}
     with Container(models, **variables) as container:
         container.wait_until_ready()
         yield container
@@ -41,7 +41,7 @@ def test_it_streams_and_drains_on_sigterm(container, reference):
     head = next(stream)
     container.terminate()
     reference.assert_greedy(STORY, tokens_of([head, *stream]), 64)
-    assert container.process.wait(PATIENCE) == 0
+    assert container.process.wait(TIMEOUT) == 0
 
 
 def test_its_health_check_follows_the_server(container):

@@ -15,7 +15,7 @@ def serve():
         def start(loop, text="delta", *, tokenizer=False, loader="load_tokenizer", **settings):
             loader = f"tests.support.loops:{loader}" if tokenizer else None
             model = f"tests.support.loops:{loop}"
-            options = Settings(
+            options = Settings.from_flags(
                 model=model, loop_text=text, loader=loader, **settings
             ).load_options()
             server = ServerThread(create_backend("python", options), **settings)

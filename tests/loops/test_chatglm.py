@@ -13,8 +13,8 @@ from tests.support.engines import documented_capabilities
 from tests.support.reference import user
 from tests.support.servers import ServerProcess, refused, run_command
 from tokenwire import messages_from_transcript
-from tokenwire_server.prompt.template import load_template
-from tools.rigs import rig_python
+from tokenwire_server.preprocess.template import load_template
+from tools.engine_environments import engine_python
 
 CHAT = [*user("你好"), {"role": "assistant", "content": "Hello"}, *user("Bye")]
 SYSTEM = [{"role": "system", "content": "Be brief."}]
@@ -56,8 +56,8 @@ def checkpoint(folder, model_class, **config):
 
 
 def serve_under_transformers_4(folder, model_class, **config):
-    # The rig holds only what differs; torch and the rest come from this environment, after it.
-    python = rig_python("transformers-4")
+    # That environment holds only what differs. torch and the rest come from this one.
+    python = engine_python("transformers-4")
     packages = next(python.parents[1].glob("lib/*/site-packages"))
     (packages / "main.pth").write_text(site.getsitepackages()[0])
     return ServerProcess(

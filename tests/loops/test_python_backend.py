@@ -11,7 +11,7 @@ from tests.support.reference import user
 from tests.support.servers import ServerProcess, eventually, refused, text_of
 from tokenwire import FinishReason
 from tokenwire_backends import LoadError
-from tokenwire_server.errors import StartupError
+from tokenwire_server.core.errors import StartupError
 from tools import artifacts
 from tools.workspace import ROOT
 
@@ -129,7 +129,7 @@ def test_the_capabilities_are_as_documented(serve):
 
 
 def test_keyword_arguments_keep_the_loops_own_defaults(serve):
-    client = serve("by_keyword", engine_arg=("greeting=hello",))
+    client = serve("by_keyword", engine_args=("greeting=hello",))
     assert json.loads(client.complete("Hi").text) == [user("Hi"), 0.7, None, None, "hello"]
     chat = [{"role": "system", "content": "Be brief."}, *user("Hi")]
     answer = client.complete(messages=chat, temperature=0, seed=5, max_tokens=9, min_p=0)
@@ -211,7 +211,7 @@ def test_the_operator_allows_more_calls_and_a_waiting_one_can_be_cancelled(serve
         ("WORDS", {}, "name a function"),
         ("load_tokenizer", {}, "a parameter named prompt"),
         ("needs_temperature", {}, "needs the argument `temperature`"),
-        ("replay", {"engine_arg": ("colour=red",)}, "takes `colour`"),
+        ("replay", {"engine_args": ("colour=red",)}, "takes `colour`"),
         ("widespread", {}, "set --loader"),
         ("replay", {"device": "cuda"}, "takes `device`"),
         ("by_keyword", {"chat_template": "llama-2"}, "lays out messages itself"),

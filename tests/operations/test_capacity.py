@@ -33,7 +33,7 @@ def burst(endpoint):
 
 
 def assert_all_are_admitted(server, calls):
-    totals, ended = server.server._telemetry.totals, []
+    totals, ended = server.server.telemetry.totals, []
     for call in calls:
         call.add_done_callback(ended.append)
     eventually(lambda: totals.waiting == WAITING or ended)
@@ -43,7 +43,7 @@ def assert_all_are_admitted(server, calls):
 def test_grpc_holds_a_burst_that_arrives_while_the_event_loop_is_busy(replica):
     server, _ = replica
     release = threading.Event()
-    server._loop.call_soon_threadsafe(release.wait)
+    server.loop.call_soon_threadsafe(release.wait)
     try:
         calls = burst(server)
     finally:

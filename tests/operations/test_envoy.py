@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.envoy import Envoy
 from tests.support.servers import (
-    PATIENCE,
+    TIMEOUT,
     ServerProcess,
     eventually,
     free_port,
@@ -21,7 +21,9 @@ from tests.support.servers import (
 from tokenwire.v1 import generation_pb2 as pb
 from tools.artifacts import gguf_model
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the Envoy rig is for Linux")
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux", reason="the tests' Envoy is built for Linux"
+)
 
 STORY = "Once upon a time"
 ENDLESS = pb.GenerateRequest(prompt=STORY, stopping={"suppress_eos": True})
@@ -49,7 +51,7 @@ class Mesh:
         replica, self.replicas[index] = self.replicas[index], None
         eventually(lambda: replica.metrics()("tokenwire_kv_cache_usage_ratio"))
         getattr(replica.process, how)()
-        return replica.process.wait(PATIENCE)
+        return replica.process.wait(TIMEOUT)
 
     def count(self, gauge):
         return [replica.metrics()(f"tokenwire_requests_{gauge}") for replica in self.replicas]
@@ -138,7 +140,7 @@ def test_a_rolling_restart_and_a_kill_lose_and_repeat_no_token(mesh, reference):
 
 
 def test_a_rollout_to_another_model_drops_no_call(mesh):
-    mesh = mesh("--drain-delay=1", f"--drain-seconds={PATIENCE}", "--max-concurrent=2")
+    mesh = mesh("--drain-delay=1", f"--drain-seconds={TIMEOUT}", "--max-concurrent=2")
     new_model = gguf_model("q8_0")
 
     def stream(_):

@@ -10,7 +10,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from tests.support.servers import PATIENCE, ServerProcess, eventually, refused, tokens_of
+from tests.support.servers import TIMEOUT, ServerProcess, eventually, refused, tokens_of
 from tokenwire import Client
 from tools.artifacts import gguf_model
 from tools.workspace import ROOT
@@ -75,7 +75,7 @@ def test_reflection_describes_the_whole_contract(gguf):
 
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_lets_three_open_streams_finish(signum, reference):
-    with ServerProcess(gguf_model("f32"), "--drain-seconds", PATIENCE) as server:
+    with ServerProcess(gguf_model("f32"), "--drain-seconds", TIMEOUT) as server:
         streams = [server.client.generate(STORY, temperature=0, max_tokens=64) for _ in range(3)]
         heads = [next(stream) for stream in streams]
         server.process.send_signal(signum)
@@ -85,12 +85,12 @@ def test_a_signal_lets_three_open_streams_finish(signum, reference):
             server.client.complete(STORY)
         for head, stream in zip(heads, streams, strict=True):
             reference.assert_greedy(STORY, tokens_of([head, *stream]), 64)
-        assert server.process.wait(PATIENCE) == 0
+        assert server.process.wait(TIMEOUT) == 0
         assert "Traceback" not in server.log
 
 
 def test_a_second_signal_stops_at_once():
-    with ServerProcess(gguf_model("f32"), "--drain-seconds", PATIENCE * 2) as server:
+    with ServerProcess(gguf_model("f32"), "--drain-seconds", TIMEOUT * 2) as server:
         stream = server.client.generate(STORY, suppress_eos=True)
         next(stream)
         server.process.terminate()
@@ -98,18 +98,18 @@ def test_a_second_signal_stops_at_once():
         server.process.terminate()
         with refused("UNAVAILABLE", "SHUTTING_DOWN"):
             list(stream)
-        assert server.process.wait(PATIENCE) == 0
+        assert server.process.wait(TIMEOUT) == 0
 
 
 def test_a_freeze_that_holds_the_gil_still_ends_the_process():
     program = (
-        "import tokenwire.cli, tokenwire_server.watchdog as watchdog;"
-        "watchdog._LAST_RESORT_MARGIN_SECONDS = 1; tokenwire.cli.main()"
+        "import tokenwire.cli, tokenwire_server.app.watchdog as watchdog;"
+        "watchdog.LAST_RESORT_MARGIN_SECONDS = 1; tokenwire.cli.main()"
     )
     loop = ("tests.support.loops:freezes_the_interpreter", "--backend=python", "--loop-text=delta")
     command = (sys.executable, "-c", program)
     with ServerProcess(*loop, "--watchdog-seconds=2", command=command, cwd=ROOT) as server:
         with refused("UNAVAILABLE", ""):
             server.client.complete("a")
-        assert server.process.wait(PATIENCE) == 1
+        assert server.process.wait(TIMEOUT) == 1
         assert "in freezes_the_interpreter" in server.log

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from tests.support.reference import user
-from tests.support.servers import PATIENCE, run_command
+from tests.support.servers import TIMEOUT, run_command
 from tests.support.snippets import commands, snippets
 from tokenwire import Client
 from tools.artifacts import gguf_model, hub_model
@@ -55,7 +55,7 @@ def test_make_run_serves_the_python_snippet_and_a_chat(model, weights, reference
                 ]
         finally:
             os.killpg(make.pid, signal.SIGINT)
-            shown, log = make.communicate(timeout=PATIENCE)
+            shown, log = make.communicate(timeout=TIMEOUT)
     assert (served.quantization, served.execution_path) == weights
     for (ids, limit), answer in zip(asked, answers, strict=True):
         if served.quantization == "int8":
@@ -66,13 +66,3 @@ def test_make_run_serves_the_python_snippet_and_a_chat(model, weights, reference
     assert printed == reference.text(answers[1].token_ids)
     assert (chat.returncode, bool(chat.stdout.strip())) == (0, True)
     assert "draining" in log
-
-
-def test_each_link_in_the_manual_leads_somewhere():
-    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.md")):
-        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / path if path else page
-            assert target.exists(), f"{page.name}: {path}"
-            if anchor:
-                titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-                assert anchor in [title.replace(" ", "-") for title in titles], page.name

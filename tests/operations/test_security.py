@@ -15,7 +15,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from tests.support.reference import user
 from tests.support.servers import ServerProcess, free_port, refused, run_command, text_of
 from tokenwire import Client, TokenwireError
-from tokenwire_server.edge import listeners
+from tokenwire_server.api.grpc import listeners
 from tokenwire_server.settings import Settings
 
 BAD_TOKEN = ("UNAUTHENTICATED", "BAD_TOKEN")
@@ -184,7 +184,7 @@ def test_a_socket_has_the_stated_mode(scripted, settings, mode):
 )
 def test_an_open_port_beyond_loopback_is_warned_of(caplog, monkeypatch, address, guard, warns):
     # Nothing is bound: tests stay on loopback.
-    monkeypatch.setattr(listeners, "_check_port", lambda _: None)
+    monkeypatch.setattr(listeners, "check_port", lambda _: None)
     server = SimpleNamespace(add_insecure_port=lambda _: 1, add_secure_port=lambda *_: 1)
     settings = Settings(model="m", listen=(address,), token_file="t" if guard == "tokens" else None)
     listeners.listen(server, settings, object if guard == "tls" else None)

@@ -10,7 +10,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_serv
 
 from tests.support.reference import user
 from tests.support.servers import (
-    PATIENCE,
+    TIMEOUT,
     ServerProcess,
     eventually,
     free_port,
@@ -90,7 +90,7 @@ def test_promtool_accepts_the_metrics(used):
 
 def test_the_manual_lists_every_metric(used):
     served = set(re.findall(r"# TYPE ((?:tokenwire|gen_ai)\w+)", used[-1].text))
-    page = (ROOT / "docs/operations.md").read_text()
+    page = (ROOT / "docs/telemetry.md").read_text()
     assert set(re.findall(r"^\| `((?:tokenwire|gen_ai)_\w+)` ", page, re.MULTILINE)) == served
 
 
@@ -118,7 +118,7 @@ def spans_of(exports):
 
 def test_a_span_continues_the_callers_trace_and_is_sent_before_the_exit(gguf, collector):
     variables, exports = collector
-    variables |= {"OTEL_SERVICE_NAME": "writer", "OTEL_BSP_SCHEDULE_DELAY": str(PATIENCE * 1000)}
+    variables |= {"OTEL_SERVICE_NAME": "writer", "OTEL_BSP_SCHEDULE_DELAY": str(TIMEOUT * 1000)}
     request = pb.GenerateRequest(tokens={"ids": [5, 6]}, request_id="traced")
     request.stopping.min_tokens = request.stopping.max_tokens = 3
     with ServerProcess(gguf, env=variables) as server:
@@ -158,7 +158,7 @@ def test_no_text_or_token_reaches_logs_metrics_or_traces(collector, tmp_path):
             client.get_model()
         metrics = server.metrics()
         server.process.terminate()
-        assert server.process.wait(PATIENCE) == 0
+        assert server.process.wait(TIMEOUT) == 0
         log = server.log
     assert metrics("tokenwire_requests_total", status="UNAUTHENTICATED") == 1
     assert spans_of(exports)

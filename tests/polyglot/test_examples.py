@@ -10,11 +10,12 @@ from unittest import mock
 import pytest
 
 from tests.support.envoy import Envoy
-from tests.support.servers import PATIENCE, ServerProcess, eventually, free_port, run_command
+from tests.support.servers import TIMEOUT, ServerProcess, eventually, free_port, run_command
 from tests.support.snippets import commands
 from tokenwire.v1 import generation_pb2 as pb
 from tokenwire_backends import EngineDead
-from tokenwire_server.telemetry.record import Record
+from tokenwire_server.api.grpc import handlers
+from tokenwire_server.service import admission
 from tools.artifacts import gguf_model
 from tools.polyglot import COMMANDS, GENERATED
 from tools.programs import conda_program
@@ -86,10 +87,10 @@ def test_it_sets_a_deadline_and_retries_a_full_queue(ask, scripted):
     model.runner.pause()
     occupant = server.stub.Generate(pb.GenerateRequest(prompt="Stay"))
     server.wait_for_load(running=1)
-    admission = server.server._service._generations.admission
-    admission._seconds_in_slot = 60  # So the longest pause is asked for, and five tries suffice.
     with (
-        mock.patch.object(Record, "begin", wraps=Record.begin) as calls,
+        # With the longest pause, five tries suffice.
+        mock.patch.object(admission, "RETRY_SECONDS", (2, 2)),
+        mock.patch.object(handlers, "Record", wraps=handlers.Record) as calls,
         ThreadPoolExecutor() as pool,
     ):
         result = pool.submit(ask, server.target, "Go")
@@ -121,7 +122,7 @@ def test_typescript_resumes_a_stream_whose_replica_is_killed(route, long_answer,
         idle, busy = sorted(replicas, key=lambda r: r.metrics()("tokenwire_requests_running"))
         busy.process.kill()
         assert (head + client.stdout.read()).decode() == f"{long_answer}\n"
-        assert client.wait(PATIENCE) == 0
+        assert client.wait(TIMEOUT) == 0
         idle.wait_for_log("status=OK finish=MAX_TOKENS resumed=True")
 
 
@@ -136,7 +137,7 @@ def test_typescript_gives_up_when_its_request_has_killed_two_engines(scripted):
 
     for address in addresses:
         model, _ = scripted(chat_template=BARE, settings={"listen": (address,)})
-        model.runner._next_token = partial(one_token_and_die, model)
+        model.runner.next_token = partial(one_token_and_die, model)
     result = run_command(f"ipv4:{','.join(addresses)}", "Go", command=COMMANDS["typescript"])
     assert (result.returncode, result.stdout, len(spoken)) == (1, "aa", 2)
     assert result.stderr.startswith("status 14 [ENGINE_DEAD]")

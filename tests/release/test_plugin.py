@@ -64,6 +64,29 @@ def test_its_constrained_answer_is_resumed_from_the_release(clients):
     assert rest.finish_reason == FinishReason.FINISH_REASON_EOS
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0, "seed": 0, "top_k": 3, "logit_bias": {9: -1, 2: 0.5}},
+        {"stop": ["zz", "é"], "stop_token_ids": [1], "min_tokens": 0, "suppress_eos": False},
+        {"echo": True, "logprobs": 0, "min_chunk_tokens": 2, "keep_special_tokens": False},
+        {"truncation": "keep_end", "add_bos": False, "n": 1, "cache_salt": "tenant"},
+        {"choices": ["Hi: there", ""]},
+        {"json_schema": {"const": "text"}},
+        {"messages": CHAT, "tool_choice": "auto"},
+        {"messages": CHAT, "tool_choice": "none", "priority": 4},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_both_derive_the_same_resume_token_from_any_field(clients, options):
+    """A server accepts a token only if it derives that same one from the request."""
+    options = options if "messages" in options else options | {"prompt": "cracker"}
+    for first, second in (clients, reversed(clients)):
+        whole = first.complete(**options)
+        held = {"resume_token": whole.choices[0].start.resume_token}
+        assert second.complete(resume=held, **options).token_ids == whole.token_ids
+
+
 def test_its_errors_keep_their_reasons(clients):
     for client in clients:
         with refused("INTERNAL", "JOB_FAILED"):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support.servers import TOKENWIRE, ServerProcess
-from tools.rigs import VLLM_VARIABLES, rig_python
+from tools.engine_environments import VLLM_VARIABLES, engine_python
 from tools.workspace import ROOT
 
 # In the order in which a GPU run takes them, each with the package that it needs.
@@ -74,7 +74,7 @@ class Engines:
             env = VLLM_VARIABLES
             options += ("--engine-arg", "enforce_eager=true")
             options += ("--engine-arg", "gpu_memory_utilization=0.2")
-            command = command if self.gpu else (rig_python("vllm"), "-m", "tokenwire")
+            command = command if self.gpu else (engine_python("vllm"), "-m", "tokenwire")
         elif backend == "exllamav2" and not self.gpu:
             command = (sys.executable, "-m", "tests.support.exllamav2_on_cpu")
         return ServerProcess(model, *options, command=command, env=env, cwd=ROOT)

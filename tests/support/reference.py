@@ -6,24 +6,32 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
-class Reference:
+class ReferenceTokenizer:
+    def __init__(self, folder):
+        self.tokenizer = AutoTokenizer.from_pretrained(folder)
+
+    def ids(self, prompt):
+        """Return the tokens of a text, or of a list of messages."""
+        if isinstance(prompt, str):
+            return self.tokenizer(prompt).input_ids
+        return self.tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"]
+
+    def text(self, ids, *, special=False):
+        return self.tokenizer.decode(ids, skip_special_tokens=not special)
+
+
+class Reference(ReferenceTokenizer):
     # How far below the best logit a token may be and still count as greedy; 0 in float32 on a CPU.
     tolerance = 0.0
 
     def __init__(self, folder, adapter=None):
-        self.tokenizer = AutoTokenizer.from_pretrained(folder)
+        super().__init__(folder)
         self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
         if adapter:
             from peft import PeftModel
 
             self.model = PeftModel.from_pretrained(self.model, adapter)
         self._answers = {}
-
-    def ids(self, prompt):
-        """The tokens of a text, or of a list of messages."""
-        if isinstance(prompt, str):
-            return self.tokenizer(prompt).input_ids
-        return self.tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"]
 
     def greedy(self, ids, max_tokens, *, near=(), **options):
         """`near` is an answer to check: a near tie, within the tolerance, goes its way."""
@@ -71,9 +79,6 @@ class Reference:
     def logits(self, ids):
         with torch.inference_mode():
             return self.model(torch.tensor([ids])).logits[0].numpy()
-
-    def text(self, ids, *, special=False):
-        return self.tokenizer.decode(ids, skip_special_tokens=not special)
 
 
 def user(content):

@@ -6,8 +6,8 @@ from contextlib import aclosing
 
 import numpy as np
 
-from tests.support.servers import PATIENCE
-from tokenwire_backends import TOKEN_CAPABILITIES, LoadOptions, ModelFacts
+from tests.support.servers import TIMEOUT
+from tokenwire_backends import TOKEN_CAPABILITIES, LoadOptions, ModelInfo
 from tokenwire_backends.runtime.costs import StepCosts
 from tokenwire_backends.runtime.engine import BatchedBackend, LoadedModel
 from tokenwire_backends.runtime.host_sampling import HostSamplingRunner, LogitsModel
@@ -18,8 +18,8 @@ from tokenwire_backends.runtime.sizing import Sizes
 COSTS = StepCosts({1: 1, 4: 1.3, 16: 4})
 
 
-def scripted_facts(**overrides):
-    facts = {
+def scripted_info(**overrides):
+    info = {
         "context_length": 4096,
         "max_concurrent": 4,
         "end_ids": frozenset(),
@@ -32,7 +32,7 @@ def scripted_facts(**overrides):
         "quantization": "none",
         "versions": {},
     }
-    return ModelFacts(**facts | overrides)
+    return ModelInfo(**info | overrides)
 
 
 class ScriptedRunner(LogitsModel):
@@ -44,12 +44,12 @@ class ScriptedRunner(LogitsModel):
         self.sizes, self.can_truncate, self.spare_slots = sizes, can_truncate, spare_slots
         self._window = window  # Older tokens than these are lost to a copy.
         self.slots = defaultdict(list)
-        self._cells = defaultdict(list)  # An object for each token, which slots may share.
+        self._positions = defaultdict(list)  # An object for each token, which slots may share.
         self.batches = []
         self.violations = []
         self.runners_up = []  # Tokens that are likelier than the rest.
         self._vocab_size = vocab_size
-        self._next_token = next_token
+        self.next_token = next_token
         self._permits = None
         self.blocked = threading.Event()
 
@@ -59,7 +59,7 @@ class ScriptedRunner(LogitsModel):
 
     def allow_step(self):
         """Let the step that is about to block, or has blocked, run."""
-        assert self.blocked.wait(PATIENCE)
+        assert self.blocked.wait(TIMEOUT)
         self.blocked.clear()
         self._permits.release()
 
@@ -73,7 +73,9 @@ class ScriptedRunner(LogitsModel):
         if self.sizes.cache_tokens > 1000:
             # Too many to count in each step; the longest slot must do.
             return max(map(len, list(self.slots.values())), default=0)
-        return len({cell for cells in list(self._cells.values()) for cell in cells})
+        return len(
+            {position for positions in list(self._positions.values()) for position in positions}
+        )
 
     @property
     def computed_tokens(self):
@@ -101,7 +103,7 @@ class ScriptedRunner(LogitsModel):
         logits = np.zeros((len(rows), self._vocab_size), np.float32)
         logits[:, self.runners_up] = 1
         for row, ids in zip(logits, rows, strict=True):
-            token = self._next_token(ids)
+            token = self.next_token(ids)
             if token is None:
                 row[:] = np.nan
             else:
@@ -113,7 +115,7 @@ class ScriptedRunner(LogitsModel):
         ids = self.slots[segment.slot]
         self._check(segment.start == len(ids), "a slot was reused before it was freed")
         ids += segment.token_ids
-        self._cells[segment.slot] += [object() for _ in segment.token_ids]
+        self._positions[segment.slot] += [object() for _ in segment.token_ids]
         return ids
 
     def _check(self, holds, rule):
@@ -128,16 +130,16 @@ class ScriptedRunner(LogitsModel):
             whole or (self.can_truncate and length >= self.shortest_prefix(source)), "truncate"
         )
         self.slots[target] = self.slots[source][:length]
-        shared = self._cells[source][:length]
-        self._cells[target] = shared if self.can_truncate else [object() for _ in shared]
+        shared = self._positions[source][:length]
+        self._positions[target] = shared if self.can_truncate else [object() for _ in shared]
 
     def truncate(self, slot, length):
         self._check(self.can_truncate, "truncate")
-        del self.slots[slot][length:], self._cells[slot][length:]
+        del self.slots[slot][length:], self._positions[slot][length:]
 
     def free(self, slot):
         self.slots.pop(slot, None)
-        self._cells.pop(slot, None)
+        self._positions.pop(slot, None)
 
 
 class PagedScriptedRunner(ScriptedRunner):
@@ -184,17 +186,17 @@ class ScriptedModel:
     """
 
     def __init__(
-        self, tokenizer, *, slots=4, cache_tokens=None, batch_tokens=64, speculation=False, **facts
+        self, tokenizer, *, slots=4, cache_tokens=None, batch_tokens=64, speculation=False, **info
     ):
         """Speculation is off, so that a step gives one token, which a test can count on."""
         self.tokenizer = tokenizer
         self.filler = tokenizer.encode("a")[-1]
         self._scripts = {}
-        facts = scripted_facts(max_concurrent=slots, **facts)
+        info = scripted_info(max_concurrent=slots, **info)
         sizes = Sizes(
-            context_length=facts.context_length,
+            context_length=info.context_length,
             slots=slots,
-            cache_tokens=cache_tokens or facts.context_length * slots,
+            cache_tokens=cache_tokens or info.context_length * slots,
             batch_tokens=batch_tokens,
         )
         self.runner = ScriptedRunner(sizes, len(tokenizer.vocabulary.pieces), self._next_token)
@@ -202,13 +204,14 @@ class ScriptedModel:
         loop = BatchLoop(HostSamplingRunner(self.runner), options, COSTS)
         self.may_load = threading.Event()  # A test clears it to hold the server in its loading.
         self.may_load.set()
-        loaded = LoadedModel(facts, tokenizer, loop)
-        self.backend = _WatchedBackend(lambda: self.may_load.wait(PATIENCE) and loaded)
+        loaded = LoadedModel(info, tokenizer, loop)
+        self.backend = _WatchedBackend(lambda: self.may_load.wait(TIMEOUT) and loaded)
 
     def script(self, prompt, *parts):
-        """`parts` are entries, or texts that stand for their tokens. Returns the entries."""
-        vocabulary = self.tokenizer.vocabulary
-        ids = [vocabulary.bos_id] * vocabulary.adds_bos + self.tokenizer.encode(prompt)
+        """Script what follows a text or some ids, and return it. A part is an entry or a text."""
+        vocabulary, ids = self.tokenizer.vocabulary, prompt
+        if isinstance(prompt, str):
+            ids = [vocabulary.bos_id] * vocabulary.adds_bos + self.tokenizer.encode(prompt)
         entries = []
         for part in parts:
             entries += self.tokenizer.encode(part) if isinstance(part, str) else [part]

@@ -19,16 +19,18 @@ import pytest
 from tests.support.scrape import Scrape
 from tokenwire import Client, TokenwireError
 from tokenwire.v1.generation_pb2_grpc import GenerationServiceStub
-from tokenwire_server.server import Server
+from tokenwire_server.app.server import Server
 from tokenwire_server.settings import Settings
 
 TOKENWIRE = (sys.executable, "-m", "tokenwire")
-PATIENCE = 600  # Seconds. It only keeps a broken test from hanging.
+# These seconds only keep a broken test from hanging. A program may compile or install as it starts.
+TIMEOUT = 60
+START_TIMEOUT = 300
 
 
-def eventually(condition):
+def eventually(condition, timeout=TIMEOUT):
     """Wait until `condition()` is true, and return it."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
@@ -56,7 +58,7 @@ def run_command(*arguments, stdin="", env=None, command=TOKENWIRE):
         env={**os.environ, **(env or {})},
         capture_output=True,
         encoding="utf-8",
-        timeout=PATIENCE,
+        timeout=START_TIMEOUT,
         check=False,
     )
 
@@ -110,7 +112,7 @@ class ServerProcess(Endpoint):
                 stderr=log,
             )
         try:
-            self.connect(self.wait_for_log(r"serving .* on ([^\s,\"]+)")[1])
+            self.connect(self.wait_for_log(r"serving .* on ([^\s,\"]+)", START_TIMEOUT)[1])
         except BaseException:
             self.stop()
             raise
@@ -119,14 +121,14 @@ class ServerProcess(Endpoint):
     def log(self):
         return self._log.read_text()
 
-    def wait_for_log(self, pattern):
+    def wait_for_log(self, pattern, timeout=TIMEOUT):
         def found():
             exited = self.process.poll() is not None
             match = re.search(pattern, self.log)
             assert match or not exited, f"the server exited:\n{self.log}"
             return match
 
-        return eventually(found)
+        return eventually(found, timeout)
 
     def metrics(self):
         """Of a server started with `--metrics-listen`."""
@@ -155,10 +157,10 @@ class ServerThread(Endpoint):
     def __init__(self, backend, *, wait=True, listen=(), **settings):
         self._folder = tempfile.TemporaryDirectory()
         address = f"unix:{self._folder.name}/socket"
-        settings = Settings(model="scripted", listen=(*listen, address), **settings)
+        settings = Settings.from_flags(model="scripted", listen=(*listen, address), **settings)
         self.server = Server(settings, "scripted", lambda: backend)
         self.exit_status = Future()
-        self._loop = asyncio.new_event_loop()
+        self.loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
         eventually(lambda: Path(self._folder.name, "socket").exists() or self.exit_status.done())
@@ -168,20 +170,20 @@ class ServerThread(Endpoint):
 
     def _run(self):
         try:
-            self.exit_status.set_result(self._loop.run_until_complete(self.server.run()))
+            self.exit_status.set_result(self.loop.run_until_complete(self.server.run()))
         except BaseException as error:
             self.exit_status.set_exception(error)
 
     def wait_for_load(self, running, waiting=0):
-        totals = self.server._telemetry.totals
+        totals = self.server.telemetry.totals
         eventually(lambda: (totals.running, totals.waiting) == (running, waiting))
 
     def signal(self):
-        """What SIGTERM does."""
-        self._loop.call_soon_threadsafe(self.server.stop)
+        """Do what SIGTERM does."""
+        self.loop.call_soon_threadsafe(self.server.stop)
 
     def stop(self):
         self.signal()
         self.signal()
-        self.exit_status.result(PATIENCE)
+        self.exit_status.result(TIMEOUT)
         self._folder.cleanup()

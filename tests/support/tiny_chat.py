@@ -1,5 +1,5 @@
-"""A tiny likeness of SmolLM2-Instruct, for machines with no network: the same kind of tokenizer,
-template and end-of-turn token, and random weights."""
+"""A tiny stand-in for SmolLM2-Instruct, for machines with no network: the same kind of
+tokenizer, template and end-of-turn token, and random weights."""
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -10,7 +10,6 @@ from tests.support.reference import user
 from tools.workspace import ROOT
 
 _TEMPLATE = (
-    "{# It passes for an assistant named SmolLM, and so can make calls. #}"
     "{% for message in messages %}"
     "{{ '<|im_start|>' + message.role + '\n' + message.content + '<|im_end|>\n' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"

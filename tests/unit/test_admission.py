@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenwire_server.admission import Admission
-from tokenwire_server.errors import CallError
+from tokenwire_server.core.errors import CallError
+from tokenwire_server.service.admission import Admission
 
 
 @given(

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from tests.support.batch_loops import sequence
-from tokenwire_backends import JobFailed, Score, Step
+from tokenwire_backends import JobFailed, Step, TokenLogprob
 from tokenwire_backends.runtime import delivery
 
 
@@ -21,7 +21,7 @@ class Streams:
         monkeypatch.setattr(delivery, "asyncio", clock)
         self.delivery = delivery.Delivery()
         self.sequences = [sequence([1], max_tokens=99) for _ in range(count)]
-        self.delivery.outboxes = {each: delivery.Outbox() for each in self.sequences}
+        self.delivery.queues = {each: delivery.OutputQueue() for each in self.sequences}
         assert self.step(0) == [[0]] * count
 
     def time(self):
@@ -35,7 +35,7 @@ class Streams:
         async def take():
             return [(await each.take()).token_ids for each in ready]
 
-        ready = [each for each in self.delivery.outboxes.values() if each.ready.is_set()]
+        ready = [each for each in self.delivery.queues.values() if each.ready.is_set()]
         return asyncio.run(take())
 
 
@@ -67,7 +67,7 @@ def test_held_tokens_go_out_together_even_if_no_step_follows(busy):
 
 def test_a_first_token_and_a_last_are_never_held(busy):
     newcomer, ending = sequence([1], max_tokens=9), busy.sequences[0]
-    busy.delivery.outboxes[newcomer], ending.finished = delivery.Outbox(), True
+    busy.delivery.queues[newcomer], ending.finished = delivery.OutputQueue(), True
     busy.delivery.deliver([(ending, Step([4])), (newcomer, Step([7]))])
     assert busy.read() == [[2, 3, 4], [7]]
     busy.now = 0.08
@@ -79,15 +79,15 @@ def test_an_error_comes_at_once_and_after_the_tokens_before_it(busy):
     busy.delivery.deliver([(busy.sequences[0], JobFailed("a step failed"))])
     assert busy.read() == [[2, 3]]
     with pytest.raises(JobFailed):
-        asyncio.run(busy.delivery.outboxes[busy.sequences[0]].take())
+        asyncio.run(busy.delivery.queues[busy.sequences[0]].take())
 
 
 def test_steps_merge_with_their_logprobs():
-    outbox, scores = delivery.Outbox(), [Score(token, -1.0) for token in range(4)]
-    outbox.steps = [
+    queue, scores = delivery.OutputQueue(), [TokenLogprob(token, -1.0) for token in range(4)]
+    queue.steps = [
         Step(prefilled=1, prompt_scores=scores[:1]),
         Step([2], cached_tokens=5, scores=scores[2:3], prompt_scores=scores[1:2]),
         Step([3], cached_tokens=5, scores=scores[3:]),
     ]
-    outbox.ready.set()
-    assert asyncio.run(outbox.take()) == Step([2, 3], 0, 5, scores[2:], scores[:2])
+    queue.ready.set()
+    assert asyncio.run(queue.take()) == Step([2, 3], 0, 5, scores[2:], scores[:2])

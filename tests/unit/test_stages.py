@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenwire_backends.python_generator.deltas import CumulativeDeltas, Yielded
-from tokenwire_server.stream.answer import Answer, AnswerRules
-from tokenwire_server.stream.delta import Delta, Ending, FinishReason
-from tokenwire_server.stream.detokenizer import Detokenizer
-from tokenwire_server.stream.mailbox import Mailbox
-from tokenwire_server.stream.stops import StopMatcher
+from tokenwire_server.core.stops import StopMatcher
+from tokenwire_server.core.types import Delta, Ending, FinishReason
+from tokenwire_server.postprocess.answer import Answer, AnswerRules
+from tokenwire_server.postprocess.buffer import OutputBuffer
+from tokenwire_server.postprocess.detokenizer import Detokenizer
 
 ALPHABET = "ab \né野🦩\ufffd"
 texts = st.text(ALPHABET, min_size=1, max_size=16)
@@ -20,11 +20,11 @@ stop_lists = st.lists(st.text(ALPHABET, min_size=1, max_size=3), max_size=4)
 
 
 @pytest.fixture(scope="module", params=["byte_level", "sentence_piece"])
-def vocabulary_case(request, reference, sentencepiece_folder):
+def vocabulary_case(request, reference_tokenizer, sentencepiece_folder):
     """Our vocabulary, and an outside encoder for which a text's tokens add exactly that text."""
     vocabulary = request.getfixturevalue(request.param).vocabulary
     if request.param == "byte_level":
-        return vocabulary, reference.ids
+        return vocabulary, reference_tokenizer.ids
     pieces = sentencepiece.SentencePieceProcessor(str(sentencepiece_folder / "tokenizer.model"))
     newline = len(pieces.encode("\n"))
     return vocabulary, lambda text: pieces.encode("\n" + text)[newline:]
@@ -67,10 +67,12 @@ def test_a_stream_cut_after_any_token_is_a_prefix_of_its_text(vocabulary_case, t
 @given(
     tokens=st.lists(st.integers(0, 49151) | st.integers(0, 300), max_size=12), keep=st.booleans()
 )
-def test_any_byte_level_tokens_decode_as_transformers_does(byte_level, reference, tokens, keep):
+def test_any_byte_level_tokens_decode_as_transformers_does(
+    byte_level, reference_tokenizer, tokens, keep
+):
     detokenizer = Detokenizer(byte_level.vocabulary, keep_special_tokens=keep)
     text = "".join(map(detokenizer.feed, tokens)) + detokenizer.finish()
-    assert text == reference.text(tokens, special=keep)
+    assert text == reference_tokenizer.text(tokens, special=keep)
 
 
 @given(
@@ -125,17 +127,17 @@ def test_a_stop_may_begin_within_min_tokens_but_not_end_there(byte_level):
 
 
 @given(reads=st.lists(st.booleans(), min_size=1, max_size=20), min_tokens=st.integers(1, 4))
-def test_the_mailbox_keeps_tokens_with_their_text_whenever_it_is_read(reads, min_tokens):
+def test_the_output_buffer_keeps_tokens_with_their_text_whenever_it_is_read(reads, min_tokens):
     async def run():
-        mailbox, taken, unread = Mailbox(min_tokens), [], 0
+        buffer, taken, unread = OutputBuffer(min_tokens), [], 0
         for token, read in enumerate(reads):
-            mailbox.put(Delta([token], f"<{token}>"))
+            buffer.put(Delta([token], f"<{token}>"))
             unread += 1
             if read and unread >= min_tokens:
-                taken.append(await mailbox.take())
+                taken.append(await buffer.take())
                 unread = 0
-        mailbox.put(Delta([len(reads)], f"<{len(reads)}>", Ending(FinishReason.EOS)))
-        return [*taken, await mailbox.take()]
+        buffer.put(Delta([len(reads)], f"<{len(reads)}>", Ending(FinishReason.EOS)))
+        return [*taken, await buffer.take()]
 
     taken = asyncio.run(run())
     assert [token for delta in taken for token in delta.token_ids] == list(range(len(reads) + 1))
@@ -145,9 +147,11 @@ def test_the_mailbox_keeps_tokens_with_their_text_whenever_it_is_read(reads, min
 
 @given(text=texts, stops=stop_lists, interval=st.integers(1, 3))
 def test_a_loop_that_decodes_all_its_tokens_each_time_gives_its_final_text(
-    reference, text, stops, interval
+    reference_tokenizer, text, stops, interval
 ):
-    tokens, deltas = reference.ids(text), CumulativeDeltas(stops)
+    tokens, deltas = reference_tokenizer.ids(text), CumulativeDeltas(stops)
     lengths = [*range(1, len(tokens), interval), len(tokens), len(tokens)]
-    sent = "".join(deltas.feed(Yielded(reference.text(tokens[:length]))) for length in lengths)
+    sent = "".join(
+        deltas.feed(Yielded(reference_tokenizer.text(tokens[:length]))) for length in lengths
+    )
     assert sent + deltas.finish() == text

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.reference import user
-from tokenwire_server.errors import CallError, StartupError
-from tokenwire_server.prompt.guard import SpecialTokenGuard
-from tokenwire_server.prompt.template import ChatTemplate, load_template
+from tokenwire_server.core.errors import CallError, StartupError
+from tokenwire_server.preprocess.guard import SpecialTokenGuard
+from tokenwire_server.preprocess.template import ChatTemplate, load_template
 
 LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 
@@ -33,14 +33,16 @@ def test_llama_2_with_a_system_block_and_earlier_turns():
         render(template, user("Hi") * 2)
 
 
-def test_the_environment_is_that_of_transformers(reference):
+def test_the_environment_is_that_of_transformers(reference_tokenizer):
     source = (
         "{% for m in messages %}\n  {% if loop.index > 1 %}{% break %}{% endif %}\n"
         "{% generation %}{{ m | tojson(indent=1) }}{% endgeneration %}\n{% endfor %}"
         "{{ tools is none }}\n"
     )
     chat = user("<é> & 'x'") * 2
-    expected = reference.tokenizer.apply_chat_template(chat, chat_template=source, tokenize=False)
+    expected = reference_tokenizer.tokenizer.apply_chat_template(
+        chat, chat_template=source, tokenize=False
+    )
     assert render(ChatTemplate(source), chat) == expected
 
 

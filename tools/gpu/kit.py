@@ -18,8 +18,8 @@ MARKER = "tokenwire-kit.json"
 
 # A host has its own grpcio and protobuf, but they may be older than our stubs need.
 _WHEELS = (
-    *("grpcio", "grpcio-health-checking", "grpcio-reflection"),
-    *("protobuf", "googleapis-common-protos", "llguidance", "gguf"),
+    *("grpcio", "grpcio-health-checking", "grpcio-reflection", "grpcio-status"),
+    *("protobuf", "googleapis-common-protos", "llguidance", "gguf", "pytest-timeout"),
     *("opentelemetry-api", "opentelemetry-sdk", "opentelemetry-semantic-conventions"),
     *("jsonschema", "jsonschema-specifications", "referencing", "rpds-py"),
 )

@@ -100,6 +100,7 @@ def _run_part(part: Part, pytest_arguments: Sequence[str], *, cpu: bool) -> tupl
 
 def _pytest_options(*, cpu: bool) -> list[str]:
     options = ["--tiny" if cpu else "--gpu", "-q", "--tb=short", "-p", "no:cacheprovider"]
+    options.append(f"--timeout={_LIMIT_SECONDS}")
     # Most of the time goes to compiling models, which workers do side by side.
     if (workers := min(_CORES // 2, 8)) > 1 and find_spec("xdist"):
         options += [f"--numprocesses={workers}", "--dist=loadgroup"]

@@ -5,7 +5,8 @@ import logging
 import torch
 
 from tokenwire_backends.errors import LoadError, first_line
-from tokenwire_backends.interface import Backend, LoadOptions
+from tokenwire_backends.interface import Backend
+from tokenwire_backends.options import LoadOptions
 from tokenwire_backends.runtime.engine import BatchedBackend, LoadedModel
 
 log = logging.getLogger(__name__)
@@ -13,8 +14,8 @@ log = logging.getLogger(__name__)
 
 def create(options: LoadOptions) -> Backend:
     if not torch.cuda.is_available():
-        cure = "on a CPU, use --backend llama-cpp or transformers"
-        raise LoadError(f"ExLlamaV2 needs a GPU, and torch {torch.__version__} finds none; {cure}")
+        hint = "on a CPU, use --backend llama-cpp or transformers"
+        raise LoadError(f"ExLlamaV2 needs a GPU, and torch {torch.__version__} finds none; {hint}")
     return BatchedBackend(lambda: _import_and_load(options))
 
 
@@ -23,6 +24,6 @@ def _import_and_load(options: LoadOptions) -> LoadedModel:
     try:
         from tokenwire_backends.exllamav2.loading import load_model
     except Exception as error:
-        cure = "it needs ninja, a C++ compiler, and CUDA_HOME set to a toolkit that matches torch"
-        raise LoadError(f"cannot import ExLlamaV2 ({first_line(error)[:200]}); {cure}") from error
+        hint = "it needs ninja, a C++ compiler, and CUDA_HOME set to a toolkit that matches torch"
+        raise LoadError(f"cannot import ExLlamaV2 ({first_line(error)[:200]}); {hint}") from error
     return load_model(options)

@@ -9,20 +9,21 @@ import torch
 from exllamav2 import attn
 from exllamav2.generator import ExLlamaV2DynamicGenerator
 
+from tokenwire_backends.capabilities import TOKEN_CAPABILITIES, Capability
 from tokenwire_backends.errors import LoadError
 from tokenwire_backends.exllamav2.loop import GeneratorLoop
-from tokenwire_backends.interface import TOKEN_CAPABILITIES, LoadOptions
 from tokenwire_backends.loading.checkpoint import Checkpoint, reading
+from tokenwire_backends.options import LoadOptions
 from tokenwire_backends.runtime.engine import LoadedModel
 from tokenwire_backends.runtime.sizing import GpuPolicy, choose_sizes
 
 log = logging.getLogger(__name__)
 
-# All its logits come to the host, which samples one row at a time.
+# All logits are copied to the host, which samples one row at a time.
 _GPU = GpuPolicy(most_slots=64)
 _PAGE_TOKENS = 256
 _ORIGINAL_WINDOW = "original_max_position_embeddings"
-# Each with the bytes that one number takes, its share of the scales included.
+# Each cache class comes with the bytes that one value takes, including its share of the scales.
 _CACHES = {
     "fp16": (exllamav2.ExLlamaV2Cache, 2.0),
     "q8": (exllamav2.ExLlamaV2Cache_Q8, 1.0625),
@@ -69,22 +70,22 @@ def load_model(options: LoadOptions) -> LoadedModel:
             cache,
             tokenizer,
             max_batch_size=sizes.slots,
-            max_q_size=1,  # It drafts no tokens.
+            max_q_size=1,  # The generator drafts no tokens.
             max_sampling_threads=1,  # Our sampler runs on the engine thread.
             filter_background_eval=False,
             paged=paged,
         )
     log.info("ExLlamaV2: %s cache; %s", cache_type, sizes)
-    facts = checkpoint.facts(
+    info = checkpoint.info(
         context_length=sizes.context_length,
         max_concurrent=sizes.slots,
-        # Its prefill gives no logits, and it finds its cached pages by their tokens alone.
-        capabilities=TOKEN_CAPABILITIES - {"prompt_logprobs", "cache_salt"},
+        # ExLlamaV2's prefill gives no logits, and it looks up cached pages by their tokens alone.
+        capabilities=TOKEN_CAPABILITIES - {Capability.PROMPT_LOGPROBS, Capability.CACHE_SALT},
         device="cuda",
         quantization=checkpoint.quantization or "float16",
         versions={"exllamav2": exllamav2.__version__, "torch": str(torch.__version__)},
     )
-    return LoadedModel(facts, checkpoint.tokenizer(), GeneratorLoop(generator).warm_up())
+    return LoadedModel(info, checkpoint.tokenizer(), GeneratorLoop(generator).warm_up())
 
 
 def free_gpu_memory() -> int:
@@ -110,8 +111,8 @@ def read_config(checkpoint: Checkpoint) -> Any:
         case "default" | "dynamic":  # Dynamic scaling starts only beyond the window.
             pass
         case other if not getattr(config, "alt_rope_method", None):
-            cure = "move `rope_parameters` to `rope_scaling` in its config.json"
-            raise LoadError(f"ExLlamaV2 would ignore the {other} scaling of this model; {cure}")
+            hint = "move `rope_parameters` to `rope_scaling` in its config.json"
+            raise LoadError(f"ExLlamaV2 would ignore the {other} scaling of this model; {hint}")
     return config
 
 
@@ -119,7 +120,8 @@ def _engine_arguments(options: LoadOptions) -> tuple[str, list[float] | None]:
     arguments = dict(options.engine_args)
     cache_type = str(arguments.pop("cache_type", "fp16")).lower()
     split = arguments.pop("gpu_split", None)
-    for name in arguments:
+    if arguments:
+        name = next(iter(arguments))
         raise LoadError(
             f"--engine-arg {name} is not known to ExLlamaV2; use cache_type or gpu_split"
         )

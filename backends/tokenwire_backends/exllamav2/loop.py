@@ -25,7 +25,10 @@ class _SampledJob(ExLlamaV2DynamicJob):  # type: ignore[misc]
         self._outcomes = outcomes
 
     def receive_logits(self, logits: torch.Tensor) -> tuple[torch.Tensor, None, None, None, bool]:
-        """Returns the token, three kinds of probability that we do not ask for, and "stop"."""
+        """Sample one token and record it.
+
+        The result is the token, three kinds of probability that we do not ask for, and a stop flag.
+        """
         rows = logits[0, :1, : self.generator.model.config.vocab_size].numpy()
         try:
             cached = self.cached_pages * self.generator.page_size + self.cached_tokens
@@ -80,7 +83,7 @@ class GeneratorLoop:
         try:
             events = self._generator.iterate()
         except Exception as error:
-            # It keeps no record of which pages a step that failed had already changed.
+            # The generator keeps no record of which pages a failed step had already changed.
             raise EngineDead(first_line(error)) from error
         outcomes: list[Outcome] = []
         for event in events:

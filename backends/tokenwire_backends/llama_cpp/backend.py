@@ -4,14 +4,16 @@ import logging
 from functools import partial
 from pathlib import Path
 
+from tokenwire_backends.capabilities import Capability
 from tokenwire_backends.errors import LoadError
-from tokenwire_backends.interface import Backend, LoadOptions, ModelFacts
+from tokenwire_backends.interface import Backend, ModelInfo
 from tokenwire_backends.llama_cpp import bindings, huge_pages
 from tokenwire_backends.llama_cpp.model import LlamaCppModel
 from tokenwire_backends.llama_cpp.tokenizer import GgufTokenizer
 from tokenwire_backends.loading import host
 from tokenwire_backends.loading.fingerprint import fingerprint_files
 from tokenwire_backends.loading.sources import gguf_file, gguf_parts
+from tokenwire_backends.options import LoadOptions
 from tokenwire_backends.runtime.engine import BatchedBackend, LoadedModel
 from tokenwire_backends.runtime.host_sampling import HostSamplingRunner
 from tokenwire_backends.runtime.loop import BatchLoop, loop_capabilities
@@ -27,11 +29,11 @@ _SAMPLING_KEYS = {
     "min_p": "min_p",
     "repetition_penalty": "penalty_repeat",
 }
-# All its logits come to the host, which samples one row at a time.
+# All logits are copied to the host, which samples one row at a time.
 _GPU = GpuPolicy(most_slots=64)
-# Each slot takes a whole state, which no budget counts.
+# Each slot takes a whole recurrent state, which no memory budget counts.
 _RECURRENT_GPU = GpuPolicy(most_slots=16)
-# The scheduler counts on these, so they cannot be changed behind its back.
+# The scheduler depends on these parameters, so `--engine-arg` may not change them.
 _OWN_FLAGS = {
     "n_ctx": "--cache-tokens",
     "n_seq_max": "--max-concurrent",
@@ -50,7 +52,8 @@ def create(options: LoadOptions) -> Backend:
 def load_model(options: LoadOptions) -> LoadedModel:
     if options.slots > bindings.MAX_SEQUENCES:
         raise LoadError(f"llama.cpp runs at most {bindings.MAX_SEQUENCES}; lower --max-concurrent")
-    for name in options.engine_args.keys() & _OWN_FLAGS.keys():
+    if reserved := options.engine_args.keys() & _OWN_FLAGS.keys():
+        name = min(reserved)
         raise LoadError(f"--engine-arg {name} is set by Tokenwire; use {_OWN_FLAGS[name]}")
     model_arguments, context_arguments = bindings.split_arguments(options.engine_args)
     gpu_layers = _gpu_layers(options)
@@ -75,11 +78,11 @@ def load_model(options: LoadOptions) -> LoadedModel:
     threads = options.threads or host.usable_threads()
     device = ",".join(gpu.name for gpu in gpus) or "cpu"
     log.info("llama.cpp: %s on %s, %d threads", model.quantization, device, threads)
-    facts = ModelFacts(
+    info = ModelInfo(
         context_length=sizes.context_length,
         end_ids=model.end_ids(),
         max_concurrent=sizes.slots,
-        capabilities=loop_capabilities(float32=model.is_float32) | {"lora"},
+        capabilities=loop_capabilities(float32=model.is_float32) | {Capability.LORA},
         chat_template=model.chat_template(),
         tool_template=model.chat_template(b"tool_use"),
         sampling_defaults=_sampling_defaults(model),
@@ -92,12 +95,15 @@ def load_model(options: LoadOptions) -> LoadedModel:
     )
     served = LlamaCppModel(model, sizes, threads, loras, context_arguments)
     return LoadedModel(
-        facts, GgufTokenizer(model), BatchLoop.tuned(HostSamplingRunner(served), options)
+        info, GgufTokenizer(model), BatchLoop.tuned(HostSamplingRunner(served), options)
     )
 
 
 def _suits_huge_pages(path: Path) -> bool:
-    """A model that barely fits stays mapped, so that the kernel can page it out."""
+    """Return whether to load the weights into huge pages.
+
+    A model that barely fits stays mapped, so that the kernel can page it out.
+    """
     size = sum(part.stat().st_size for part in gguf_parts(path) if part.exists())
     return huge_pages.available() and size < host.free_memory() // 2
 
@@ -113,8 +119,8 @@ def _gpu_layers(options: LoadOptions) -> int:
         return _ALL_LAYERS if options.gpu_layers is None else options.gpu_layers
     if options.gpu_layers or options.device:
         flag = "--gpu-layers" if options.gpu_layers else f"--device {options.device}"
-        cure = "leave it out, or rebuild llama-cpp-python with CMAKE_ARGS=-DGGML_CUDA=on"
-        raise LoadError(f"{flag} asks for a GPU, but llama.cpp finds none; {cure}")
+        hint = "leave it out, or rebuild llama-cpp-python with CMAKE_ARGS=-DGGML_CUDA=on"
+        raise LoadError(f"{flag} asks for a GPU, but llama.cpp finds none; {hint}")
     return 0
 
 

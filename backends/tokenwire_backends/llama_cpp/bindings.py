@@ -21,21 +21,21 @@ log = logging.getLogger(__name__)
 
 # The package annotates its ctypes functions too loosely to check calls against.
 _api: Any = llama_cpp
-# The same library through calls that keep the GIL. Letting it go for a microsecond's work, several
-# times a token, invites the event loop to take it while the engine stands idle.
-_quick = ctypes.PyDLL(_api.llama_cpp._lib._name)
+# Calls through this handle keep the GIL. Releasing it for a microsecond's work, several times a
+# token, would let the event loop take it while the engine stands idle.
+_api_with_gil = ctypes.PyDLL(_api.llama_cpp._lib._name)
 
 VERSION: str = _api.__version__
 MAX_SEQUENCES = 256
 _LOG_ERROR = 3
-_GPU_DEVICE_TYPES = (1, 2)  # Discrete and integrated.
+_GPU_DEVICE_TYPES = (1, 2)  # These are the types of discrete and integrated GPUs.
 _ALL_F32 = 0
 _ADD_SPACE_KEY = "tokenizer.ggml.add_space_prefix"
 
 
 def _bind(name: str, result: Any = None, *arguments: Any) -> Any:
-    """A function of `_quick`, with the package's own signature unless one is given."""
-    function, declared = getattr(_quick, name), getattr(_api, name, None)
+    """Return a function that keeps the GIL, with the package's own signature if it has one."""
+    function, declared = getattr(_api_with_gil, name), getattr(_api, name, None)
     function.restype = declared.restype if declared else result
     function.argtypes = declared.argtypes if declared else arguments
     return function
@@ -72,7 +72,7 @@ _api.llama_backend_init()
 
 
 def _take_error() -> str:
-    """The first error since the last call of this function: later ones only pass it on."""
+    """Return the first error logged since the last call. Later errors only pass it on."""
     cause = _recent_errors[0] if _recent_errors else "no reason given"
     _recent_errors.clear()
     return cause.rpartition("error loading model: ")[2].splitlines()[0]
@@ -101,9 +101,9 @@ def split_arguments(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[
         {name: arguments[name] for name, kind in fields if name in arguments and kind in scalars}
         for fields in (_api.llama_model_params._fields_, _api.llama_context_params._fields_)
     )
-    for name in arguments.keys() - model.keys() - context.keys():
-        cure = "use a number or flag of llama_model_params or llama_context_params"
-        raise LoadError(f"--engine-arg {name} is not known to llama.cpp; {cure}")
+    if unknown := arguments.keys() - model.keys() - context.keys():
+        hint = "use a number or flag of llama_model_params or llama_context_params"
+        raise LoadError(f"--engine-arg {min(unknown)} is not known to llama.cpp; {hint}")
     return model, context
 
 
@@ -137,9 +137,10 @@ class Model:
         overrides[0].tag = _api.LLAMA_KV_OVERRIDE_TYPE_BOOL
         self.pointer = _api.llama_model_load_from_file(bytes(path), filled)
         if not self.pointer:
-            cure = "download or convert it again"
-            raise LoadError(f"llama.cpp cannot load {path.name} ({_take_error()}); {cure}")
-        # Freed with its last user, since a thread may still be tokenizing when the engine closes.
+            hint = "download or convert it again"
+            raise LoadError(f"llama.cpp cannot load {path.name} ({_take_error()}); {hint}")
+        # The model is freed with its last user, since a thread may still be tokenizing when the
+        # engine closes.
         weakref.finalize(self, _api.llama_model_free, self.pointer).atexit = False
         self._vocabulary = _api.llama_model_get_vocab(self.pointer)
         self.vocab_size: int = _api.llama_vocab_n_tokens(self._vocabulary)
@@ -174,7 +175,7 @@ class Model:
 
     @property
     def cache_values_per_token(self) -> int:
-        """How many numbers the KV cache holds for one token; for a hybrid model, an upper bound."""
+        """Return how many values the KV cache holds per token (at most, for a hybrid model)."""
         if _api.llama_model_is_recurrent(self.pointer):
             return 0
         heads = _api.llama_model_n_head(self.pointer) or 1
@@ -201,12 +202,12 @@ class Model:
         return source.decode(errors="replace") if source else None
 
     def load_lora(self, path: Path) -> int:
-        """A handle that lives as long as the model."""
+        """Load a LoRA and return its handle, which lives as long as the model."""
         _recent_errors.clear()
         handle = _bind("llama_adapter_lora_init")(self.pointer, bytes(path))
         if not handle:
-            cure = "give a LoRA for this model, converted to GGUF"
-            raise LoadError(f"cannot load the adapter {path} ({_take_error()}); {cure}")
+            hint = "give a LoRA for this model, converted to GGUF"
+            raise LoadError(f"cannot load the adapter {path} ({_take_error()}); {hint}")
         return int(ctypes.cast(handle, ctypes.c_void_p).value or 0)
 
     def pieces(self) -> list[bytes]:
@@ -230,7 +231,7 @@ class Model:
         return ends - {self.token_id(f"fim_{role}") for role in ("pad", "rep", "sep")}
 
     def token_id(self, role: str) -> int | None:
-        """The token with a role such as `bos`, `eos` or `pad`."""
+        """Return the id of the token with a role such as `bos`, `eos` or `pad`, if any."""
         token: int = getattr(_api, f"llama_vocab_{role}")(self._vocabulary)
         return token if 0 <= token < self.vocab_size else None
 
@@ -244,7 +245,7 @@ class Model:
         return bool(sentencepiece and self.metadata(_ADD_SPACE_KEY) != "false")
 
     def tokenize(self, text: str, *, parse_special: bool) -> list[int]:
-        """Adds neither a BOS nor a space."""
+        """Encode `text` without adding a BOS or a leading space."""
         data = text.encode()
         capacity = len(data) + 16
         while True:
@@ -258,15 +259,15 @@ class Model:
 
 
 class Context:
-    """A KV cache and the means to run batches against it. For one thread at a time."""
+    """A KV cache and the means to run batches against it. One thread may use it at a time."""
 
     def __init__(self, model: Model, **parameters: Any) -> None:
         _recent_errors.clear()
         filled = _fill(_api.llama_context_default_params(), parameters)
         self._pointer = _api.llama_init_from_model(model.pointer, filled)
         if not self._pointer:
-            cure = "lower --cache-tokens or --gpu-layers, or check --engine-arg"
-            raise LoadError(f"llama.cpp cannot make its context ({_take_error()}); {cure}")
+            hint = "lower --cache-tokens or --gpu-layers, or check --engine-arg"
+            raise LoadError(f"llama.cpp cannot make its context ({_take_error()}); {hint}")
         self._memory = _api.llama_get_memory(self._pointer)
         self._batch = _api.llama_batch_ext_init(self._pointer)
         self._model = model
@@ -297,7 +298,7 @@ class Context:
         return np.frombuffer(memoryview(buffer), np.float32).reshape(rows, -1)
 
     def use_lora(self, handle: int | None) -> None:
-        """For the whole context, until the next call."""
+        """Apply a LoRA, or none, to the whole context until the next call."""
         handles = (_api.llama_adapter_lora_p_ctypes * 1)(
             ctypes.cast(handle or 0, _api.llama_adapter_lora_p_ctypes)
         )

@@ -18,7 +18,7 @@ def available() -> bool:
 
 
 class HugePages:
-    """Make it before a load; call `advise` when buffers are allocated but not yet filled."""
+    """Create this before a load, and call `advise` once buffers are allocated but not filled."""
 
     def __init__(self) -> None:
         self._known = _large_anonymous_mappings()
@@ -29,7 +29,7 @@ class HugePages:
             return
         self._advised = True
         for start, size in _large_anonymous_mappings() - self._known:
-            # Only advice: if it is refused, the pages stay small.
+            # If the kernel refuses this advice, the pages just stay small.
             ctypes.CDLL(None).madvise(
                 ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE
             )

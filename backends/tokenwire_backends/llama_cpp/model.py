@@ -50,7 +50,10 @@ class LlamaCppModel(LogitsModel):
         self._context = Context(model, **{**parameters, **overrides})
 
     def shortest_prefix(self, slot: int) -> int:
-        """Even a full-size cache reuses cells that have slid out of their sequence's window."""
+        """Return the shortest prefix that can be copied or kept from a slot.
+
+        Even a full-size cache reuses KV positions that have left their sequence's sliding window.
+        """
         oldest = self._context.oldest_position(slot) if self._sliding_window else 0
         return oldest + self._sliding_window if oldest > 0 else 0
 

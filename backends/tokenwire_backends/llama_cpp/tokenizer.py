@@ -5,8 +5,11 @@ from tokenwire_backends.llama_cpp.bindings import Model
 
 
 class GgufTokenizer:
-    """Left alone, llama.cpp puts SentencePiece's leading space after every special token too.
-    Chat templates are written for transformers, which puts it only at the start, so this does."""
+    """A tokenizer that adds SentencePiece's leading space only at the start of a text.
+
+    llama.cpp would add it after every special token too, but chat templates are written for
+    transformers, which does not.
+    """
 
     def __init__(self, model: Model) -> None:
         self._model = model

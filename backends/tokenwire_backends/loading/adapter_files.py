@@ -16,15 +16,15 @@ from safetensors.torch import load_file
 from tokenwire_backends.errors import LoadError, first_line
 
 _LORA_KEY = re.compile(r"base_model\.model\.(.+)\.lora_A\.weight")
-# Variants that keep LoRA's tensors and change what they mean.
+# These variants keep LoRA's tensors but change what they mean.
 _LORA_VARIANTS = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication")
-_REWRITING_STARTS = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_BASE_REWRITING_INITS = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 @dataclass(frozen=True)
 class Adapter:
-    soft_prompt: torch.Tensor | None = None  # [token, hidden]
-    # By the name of a layer: its output gains `input @ down.T @ up.T`.
+    soft_prompt: torch.Tensor | None = None  # Its shape is [token, hidden].
+    # Each layer's name maps to `(down, up)`, and its output gains `input @ down.T @ up.T`.
     lora: dict[str, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
 
 
@@ -46,8 +46,8 @@ def read_adapter(name: str, location: str) -> Adapter:
             case other:
                 raise ValueError(f"its type is {other}")
     except Exception as error:
-        cure = "give a PEFT folder of LoRA or prompt tuning, or a soft prompt's zip"
-        raise LoadError(f"cannot load the adapter {name} ({first_line(error)}); {cure}") from error
+        hint = "give a PEFT folder of LoRA or prompt tuning, or a soft prompt's zip"
+        raise LoadError(f"cannot load the adapter {name} ({first_line(error)}); {hint}") from error
 
 
 def _zipped_soft_prompt(path: Path) -> Adapter:
@@ -62,9 +62,9 @@ def _zipped_soft_prompt(path: Path) -> Adapter:
 def _lora(
     config: dict[str, Any], tensors: dict[str, torch.Tensor]
 ) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
-    for variant in filter(config.get, _LORA_VARIANTS):
+    if variant := next(filter(config.get, _LORA_VARIANTS), None):
         raise ValueError(f"it sets {variant}")
-    if str(start := config.get("init_lora_weights")).lower().startswith(_REWRITING_STARTS):
+    if str(start := config.get("init_lora_weights")).lower().startswith(_BASE_REWRITING_INITS):
         raise ValueError(f"its {start} start rewrites the base weights")
     layers = {}
     for match in filter(None, map(_LORA_KEY.fullmatch, list(tensors))):
@@ -74,6 +74,6 @@ def _lora(
         alphas = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", layer))
         rank = math.sqrt(len(down)) if config.get("use_rslora") else len(down)
         layers[layer] = down, up.float() * next(alphas, config["lora_alpha"]) / rank
-    for key in tensors:
-        raise ValueError(f"it holds {key}, which is not a LoRA of a linear layer")
+    if tensors:
+        raise ValueError(f"it holds {next(iter(tensors))}, which is not a LoRA of a linear layer")
     return layers

@@ -9,10 +9,11 @@ from typing import Any
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 
 from tokenwire_backends.errors import LoadError, first_line
-from tokenwire_backends.interface import LoadOptions, ModelFacts
+from tokenwire_backends.interface import ModelInfo
 from tokenwire_backends.loading.sources import model_folder, model_weights
 from tokenwire_backends.loading.templates import named_template
 from tokenwire_backends.loading.tokenizer import HubTokenizer
+from tokenwire_backends.options import LoadOptions
 
 _GENERATING_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _WINDOW_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length")
@@ -50,9 +51,9 @@ class Checkpoint:
         text = self.config.get_text_config()
         return HubTokenizer(self._tokenizer, text.vocab_size, getattr(text, "bos_token_id", None))
 
-    def facts(self, **engine: Any) -> ModelFacts:
-        """What the files say, together with the fields that only the engine knows."""
-        return ModelFacts(
+    def info(self, **engine: Any) -> ModelInfo:
+        """Return the model info from the files, with the fields that only the engine knows."""
+        return ModelInfo(
             end_ids=self.end_ids,
             chat_template=named_template(self._tokenizer, "default"),
             tool_template=named_template(self._tokenizer, "tool_use"),
@@ -79,8 +80,10 @@ class Checkpoint:
 
     @property
     def sampling_defaults(self) -> dict[str, float]:
-        """Only what the file says: the library's own defaults, such as top-k 50, are not the
-        model's."""
+        """Return only the defaults that `generation_config.json` sets.
+
+        The library's own defaults, such as top-k 50, are not the model's.
+        """
         values = {key: self._generation.get(key) for key in _SAMPLING_KEYS}
         if self._generation.get("do_sample") is False:
             values["temperature"] = 0
@@ -101,18 +104,18 @@ class Checkpoint:
 
 @contextmanager
 def reading(model: str, part: str) -> Iterator[None]:
-    """Turn whatever the library raises into one line."""
+    """Turn whatever the library raises into a one-line `LoadError`."""
     try:
         yield
     except Exception as error:
         if "trust_remote_code" in str(error):
-            cure = "read it, then pass --trust-remote-code"
-            raise LoadError(f"{model} runs code of its own; {cure}") from error
-        cure = "check that its files are whole and that transformers supports it"
+            hint = "read it, then pass --trust-remote-code"
+            raise LoadError(f"{model} runs code of its own; {hint}") from error
+        hint = "check that its files are whole and that transformers supports it"
         if "out of memory" in str(error):
-            cure = "free the device's memory, or serve a smaller or quantized model"
+            hint = "free the device's memory, or serve a smaller or quantized model"
         raise LoadError(
-            f"cannot load the {part} of {model} ({first_line(error)}); {cure}"
+            f"cannot load the {part} of {model} ({first_line(error)}); {hint}"
         ) from error
 
 

@@ -13,7 +13,7 @@ _SAMPLE_BYTES = 4096
 
 
 def fingerprint_files(paths: Iterable[Path]) -> str:
-    """A hash of the files' sizes, heads and evenly spaced samples. Names play no part."""
+    """Return a hash of the files' sizes, heads and evenly spaced samples, but not their names."""
     digest = hashlib.sha256()
     for path in paths:
         with path.open("rb") as file:

@@ -11,7 +11,7 @@ _ROOT = Path("/")
 
 
 def usable_threads(root: Path = _ROOT) -> int:
-    """The number of compute threads that fits the affinity mask and the CPU quota."""
+    """Return the number of compute threads that fits the affinity mask and the CPU quota."""
     if hasattr(os, "sched_getaffinity"):
         cpus = os.sched_getaffinity(0)
         logical, physical = len(cpus), len({_core_of(cpu, root) for cpu in cpus})
@@ -20,12 +20,12 @@ def usable_threads(root: Path = _ROOT) -> int:
         physical = psutil.cpu_count(logical=False) or logical
     # Two threads on one core share its vector units, so they help only on a small machine.
     threads = max(physical, min(logical, 4))
-    # Rounded down: when one thread is throttled, all the others wait for it at the next barrier.
+    # A quota is rounded down, since all threads wait at the next barrier for a throttled one.
     return max(1, min([threads, *map(int, _cpu_quotas(root))]))
 
 
 def free_memory(root: Path = _ROOT) -> int:
-    """Bytes that can still be allocated, within the machine and within every cgroup limit."""
+    """Return how many bytes can still be allocated within the machine and every cgroup limit."""
     free = [psutil.virtual_memory().available]
     for group in _cgroups("memory", root):
         limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
@@ -37,7 +37,10 @@ def free_memory(root: Path = _ROOT) -> int:
 
 
 def return_freed_memory() -> None:
-    """glibc would keep what loading has freed, such as weights that were replaced or offloaded."""
+    """Return freed memory to the operating system.
+
+    glibc would keep what loading has freed, such as weights that were replaced or offloaded.
+    """
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
@@ -57,7 +60,7 @@ def _cpu_quotas(root: Path) -> Iterator[float]:
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:
-    """This process's cgroup folder, v1 or v2, and each one above it: all their limits bind."""
+    """Yield this process's cgroup folder (v1 or v2) and its parents, whose limits all apply."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

@@ -26,7 +26,8 @@ def snapshot(repo: str, revision: str | None, patterns: list[str]) -> Path:
                 repo, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
             )
         except errors.LocalEntryNotFoundError as error:
-            # Offline, and another tool cached fewer files than we ask for. They may be enough.
+            # We are offline, and another tool cached fewer files than we ask for. They may be
+            # enough.
             if not (folder := getattr(error, "snapshot_path", "")):
                 raise
     return Path(folder)
@@ -39,16 +40,16 @@ def _hub_errors(repo: str, revision: str | None, file: object = "") -> Iterator[
     try:
         yield
     except errors.GatedRepoError as error:
-        cure = "accept its terms on the hub, then set HF_TOKEN"
-        raise LoadError(f"{repo} is gated; {cure}") from error
+        hint = "accept its terms on the hub, then set HF_TOKEN"
+        raise LoadError(f"{repo} is gated; {hint}") from error
     except errors.RevisionNotFoundError as error:
         raise LoadError(f"{repo} has no revision {revision}; check --revision") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        cure = "check the name, and set HF_TOKEN if it is private"
-        raise LoadError(f"{repo} is neither on disk nor on the hub; {cure}") from error
+        hint = "check the name, and set HF_TOKEN if it is private"
+        raise LoadError(f"{repo} is neither on disk nor on the hub; {hint}") from error
     except errors.LocalEntryNotFoundError as error:
-        cure = "check the name, the network, HF_ENDPOINT and HF_HUB_OFFLINE"
-        raise LoadError(f"{repo} is not cached and the hub did not serve it; {cure}") from error
+        hint = "check the name, the network, HF_ENDPOINT and HF_HUB_OFFLINE"
+        raise LoadError(f"{repo} is not cached and the hub did not serve it; {hint}") from error
     except errors.EntryNotFoundError as error:
         raise LoadError(f"{repo} has no file {file}; check the name") from error
     except Exception as error:

@@ -12,12 +12,13 @@ def import_reference(reference: str) -> Any:
     module, colon, name = reference.partition(":")
     if not (module and colon and name) or module.endswith(".py") or "/" in module:
         raise LoadError(f"{reference} is not of the form module:name, such as my_loops:generate")
-    # As for `python -m`; last, so that a stray file cannot shadow an installed package.
+    # The working directory is importable, as with `python -m`. It goes last, so that a stray file
+    # cannot shadow an installed package.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
         return pkgutil.resolve_name(reference)
     except Exception as error:
         cause = f"{type(error).__name__}: {first_line(error)}"
-        cure = "check the name, and run from its folder or set PYTHONPATH"
-        raise LoadError(f"cannot import {reference} ({cause}); {cure}") from error
+        hint = "check the name, and run from its folder or set PYTHONPATH"
+        raise LoadError(f"cannot import {reference} ({cause}); {hint}") from error

@@ -27,10 +27,10 @@ _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "*.safetensors")
 @dataclass(frozen=True)
 class Source:
     path: Path
-    revision: str = ""  # The commit, if the files came from the hub.
+    revision: str = ""  # Only files from the hub have one, which is their commit.
 
     def fingerprint(self, weights: list[Path]) -> str:
-        """Of a model's folder."""
+        """Return the fingerprint of a model folder's configuration, tokenizer and `weights`."""
         small = [self.path / name for name in _IDENTIFYING_FILES]
         return fingerprint_files([*filter(Path.exists, small), *weights])
 
@@ -40,7 +40,7 @@ def is_gguf(model: str) -> bool:
 
 
 def public_name(model: str) -> str:
-    """A name for the model that gives away no path on this machine."""
+    """Return a name for the model that reveals no local path."""
     path = Path(model).expanduser()
     if not path.exists():
         return model
@@ -48,7 +48,7 @@ def public_name(model: str) -> str:
 
 
 def gguf_file(model: str, revision: str | None) -> Source:
-    """A local file, or `org/repo/file.gguf` on the hub."""
+    """Find a local GGUF file, or download `org/repo/file.gguf` from the hub."""
     if local := _local(model, revision, could_be_remote=model.count("/") >= 2):
         if local.path.is_dir():
             raise LoadError(f"{model} is a folder; the llama-cpp backend needs a .gguf file")
@@ -62,7 +62,7 @@ def gguf_file(model: str, revision: str | None) -> Source:
 
 
 def gguf_parts(path: PathT) -> list[PathT]:
-    """All the files of a model that may be split."""
+    """Return all the files of a model, which may be split into several."""
     if not (split := _GGUF_PART.search(path.name)):
         return [path]
     stem, total = path.name[: split.start()], split[1]
@@ -70,8 +70,11 @@ def gguf_parts(path: PathT) -> list[PathT]:
 
 
 def model_folder(model: str, revision: str | None, *, with_code: bool = False) -> Source:
-    """A folder with the model's configuration and tokenizer. `model_weights` gets the rest, so a
-    model of the wrong kind can be refused before gigabytes are downloaded."""
+    """Return a folder with the model's configuration and tokenizer.
+
+    `model_weights` gets the rest, so a model of the wrong kind can be refused before gigabytes are
+    downloaded.
+    """
     source = _local(model, revision, could_be_remote=model.count("/") <= 1)
     if not source:
         patterns = [*_DESCRIPTION_FILES, *(["*.py"] if with_code else [])]

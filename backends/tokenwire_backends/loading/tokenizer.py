@@ -17,7 +17,10 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 class HubTokenizer:
     def __init__(self, tokenizer: Any, vocab_size: int, bos_id: int | None = None) -> None:
-        """`vocab_size` and the fallback `bos_id` are the model's; the tokenizer's may differ."""
+        """Wrap `tokenizer`. `vocab_size` and the fallback `bos_id` are the model's own.
+
+        The tokenizer's may differ from them.
+        """
         if not hasattr(tokenizer, "backend_tokenizer"):
             kind = type(tokenizer).__name__
             raise LoadError(f"{kind} is not a fast tokenizer; add a tokenizer.json to the model")
@@ -51,7 +54,10 @@ class HubTokenizer:
 
     @cached_property
     def _plain(self) -> Any:
-        """A copy that parses no special token: the switch is not per call, and threads share it."""
+        """Return a copy of the tokenizer that parses no special tokens.
+
+        The setting cannot be changed per call, and threads share the original.
+        """
         plain = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
         plain.encode_special_tokens = True
         plain.add_tokens([tokenizers.AddedToken(self._separator, normalized=False)])
@@ -59,13 +65,13 @@ class HubTokenizer:
 
 
 def _encode(tokenizer: Any, text: str) -> list[int]:
-    # Unlike `encode`, the batch call lets go of the GIL.
+    # Unlike `encode`, the batch call releases the GIL.
     ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
     return ids
 
 
 def _pieces(tokenizer: Any, added: dict[int, Any], vocab_size: int) -> list[bytes]:
-    """Each token's bytes. A model's spare rows, which no token names, get none."""
+    """Return each token's bytes. A model's spare rows, which no token names, get none."""
     to_bytes = _spelling_rule(tokenizer)
 
     def piece(token: int) -> bytes:
@@ -78,7 +84,10 @@ def _pieces(tokenizer: Any, added: dict[int, Any], vocab_size: int) -> list[byte
 
 
 def _spelling_rule(tokenizer: Any) -> Callable[[str, bool], bytes]:
-    """How a token's spelling maps to bytes. `decode` cannot tell: it loses parts of characters."""
+    """Return the function that maps a token's spelling to its bytes.
+
+    `decode` cannot do this, since it loses partial characters.
+    """
     decoder = tokenizer.decoder
     description = json.loads(decoder.__getstate__()) if decoder else {"type": None}
     kinds = {step["type"] for step in description.get("decoders", [description])}
@@ -92,7 +101,7 @@ def _spelling_rule(tokenizer: Any) -> Callable[[str, bool], bytes]:
     def in_context(spelling: str, added: bool) -> bytes:
         if "ByteFallback" in kinds and (byte := _BYTE_TOKEN.fullmatch(spelling)):
             return bytes.fromhex(byte[1])
-        # After another token, so that the decoder keeps a leading space.
+        # The token is decoded after another one, so that the decoder keeps a leading space.
         text: str = decoder.decode(["a", spelling])[1:] if decoder else spelling
         return text.encode()
 
@@ -100,7 +109,10 @@ def _spelling_rule(tokenizer: Any) -> Callable[[str, bool], bytes]:
 
 
 def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE spells a printable byte as itself, and the others from U+0100 upward."""
+    """Return the byte that each character of byte-level BPE stands for.
+
+    A printable byte is spelled as itself, and the others from U+0100 upward.
+    """
     printable = {byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")}
     others = sorted(set(range(256)) - printable)
     return {chr(byte): byte for byte in printable} | {

@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tokenwire_backends.capabilities import Capability
 from tokenwire_backends.errors import JobFailed
-from tokenwire_backends.interface import EngineStats, Job, ModelFacts, TextJob, TextStep, Tokenizer
+from tokenwire_backends.interface import EngineStats, Job, ModelInfo, TextJob, TextStep, Tokenizer
 from tokenwire_backends.python_generator.counting import Counter
 from tokenwire_backends.python_generator.deltas import CumulativeDeltas, Deltas, read_yield
 
@@ -18,30 +19,35 @@ _POLL_SECONDS = 0.1
 
 @dataclass(frozen=True)
 class LoadedLoop:
-    facts: ModelFacts
+    info: ModelInfo
     tokenizer: Tokenizer
-    start: Callable[[TextJob], Any]  # Returns an iterable, plain or async.
+    start: Callable[[TextJob], Any]  # `start` returns an iterable, either plain or async.
     cumulative: bool
 
 
 class YieldLoopBackend:
-    """A call holds its worker thread until its generator has closed, even after a cancellation, so
-    the loop never has more callers than the operator allowed."""
+    """A `TextBackend` that runs each call of a generator on a worker thread.
 
-    facts: ModelFacts
+    A call holds its thread until its generator has closed, even after a cancellation, so the loop
+    never has more callers than the operator allowed.
+    """
+
+    facts: ModelInfo
     tokenizer: Tokenizer
 
     def __init__(self, load_loop: Callable[[], LoadedLoop]) -> None:
         self._load_loop = load_loop
         # Async generators get an event loop of their own: one that blocks must not stall ours.
-        self._their_events = asyncio.new_event_loop()
-        self._calls: set[_Call] = set()  # Those that have a worker, or wait for one.
+        self._generator_events = asyncio.new_event_loop()
+        self._calls: set[_Call] = set()  # These calls have a worker or wait for one.
 
     async def load(self) -> None:
         self._loop = await asyncio.to_thread(self._load_loop)
-        self.facts, self.tokenizer = self._loop.facts, self._loop.tokenizer
+        self.facts, self.tokenizer = self._loop.info, self._loop.tokenizer
         self._workers = ThreadPoolExecutor(self.facts.max_concurrent, "loop")
-        threading.Thread(target=self._their_events.run_forever, name="loops", daemon=True).start()
+        threading.Thread(
+            target=self._generator_events.run_forever, name="loops", daemon=True
+        ).start()
 
     async def generate(self, job: Job) -> AsyncGenerator[TextStep, None]:
         events = asyncio.get_running_loop()
@@ -50,7 +56,7 @@ class YieldLoopBackend:
         def send(result: TextStep | Exception) -> None:
             events.call_soon_threadsafe(results.put_nowait, result)
 
-        call = _Call(self._loop, job, send, self._their_events)
+        call = _Call(self._loop, job, send, self._generator_events)
         self._calls.add(call)
         running = asyncio.wrap_future(self._workers.submit(call.run))
         running.add_done_callback(lambda _: self._calls.remove(call))
@@ -66,7 +72,10 @@ class YieldLoopBackend:
             call.cancel()
 
     async def ping(self) -> EngineStats:
-        """There is no engine apart from the calls, so it is stuck while all of them are."""
+        """Return once a call has yielded or ended, or at once if there is none.
+
+        There is no engine apart from the calls, so the backend is stuck only while all of them are.
+        """
         before = {call: call.yields for call in self._calls}
         while self._calls and self._calls >= before.keys():
             await asyncio.sleep(_POLL_SECONDS)
@@ -76,7 +85,7 @@ class YieldLoopBackend:
 
     async def close(self) -> None:
         self._workers.shutdown(wait=False, cancel_futures=True)
-        self._their_events.call_soon_threadsafe(self._their_events.stop)
+        self._generator_events.call_soon_threadsafe(self._generator_events.stop)
 
 
 class _Call:
@@ -85,13 +94,18 @@ class _Call:
         loop: LoadedLoop,
         job: Job,
         send: Callable[[TextStep | Exception], None],
-        their_events: asyncio.AbstractEventLoop,
+        generator_events: asyncio.AbstractEventLoop,
     ) -> None:
         assert job.text
-        self._loop, self._job, self._send, self._their_events = loop, job.text, send, their_events
+        self._loop, self._job, self._send, self._generator_events = (
+            loop,
+            job.text,
+            send,
+            generator_events,
+        )
         options = job.text.options
         self._deltas = CumulativeDeltas(options.get("stop", ())) if loop.cumulative else Deltas()
-        self._counts_text = "token_counts" in loop.facts.capabilities
+        self._counts_text = Capability.TOKEN_COUNTS in loop.info.capabilities
         counting = loop.tokenizer if self._counts_text else None
         self._counter = Counter(counting, job.max_tokens, "max_tokens" in options)
         self.yields = 0
@@ -101,16 +115,16 @@ class _Call:
     def cancel(self) -> None:
         self._over = True
         if self._task:
-            self._their_events.call_soon_threadsafe(self._task.cancel)
+            self._generator_events.call_soon_threadsafe(self._task.cancel)
 
     def run(self) -> None:
-        """On one thread from start to close: `torch.no_grad` and its like are per thread."""
+        """Run the generator to its close on one thread, as `torch.no_grad` and its like need."""
         try:
             if not self._over:
                 items = self._loop.start(self._job)
                 if isinstance(items, AsyncIterable):
                     asyncio.run_coroutine_threadsafe(
-                        self._read_async(items), self._their_events
+                        self._read_async(items), self._generator_events
                     ).result()
                 else:
                     self._read(items)

@@ -14,10 +14,12 @@ from typing import Any
 import torch
 import transformers
 
+from tokenwire_backends.capabilities import Capability
 from tokenwire_backends.errors import JobFailed, LoadError, first_line
-from tokenwire_backends.interface import Backend, LoadOptions, ModelFacts, TextJob
+from tokenwire_backends.interface import ModelInfo, TextBackend, TextJob
 from tokenwire_backends.loading import host
 from tokenwire_backends.loading.sources import model_folder, model_weights
+from tokenwire_backends.options import LoadOptions
 from tokenwire_backends.python_generator.backend import LoadedLoop, YieldLoopBackend
 from tokenwire_backends.python_generator.tokenizer import LengthOnlyTokenizer
 from tokenwire_backends.runtime.sizing import default_context
@@ -29,7 +31,7 @@ _OPTIONS = frozenset({"temperature", "top_p", "top_k", "repetition_penalty"})
 _NEWEST_THAT_WORKS = (4, 40)
 
 
-def create(options: LoadOptions) -> Backend:
+def create(options: LoadOptions) -> TextBackend:
     if not options.trust_remote_code:
         raise LoadError(
             "ChatGLM runs the checkpoint's own code; read it, then pass --trust-remote-code"
@@ -64,11 +66,11 @@ def _load(options: LoadOptions) -> LoadedLoop:
         raise LoadError(_explain(options.model, source.path, error)) from error
 
     log.info("%s on %s, context %d tokens", generation, device, context_length)
-    facts = ModelFacts(
+    info = ModelInfo(
         context_length=context_length,
         max_concurrent=options.max_concurrent or 1,
         end_ids=frozenset(),
-        capabilities=_OPTIONS | {"token_counts"},
+        capabilities=_OPTIONS | {Capability.TOKEN_COUNTS},
         chat_template=generation,
         sampling_defaults={},
         fingerprint=source.fingerprint(weights),
@@ -77,11 +79,11 @@ def _load(options: LoadOptions) -> LoadedLoop:
         quantization=str(model.dtype).removeprefix("torch."),
         versions={"torch": str(torch.__version__), "transformers": transformers.__version__},
     )
-    return LoadedLoop(facts, LengthOnlyTokenizer(tokenizer), start, cumulative=True)
+    return LoadedLoop(info, LengthOnlyTokenizer(tokenizer), start, cumulative=True)
 
 
 def _generation_and_window(model: Any) -> tuple[str, int | None]:
-    """The generation is also the name of its built-in template."""
+    """Return ChatGLM's generation, which also names its built-in template, and its window."""
     if "role" in inspect.signature(model.stream_chat).parameters:
         return "chatglm3", getattr(model.config, "seq_length", None)
     if hasattr(model.config, "seq_length"):
@@ -113,8 +115,11 @@ def _stream_chat(
 
 
 def _query_and_pairs(messages: Sequence[Mapping[str, str]]) -> tuple[str, list[tuple[str, str]]]:
-    """The template has checked that roles alternate. These models know no system role, so that
-    message opens the first question, as it does in the template."""
+    """Return the last question, and the earlier turns as (question, answer) pairs.
+
+    The template has checked that roles alternate. These models know no system role, so that message
+    opens the first question, as it does in the template.
+    """
     texts = [message["content"] for message in messages]
     if messages[0]["role"] == "system":
         texts[:2] = ["\n\n".join(texts[:2])]

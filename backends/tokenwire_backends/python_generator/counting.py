@@ -10,7 +10,7 @@ _RECOUNTED_CHARACTERS = 256
 
 
 class Counter:
-    """Counts with the tokenizer if there is one, else believes the loop, else counts its yields."""
+    """A counter that uses the tokenizer, or else the loop's own count, or else counts yields."""
 
     def __init__(
         self, tokenizer: Tokenizer | None, max_tokens: int, limit_was_passed: bool
@@ -24,7 +24,7 @@ class Counter:
         self._claims = Yielded("")
 
     def step(self, text: str, claims: Yielded | None) -> TextStep:
-        """The step for new `text`. `claims` is the yield that it came from; `None` at the end."""
+        """Return the step for new `text`, taken from the yield `claims` (`None` at the end)."""
         self._claims = claims or self._claims
         if self._tokenizer:
             text, over = self._count(self._tokenizer, text)
@@ -43,7 +43,7 @@ class Counter:
         )
 
     def _count(self, tokenizer: Tokenizer, text: str) -> tuple[str, bool]:
-        """The part of `text` that fits, and whether some did not."""
+        """Return the part of `text` that fits the limit, and whether any of it did not."""
 
         def total(length: int) -> int:
             tail = self._tail + text[:length]
@@ -59,7 +59,8 @@ class Counter:
         if len(self._tail) > _RECOUNTED_CHARACTERS:
             head = self._tail.rpartition(" ")[0].rstrip()
             if len(self._tail) - len(head) > 16 * _RECOUNTED_CHARACTERS:
-                head = self._tail[:-_RECOUNTED_CHARACTERS]  # A script with no spaces.
+                # The text is in a script without spaces.
+                head = self._tail[:-_RECOUNTED_CHARACTERS]
             self._settled_tokens += len(tokenizer.encode_plain(head, after_special=True))
             self._tail = self._tail[len(head) :]
         return text, False

@@ -7,7 +7,7 @@ from typing import SupportsIndex
 
 from tokenwire_backends.errors import JobFailed
 
-# Tidying a decode moves a few characters at its end. More than this is another text.
+# Detokenizer cleanup changes a few characters at the end. A longer change means a different text.
 _MAX_REWRITE = 16
 
 
@@ -39,7 +39,7 @@ def read_yield(item: object) -> Yielded:
 
 
 class Deltas:
-    """For a loop whose yields are already deltas."""
+    """The deltas of a loop that already yields only new text."""
 
     def __init__(self) -> None:
         self._previous: Yielded | None = None
@@ -59,8 +59,11 @@ class Deltas:
 
 
 class CumulativeDeltas:
-    """For a loop that yields all its text so far. Holds back an ending that it may yet rewrite: an
-    unfinished character, a space before punctuation, or the start of a stop sequence."""
+    """The deltas of a loop that yields all its text so far.
+
+    An ending that the loop may yet rewrite is held back: an unfinished character, a space before
+    punctuation, or the start of a stop sequence.
+    """
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
@@ -82,8 +85,11 @@ class CumulativeDeltas:
         return delta
 
     def finish(self) -> str:
-        """The held text. If the loop took back what can only be the start of one stop sequence,
-        that whole sequence, so that the answer ends for its true reason."""
+        """Return the text that was held back.
+
+        If the loop retracted what can only be the start of one stop sequence, that whole sequence
+        is appended, so that the answer ends for its true reason.
+        """
         cut = {stop for stop in self._stops if stop.startswith(self._retracted)}
         return self._held + (cut.pop() if self._retracted.strip() and len(cut) == 1 else "")
 
@@ -108,9 +114,10 @@ class CumulativeDeltas:
 
 
 def _respelled(sent: str, text: str) -> str:
-    """The start of `text` that stands for `sent`; or `sent`, if `text` has not got that far.
+    """Return the start of `text` that stands for `sent`, or `sent` if `text` is not that far yet.
 
-    Tidying moves spaces and swaps punctuation, so the two are lined up by their other characters.
+    Detokenizer cleanup moves spaces and swaps punctuation, so the two are aligned by their other
+    characters.
     """
     old, new = "".join(sent.split()), "".join(text.split())
     common = next((i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), None)

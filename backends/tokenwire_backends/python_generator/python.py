@@ -6,11 +6,13 @@ import platform
 from functools import partial
 from typing import Any
 
+from tokenwire_backends.capabilities import OPTIONS, Capability
 from tokenwire_backends.errors import LoadError, first_line
-from tokenwire_backends.interface import OPTIONS, Backend, LoadOptions, ModelFacts, TextJob
+from tokenwire_backends.interface import ModelInfo, TextBackend, TextJob
 from tokenwire_backends.loading import host
 from tokenwire_backends.loading.references import import_reference
 from tokenwire_backends.loading.templates import named_template
+from tokenwire_backends.options import LoadOptions
 from tokenwire_backends.python_generator.backend import LoadedLoop, YieldLoopBackend
 from tokenwire_backends.python_generator.signatures import Function
 from tokenwire_backends.python_generator.tokenizer import adapt_tokenizer
@@ -19,17 +21,17 @@ from tokenwire_backends.runtime.sizing import default_context
 log = logging.getLogger(__name__)
 
 _INPUTS = {"prompt", "messages", "params"}
-# What loops with a `params` dictionary are known to read from it.
+# Loops that take a `params` dictionary are known to read these options from it.
 _PARAMS_OPTIONS = {"temperature", "top_p", "top_k", "repetition_penalty", "stop_token_ids"}
-# For a loop that lays out `messages` itself; it only gives the prompt a length.
+# A loop that formats `messages` itself gets this template, which only gives the prompt a length.
 _PLAIN_TEMPLATE = "{% for message in messages %}{{ message.content ~ '\n' }}{% endfor %}"
 _FLAGS = ("revision", "dtype", "trust_remote_code", "device", "threads")
 
 
-def create(options: LoadOptions) -> Backend:
+def create(options: LoadOptions) -> TextBackend:
     if not options.loop_text:
-        cure = "set --loop-text delta if each yield is new text, or cumulative if it is all so far"
-        raise LoadError(f"Tokenwire does not guess what a loop yields; {cure}")
+        hint = "set --loop-text delta if each yield is new text, or cumulative if it is all so far"
+        raise LoadError(f"Tokenwire does not guess what a loop yields; {hint}")
     return YieldLoopBackend(partial(_load, options))
 
 
@@ -61,14 +63,14 @@ def _load(options: LoadOptions) -> LoadedLoop:
         capabilities |= _PARAMS_OPTIONS | (OPTIONS & loop.names)
     else:
         capabilities |= set(filter(loop.takes, OPTIONS))
-    capabilities |= {"continue_final_message"} if takes_prompt else set()
+    capabilities |= {Capability.CONTINUE_FINAL_MESSAGE} if takes_prompt else set()
     template = named_template(raw_tokenizer, "default")
     if not template and "messages" in loop.names:
         template = _PLAIN_TEMPLATE
     identity = repr(
         (options.model, options.loader, getattr(model, "name_or_path", "").split("/")[-1])
     )
-    facts = ModelFacts(
+    info = ModelInfo(
         context_length=context_length,
         max_concurrent=options.max_concurrent or 1,
         end_ids=frozenset(),
@@ -81,9 +83,9 @@ def _load(options: LoadOptions) -> LoadedLoop:
         quantization=str(getattr(model, "dtype", "")).removeprefix("torch."),
         versions={"python": platform.python_version()},
     )
-    log.info("context %d tokens, %d calls at a time", context_length, facts.max_concurrent)
+    log.info("context %d tokens, %d calls at a time", context_length, info.max_concurrent)
     start = partial(_start, loop, offered, fixed)
-    return LoadedLoop(facts, tokenizer, start, cumulative=options.loop_text == "cumulative")
+    return LoadedLoop(info, tokenizer, start, cumulative=options.loop_text == "cumulative")
 
 
 def _run_loader(

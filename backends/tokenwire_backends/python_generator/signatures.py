@@ -27,17 +27,20 @@ class Function:
         return self.takes_any or name in self.names
 
     def bind(self, fallbacks: Mapping[str, Any], coming: Collection[str]) -> dict[str, Any]:
-        """Of `fallbacks`, those that the function has no default of its own for."""
+        """Return the `fallbacks` that the function has no default of its own for.
+
+        Raise `LoadError` if a required argument is in neither `fallbacks` nor `coming`.
+        """
         for name in self._required:
             if name not in fallbacks and name not in coming:
                 flag = (
                     "--loader" if name in ("model", "tokenizer") else f"--engine-arg {name}=VALUE"
                 )
-                cure = f"give it a default, or set {flag}"
-                raise LoadError(f"{self._reference} needs the argument `{name}`; {cure}")
+                hint = f"give it a default, or set {flag}"
+                raise LoadError(f"{self._reference} needs the argument `{name}`; {hint}")
         return {name: value for name, value in fallbacks.items() if name in self._required}
 
     def call(self, offered: Mapping[str, Any], given: Mapping[str, Any]) -> Any:
-        """`offered` goes only to parameters of the same names; `given` to `**kwargs` too."""
+        """Call the function. `offered` fills only named parameters, and `given` `**kwargs` too."""
         arguments = {name: value for name, value in offered.items() if name in self.names}
         return self._function(**arguments | {k: v for k, v in given.items() if self.takes(k)})

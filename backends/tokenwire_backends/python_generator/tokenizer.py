@@ -4,13 +4,17 @@ import copy
 from collections.abc import Iterable
 from typing import Any
 
+from tokenwire_backends.capabilities import Capability
 from tokenwire_backends.interface import Tokenizer, Vocabulary
 
 _BYTES_PER_TOKEN = 4
 
 
 class LengthOnlyTokenizer:
-    """Its ids are all 0: it tells how long a text is, and with no `tokenizer` only guesses."""
+    """A tokenizer that only measures a text: its ids are all 0.
+
+    Without a real `tokenizer`, it estimates the length.
+    """
 
     def __init__(self, tokenizer: Any = None, special_texts: Iterable[str] = ()) -> None:
         self._tokenizer = tokenizer
@@ -36,13 +40,14 @@ class LengthOnlyTokenizer:
 
 
 def adapt_tokenizer(tokenizer: Any) -> tuple[Tokenizer, set[str]]:
-    """Also returns the capabilities that it gives."""
+    """Return the best `Tokenizer` for a loader's tokenizer, and the capabilities it gives."""
     if hasattr(tokenizer, "backend_tokenizer"):
         from tokenwire_backends.loading.tokenizer import HubTokenizer
 
-        # A copy: a call such as `tokenizer(text, truncation=True)` leaves truncation switched on.
-        return HubTokenizer(copy.deepcopy(tokenizer), len(tokenizer)), {"token_counts", "tokenize"}
+        # It is copied, since a call like `tokenizer(text, truncation=True)` leaves truncation on.
+        adapted = HubTokenizer(copy.deepcopy(tokenizer), len(tokenizer))
+        return adapted, {Capability.TOKEN_COUNTS, Capability.TOKENIZE}
     if hasattr(tokenizer, "encode"):
         special_texts = getattr(tokenizer, "all_special_tokens", ())
-        return LengthOnlyTokenizer(tokenizer, special_texts), {"token_counts"}
+        return LengthOnlyTokenizer(tokenizer, special_texts), {Capability.TOKEN_COUNTS}
     return LengthOnlyTokenizer(), set()

@@ -6,17 +6,18 @@ from tokenwire_backends.runtime.runner import Scheduled, Segment
 from tokenwire_backends.runtime.sequence import Sequence
 from tokenwire_backends.runtime.sizing import MOST_EXTRA_LOGIT_ROWS
 
-# The share of a full step that prefill may take while decodes wait for it.
+# Prefill may take this share of a full step while decodes wait for it.
 _PREFILL_BESIDE_DECODES = 1 / 4
-# Decodes this young are part of the burst that the prompts came in, and do not slow it down.
-_JUST_BEGUN = 1
+# A decode with at most this many tokens arrived in the same burst as the waiting prompts, so it
+# does not limit their prefill.
+_NEW_DECODE_TOKENS = 1
 
 
 class Batch:
     def __init__(
         self, sequences: list[Sequence], size: int, chunk_ends: Mapping[Sequence, int]
     ) -> None:
-        """`sequences` are oldest first. None goes past its position in `chunk_ends`."""
+        """Fill a batch from `sequences`, oldest first, each up to its position in `chunk_ends`."""
         self.scheduled: list[Scheduled] = []
         self._chunk_ends = chunk_ends
         self._tokens, self._rows_left = 0, MOST_EXTRA_LOGIT_ROWS
@@ -25,17 +26,20 @@ class Batch:
             if not sequence.decoding:
                 prefills.append(sequence)
                 continue
-            # A decode has one token to compute, or more after a jump, and samples from the last.
+            # A decode has one token to compute, or more after jump-forward decoding, and samples
+            # from the last.
             start = sequence.computed
             if tokens := sequence.ids[start : start + size - self._tokens]:
                 self._add(sequence, tokens, int(start + len(tokens) > sequence.logits_from))
         if prefills:
-            flowing = any(each.sequence.generated > _JUST_BEGUN for each in self.scheduled)
-            share = max(int(size * _PREFILL_BESIDE_DECODES), 1) if flowing else size
+            decodes_waiting = any(
+                each.sequence.generated > _NEW_DECODE_TOKENS for each in self.scheduled
+            )
+            share = max(int(size * _PREFILL_BESIDE_DECODES), 1) if decodes_waiting else size
             self._take_prefills(prefills, min(self._tokens + share, size))
 
     def _take_prefills(self, prefills: list[Sequence], total: int) -> None:
-        """The shortest go first, and a quarter is kept for the oldest, so that it never starves."""
+        """Schedule the shortest prefills first. A reserved quarter keeps the oldest moving."""
         oldest = prefills[0]
         kept = min(oldest.pending, (total - self._tokens + 3) // 4)
         for sequence in sorted(prefills, key=lambda sequence: sequence.pending):

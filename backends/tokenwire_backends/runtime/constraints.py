@@ -1,4 +1,4 @@
-"""Hold an answer to a grammar, with llguidance."""
+"""Constrain an answer to a grammar, with llguidance."""
 
 from functools import lru_cache
 
@@ -9,22 +9,22 @@ from numpy.typing import NDArray
 from tokenwire_backends.errors import JobFailed
 from tokenwire_backends.interface import Tokenizer
 
-# A last line for a grammar. Without it, llguidance follows text that leaves no choice, and a rule
-# such as `/a+/ "a"` has it do so for ever, holding the GIL.
+# This line can be appended to a grammar. Without it, llguidance computes ahead any text that the
+# grammar forces, and on a rule such as `/a+/ "a"` it does so for ever, holding the GIL.
 NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
 
 _CACHED_GRAMMARS = 64
 # A verbose error quotes the answer so far.
 _LIMITS = LLParserLimits(verbose_errors=False)
-# Where llguidance gives up following a grammar that leaves no choice.
+# llguidance stops computing forced text after this many bytes.
 _ENDLESS_BYTES = 10_000
 
 
 class Constraint:
-    """One answer's place in a grammar. For one thread at a time."""
+    """One answer's position in a grammar. One thread may use it at a time."""
 
     def __init__(self, lark: str, matcher: LLMatcher, end_ids: list[int]) -> None:
-        """The first of `end_ids` ends an answer that can go no further."""
+        """Wrap `matcher`. The first of `end_ids` ends an answer that can go no further."""
         self.lark = lark
         self._matcher = matcher
         self._end_ids = end_ids
@@ -33,14 +33,14 @@ class Constraint:
         return Constraint(self.lark, self._matcher.deep_copy(), self._end_ids)
 
     def forced(self) -> int | None:
-        """The next token, if there is no choice."""
+        """Return the next token if the grammar leaves no choice, or else `None`."""
         if self._matcher.is_stopped():
             self._check()
             return self._end_ids[0]
         return next(iter(self._matcher.compute_ff_tokens()), None)
 
     def forbidden(self) -> NDArray[np.bool_]:
-        """By token id."""
+        """Return a mask, indexed by token id, of the tokens that may not come next."""
         allowed = self._matcher.compute_logit_bias()
         self._check()
         forbidden: NDArray[np.bool_] = np.frombuffer(allowed, np.uint8) == 0
@@ -53,19 +53,20 @@ class Constraint:
         return allowed
 
     def accept(self, token: int) -> None:
-        """An end-of-turn token is accepted only where the text is complete."""
+        """Advance past `token`, or raise `JobFailed`. A turn may end only on complete text."""
         cuts = token in self._end_ids and not self._matcher.is_accepting()
         if cuts or not self._matcher.consume_token(token):
             raise JobFailed("a token broke the constraint, or the grammar is too complex")
 
     def _check(self) -> None:
-        # After an error it allows the end of the turn, which would pass a cut answer for whole.
+        # After an error llguidance allows the end of the turn, so a truncated answer would look
+        # complete.
         if self._matcher.is_error():
             raise JobFailed(f"the constraint cannot be followed: {self._matcher.stop_reason()}")
 
 
 class ConstraintCompiler:
-    """Blocks, and is safe to share between threads."""
+    """A grammar compiler whose calls block. Threads may share it."""
 
     def __init__(self, tokenizer: Tokenizer, end_ids: frozenset[int]) -> None:
         vocabulary = tokenizer.vocabulary
@@ -76,14 +77,14 @@ class ConstraintCompiler:
         self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
 
     def compile(self, lark: str) -> Constraint:
-        """Raises `ValueError` with the cause."""
+        """Return a new constraint for a Lark grammar, or raise `ValueError` with the cause."""
         return self._compiled(lark).copy()
 
     def _compile(self, lark: str) -> Constraint:
         matcher = LLMatcher(self._tokenizer, lark, log_level=0, limits=_LIMITS)
         if cause := matcher.get_error() or next(iter(matcher.get_grammar_warnings()), ""):
             raise ValueError(cause)
-        # Some faults show only once it is followed, and the work is kept for each copy.
+        # Some errors show only when the first mask is computed, and each copy reuses that work.
         if not lark.endswith(NO_FORCING) and len(matcher.compute_ff_bytes()) >= _ENDLESS_BYTES:
             raise ValueError(f"it can never end, or starts with {_ENDLESS_BYTES} fixed bytes")
         matcher.compute_bitmask()

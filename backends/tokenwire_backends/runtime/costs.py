@@ -21,7 +21,7 @@ class StepCosts:
     """A piecewise linear curve, in units of a step of one token."""
 
     def __init__(self, seconds: Mapping[int, float]) -> None:
-        """`seconds` gives a step's duration at two or more rising sizes, starting from 1."""
+        """Fit the curve to `seconds`, a step's duration at two or more rising sizes from 1 up."""
         self._sizes = list(seconds)[:-1]
         self._slopes, self._costs = [], [1.0]
         for low, high in pairwise(seconds):

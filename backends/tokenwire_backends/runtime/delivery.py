@@ -12,23 +12,23 @@ from collections.abc import Iterable
 from tokenwire_backends.interface import Step
 from tokenwire_backends.runtime.sequence import Sequence
 
-# Readers are woken so seldom that the event loop works for about this share of the time.
+# Readers are woken just seldom enough to keep the event loop busy for this share of the time.
 _BUSY_SHARE = 0.25
-# Whatever else has kept it busy, a pause is no longer than this for each reader that was woken.
+# Whatever else has kept the event loop busy, a pause is at most this long for each woken reader.
 _MOST_SECONDS_PER_READER = 0.001
 
 
-class Outbox:
-    """It holds one job's results until its reader takes them."""
+class OutputQueue:
+    """A queue that holds one job's results until its reader takes them."""
 
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self.error: Exception | None = None
-        self.flowing = False  # The reader has had its first token.
+        self.past_first_token = False  # It turns true once the reader has had its first token.
         self.ready = asyncio.Event()
 
     async def take(self) -> Step:
-        """Return all that has come as one step. An error is raised after the steps before it."""
+        """Return all queued steps merged into one. Raise an error after the steps before it."""
         if not self.error:
             await self.ready.wait()
             self.ready.clear()
@@ -36,33 +36,38 @@ class Outbox:
         if self.error and not steps:
             raise self.error
         step = steps[0] if len(steps) == 1 else _merge(steps)
-        self.flowing = self.flowing or bool(step.token_ids)
+        self.past_first_token = self.past_first_token or bool(step.token_ids)
         return step
 
 
 class Delivery:
-    """It belongs to the event loop. A job's first token, its last and its error never wait."""
+    """The output queues of all jobs, which only the event loop may use.
+
+    A job's first token, its last token and its error are never delayed.
+    """
 
     def __init__(self) -> None:
-        self.outboxes: dict[Sequence, Outbox] = {}
-        self._held: dict[Outbox, None] = {}
+        self.queues: dict[Sequence, OutputQueue] = {}
+        self._held: dict[OutputQueue, None] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._paused_until = 0.0
-        self._cpu_seconds = 0.0  # What this thread had used when it last woke the readers.
+        # This thread had used this much CPU time when it last woke the readers.
+        self._cpu_seconds = 0.0
 
     def deliver(self, outcomes: Iterable[tuple[Sequence, Step | Exception]]) -> None:
         for sequence, result in outcomes:
-            if not (outbox := self.outboxes.get(sequence)):
+            if not (queue := self.queues.get(sequence)):
                 continue
             if isinstance(result, Step):
-                outbox.steps.append(result)
-                # The engine may have finished it in a later step, which only wakes it early.
-                if outbox.flowing and not sequence.finished:
-                    self._held[outbox] = None
+                queue.steps.append(result)
+                # The engine may have finished the sequence in a later step, which only wakes its
+                # reader early.
+                if queue.past_first_token and not sequence.finished:
+                    self._held[queue] = None
                     continue
             else:
-                outbox.error = outbox.error or result
-            outbox.ready.set()
+                queue.error = queue.error or result
+            queue.ready.set()
         events = asyncio.get_running_loop()
         if events.time() >= self._paused_until:
             self._wake_held()
@@ -72,9 +77,9 @@ class Delivery:
     def _wake_held(self) -> None:
         if self._timer:
             self._timer.cancel()
-        for outbox in self._held:
-            if outbox.steps:
-                outbox.ready.set()
+        for queue in self._held:
+            if queue.steps:
+                queue.ready.set()
         before, self._cpu_seconds = self._cpu_seconds, time.thread_time()
         pause = (self._cpu_seconds - before) / _BUSY_SHARE
         pause = min(pause, len(self._held) * _MOST_SECONDS_PER_READER)
@@ -87,6 +92,6 @@ def _merge(steps: list[Step]) -> Step:
         [token for step in steps for token in step.token_ids],
         steps[-1].prefilled,
         steps[-1].cached_tokens,
-        [score for step in steps for score in step.scores],
-        [score for step in steps for score in step.prompt_scores],
+        [logprob for step in steps for logprob in step.scores],
+        [logprob for step in steps for logprob in step.prompt_scores],
     )

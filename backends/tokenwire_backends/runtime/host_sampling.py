@@ -56,14 +56,14 @@ class HostSamplingRunner:
 
 
 class SequenceSampler:
-    """Turns one sequence's rows of logits into tokens and logprobs."""
+    """A sampler that turns one sequence's rows of logits into tokens and logprobs."""
 
     def __init__(self, sequence: Sequence) -> None:
         self._sequence = sequence
         self._sampler: Sampler | None = None
 
     def sample(self, rows: Logits, draft: Items[int] = ()) -> Sampled:
-        """The first of `rows` is that of the position `logits_from`."""
+        """Sample from `rows`, which start at the position `logits_from`, and verify `draft`."""
         sequence, job, result = self._sequence, self._sequence.job, Sampled()
         known = sequence.ids[sequence.logits_from + 1 : sequence.logits_from + 1 + len(rows)]
         for index, token in enumerate(known):

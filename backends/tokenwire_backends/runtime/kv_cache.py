@@ -1,4 +1,4 @@
-"""The one account of KV memory: which blocks and slots each sequence and cached prefix holds.
+"""Track which KV blocks and slots each sequence and each cached prefix holds.
 
 A sequence starts from the longest prefix that the cache holds, whether its owner still runs or
 not. When it leaves, its blocks stay as a cached prefix until their room is needed. Only full blocks
@@ -28,15 +28,15 @@ class KvCacheManager:
         self._free_slots = list(reversed(range(sizes.slots + store.spare_slots)))
         self._running: dict[Sequence, None] = {}
         self._cached = PrefixIndex()
-        # The references to each block in use, and those among them that running sequences hold.
+        # These count all references to each block in use, and those that running sequences hold.
         self._refs: dict[int, int] = {}
         self._running_refs: dict[int, int] = {}
-        # These go out before any block that was never used, whose memory is not yet resident.
+        # These are reused before any block that was never used, whose memory is not yet resident.
         self._freed_blocks: list[int] = []
 
     @property
     def use(self) -> float:
-        """The share of the cache that running sequences hold."""
+        """Return the share of the cache that running sequences hold."""
         return len(self._running_refs) / self._capacity
 
     @property
@@ -44,8 +44,11 @@ class KvCacheManager:
         return len(self._refs)
 
     def shares_with(self, sequence: Sequence) -> bool:
-        """A suspect takes no prefix, since the fault might lie in it."""
-        return self._prefix_caching and not sequence.suspect
+        """Return whether the sequence may start from a shared prefix.
+
+        An isolated sequence may not, since the fault might lie in that prefix.
+        """
+        return self._prefix_caching and not sequence.isolated
 
     def longest_prefix(self, sequence: Sequence) -> int:
         return self._best_source(sequence)[1]
@@ -111,7 +114,7 @@ class KvCacheManager:
             self._release(prefix)
 
     def _keep(self, prefix: Prefix) -> None:
-        """A conversation leaves one prefix, not one for each turn."""
+        """Cache `prefix`, so that a conversation leaves one prefix and not one for each turn."""
         runs = self._cached.neighbours(prefix.partition, prefix.ids)
         before, after = (next(run, None) for run in runs)
         if after and self._covers(after, prefix):

@@ -4,8 +4,10 @@ import logging
 from contextlib import suppress
 from typing import Protocol, Self, TypeAlias
 
+from tokenwire_backends.capabilities import TOKEN_CAPABILITIES, Capability
 from tokenwire_backends.errors import EngineDead, JobFailed, job_failure
-from tokenwire_backends.interface import TOKEN_CAPABILITIES, EngineStats, LoadOptions, Step
+from tokenwire_backends.interface import EngineStats, Step
+from tokenwire_backends.options import LoadOptions
 from tokenwire_backends.runtime.costs import StepCosts
 from tokenwire_backends.runtime.kv_cache import KvCacheManager
 from tokenwire_backends.runtime.runner import Runner, Sampled, Scheduled
@@ -15,15 +17,16 @@ from tokenwire_backends.runtime.speculation import Speculator
 
 log = logging.getLogger(__name__)
 
-# What a step did for one sequence: its gain, or the error that ended it.
+# A step gives a sequence either its new tokens or the error that ended it.
 Outcome: TypeAlias = tuple[Sequence, Step | JobFailed]
 
-# Forced tokens hold up the other sequences, so one jump may cost at most this many single steps.
-_LONGEST_JUMP_COST = 8
+# Forced tokens hold up the other sequences, so jump-forward decoding may make a step cost at most
+# this many one-token steps.
+_MAX_JUMP_FORWARD_COST = 8
 
 
 class StepLoop(Protocol):
-    """Synchronous and single-threaded: it knows nothing of readers, so it never waits for one."""
+    """A synchronous, single-threaded loop. It knows nothing of readers, so it waits for none."""
 
     @property
     def idle(self) -> bool: ...
@@ -42,8 +45,11 @@ class StepLoop(Protocol):
 
 
 def loop_capabilities(*, float32: bool) -> frozenset[str]:
-    """What a `BatchLoop` can do. With coarser numbers, the shape of a batch can change a token."""
-    return TOKEN_CAPABILITIES | ({"exact_resume"} if float32 else set())
+    """Return the capabilities of a `BatchLoop`.
+
+    Exact resume needs float32: at lower precision, the shape of a batch can change a token.
+    """
+    return TOKEN_CAPABILITIES | ({Capability.EXACT_RESUME} if float32 else set())
 
 
 class BatchLoop:
@@ -110,7 +116,7 @@ class BatchLoop:
         if not result.token_ids:
             cached = sequence.cached_tokens or 0
             return sequence, Step((), sequence.prefilled, cached, (), result.prompt_logprobs)
-        sequence.decoding, sequence.suspect = True, False
+        sequence.decoding, sequence.isolated = True, False
         for token in result.token_ids:
             sequence.append(token)
         if sequence.job.constraint:
@@ -141,11 +147,11 @@ class BatchLoop:
     def _jump_forward(self, sequence: Sequence) -> None:
         """Append the tokens that the constraint forces, unless their logprobs are wanted."""
         job, constraint = sequence.job, sequence.job.constraint
-        scoring = job.logprobs is not None or sequence.logits_from < len(sequence.ids) - 1
-        if not constraint or scoring:
+        wants_logprobs = job.logprobs is not None or sequence.logits_from < len(sequence.ids) - 1
+        if not constraint or wants_logprobs:
             return
         step_tokens = 1
-        while not sequence.finished and self._costs.of(step_tokens) < _LONGEST_JUMP_COST:
+        while not sequence.finished and self._costs.of(step_tokens) < _MAX_JUMP_FORWARD_COST:
             token = constraint.forced()
             # Only a step can report the end, so a sequence that has had none stops short of it.
             if token is None or (not sequence.decoding and sequence.would_finish(token)):
@@ -155,7 +161,7 @@ class BatchLoop:
             step_tokens += 1
 
     def _recover(self, batch: list[Sequence], error: Exception) -> list[Outcome]:
-        """Blame a sequence only for a forward pass in which it ran alone."""
+        """Fail a sequence that ran alone, or isolate the sequences of a larger failed batch."""
         if len(batch) == 1:
             return [self._fail(batch[0], job_failure(error))]
         kind = type(error).__name__

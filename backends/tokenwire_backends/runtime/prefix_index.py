@@ -22,7 +22,7 @@ class Prefix:
 
 
 class PrefixIndex:
-    """Keeps prefixes in lexicographic order, where the best matches are a prompt's neighbours."""
+    """The cached prefixes in lexicographic order, where a prompt's neighbours match it best."""
 
     def __init__(self) -> None:
         self._sorted: list[Prefix] = []

@@ -6,15 +6,15 @@ from typing import TypeAlias
 
 from tokenwire_backends.runtime.sequence import Partition, Sequence
 
-# A text, and the place in it of the token that followed an n-gram.
+# A continuation is a text and the index in it of the token that followed an n-gram.
 _Continuation: TypeAlias = tuple[list[int], int]
-_Key: TypeAlias = tuple[Partition | int, ...]  # A partition, and then an n-gram.
+_Key: TypeAlias = tuple[Partition | int, ...]  # A key is a partition followed by an n-gram.
 
 _NGRAM = 3
 # The shared index holds between one and two times this many tokens, over all partitions.
 _GENERATION_TOKENS = 32_768
-# How often the next token follows a match of 1, 2-3, 4-7, 8-15, and 16 or more tokens, before a
-# sequence has shown its own rates. The prior counts as this many observations.
+# These rates are how often a draft token is accepted after a match of 1, 2-3, 4-7, 8-15, and 16 or
+# more tokens, until a sequence has shown its own. They count as `_PRIOR_WEIGHT` observations.
 _PRIOR_RATES = (0.15, 0.3, 0.5, 0.75, 0.93)
 _PRIOR_WEIGHT = 4
 _LONG_MATCH = 2 ** (len(_PRIOR_RATES) - 1)
@@ -52,7 +52,8 @@ class PromptLookup:
         self._seen = len(self._ids) - 1
         self._places = dict(_continuations(self._ids, 1))
         self._places.update(_continuations(self._ids, _NGRAM))
-        # The text that the sequence is repeating, where its next token is, and for how many tokens.
+        # The sequence is repeating `_text`, whose next token is at `_place`, and has matched it for
+        # `_match` tokens.
         self._text, self._place, self._match = self._ids, 0, 0
         self._hits = [rate * _PRIOR_WEIGHT for rate in _PRIOR_RATES]
         self._trials = [_PRIOR_WEIGHT] * len(_PRIOR_RATES)

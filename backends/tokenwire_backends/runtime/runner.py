@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from tokenwire_backends.errors import JobFailed
-from tokenwire_backends.interface import Score
+from tokenwire_backends.interface import TokenLogprob
 from tokenwire_backends.runtime.sequence import Sequence
 from tokenwire_backends.runtime.sizing import Sizes
 
@@ -15,42 +15,43 @@ class Segment:
     """The tokens that one forward pass appends to one sequence."""
 
     slot: int
-    start: int  # The position of the first token, which is the number already in the cache.
+    # The first token has this position, which is the number of tokens already in the cache.
+    start: int
     token_ids: Items[int]
-    logit_rows: int  # How many of the last tokens need their logits.
+    logit_rows: int  # This many of the last tokens need their logits.
     # A soft prompt's embeddings replace those of the first positions, whatever ids they hold.
     adapter: str = ""
-    block_table: Items[int] = ()  # It covers the new tokens too.
+    block_table: Items[int] = ()  # The table covers the new tokens too.
 
 
 @dataclass(slots=True)
 class Scheduled:
     sequence: Sequence
     segment: Segment
-    draft: Items[int] = ()  # The segment's last tokens, which are yet to be verified.
+    draft: Items[int] = ()  # The segment ends in these draft tokens, which are yet to be verified.
 
 
 @dataclass(slots=True)
 class Sampled:
     """What a step gave one sequence. A prefill chunk before the last gives no token."""
 
-    # The accepted draft tokens and one more. The job's constraint is already past them.
+    # These are the accepted draft tokens and one more. The job's constraint has accepted them all.
     token_ids: list[int] = field(default_factory=list)
-    logprobs: list[Score] = field(default_factory=list)
-    prompt_logprobs: list[Score] = field(default_factory=list)
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+    prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
 
 
 class KvStore:
-    """An engine's KV memory. It only obeys: `KvCacheManager` decides who holds what.
+    """An engine's KV memory. `KvCacheManager` decides who holds which part of it.
 
     A paged engine finds a sequence's KV through its block table, and needs only `copy_block`. An
     engine that keeps its own memory for each slot ignores the table, and needs the other methods.
     """
 
     block_size = 1
-    # False for a recurrent state, which can be copied only whole and shares no memory.
+    # A recurrent state cannot be truncated: it can be copied only whole, and shares no memory.
     can_truncate = True
-    # Slots beyond those of the running sequences, for cached prefixes.
+    # Cached prefixes may use this many slots beyond those of the running sequences.
     spare_slots = 0
 
     def copy_block(self, source: int, target: int) -> None:
@@ -66,12 +67,12 @@ class KvStore:
         """Empty a slot."""
 
     def shortest_prefix(self, slot: int) -> int:
-        """The least `length` for `copy` or `truncate`, if the engine drops the distant past."""
+        """Return the least `length` for `copy` or `truncate`, if the engine drops old KV."""
         return 0
 
 
 class Runner(Protocol):
-    """Only the engine thread calls it, and never asks it to exceed its `sizes`."""
+    """A model runner. Only the engine thread calls it, and never beyond its `sizes`."""
 
     @property
     def sizes(self) -> Sizes: ...
@@ -80,7 +81,7 @@ class Runner(Protocol):
     def kv_store(self) -> KvStore: ...
 
     def batch_key(self, adapter: str) -> str:
-        """Only segments with equal keys may share a forward pass."""
+        """Return an adapter's batch key. Only segments with equal keys share a forward pass."""
 
     def run(self, batch: Items[Scheduled]) -> Items[Sampled | JobFailed]:
         """Run one forward pass and sample for each sequence, in order.

@@ -30,7 +30,7 @@ class Sampler:
     def __init__(self, job: Job, vocab_size: int) -> None:
         self._job = job
         self._sampling = sampling = job.sampling
-        self.position = 0  # How many tokens of the answer have been counted.
+        self.position = 0  # This many tokens of the answer have been counted.
         self._bias_ids = _as_ids(sampling.logit_bias)
         self._bias = np.fromiter(sampling.logit_bias.values(), np.float32)
         self._banned = _as_ids(job.banned_ids)
@@ -40,13 +40,13 @@ class Sampler:
         if sampling.repetition_penalty != 1:
             self._repetition = np.ones(vocab_size, np.float32)
             self._repetition[_as_ids(job.prompt_ids)] = sampling.repetition_penalty
-        self._deductions: Weights | None = None
+        self._additive_penalties: Weights | None = None
         if sampling.frequency_penalty or sampling.presence_penalty:
-            self._deductions = np.zeros(vocab_size, np.float32)
-        self._answered: set[int] = set()
+            self._additive_penalties = np.zeros(vocab_size, np.float32)
+        self._generated_ids: set[int] = set()
 
     def choose(self, logits: Logits) -> int:
-        """The next token, which is yet to be counted. `logits` is overwritten."""
+        """Return the next token, which is yet to be counted. `logits` is overwritten."""
         self.adjust(logits)
         if self._sampling.temperature:
             ids, weights = candidates(logits, self._sampling)
@@ -65,28 +65,28 @@ class Sampler:
         if self._job.constraint:
             np.putmask(logits, self._job.constraint.forbidden(), -np.inf)
         if self._repetition is not None:
-            # Divides a positive logit and multiplies a negative one.
+            # This divides a positive logit by the penalty and multiplies a negative one.
             pick = np.minimum if self._sampling.repetition_penalty > 1 else np.maximum
             pick(logits / self._repetition, logits * self._repetition, out=logits)
-        if self._deductions is not None:
-            logits -= self._deductions
+        if self._additive_penalties is not None:
+            logits -= self._additive_penalties
 
     def count(self, token: int) -> None:
-        """Take `token` as the next one of the answer."""
+        """Count `token` as the next one of the answer, for the position and the penalties."""
         self.position += 1
         if self._repetition is not None:
             self._repetition[token] = self._sampling.repetition_penalty
-        if self._deductions is not None:
-            self._deductions[token] += self._sampling.frequency_penalty
-            if token not in self._answered:
-                self._answered.add(token)
-                self._deductions[token] += self._sampling.presence_penalty
+        if self._additive_penalties is not None:
+            self._additive_penalties[token] += self._sampling.frequency_penalty
+            if token not in self._generated_ids:
+                self._generated_ids.add(token)
+                self._additive_penalties[token] += self._sampling.presence_penalty
 
 
 def candidates(logits: Logits, sampling: Sampling) -> tuple[Ids, Weights]:
-    """The tokens left by top-k, top-p and min-p, by rising id, with unnormalised probabilities.
+    """Return the ids that top-k, top-p and min-p keep, in rising order, and their weights.
 
-    `logits` is overwritten.
+    The weights are unnormalised probabilities. `logits` is overwritten.
     """
     if 0 < sampling.top_k < logits.size:
         ids = top_k_ids(logits, sampling.top_k)
@@ -133,7 +133,7 @@ def noise_bits(seed: int, choice: int, position: int, count: int) -> bytes:
 
 
 def top_k_ids(logits: Logits, k: int) -> Ids:
-    """The ids of the `k` largest logits and of any that tie with them."""
+    """Return the ids of the `k` largest logits and of any that tie with them."""
     # The k-th best of some groups' maxima bounds the k-th best logit from below, which spares the
     # partition nearly all of the vocabulary.
     groups = min(logits.size, max(8 * k, 1024))

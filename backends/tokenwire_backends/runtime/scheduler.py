@@ -8,26 +8,30 @@ from tokenwire_backends.runtime.prefix_index import common_prefix
 from tokenwire_backends.runtime.runner import Runner, Scheduled
 from tokenwire_backends.runtime.sequence import Sequence
 
-# A newcomer must leave each running sequence room for this many tokens, or it would be preempted
+# A new sequence must leave each running one room for this many tokens, or it would be preempted
 # before its prefill had paid off.
 _HEADROOM_TOKENS = 32
-# Changing the batch key makes the engine plan its memory anew, so each key keeps it a while.
+# Changing the batch key makes the engine plan its memory anew, so each key runs for several steps.
 _STEPS_PER_TURN = 8
 # Waiting for a prefix that another sequence is computing costs a step, so it must save this much.
-_WORTH_A_WAIT = 16
+_LEAST_AWAITED_PREFIX = 16
 
 
 class Scheduler:
-    """Every running sequence has KV blocks for all of its `ids`. One sequence always fits alone,
-    so the oldest is never preempted and the loop always makes progress."""
+    """A scheduler that keeps KV blocks allocated for all the `ids` of every running sequence.
+
+    One sequence always fits alone, so the oldest is never preempted and the loop always makes
+    progress.
+    """
 
     def __init__(self, runner: Runner, cache: KvCacheManager) -> None:
         self._runner, self._cache = runner, cache
         self._waiting: list[Sequence] = []
-        self._running: list[Sequence] = []  # Oldest first.
-        # For a waiting sequence: the one that is computing its prefix, and that prefix's length.
+        self._running: list[Sequence] = []  # The oldest comes first.
+        # A waiting sequence maps to the one that is computing its prefix, and that prefix's length.
         self._followers: dict[Sequence, tuple[Sequence, int]] = {}
-        self._turns: deque[str] = deque()  # Batch keys; the first has the turn.
+        # Batch keys take turns, and the first is the current one.
+        self._turns: deque[str] = deque()
         self._steps_in_turn = 0
 
     @property
@@ -49,22 +53,25 @@ class Scheduler:
         return True
 
     def isolate(self, sequences: list[Sequence]) -> None:
-        """Compute each of a failed batch afresh and alone, to learn which one made it fail."""
+        """Recompute each sequence of a failed batch alone, to learn which one made it fail."""
         for sequence in sequences:
             self._stop(sequence, keep_prefix=False)
-            sequence.suspect = True
+            sequence.isolated = True
         self._waiting[:0] = sequences
 
     def schedule(self) -> list[Scheduled]:
         """Return the next forward pass, which is empty only if the scheduler is idle."""
         self._extend_running()
         self._admit()
-        suspects = [sequence for sequence in self._running if sequence.suspect]
-        sequences = suspects[:1] or self._with_the_turn()
+        isolated = [sequence for sequence in self._running if sequence.isolated]
+        sequences = isolated[:1] or self._round_robin_group()
         return Batch(sequences, self._runner.sizes.batch_tokens, self._chunk_ends()).scheduled
 
     def _extend_running(self) -> None:
-        """When answers outgrow the cache, the newest sequence is preempted and recomputed later."""
+        """Allocate blocks for new tokens, preempting the newest sequences if the cache is full.
+
+        A preempted sequence is recomputed later.
+        """
         while not self._cache.extend_all(self._running):
             newest = self._running[-1]
             self._stop(newest, keep_prefix=True)
@@ -92,7 +99,7 @@ class Scheduler:
         leaders = [s for s in self._running if not s.decoding and s.partition == sequence.partition]
         if not (leaders and self._cache.shares_with(sequence)):
             return False
-        longest = self._cache.longest_prefix(sequence) + _WORTH_A_WAIT - 1
+        longest = self._cache.longest_prefix(sequence) + _LEAST_AWAITED_PREFIX - 1
         for leader in leaders:
             limit = min(len(leader.ids), sequence.logits_from)
             length = common_prefix(leader.ids, sequence.ids, limit, above=longest)
@@ -101,13 +108,16 @@ class Scheduler:
         return sequence in self._followers
 
     def _chunk_ends(self) -> dict[Sequence, int]:
-        """Where a prefill must end its step, since a recurrent state is copied as it is then."""
+        """Return where prefill chunks must end so that a follower can copy a recurrent state.
+
+        Such a state can be copied only as it stands at the end of a step.
+        """
         if self._runner.kv_store.can_truncate:
             return {}
         ahead = [(leader, end) for leader, end in self._followers.values() if leader.computed < end]
         return dict(sorted(ahead, key=lambda pair: -pair[1]))
 
-    def _with_the_turn(self) -> list[Sequence]:
+    def _round_robin_group(self) -> list[Sequence]:
         adapters = {sequence.job.adapter for sequence in self._running}
         if len(set(map(self._runner.batch_key, adapters))) < 2:
             return self._running

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Self, TypeAlias
 
-from tokenwire_backends.interface import Job, Score, Step
+from tokenwire_backends.interface import Job, Step, TokenLogprob
 
-# The adapter and the cache salt. Sequences share KV and draft tokens only within one partition.
+# A partition is an adapter and a cache salt. Sequences share KV and draft tokens only within one.
 Partition: TypeAlias = tuple[str, str]
 # Each step copies every table for the kernels, which for an array is one `memcpy`.
 BlockTable: TypeAlias = "array[int]"
@@ -16,23 +16,27 @@ BlockTable: TypeAlias = "array[int]"
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """The engine thread owns it. The KV cache holds the first `computed` of `ids`."""
+    """A job's state, which the engine thread owns. The KV cache holds `ids[:computed]`."""
 
     job: Job
     partition: Partition
-    ids: list[int]  # Placeholders for a soft prompt, then the prompt, then the answer so far.
+    # The ids are placeholders for a soft prompt, then the prompt, then the answer so far.
+    ids: list[int]
     answer_start: int
-    reported: int  # How many of `ids` the caller knows.
-    # The first position whose logits are still needed: the last, unless the prompt is scored.
+    reported: int  # The caller knows this many of `ids`.
+    # Logits are still needed from this position on. It is the last one, unless the job wants prompt
+    # logprobs.
     logits_from: int
     computed: int = 0
-    most_computed: int = 0  # Above `computed` after a preemption.
-    cached_tokens: int | None = None  # Known once it has first run.
+    most_computed: int = 0  # This exceeds `computed` after a preemption.
+    cached_tokens: int | None = None  # The count is known once the sequence has first run.
     slot: int = -1
     block_table: BlockTable = field(default_factory=partial(array, "i"))
-    decoding: bool = False  # The cache holds all but what the last step gave it.
+    # In decode, the cache holds all but the tokens that the last step added.
+    decoding: bool = False
     finished: bool = False
-    suspect: bool = False  # It was in a batch that failed, and has yet to run well alone.
+    # An isolated sequence was in a batch that failed, and has yet to succeed alone.
+    isolated: bool = False
 
     @classmethod
     def of(cls, job: Job) -> Self:
@@ -52,12 +56,12 @@ class Sequence:
 
     @property
     def pending(self) -> int:
-        """How many tokens must be computed before the next can be sampled."""
+        """Return how many tokens must be computed before the next can be sampled."""
         return len(self.ids) - self.computed
 
     @property
     def prefilled(self) -> int:
-        """How much of the caller's prompt has been computed."""
+        """Return how many tokens of the caller's prompt have been computed."""
         return max(0, min(self.computed, self.answer_start) - self.job.soft_tokens)
 
     def would_finish(self, token: int) -> bool:
@@ -69,7 +73,9 @@ class Sequence:
         self.ids.append(token)
         self.logits_from += 1
 
-    def report(self, logprobs: Items[Score], prompt_logprobs: Items[Score] = ()) -> Step:
+    def report(
+        self, logprobs: Items[TokenLogprob], prompt_logprobs: Items[TokenLogprob] = ()
+    ) -> Step:
         """Return the tokens that the caller does not know yet."""
         tokens, self.reported = self.ids[self.reported :], len(self.ids)
         return Step(tokens, 0, self.cached_tokens or 0, logprobs, prompt_logprobs)

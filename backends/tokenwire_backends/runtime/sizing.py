@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 
 from tokenwire_backends.errors import LoadError
-from tokenwire_backends.interface import LoadOptions
+from tokenwire_backends.options import LoadOptions
 
-# Rows of logits in a step, beyond one for each sequence. A row is as long as the vocabulary.
+# A step has at most this many rows of logits beyond one for each sequence. A row is as long as the
+# vocabulary.
 MOST_EXTRA_LOGIT_ROWS = 63
 
 _DEFAULT_CONTEXT_LIMIT = 32_768
 _MIN_DEFAULT_CONTEXT = 256
-# Shared by all requests on a CPU, which would take minutes to fill much more.
+# All requests on a CPU share this cache. A CPU would take minutes to fill a much larger one.
 _CPU_CACHE_TOKENS = 8192
 # A step cannot be interrupted, so its size bounds how long a cancellation or a neighbour waits.
 _CPU_BATCH_TOKENS = 512
@@ -25,18 +26,18 @@ class GpuPolicy:
     """How an engine uses a GPU that has memory of its own."""
 
     most_slots: int  # Beyond these, a larger batch is no faster on this engine.
-    memory_share: float = 0.8  # Of the free memory, for the KV cache.
+    memory_share: float = 0.8  # The KV cache takes this share of the free memory.
     batch_tokens: int = 2048
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sizes:
-    """All slots draw on one pool of `cache_tokens`; none reserves a whole context."""
+    """An engine's limits. All slots share `cache_tokens`, and none reserves a whole context."""
 
     context_length: int
     slots: int
     cache_tokens: int
-    batch_tokens: int  # The most tokens in one step.
+    batch_tokens: int  # One step holds at most this many tokens.
     bytes_per_token: int = 0
 
     def __str__(self) -> str:

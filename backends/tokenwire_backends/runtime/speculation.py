@@ -10,8 +10,10 @@ from tokenwire_backends.runtime.prompt_lookup import PromptLookup, SharedNgrams
 from tokenwire_backends.runtime.runner import Scheduled
 from tokenwire_backends.runtime.sequence import Sequence
 
-_MOST_DRAFT_TOKENS = 48  # In one step. Each needs a row of logits.
-# Costs are measured on a short history and chances are estimates, so a token must pay well.
+# The limit is for a whole step, since each draft token needs a row of logits.
+_MOST_DRAFT_TOKENS = 48
+# Costs are measured on a short history and acceptance rates are estimates, so a draft token must
+# beat the break-even point by this factor.
 _MARGIN = 1.25
 
 
@@ -51,7 +53,7 @@ class Speculator:
             self._shared.add(sequence)
 
     def _break_even(self, tokens: int, expected: float) -> float:
-        """The chance at which one more token leaves the step's tokens per second unchanged."""
+        """Return the acceptance chance at which one more draft token leaves throughput equal."""
         cost = self._costs.of(tokens)
         return _MARGIN * (self._costs.of(tokens + 1) - cost) * expected / cost
 

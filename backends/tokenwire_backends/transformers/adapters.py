@@ -40,16 +40,16 @@ class Adapters:
 
     @property
     def lora_selected(self) -> bool:
-        """Whether a token of the next forward pass has a LoRA."""
+        """Return whether a token of the next forward pass has a LoRA."""
         return bool(self._lora_rows)
 
     @property
     def any_selected(self) -> bool:
-        """Whether an adapter changes any token of the next forward pass."""
+        """Return whether an adapter changes any token of the next forward pass."""
         return self.lora_selected or any(len(span) for _, span in self._soft_spans)
 
     def select(self, segments: Sequence[Segment]) -> None:
-        """Say which tokens the next forward pass holds."""
+        """Assign each segment's adapter to its tokens in the next forward pass."""
         rows: dict[str, list[int]] = {}
         self._soft_spans = []
         offset = 0
@@ -69,7 +69,7 @@ class Adapters:
         self._lora_rows = {name: torch.tensor(rows[name], device=self._device) for name in rows}
 
     def _hook_loras(self) -> None:
-        """The hooks stay only while a LoRA is in use, so that the layers are plain otherwise."""
+        """Hook the LoRA layers. The hooks stay only while a LoRA is in use."""
         for name in {layer for adapter in self._adapters.values() for layer in adapter.lora}:
             layer, hook = self._model.get_submodule(name), partial(self._add_lora, name)
             self._lora_hooks.enter_context(layer.register_forward_hook(hook))
@@ -87,7 +87,7 @@ class Adapters:
             output[0, offset : offset + len(span)] = span
 
     def _fitted(self, name: str, adapter: Adapter) -> Adapter:
-        """The adapter on the model's device, once it is known to be made for this model."""
+        """Check that the adapter fits this model, and return it on the model's device."""
         model = self._model
 
         def placed(tensor: torch.Tensor) -> torch.Tensor:
@@ -106,7 +106,7 @@ class Adapters:
             # GPT-2 stores its weights transposed.
             if sorted(_weight_shape(layers.get(layer))) != sorted((down.shape[1], up.shape[0])):
                 raise mismatch(f"does not fit the layer {layer}")
-            # These two see only some of a batch's tokens.
+            # The output layer and the experts see only some of a batch's tokens.
             if layers[layer] is model.get_output_embeddings() or ".experts." in layer:
                 raise LoadError(f"the adapter {name} changes {layer}; merge it into the model")
         return Adapter(

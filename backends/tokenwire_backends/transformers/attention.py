@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.transformers.kv_pool import BLOCK_SIZE, AttentionInputs, KvPool, LayerPool
 
-# Where each token of a sequence is in the pool, with its blocks laid end to end.
+# These are the indices of a sequence's tokens in the pool, with the pool's blocks laid end to end.
 _Places: TypeAlias = NDArray[np.int64]
 
 # Shorter histories all go in one group: padding them costs less than another call.
@@ -59,7 +59,8 @@ class _Group:
         self._device = device
         self._masks: dict[tuple[int | None, int], torch.Tensor | None] = {}
         self.rows = torch.from_numpy(np.add.outer(offsets, np.arange(count)).ravel()).to(device)
-        # Padded with a place in use: a masked NaN from an unwritten one would still spread.
+        # Rows are padded with a position in use, since a masked NaN from an unwritten one would
+        # still spread.
         table = np.empty((len(members), max(self._lengths)), np.int64)
         for row, places in zip(table, histories, strict=True):
             row[: places.size], row[places.size :] = places, places[-1]

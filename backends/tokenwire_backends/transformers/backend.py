@@ -9,10 +9,12 @@ from functools import partial
 import torch
 import transformers
 
+from tokenwire_backends.capabilities import Capability
 from tokenwire_backends.errors import LoadError
-from tokenwire_backends.interface import Backend, LoadOptions
+from tokenwire_backends.interface import Backend
 from tokenwire_backends.loading import host
 from tokenwire_backends.loading.checkpoint import Checkpoint
+from tokenwire_backends.options import LoadOptions
 from tokenwire_backends.runtime.engine import BatchedBackend, LoadedModel
 from tokenwire_backends.runtime.host_sampling import HostSamplingRunner
 from tokenwire_backends.runtime.loop import BatchLoop, loop_capabilities
@@ -46,7 +48,7 @@ def create(options: LoadOptions) -> Backend:
 
 
 def load_model(options: LoadOptions, *, gpu_path: bool = False) -> LoadedModel:
-    """`gpu_path` takes the path of CUDA on any device, which is how a CPU tests it."""
+    """Load the model. `gpu_path` takes the CUDA path on any device, so that a CPU can test it."""
     device = choose_device(options.device)
     dtype = choose_dtype(options.dtype, device)
     threads = options.threads or host.usable_threads()
@@ -87,10 +89,11 @@ def load_model(options: LoadOptions, *, gpu_path: bool = False) -> LoadedModel:
     log.info("transformers: %s on %s, %d threads, on the %s path", weights, device, threads, path)
     if library:
         _advise_on_int8(library, quantized=quantized)
-    facts = checkpoint.facts(
+    info = checkpoint.info(
         context_length=runner.sizes.context_length,
         max_concurrent=runner.sizes.slots,
-        capabilities=loop_capabilities(float32=weights == "float32") | {"lora", "soft_prompts"},
+        capabilities=loop_capabilities(float32=weights == "float32")
+        | {Capability.LORA, Capability.SOFT_PROMPTS},
         device=str(device),
         quantization=weights,
         execution_path=path,
@@ -99,15 +102,15 @@ def load_model(options: LoadOptions, *, gpu_path: bool = False) -> LoadedModel:
         adapters=adapters.soft_tokens,
     )
     if quantized:
-        identity = f"{facts.fingerprint} {options.quantize}"
-        facts = replace(facts, fingerprint=hashlib.sha256(identity.encode()).hexdigest())
-    return LoadedModel(facts, tokenizer, BatchLoop.tuned(runner, options))
+        identity = f"{info.fingerprint} {options.quantize}"
+        info = replace(info, fingerprint=hashlib.sha256(identity.encode()).hexdigest())
+    return LoadedModel(info, tokenizer, BatchLoop.tuned(runner, options))
 
 
 def _obstacle_to_prepacking(
     checkpoint: Checkpoint, options: LoadOptions, device: torch.device
 ) -> str:
-    """Say why the linear layers must stay as the library loads them, if they must."""
+    """Return why the linear layers cannot be prepacked, or an empty string if they can."""
     if device.type != "cpu":
         return f"is for a CPU, and the model is on {device}; leave it out, or add --device cpu"
     if options.max_memory:

@@ -29,8 +29,9 @@ def choose_device(name: str | None) -> torch.device:
 
 
 def set_up_cuda(device: torch.device) -> None:
-    """Call it on the engine thread, before anything is allocated."""
-    # The weights load into one allocation. Only so can the parts that fusing frees be given back.
+    """Configure CUDA. Call this on the engine thread, before anything is allocated."""
+    # The weights load into one allocation. Only with expandable segments can the parts that fusing
+    # frees be given back.
     if "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     torch.cuda.set_device(device)  # Triton and CUDA graphs use the current device.
@@ -59,7 +60,10 @@ def free_memory(device: torch.device) -> int:
 
 @contextmanager
 def fatal_device_errors() -> Iterator[None]:
-    """A fault in a kernel poisons every later call in the process. A refused call does not."""
+    """Raise `EngineDead` for a CUDA error that breaks every later call in the process.
+
+    A fault in a kernel does that. A refused call does not, so its error passes through.
+    """
     try:
         yield
     except RuntimeError as error:

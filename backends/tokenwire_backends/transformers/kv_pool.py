@@ -10,12 +10,12 @@ from tokenwire_backends.runtime.runner import Segment
 
 BLOCK_SIZE = 16
 
-# One layer's keys and values. The first dimension of each is the block.
+# A layer's pool holds its keys and its values. The first dimension of each is the block.
 LayerPool: TypeAlias = tuple[torch.Tensor, torch.Tensor]
 
 
 class AttentionInputs(NamedTuple):
-    """The tensors are [token, head, size]."""
+    """The inputs of one layer's attention. The tensors are [token, head, size]."""
 
     queries: torch.Tensor
     keys: torch.Tensor
@@ -23,11 +23,12 @@ class AttentionInputs(NamedTuple):
     scale: float
     window: int | None = None
     soft_cap: float | None = None
-    sinks: torch.Tensor | None = None  # One score for each head, of a key whose value is zero.
+    # Each head has one sink, which is the attention score of a key whose value is zero.
+    sinks: torch.Tensor | None = None
 
 
 class KvPool(ABC):
-    """Which blocks are in use is not known here."""
+    """The KV blocks of every layer. `KvCacheManager`, not the pool, knows which are in use."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self._dtype, self._device = dtype, device
@@ -37,11 +38,11 @@ class KvPool(ABC):
 
     @property
     def bytes_per_token(self) -> int:
-        """It is known once a batch has run."""
+        """Return the size of one token's KV, which is known once a batch has run."""
         return sum(tensor[0].nbytes for layer in self._layers for tensor in layer) // BLOCK_SIZE
 
     def resize(self, tokens: int) -> None:
-        """Drop all that the pool holds."""
+        """Size the pool for `tokens`, and drop all that it holds."""
         self.blocks, self._layers = -(-tokens // BLOCK_SIZE), []
 
     @torch.inference_mode()
@@ -66,7 +67,7 @@ class KvPool(ABC):
         return self._attend(self.layer(self._next_layer - 1, inputs), inputs)
 
     def _new_layer(self, kv_heads: int, key_size: int, value_size: int) -> LayerPool:
-        """A block is [token, head, size], unless a subclass lays it out otherwise."""
+        """Allocate one layer's pool. A block is [token, head, size] unless a subclass differs."""
         shape = (self.blocks, BLOCK_SIZE, kv_heads)
         return (
             torch.empty(*shape, key_size, dtype=self._dtype, device=self._device),

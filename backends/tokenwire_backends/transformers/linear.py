@@ -35,13 +35,13 @@ class PrepackedLinear(torch.nn.Module, ABC):
 
     @cached_property
     def weight(self) -> torch.Tensor:
-        """A plain copy, for the few models that read a layer's weight instead of calling it."""
+        """Return a plain copy, for the few models that read a weight and never call its layer."""
         columns = self.multiply(torch.eye(self.in_features))
         return (columns if self.bias is None else columns - self.bias).T.to(self._dtype)
 
 
 class OneDnnLinear(PrepackedLinear):
-    """float32 on oneDNN, which is up to three times as fast as torch's default on a few rows."""
+    """A float32 layer on oneDNN, up to three times as fast as torch's default on a few rows."""
 
     AVAILABLE = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
 
@@ -54,7 +54,7 @@ class OneDnnLinear(PrepackedLinear):
 
 
 class TorchInt8Linear(PrepackedLinear):
-    """It quantizes weights as the compiled kernel does, and widens them for each product."""
+    """A layer that quantizes as the compiled kernel does, and widens weights for each product."""
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype) -> None:
         super().__init__(weight, bias, dtype)

@@ -16,7 +16,7 @@ class TorchModel(LogitsModel):
     @property
     @abstractmethod
     def bytes_per_token(self) -> int:
-        """The size of one token's KV, which is known once a batch has run."""
+        """Return the size of one token's KV, which is known once a batch has run."""
 
     @abstractmethod
     def resize(self, sizes: Sizes) -> None:
@@ -24,7 +24,7 @@ class TorchModel(LogitsModel):
 
     @abstractmethod
     def logits(self, segments: Sequence[Segment]) -> torch.Tensor:
-        """This is `forward` as a float32 tensor. Call it in inference mode."""
+        """Return the logits of `forward` as a float32 tensor. Call this in inference mode."""
 
     @torch.inference_mode()
     def forward(self, segments: Sequence[Segment]) -> Logits:

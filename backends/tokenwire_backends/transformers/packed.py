@@ -38,7 +38,8 @@ class PackedModel(TorchModel):
     def resize(self, sizes: Sizes) -> None:
         self.sizes = sizes
         self._pool.resize(sizes.cache_tokens)
-        # A slot is only a name here. Each cached prefix has a block of its own, so none runs out.
+        # A paged model ignores the slot. Each cached prefix has a block of its own, so with this
+        # many slots they never run out.
         self.spare_slots = self._pool.blocks
 
     def logits(self, segments: Sequence[Segment]) -> torch.Tensor:
@@ -94,7 +95,7 @@ def _packed_attention(
     s_aux: torch.Tensor | None = None,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
-    """transformers calls this, and passes `packed_attend` down from `forward`."""
+    """Run packed attention for transformers, which passes `packed_attend` down from `forward`."""
     if attention_mask is not None:
         raise NotImplementedError("it has its own attention mask")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
@@ -109,7 +110,7 @@ AttentionInterface.register(_IMPLEMENTATION, _packed_attention)
 def _mark_windows(model: Any) -> None:
     """Give each module its layer's sliding window, so that layers of one kind look the same.
 
-    Raises for what packing would get wrong only on a long sequence, where the check at start would
+    Raise for what packing would get wrong only on a long sequence, where the startup check would
     not see it.
     """
     config = model.config.get_text_config()

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 
 from tokenwire_backends.errors import LoadError
-from tokenwire_backends.interface import LoadOptions
 from tokenwire_backends.loading import host
+from tokenwire_backends.options import LoadOptions
 
 
 def placement_arguments(options: LoadOptions, device: torch.device) -> dict[str, Any]:
-    """Arguments of `from_pretrained` for the device, `--max-memory` and `--offload-folder`."""
+    """Return `from_pretrained`'s arguments for the device, `--max-memory` and offloading."""
     if not options.max_memory:
         if options.offload_folder:
             raise LoadError("--offload-folder needs --max-memory, which says when to spill to it")

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def settle_long_rope(config: Any, context_length: int | None) -> int | None:
-    """Choose one set of factors before the model is made. Return the window if it is the short."""
+    """Choose LongRoPE's factors before the model is made. Return the short window if chosen."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     if rope.get("rope_type") != "longrope":
         return None

@@ -16,12 +16,15 @@ from tokenwire_backends.runtime.sizing import Sizes
 from tokenwire_backends.transformers.adapters import Adapters
 from tokenwire_backends.transformers.model import TorchModel
 
-# What models call their memory, as an argument of `forward` and as a field of its result.
+# Models use these names for their state, as an argument of `forward` and a field of its result.
 _STATE_NAMES = ("cache", "state", "cache_params", "past_key_values")
 
 
 class SerialModel(TorchModel):
-    """It has no spare slots, since a state can be large and counts against no budget."""
+    """A model that runs one sequence at a time.
+
+    It has no spare slots, since a state can be large and counts against no memory budget.
+    """
 
     can_truncate = False
 
@@ -33,7 +36,7 @@ class SerialModel(TorchModel):
         *,
         token_by_token: bool = False,
     ) -> None:
-        """`token_by_token` is for models that heed their state only when given a single token."""
+        """Wrap `model`. Set `token_by_token` if it heeds its state only for a single token."""
         self._model = model
         self._adapters = adapters
         self._device = device
@@ -47,7 +50,7 @@ class SerialModel(TorchModel):
 
     @property
     def bytes_per_token(self) -> int:
-        """From the configuration; an upper bound if only some of the layers attend."""
+        """Estimate one token's KV size from the configuration, as if every layer attended."""
         config = self._model.config.get_text_config()
         if not (heads := getattr(config, "num_attention_heads", None)):
             return 0

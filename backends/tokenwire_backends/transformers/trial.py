@@ -26,7 +26,7 @@ _OWN_BLOCKS, _NEIGHBOUR_BLOCKS = [2, 0], [1]
 
 
 class Trial:
-    """It must be made while the model still has its own attention."""
+    """The startup check. It must be created while the model still has its own attention."""
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class Trial:
         *,
         quantized: bool,
     ) -> None:
-        self.failures: dict[str, str] = {}  # The cause for each attempt that failed, by its name.
+        self.failures: dict[str, str] = {}  # Each failed attempt's name maps to its cause.
         self._ids = (sample_ids * _LENGTH)[:_LENGTH]
         self._loras = adapters.loras
         with torch.inference_mode():
@@ -56,8 +56,8 @@ class Trial:
             with fatal_device_errors():
                 yield undo
         except EngineDead as error:
-            cure = "serve the model with --backend vllm"
-            raise LoadError(f"the device failed while it tried {what} ({error}); {cure}") from error
+            hint = "serve the model with --backend vllm"
+            raise LoadError(f"the device failed while it tried {what} ({error}); {hint}") from error
         except Exception as error:
             undo.close()
             if first_line(error) not in self.failures.values():

@@ -15,8 +15,8 @@ import transformers
 from transformers.pytorch_utils import Conv1D
 
 from tokenwire_backends.errors import LoadError
-from tokenwire_backends.interface import LoadOptions
 from tokenwire_backends.loading.checkpoint import Checkpoint, reading
+from tokenwire_backends.options import LoadOptions
 from tokenwire_backends.transformers.cpu.library import Library
 from tokenwire_backends.transformers.cpu.linear import NativeLinear
 from tokenwire_backends.transformers.cpu.memory import Arena
@@ -142,7 +142,7 @@ def _widen_all_but_embedding(model: Any) -> None:
 
 
 class _MappedFiles:
-    """A checkpoint's pages count as resident from their first read until they are released."""
+    """The checkpoint's mapped files, whose pages are resident from first read until released."""
 
     def __init__(self, files: list[Path]) -> None:
         paths = {str(path.resolve()) for path in files}
@@ -151,7 +151,7 @@ class _MappedFiles:
         self._ranges = [range(int(start, 16), int(end, 16)) for start, end in bounds]
 
     def release(self, weight: torch.Tensor) -> None:
-        """A page that is still needed, such as a tied embedding's, is read from the file again."""
+        """Release a weight's pages. One still needed, such as a tied embedding's, is reread."""
         start = weight.data_ptr() + -weight.data_ptr() % mmap.PAGESIZE
         size = (weight.data_ptr() + weight.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
         if size > 0 and any(start in mapped for mapped in self._ranges):

@@ -10,20 +10,22 @@ from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 
 from tokenwire_backends.errors import LoadError
-from tokenwire_backends.interface import LoadOptions
 from tokenwire_backends.loading.adapter_files import read_adapter
 from tokenwire_backends.loading.checkpoint import Checkpoint
+from tokenwire_backends.options import LoadOptions
 from tokenwire_backends.runtime.sizing import default_context
 
-_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # The sizes that its kernels come in.
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM's LoRA kernels come in these ranks.
 # Each adapter that may share a step takes its memory from the KV cache, in use or not.
 _DEFAULT_LORAS_IN_A_STEP = 16
 _AUTO_FIT = -1
 
 
 def check_names(options: LoadOptions) -> None:
-    for name in options.engine_args.keys() - {field.name for field in fields(AsyncEngineArgs)}:
-        raise LoadError(f"--engine-arg {name} is not known to vLLM; see its AsyncEngineArgs")
+    if unknown := options.engine_args.keys() - {field.name for field in fields(AsyncEngineArgs)}:
+        raise LoadError(
+            f"--engine-arg {min(unknown)} is not known to vLLM; see its AsyncEngineArgs"
+        )
 
 
 def engine_arguments(options: LoadOptions, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -33,7 +35,7 @@ def engine_arguments(options: LoadOptions, checkpoint: Checkpoint) -> dict[str, 
         "dtype": options.dtype or "auto",
         "max_model_len": options.context_length or default_context(checkpoint.window),
         "max_num_seqs": options.max_concurrent,
-        # Its default is 0, with which every replica would give unseeded jobs the same draws.
+        # vLLM's default is 0, with which every replica would give unseeded jobs the same draws.
         "seed": secrets.randbits(31),
         "trust_remote_code": options.trust_remote_code,
         "generation_config": "vllm",
@@ -56,7 +58,10 @@ def engine_config(options: LoadOptions, arguments: dict[str, Any]) -> VllmConfig
 
 
 def slot_count(options: LoadOptions, config: VllmConfig) -> int:
-    """vLLM's limit holds for each data-parallel rank, and `--max-concurrent` for them all."""
+    """Return how many jobs run at once in all.
+
+    vLLM's limit holds for each data-parallel rank, and `--max-concurrent` for them all.
+    """
     ranks = 1 if options.max_concurrent else config.parallel_config.data_parallel_size
     return int(config.scheduler_config.max_num_seqs * ranks)
 

@@ -1,4 +1,4 @@
-"""Token ids in, deltas out, abort on cancel."""
+"""A `Backend` on vLLM's `AsyncLLM`: it sends token ids, yields deltas and aborts on cancel."""
 
 import asyncio
 import hashlib
@@ -19,19 +19,19 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.metrics.loggers import PrometheusStatLogger, StatLoggerBase
 
+from tokenwire_backends.capabilities import TOKEN_CAPABILITIES, Capability
 from tokenwire_backends.errors import EngineDead, LoadError, first_line
 from tokenwire_backends.interface import (
-    TOKEN_CAPABILITIES,
     Backend,
     EngineStats,
     Job,
-    LoadOptions,
-    ModelFacts,
+    ModelInfo,
     Sampling,
     Step,
     Tokenizer,
 )
 from tokenwire_backends.loading.checkpoint import Checkpoint
+from tokenwire_backends.options import LoadOptions
 from tokenwire_backends.runtime.constraints import NO_FORCING
 from tokenwire_backends.vllm import parent_watch
 from tokenwire_backends.vllm.arguments import (
@@ -51,13 +51,13 @@ _POLL_SECONDS = 0.5
 def create(options: LoadOptions) -> Backend:
     # A fork would copy gRPC's threads and sockets into each worker.
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
-    os.environ.setdefault("LLGUIDANCE_LOG_LEVEL", "0")  # Its warnings quote the answer.
+    os.environ.setdefault("LLGUIDANCE_LOG_LEVEL", "0")  # llguidance's warnings quote the answer.
     parent_watch.enable()
     return VllmBackend(options)
 
 
 class _CacheGauge(StatLoggerBase):  # type: ignore[misc]
-    """vLLM reports each step to its loggers, and in no other way."""
+    """A stat logger that keeps the KV cache usage, which vLLM reports only to its loggers."""
 
     def __init__(self) -> None:
         self.cache_use = 0.0
@@ -71,13 +71,14 @@ class _CacheGauge(StatLoggerBase):  # type: ignore[misc]
 
 
 class VllmBackend:
-    facts: ModelFacts
+    facts: ModelInfo
     tokenizer: Tokenizer
 
     def __init__(self, options: LoadOptions) -> None:
         self._options = options
         self._gauge = _CacheGauge()
-        # Ours, because two callers may send the same label and vLLM treats it as a key.
+        # We number the requests, since two callers may send the same label and vLLM uses it as a
+        # key.
         self._request_ids = map(str, itertools.count())
         self._loras = {
             name: LoRARequest(name, number, path)
@@ -99,7 +100,7 @@ class VllmBackend:
     async def generate(self, job: Job) -> AsyncGenerator[Step, None]:
         arguments = sampling_arguments(job, len(self.tokenizer.vocabulary.pieces))
         if job.constraint:
-            # It would spell forced text with special tokens, and gains nothing by forcing.
+            # vLLM would spell forced text with special tokens, and gains nothing by forcing.
             grammar = job.constraint.lark + NO_FORCING
             arguments["structured_outputs"] = StructuredOutputsParams(grammar=grammar)
         outputs = self._engine.generate(
@@ -118,7 +119,10 @@ class VllmBackend:
             raise
 
     async def ping(self) -> EngineStats:
-        """Its own health check misses a hang. This question is answered between two steps."""
+        """Return once vLLM's engine has answered a query, which it does between two steps.
+
+        vLLM's own health check misses a hang.
+        """
         answer = asyncio.create_task(self._engine.is_sleeping())
         try:
             while not (answer.done() or self._engine.errored):
@@ -157,10 +161,10 @@ class VllmBackend:
         sizes = (model.max_model_len, slots, config.scheduler_config.max_num_batched_tokens)
         log.info("vLLM: context %d tokens, %d slots, %d tokens a step", *sizes)
         self.tokenizer = checkpoint.tokenizer()
-        self.facts = checkpoint.facts(
+        self.facts = checkpoint.info(
             context_length=model.max_model_len,
             max_concurrent=slots,
-            capabilities=TOKEN_CAPABILITIES | {"lora"},
+            capabilities=TOKEN_CAPABILITIES | {Capability.LORA},
             device=current_platform.device_type,
             quantization=model.quantization or str(model.dtype).removeprefix("torch."),
             versions={"vllm": __version__, "torch": version("torch")},
@@ -170,11 +174,14 @@ class VllmBackend:
 
 
 def _drop_prometheus_logger(engine: Any) -> None:
-    """vLLM adds one beside any other logger. It works for each token, and nothing scrapes it."""
+    """Remove the Prometheus logger that vLLM adds beside any other logger.
+
+    It does work for each token, and nothing scrapes it.
+    """
     loggers = engine.logger_manager.stat_loggers
     loggers[:] = [logger for logger in loggers if not isinstance(logger, PrometheusStatLogger)]
 
 
 def _salt(job: Job) -> str | None:
-    """Hashed, since vLLM limits a salt's length and characters."""
+    """Return a hash of the cache salt, since vLLM limits a salt's length and characters."""
     return hashlib.sha256(job.cache_salt.encode()).hexdigest() if job.cache_salt else None

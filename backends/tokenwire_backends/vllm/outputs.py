@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tokenwire_backends.interface import LEAST_LOGPROB, Job, Score, Step
+from tokenwire_backends.interface import LEAST_LOGPROB, Job, Step, TokenLogprob
 
 
 def to_step(output: Any, job: Job) -> Step:
@@ -18,18 +18,20 @@ def to_step(output: Any, job: Job) -> Step:
             if token in job.ending_ids:
                 break
     if job.logprobs is not None and choice.token_ids:
-        step.scores = _scores(choice.token_ids, choice.logprobs, job.logprobs)
+        step.scores = _token_logprobs(choice.token_ids, choice.logprobs, job.logprobs)
     if job.prompt_logprobs is not None and output.prompt_logprobs:
         entries = output.prompt_logprobs[1:]
-        step.prompt_scores = _scores(job.prompt_ids[1:], entries, job.prompt_logprobs)
+        step.prompt_scores = _token_logprobs(job.prompt_ids[1:], entries, job.prompt_logprobs)
     return step
 
 
-def _scores(ids: Iterable[int], entries: Iterable[Mapping[int, Any]], count: int) -> list[Score]:
-    scores = []
+def _token_logprobs(
+    ids: Iterable[int], entries: Iterable[Mapping[int, Any]], count: int
+) -> list[TokenLogprob]:
+    results = []
     for token, entry in zip(ids, entries, strict=True):
         logprobs = {id_: max(LEAST_LOGPROB, value.logprob) for id_, value in entry.items()}
         best = sorted(logprobs, key=logprobs.__getitem__, reverse=True)[:count]
         values = array("f", map(logprobs.__getitem__, best))
-        scores.append(Score(token, logprobs[token], array("i", best), values))
-    return scores
+        results.append(TokenLogprob(token, logprobs[token], array("i", best), values))
+    return results

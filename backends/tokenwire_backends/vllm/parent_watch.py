@@ -8,12 +8,15 @@ _SWITCH = "TOKENWIRE_VLLM_PARENT_WATCH"
 
 
 def enable() -> None:
-    """Call it in the server, before the engine starts."""
+    """Turn the parent watch on. Call this in the server, before the engine starts."""
     os.environ[_SWITCH] = "1"
 
 
 def hold() -> None:
-    """vLLM calls this in each of its processes, as a plugin; it is idle outside Tokenwire."""
+    """Make this process exit with its parent, if Tokenwire started it.
+
+    vLLM calls this in each of its processes, as a plugin.
+    """
     parent = multiprocessing.parent_process()
     if parent and os.environ.get(_SWITCH):
 

@@ -8,7 +8,7 @@ from tokenwire_backends.errors import Unsupported
 from tokenwire_backends.interface import Job
 
 _MAX_MAGNITUDE = 2
-# Its sampler on a GPU keeps these in tables of 1,024 and 128 entries, and dies on more. The rest
+# vLLM's GPU sampler keeps these in tables of 1,024 and 128 entries, and crashes on more. The rest
 # is room for the model's own end tokens.
 _MAX_BIAS_ENTRIES = 1000
 _MAX_ENDING_IDS = 100
@@ -25,7 +25,7 @@ def sampling_arguments(job: Job, vocab_size: int) -> dict[str, Any]:
     if job.min_tokens and not few_endings:
         raise Unsupported("stopping.token_ids", f"takes at most {_MAX_ENDING_IDS} with min_tokens")
     if job.constraint and job.logprobs is not None:
-        # It masks the logits before it takes what it calls the raw logprobs.
+        # vLLM masks the logits before it takes what it calls the raw logprobs.
         raise Unsupported("output.logprobs", "cannot give raw logprobs under a constraint")
     resumed = len(job.resumed_ids)
     return {
@@ -51,7 +51,9 @@ def sampling_arguments(job: Job, vocab_size: int) -> dict[str, Any]:
 
 
 def _seed(job: Job) -> int:
-    """Each choice and each resumption needs other draws. It must fit a signed integer, and on a
-    CPU only its low 32 bits count."""
+    """Derive a seed that differs for each choice and each resumption.
+
+    It must fit a signed integer, and on a CPU only its low 32 bits count.
+    """
     key = f"{job.sampling.seed} {job.choice} {len(job.resumed_ids)}"
     return int.from_bytes(hashlib.sha256(key.encode()).digest()[:7])

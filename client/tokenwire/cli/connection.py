@@ -11,8 +11,8 @@ import click
 import grpc
 
 from tokenwire import Client, TokenwireError
-from tokenwire._bearer import bearer_tokens
 from tokenwire._channel import DEFAULT_TARGET
+from tokenwire.text_files import bearer_tokens
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _OPTIONS: dict[str, dict[str, Any]] = {
@@ -65,8 +65,8 @@ class Connection:
     def explain(self, error: TokenwireError) -> str:
         if error.code is grpc.StatusCode.UNAVAILABLE and not error.reason:
             cause = error.message.rpartition(": ")[2]
-            cure = "start one, or check --target and the TLS options"
-            return f"cannot reach a server at {self.target} ({cause}); {cure}"
+            hint = "start one, or check --target and the TLS options"
+            return f"cannot reach a server at {self.target} ({cause}); {hint}"
         return str(error)
 
     def _credentials(self) -> grpc.ChannelCredentials | None:

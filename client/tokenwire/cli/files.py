@@ -9,7 +9,7 @@ from typing import IO, Any
 import click
 
 from tokenwire._chats import to_message
-from tokenwire._text_files import decode
+from tokenwire.text_files import decode
 
 _GAP = re.compile(r"[ \t\r\n]*")
 _DECODER = json.JSONDecoder()

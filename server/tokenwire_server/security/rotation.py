@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from tokenwire_server.errors import StartupError
+from tokenwire_server.core.errors import StartupError
 
 log = logging.getLogger(__name__)
 
@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class Rotating(Generic[T]):
-    """Reads the files at each use. They are small, and no timestamp survives every way of
+    """It reads the files at each use. They are small, and no timestamp survives every way of
     replacing one. While they are missing or invalid, the last valid value stands."""
 
     def __init__(self, paths: Mapping[str, Path], parse: Callable[..., T]) -> None:
@@ -27,7 +27,7 @@ class Rotating(Generic[T]):
             raise StartupError(str(error)) from error
 
     def current(self) -> T:
-        """The same object for as long as the files stay the same."""
+        """Return the same object for as long as the files stay the same."""
         try:
             if (contents := self._read()) != self._contents:
                 self._value, self._contents = self._parse(*contents), contents

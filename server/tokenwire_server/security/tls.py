@@ -1,20 +1,22 @@
-"""Server credentials that follow their files, so that a certificate rotates with no restart."""
+"""A TLS certificate that follows its files, so that it rotates with no restart."""
 
 import ssl
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
-import grpc
-
-from tokenwire_server.errors import StartupError
+from tokenwire_server.core.errors import StartupError
 from tokenwire_server.security.rotation import Rotating
 from tokenwire_server.settings import Settings
 
 
-def credentials_maker(settings: Settings) -> Callable[[], grpc.ServerCredentials] | None:
-    """Each port needs credentials of its own: gRPC reads their first value only once."""
+class Certificate(NamedTuple):
+    chain: bytes
+    key: bytes
+    authorities: bytes | None  # If there are any, one must have signed each client's certificate.
+
+
+def certificate_files(settings: Settings) -> Rotating[Certificate] | None:
     flags = {
         "--tls-cert": settings.tls_cert,
         "--tls-key": settings.tls_key,
@@ -27,31 +29,13 @@ def credentials_maker(settings: Settings) -> Callable[[], grpc.ServerCredentials
         raise StartupError("TLS needs both --tls-cert and --tls-key")
     if all(address.startswith("unix:") for address in settings.listen):
         raise StartupError("a Unix socket takes no TLS; drop --tls-cert, or --listen on a port")
-    files = Rotating(paths, partial(_configuration, paths))
-    return partial(_credentials, files, mutual="--tls-client-ca" in paths)
+    return Rotating(paths, partial(_checked, paths))
 
 
-def _credentials(
-    files: Rotating[grpc.ServerCertificateConfiguration], *, mutual: bool
-) -> grpc.ServerCredentials:
-    in_use = files.current()
-
-    def before_handshake() -> grpc.ServerCertificateConfiguration | None:
-        nonlocal in_use
-        previous, in_use = in_use, files.current()
-        return None if in_use is previous else in_use
-
-    return grpc.dynamic_ssl_server_credentials(
-        in_use,
-        before_handshake,  # type: ignore[arg-type]
-        require_client_authentication=mutual,
-    )
-
-
-def _configuration(
+def _checked(
     paths: dict[str, Path], chain: bytes, key: bytes, authorities: bytes | None = None
-) -> grpc.ServerCertificateConfiguration:
-    """gRPC does not say what is wrong with a pair, so OpenSSL looks at it first."""
+) -> Certificate:
+    """Have OpenSSL look at the files, since gRPC would not say what is wrong with them."""
     chain_path, key_path = paths["--tls-cert"], paths["--tls-key"]
     checker = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
@@ -70,7 +54,7 @@ def _configuration(
         except (OSError, ValueError) as error:
             path = paths["--tls-client-ca"]
             raise ValueError(f"--tls-client-ca {path} holds no PEM certificate") from error
-    return grpc.ssl_server_certificate_configuration([(key, chain)], authorities)
+    return Certificate(chain, key, authorities)
 
 
 def _refuse_password() -> NoReturn:

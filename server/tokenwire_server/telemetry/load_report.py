@@ -11,8 +11,8 @@ import time
 TRAILER = "endpoint-load-metrics-bin"
 
 _SPAN_SECONDS = 10
-# Fields 6, 7 and 9 of `xds.data.orca.v3.OrcaLoadReport`, each a tag and a double. The package that
-# holds its stubs would overwrite files of protobuf and OpenTelemetry.
+# These are fields 6, 7 and 9 of `xds.data.orca.v3.OrcaLoadReport`, each a tag and a double. The
+# package of its stubs would overwrite files of protobuf and OpenTelemetry.
 _REPORT = struct.Struct("<BdBdBd")
 _RPS, _EPS, _UTILIZATION = (number << 3 | 1 for number in (6, 7, 9))
 
@@ -26,17 +26,14 @@ class LoadMeter:
         self._requests = self._errors = self._utilization = 0.0
 
     def set_demand(self, share_of_slots: float) -> None:
-        """Above 1 while requests wait."""
+        """The share is above 1 while requests wait."""
         self._advance()
         self._demand = share_of_slots
 
-    def count_request(self) -> None:
+    def count(self, *, requests: int = 0, errors: int = 0) -> None:
         self._advance()
-        self._requests += 1 / _SPAN_SECONDS
-
-    def count_error(self) -> None:
-        self._advance()
-        self._errors += 1 / _SPAN_SECONDS
+        self._requests += requests / _SPAN_SECONDS
+        self._errors += errors / _SPAN_SECONDS
 
     def report(self) -> bytes:
         self._advance()

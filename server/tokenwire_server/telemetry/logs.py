@@ -22,9 +22,9 @@ def configure_logging(log_format: str) -> None:
 
 
 def log_request(record: Record, trace_id: str | None) -> None:
-    """One line of `key=value`. The id is quoted as JSON, so that it cannot forge another line."""
+    """Log one line of `key=value`. The id is quoted, so that it cannot forge another line."""
     valid, pace = record.sampling is not None, record.seconds_per_token
-    facts = {
+    values = {
         "status": record.status,
         "reason": record.reason or None,
         "finish": ",".join(record.finish_reasons) or None,
@@ -38,14 +38,14 @@ def log_request(record: Record, trace_id: str | None) -> None:
         "trace_id": trace_id,
         "seed": record.seed,
     }
-    known = {key: value for key, value in facts.items() if value is not None}
+    known = {key: value for key, value in values.items() if value is not None}
     pairs = " ".join(f"{key}={value}" for key, value in known.items())
     fields = {"message": "request", "request_id": record.request_id, **known}
     log.info("request id=%s %s", json.dumps(record.request_id), pairs, extra={"fields": fields})
 
 
 def log_failure(what: str, error: BaseException) -> None:
-    """Where and of what kind each error was, but not its message, which may quote the request."""
+    """Log the place and kind of each error, but not its message, which may quote the request."""
     chain: list[BaseException] = []
     cause: BaseException | None = error
     while cause and cause not in chain:

@@ -3,20 +3,21 @@
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from tokenwire_backends import EngineStats
-from tokenwire_server.addresses import resolve
-from tokenwire_server.errors import StartupError
+from tokenwire_server.core.addresses import resolve
+from tokenwire_server.core.errors import StartupError
 from tokenwire_server.telemetry.record import Record
 
 log = logging.getLogger(__name__)
 
-_GEN_AI_LABELS = ("gen_ai_operation_name", "gen_ai_provider_name", "gen_ai_request_model")
-# Those that OpenTelemetry advises, with two more for the answers of minutes that a CPU gives.
+_GEN_AI = ("gen_ai_operation_name", "gen_ai_provider_name", "gen_ai_request_model")
+# OpenTelemetry advises all but the last two, which are for the long answers of a CPU.
 _DURATION_BUCKETS = tuple(0.01 * 2**power for power in range(16))
 _FIRST_TOKEN_BUCKETS = (
     *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10),
@@ -44,55 +45,42 @@ class Metrics:
         self._model_name, self._totals = model_name, totals
         self._server: Any = None
         prometheus.disable_created_metrics()
-        self._registry = registry = prometheus.CollectorRegistry()
+        self.registry = registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
         registry.register(self)
 
-        def histogram(name: str, help: str, buckets: tuple[float, ...], *labels: str) -> Any:
-            return prometheus.Histogram(name, help, labels, buckets=buckets, registry=registry)
-
-        self._requests = prometheus.Counter(
-            "tokenwire_requests",
-            "Calls that have ended.",
-            ("method", "status", "reason", "finish_reason"),
-            registry=registry,
-        )
-        self._resumed = prometheus.Counter(
-            "tokenwire_resumed_requests", "Valid calls that resumed a stream.", registry=registry
-        )
-        self._queue = histogram(
-            "tokenwire_queue_duration_seconds", "The wait for a slot.", _FIRST_TOKEN_BUCKETS
-        )
-        self._first_token = histogram(
-            "gen_ai_server_time_to_first_token_seconds",
-            "From a request's arrival to its first token.",
-            _FIRST_TOKEN_BUCKETS,
-            *_GEN_AI_LABELS,
+        histogram: Any = partial(prometheus.Histogram, registry=registry)
+        counter = partial(prometheus.Counter, registry=registry)
+        outcome = ("method", "status", "reason", "finish_reason")
+        self._requests = counter("tokenwire_requests", "Calls that have ended.", outcome)
+        self._resumed = counter("tokenwire_resumed_requests", "Valid calls that resumed a stream.")
+        wait = partial(histogram, buckets=_FIRST_TOKEN_BUCKETS)
+        self._queue = wait("tokenwire_queue_duration_seconds", "The wait for a slot.")
+        self._first_token = wait(
+            "gen_ai_server_time_to_first_token_seconds", "From arrival to first token.", _GEN_AI
         )
         self._token = histogram(
             "gen_ai_server_time_per_output_token_seconds",
             "The mean time of an answer's tokens after the first.",
-            _TOKEN_BUCKETS,
-            *_GEN_AI_LABELS,
+            _GEN_AI,
+            buckets=_TOKEN_BUCKETS,
         )
         self._duration = histogram(
             "gen_ai_server_request_duration_seconds",
-            "From a request's arrival to the end of its call.",
-            _DURATION_BUCKETS,
-            *_GEN_AI_LABELS,
-            "error_type",
+            "From arrival to the end of the call.",
+            (*_GEN_AI, "error_type"),
+            buckets=_DURATION_BUCKETS,
         )
 
     def serve(self, address: str) -> None:
         try:
             host, port = resolve("--metrics-listen", address)[0][1][:2]
-            self._server, _ = prometheus.start_http_server(port, host, self._registry)
+            self._server, _ = prometheus.start_http_server(port, host, self.registry)
         except OSError as error:
             cause = f"{error.strerror}; change --metrics-listen"
             raise StartupError(f"cannot listen on {address}: {cause}") from error
-        log.info(
-            "metrics on http://%s:%d/metrics", address.rpartition(":")[0], self._server.server_port
-        )
+        name = address.rpartition(":")[0]
+        log.info("metrics on http://%s:%d/metrics", name, self._server.server_port)
 
     def close(self) -> None:
         if self._server:
@@ -120,20 +108,15 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         totals = self._totals
-        tokens = CounterMetricFamily(
-            "tokenwire_tokens", "Tokens of prompts and of answers.", labels=["gen_ai_token_type"]
-        )
+        by_type = ["gen_ai_token_type"]
+        tokens = CounterMetricFamily("tokenwire_tokens", "Input and output tokens.", labels=by_type)
         tokens.add_metric(["input"], totals.input_tokens)
         tokens.add_metric(["output"], totals.output_tokens)
         yield tokens
         engine = totals.engine
         for name, help, count in (
             ("cached_tokens", "Prompt tokens from the prefix cache.", totals.cached_tokens),
-            (
-                "recomputed_tokens",
-                "Tokens computed again after an eviction.",
-                engine.recomputed_tokens,
-            ),
+            ("recomputed_tokens", "Tokens recomputed after preemption.", engine.recomputed_tokens),
             ("accepted_draft_tokens", "Draft tokens that were accepted.", engine.accepted_drafts),
             ("rejected_draft_tokens", "Draft tokens that were rejected.", engine.rejected_drafts),
         ):
@@ -145,7 +128,11 @@ class Metrics:
             ("requests_waiting", "Requests in the queue.", totals.waiting),
             ("slots", "Requests that may run at once.", totals.slots),
             ("slot_demand_ratio", "Running and waiting requests for each slot.", demand),
-            ("kv_cache_usage_ratio", "The share of the KV cache in use.", engine.cache_use),
+            (
+                "kv_cache_usage_ratio",
+                "The running requests' share of the KV cache.",
+                engine.cache_use,
+            ),
         ):
             if value is not None:
                 yield GaugeMetricFamily(f"tokenwire_{name}", help, value)

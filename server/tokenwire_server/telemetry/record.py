@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any
 
-from tokenwire_backends import Sampling
+from tokenwire_backends import Job, Sampling
 
 _PHASES = ("queue", "prefill", "decode")
 
@@ -17,14 +17,16 @@ _PHASES = ("queue", "prefill", "decode")
 class Record:
     """The moments from `admitted` to `last_token` are in seconds since the arrival."""
 
-    method: str
+    route: str  # This is SERVICE/METHOD.
+    timeout: float | None
     headers: Iterable[Any]
-    arrived: float
-    deadline: float
+    protocol: str
+    arrived: float = field(default_factory=time.monotonic)
+    request_bytes: int = 0
     request_id: str = field(default_factory=lambda: secrets.token_hex(8))
     chat: bool = False
     resumed: bool = False
-    sampling: Sampling | None = None  # Once the request has proved valid.
+    sampling: Sampling | None = None  # It is set once the request has proved valid.
     max_tokens: int | None = None
     seed: int | None = None
     admitted: float | None = None
@@ -33,16 +35,25 @@ class Record:
     last_token: float | None = None
     prompt_tokens: int = 0
     cached_tokens: int = 0
-    completion_tokens: int = 0  # Those generated here.
+    completion_tokens: int = 0  # Resumed tokens do not count.
     choices: int = 1
-    finish_reasons: list[str] = field(default_factory=list)  # In the order of their ending.
+    finish_reasons: list[str] = field(default_factory=list)  # They are in order of ending.
     status: str = "OK"
     reason: str = ""
 
-    @classmethod
-    def begin(cls, method: str, timeout: float | None, headers: Iterable[Any] | None) -> Self:
-        now = time.monotonic()
-        return cls(method, headers or (), now, math.inf if timeout is None else now + timeout)
+    def planned(self, job: Job, choices: int) -> None:
+        self.sampling, self.max_tokens, self.choices = job.sampling, job.max_tokens, choices
+        # A seed is reported only if sending it back would repeat the answer.
+        self.seed = job.sampling.seed if job.repeatable else None
+        self.prompt_tokens = len(job.prompt_ids)
+
+    @property
+    def method(self) -> str:
+        return self.route.rpartition("/")[2]
+
+    @property
+    def deadline(self) -> float:
+        return math.inf if self.timeout is None else self.arrived + self.timeout
 
     @property
     def generates(self) -> bool:
@@ -50,7 +61,7 @@ class Record:
 
     @property
     def operation(self) -> str:
-        """As OpenTelemetry names it."""
+        """This is the name that OpenTelemetry gives it."""
         return "chat" if self.chat else "text_completion"
 
     @property
@@ -59,7 +70,7 @@ class Record:
 
     @property
     def seconds_per_token(self) -> float | None:
-        """After the first."""
+        """This is the mean time per output token, after the first."""
         decoding = (self.last_token or 0) - (self.first_token or 0)
         later_tokens = self.completion_tokens / self.choices - 1
         return decoding / later_tokens if decoding and later_tokens > 0 else None
@@ -68,7 +79,7 @@ class Record:
         return time.monotonic() - self.arrived
 
     def phases(self) -> Iterator[tuple[str, float, float]]:
-        """Each that has begun, with its start and its end."""
+        """Yield each phase that has begun, with its start and its end."""
         moments = (self.admitted, self.started, self.first_token, self.last_token)
         for name, (began, ended) in zip(_PHASES, pairwise(moments), strict=True):
             if began is not None:

@@ -13,8 +13,7 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-from tokenwire_server.errors import StartupError
-from tokenwire_server.service_names import SERVICE_NAME
+from tokenwire_server.core.errors import StartupError
 from tokenwire_server.telemetry.record import Record
 
 _OTLP_EXPORTERS = {"grpc": "otlp_proto_grpc", "http/protobuf": "otlp_proto_http"}
@@ -28,18 +27,18 @@ class Traces:
         resource = Resource.create({"service.version": version("tokenwire")})
         if str(resource.attributes["service.name"]).startswith("unknown_service"):
             resource = resource.merge(Resource({"service.name": "tokenwire"}))
-        # Not the global provider, on which an engine's own spans could record a prompt.
+        # On the global provider, an engine's own spans could record a prompt.
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         for name in exporter_names:
             self._provider.add_span_processor(BatchSpanProcessor(_exporter(name)))
         self._tracer = self._provider.get_tracer("tokenwire")
 
     def ended(self, record: Record) -> str:
-        """Returns the id of the trace."""
+        """Make the call's spans, and return the id of their trace."""
         end = time.time_ns()
         start = end - round(record.elapsed() * 1e9)
         span = self._tracer.start_span(
-            f"{SERVICE_NAME}/{record.method}",
+            record.route,
             propagate.extract(dict(record.headers)),
             trace.SpanKind.SERVER,
             {key: value for key, value in self._attributes(record).items() if value is not None},
@@ -55,13 +54,13 @@ class Traces:
         return trace.format_trace_id(span.get_span_context().trace_id)
 
     def close(self) -> None:
-        """Send what is left. Blocks while the collector is out of reach."""
+        """Send what is left. This blocks while the collector is out of reach."""
         self._provider.shutdown()
 
     def _attributes(self, record: Record) -> dict[str, Any]:
         attributes: dict[str, Any] = {
-            "rpc.system.name": "grpc",
-            "rpc.method": f"{SERVICE_NAME}/{record.method}",
+            "rpc.system.name": record.protocol,
+            "rpc.method": record.route,
             "rpc.response.status_code": record.status,
             "error.type": None if record.status == "OK" else record.reason or record.status,
         }
@@ -90,9 +89,8 @@ def _exporter(name: str) -> Any:
         variables = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
         protocol = next(filter(None, map(os.environ.get, variables)), "grpc").strip()
         if protocol not in _OTLP_EXPORTERS:
-            raise StartupError(
-                f"the OTLP protocol {protocol} is unknown; use grpc or http/protobuf"
-            )
+            hint = "use grpc or http/protobuf"
+            raise StartupError(f"the OTLP protocol {protocol} is unknown; {hint}")
         name = _OTLP_EXPORTERS[protocol]
     for entry in entry_points(group="opentelemetry_traces_exporter", name=name):
         return entry.load()()

@@ -11,13 +11,13 @@ from tokenwire_backends.transformers.cpu.library import Library, Rows, Stage
 from tokenwire_backends.transformers.cpu.memory import huge_zeros
 from tokenwire_backends.transformers.kv_pool import BLOCK_SIZE, AttentionInputs, KvPool, LayerPool
 
-# The tokens in one task. With fewer, a prefill reads its history more often than it needs to.
+# One task takes this many tokens. With fewer, a prefill reads its history more often than needed.
 _SPAN_TOKENS = 24
-_SMALLEST_HEAD = 16  # The widest vector.
+_SMALLEST_HEAD = 16  # A head must fill the widest vector.
 
 
 class NativeKvPool(KvPool):
-    """A block of keys is [head, size, token], and one of values is [head, token, size]."""
+    """A KV pool whose key blocks are [head, size, token] and value blocks [head, token, size]."""
 
     def __init__(self, library: Library, dtype: torch.dtype) -> None:
         super().__init__(dtype if dtype == torch.float32 else torch.float16, torch.device("cpu"))
@@ -51,7 +51,10 @@ class NativeKvPool(KvPool):
         return native.Batch(first_token, logit_rows, len(spans) // 4, *tables)
 
     def stages(self, layer: LayerPool, inputs: AttentionInputs, rows: list[Rows]) -> list[Stage]:
-        """`rows` are the queries, keys, values and output. `inputs` gives only their shapes."""
+        """Return the stages that store one layer's KV and attend to it.
+
+        `rows` are the queries, keys, values and output. `inputs` gives only their shapes.
+        """
         if inputs.sinks is not None:
             raise NotImplementedError("it has attention sinks")
         arguments = native.Attention(

@@ -29,7 +29,7 @@ _POINTWISE = {
     "relu": "{self} < 0.f ? 0.f : {self}",
     "gelu": "gelu({self})",
 }
-# Where one of an operator's arguments selects another formula.
+# For these operators, the value of one argument selects another formula.
 _VARIANTS: Mapping[tuple[str, str, object], str] = {
     ("gelu", "approximate", "tanh"): "gelu_tanh({self})",
     ("pow", "exponent", 2): "{self} * {self}",
@@ -38,7 +38,7 @@ _VARIANTS: Mapping[tuple[str, str, object], str] = {
 
 
 def function_body(ops: Sequence[RowOp], operands: Sequence[Buffer]) -> str:
-    """Any buffer that is not among `operands` is a local array.
+    """Return the C++ for `ops`. Any buffer that is not among `operands` is a local array.
 
     Names depend only on the order of first use, so all layers of a model give the same text.
     """
@@ -115,7 +115,7 @@ class _Writer:
         return f"float({float(value)!r})".replace("inf", "INFINITY").replace("nan", "NAN")
 
     def _element(self, view: View, first_index: int = 0) -> str:
-        """A dimension of size 1 has no index, which is what broadcasts it."""
+        """Return the C++ for one element. A dimension of size 1 has no index, so it broadcasts."""
         dimensions = enumerate(zip(view.shape, view.strides, strict=True), first_index)
         steps = [f"i{index} * {stride}" for index, (size, stride) in dimensions if size != 1]
         return f"{self._names[view.buffer]}[{' + '.join([str(view.offset), *steps])}]"

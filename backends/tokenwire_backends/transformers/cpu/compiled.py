@@ -16,7 +16,10 @@ from tokenwire_backends.transformers.packed import PackedModel, pack
 
 
 class CompiledModel(PackedModel):
-    """A step with a LoRA runs the model's Python code instead, on the same kernels and KV pool."""
+    """A model that runs each step as one compiled program.
+
+    A step with a LoRA runs the model's Python code instead, on the same kernels and KV pool.
+    """
 
     _pool: NativeKvPool
 

@@ -27,11 +27,11 @@ _FLAGS = (
 
 
 class CompileError(Exception):
-    """The message is one line that names the cause."""
+    """The kernels cannot be compiled or used. The message is one line that names the cause."""
 
 
 class Compiler:
-    """It honours `CXX` and `TOKENWIRE_CXXFLAGS`, which may name another CPU than this one.
+    """A C++ compiler, set by `CXX` and `TOKENWIRE_CXXFLAGS`, which may target another CPU.
 
     Plain `CXXFLAGS` is ignored, since environments such as conda's set it for the oldest CPUs.
     """
@@ -53,7 +53,7 @@ class Compiler:
 
     def load(self, source: str) -> ctypes.CDLL:
         path = self._cache / f"{hashlib.sha256((self._key + source).encode()).hexdigest()[:32]}.so"
-        with suppress(OSError):  # It is not there, or it is damaged.
+        with suppress(OSError):  # The library may be missing or damaged.
             return ctypes.CDLL(str(path))
         try:
             self._compile(source, path)

@@ -21,7 +21,7 @@ class Rows(Structure):
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> Self:
-        """The caller keeps `tensor` alive. It is float32, and each of its rows is contiguous."""
+        """Point at a float32 `tensor` with contiguous rows, which the caller must keep alive."""
         return cls(tensor.data_ptr(), tensor.stride(0))
 
 
@@ -87,7 +87,7 @@ class Library:
         self.run_stages = handle.run_stages
         self.run_stages.restype = None
         self.row_function = c_void_p.in_dll(handle, "row_function").value or 0
-        # Empty where the int8 product is plain C++.
+        # The name is empty where the int8 product is plain C++.
         self.int8_instructions = (
             c_char_p.in_dll(handle, "int8_instructions").value or b""
         ).decode()

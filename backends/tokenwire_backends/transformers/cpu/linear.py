@@ -10,7 +10,7 @@ from tokenwire_backends.transformers.cpu.library import Library, Rows, Stage
 from tokenwire_backends.transformers.cpu.memory import Arena
 from tokenwire_backends.transformers.linear import PrepackedLinear
 
-# The relative error that a correct kernel stays within, by format.
+# A correct kernel stays within this relative error for each format.
 _TOLERANCES = {"int8": 0.03, "float32": 1e-5, "bfloat16": 1e-5, "float16": 1e-5}
 
 
@@ -43,13 +43,13 @@ class NativeLinear(PrepackedLinear):
 
     @property
     def prepared_row_bytes(self) -> int:
-        """How much scratch memory the kernel needs for each row of input."""
+        """Return how much scratch memory the kernel needs for each row of input."""
         return int(self._groups * self._kernels.input_bytes)
 
     def stages(
         self, source: Rows, scratch: torch.Tensor, outputs: Sequence[tuple["NativeLinear", Rows]]
     ) -> list[Stage]:
-        """Run, as one fused projection, layers that have this one's format and input."""
+        """Return the stages of one fused projection for layers with this format and input."""
         projections = [
             native.Projection(
                 layer._tiles.data_ptr(), layer._padded_bias.data_ptr(), output, layer.out_features
@@ -85,7 +85,10 @@ def check_linear_kernels(library: Library) -> None:
 
 
 def _narrowest_exact_format(weight: torch.Tensor) -> str:
-    """Most checkpoints have 16 bits. Kept so, they give float32's results from half the reads."""
+    """Return the narrowest format that holds `weight` exactly.
+
+    Most checkpoints have 16 bits, which give float32's results from half the memory reads.
+    """
     for name in ("bfloat16", "float16"):
         if weight.to(getattr(torch, name)).to(weight.dtype).equal(weight):
             return name

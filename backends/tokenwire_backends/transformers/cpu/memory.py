@@ -1,4 +1,4 @@
-"""Memory on transparent huge pages, which a step reads faster since it translates less."""
+"""Memory on transparent huge pages, which a step reads with fewer address translations."""
 
 import math
 import mmap
@@ -19,7 +19,7 @@ def huge_zeros(*shape: int, dtype: torch.dtype) -> torch.Tensor:
 
 
 class Arena:
-    """Lays weights end to end, since many a matrix is smaller than a huge page."""
+    """An allocator that lays weights end to end, since many are smaller than a huge page."""
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)

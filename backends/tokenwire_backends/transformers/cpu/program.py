@@ -52,7 +52,8 @@ class Program:
                 last.ops.append(op)
             else:
                 self.stages.append(_RowStage([op]))
-        # The first and the last stage that uses each buffer. The caller uses the graph's own ends.
+        # A lifetime is the first and last stage that use a buffer. The caller uses the graph's
+        # inputs before all stages, and its logits after them.
         self.lifetimes = {view.buffer: (-1, -1) for view in (graph.embedding, graph.position)}
         for index, stage in enumerate(self.stages):
             for view in (*stage.inputs, *stage.outputs):
@@ -126,7 +127,7 @@ class BoundProgram:
 
 
 def _lay_out(program: Program, capacity: int) -> dict[Buffer, torch.Tensor]:
-    """Give each buffer a row for each token. One that is no longer needed leaves its memory."""
+    """Give each buffer a row for each token, reusing the memory of buffers no longer needed."""
     ends = (program.graph.embedding.buffer, program.graph.position.buffer)
     memory = {buffer: torch.empty(capacity, buffer.size, dtype=torch.float32) for buffer in ends}
     spare: defaultdict[int, list[torch.Tensor]] = defaultdict(list)

@@ -26,9 +26,10 @@ from tokenwire_backends.transformers.kv_pool import AttentionInputs
 
 
 def trace(model: Any, forward: Callable[..., torch.Tensor]) -> Graph:
-    """`forward` takes the attention function and the model's own arguments, and returns logits.
+    """Return the graph of one token's forward pass.
 
-    Raises `NotImplementedError` if the model's control flow depends on the token.
+    `forward` takes the attention function and the model's own arguments, and returns logits. Raise
+    `NotImplementedError` if the model's control flow depends on the token.
     """
     tracer = _Tracer()
     positions = torch.tensor([[0]])
@@ -49,7 +50,7 @@ class _Tracer(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.ops: list[Op] = []
-        # The buffers that depend on the token. A key keeps its storage alive, and so unique.
+        # These buffers depend on the token. A key keeps its storage alive, and so stays unique.
         self._varying: dict[torch.UntypedStorage, Buffer] = {}
         self._linears: dict[tuple[View, int, str], LinearOp] = {}
 
@@ -145,7 +146,7 @@ def _layer_norm(
 
 
 def _batched_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """Some rotary embeddings write an outer product as a matrix product."""
+    """Compute a `bmm` that is an outer product, as some rotary embeddings write theirs."""
     if left.shape[2] != 1:
         raise NotImplementedError("it has a matrix product outside its linear layers")
     return left * right

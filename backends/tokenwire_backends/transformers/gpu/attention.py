@@ -30,7 +30,10 @@ class Spans(NamedTuple):
 
 
 def is_decode(segments: Sequence[Segment]) -> bool:
-    """Draft tokens, forced tokens and the end of a prompt are few enough to pass for a decode."""
+    """Return whether a batch runs as a decode.
+
+    Draft tokens, forced tokens and the end of a prompt are few enough to count as one.
+    """
     return all(len(segment.token_ids) <= PREFILL_SPAN for segment in segments)
 
 
@@ -119,5 +122,5 @@ def _strided(tensor: torch.Tensor) -> tuple[torch.Tensor, int, int]:
 
 
 def _padded(size: int) -> int:
-    """A tile's sides are powers of two."""
+    """Round `size` up to a valid tile side, which is a power of two."""
     return max(1 << (size - 1).bit_length(), _LEAST_TILE)

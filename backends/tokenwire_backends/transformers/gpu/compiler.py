@@ -26,7 +26,7 @@ def keep_compiled_code_in(folder: Path) -> None:
 
 
 def compile_layers(model: Any, undo: ExitStack) -> None:
-    """Each kind of layer is compiled at its next call."""
+    """Wrap the decoder layers, so that each kind of layer is compiled at its next call."""
     import torch._inductor.config
 
     # Each worker would be a process with its own copy of torch, for a handful of kernels.

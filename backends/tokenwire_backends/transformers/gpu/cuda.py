@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 
 Work: TypeAlias = Callable[[], None]
 
-# A CPU has none. This many keep the interpreter quick and still split a lone sequence's history.
+# A CPU has no multiprocessors. Assuming this many keeps Triton's interpreter quick and still splits
+# a lone sequence's history.
 _INTERPRETED_MULTIPROCESSORS = 2
 
 
@@ -33,7 +34,10 @@ def upload(values: ArrayLike, device: torch.device) -> torch.Tensor:
 
 
 class GraphRecorder:
-    """Its graphs share their memory, so none may run while another's temporaries are needed."""
+    """A recorder of CUDA graphs.
+
+    Its graphs share their memory, so none may run while another's temporaries are needed.
+    """
 
     def __init__(self) -> None:
         self._memory: Any = torch.cuda.graph_pool_handle()

@@ -10,7 +10,7 @@ from torch.nn.functional import linear
 
 
 def fuse_projections(model: Any, forward: Callable[[], object], undo: ExitStack) -> None:
-    """`forward` runs the model once, which shows what its layers read."""
+    """Fuse the layers that share an input. `forward` runs the model once to find them."""
     for names in _readers_of_one_input(model, forward):
         layers = [model.get_submodule(name) for name in names]
         product = _FusedProduct(layers)
@@ -42,7 +42,7 @@ def _readers_of_one_input(model: Any, forward: Callable[[], object]) -> list[lis
 
 
 class _FusedProduct(torch.nn.Module):
-    """The layers keep their weights as views of these, so nothing is held twice."""
+    """The joined weights of a group. Its layers keep views of them, so nothing is held twice."""
 
     def __init__(self, layers: list[Any]) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ class _FusedProduct(torch.nn.Module):
 
 
 class _Projection(torch.nn.Module):
-    """The first of a group computes the outputs of all, and the last lets them go."""
+    """One layer of a fused group. The first computes all outputs, and the last releases them."""
 
     def __init__(self, layer: Any, product: _FusedProduct, index: int) -> None:
         super().__init__()

@@ -24,7 +24,7 @@ from tokenwire_backends.transformers.gpu.attention import (
 from tokenwire_backends.transformers.kv_pool import BLOCK_SIZE
 from tokenwire_backends.transformers.packed import pack
 
-# They start at 2, since the layers are compiled for any number of tokens but 1. Even sizes also
+# Sizes start at 2, since the layers are compiled for any number of tokens but 1. Even sizes also
 # keep each part of the buffer aligned, and Triton would compile again for one that is not.
 _SIZES = (2, 4, 8, *range(16, 128, 16), *range(128, 513, 32))
 _ROOM_FOR_DRAFTS = 64  # The largest graph holds at least this many tokens.
@@ -39,7 +39,9 @@ class DecodeGraphs:
         vocab_size: int,
         device: torch.device,
     ) -> None:
-        """`forward` takes token ids and positions, and returns the logits of every token.
+        """Capture a graph for each batch size.
+
+        `forward` takes token ids and positions, and returns the logits of every token.
 
         The pool must have its final size, and its last block must belong to no sequence.
         """

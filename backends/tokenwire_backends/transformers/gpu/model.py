@@ -1,4 +1,4 @@
-"""The packed model on the Triton kernels, with the faster parts that it has been given."""
+"""The packed model on the Triton kernels, with the optimizations that passed their checks."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -25,7 +25,7 @@ class GpuModel(PackedModel):
     _pool: TritonKvPool
 
     def __init__(self, model: Any, adapters: Adapters, device: torch.device) -> None:
-        """Raises if the kernels fail, or if they disagree with plain attention."""
+        """Wrap the model. Raise if the kernels fail, or if they disagree with plain attention."""
         super().__init__(model, adapters, device, TritonKvPool(model.dtype, device))
         self._attend = opaque_attention(self._pool)
         self._graphs: DecodeGraphs | None = None
@@ -40,7 +40,7 @@ class GpuModel(PackedModel):
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
-        """Outside this block, a step that the compiled code does not cover runs uncompiled."""
+        """Allow compiling in this block. Elsewhere, a step that needs new code runs eagerly."""
         self._compiling = True
         try:
             yield

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from tokenwire_backends.errors import JobFailed, job_failure
-from tokenwire_backends.interface import Score
+from tokenwire_backends.interface import TokenLogprob
 from tokenwire_backends.runtime.runner import Sampled, Scheduled
 from tokenwire_backends.runtime.sequence import Sequence
 from tokenwire_backends.transformers.device import fatal_device_errors
@@ -30,12 +30,12 @@ class _Plan:
 
 
 class DeviceSamplingRunner:
-    """All of a draft's positions are sampled at once, each as if the draft before it were right."""
+    """A runner that samples all draft positions at once, each as if the earlier ones matched."""
 
     def __init__(self, model: TorchModel) -> None:
         self.model = self.kv_store = model
         self.sizes, self.batch_key, self.close = model.sizes, model.batch_key, model.close
-        # For each sequence with a penalty: the prompt's distinct ids, and the answer's ids.
+        # A sequence with a penalty maps to its prompt's distinct ids and its answer's ids.
         self._histories: dict[Sequence, tuple[array[int], array[int]]] = {}
 
     @torch.inference_mode()
@@ -56,9 +56,12 @@ class DeviceSamplingRunner:
             except Exception as error:
                 plans.append(job_failure(error))
             first_row += scheduled.segment.logit_rows
-        tokens, scores = _compute(logits, [plan for plan in plans if isinstance(plan, _Plan)])
+        tokens, token_logprobs = _compute(
+            logits, [plan for plan in plans if isinstance(plan, _Plan)]
+        )
         return [
-            _verify(plan, tokens, scores) if isinstance(plan, _Plan) else plan for plan in plans
+            _verify(plan, tokens, token_logprobs) if isinstance(plan, _Plan) else plan
+            for plan in plans
         ]
 
     def _plan(self, scheduled: Scheduled, first_row: int) -> _Plan:
@@ -69,7 +72,7 @@ class DeviceSamplingRunner:
             rows = self._rows(sequence, scheduled.draft)
             plan.rows.append(next(rows))
             if scheduled.draft:
-                # A fault further along the draft is the job's only if its answer gets there.
+                # An error further along the draft fails the job only if its answer gets there.
                 with suppress(JobFailed):
                     plan.rows.extend(rows)
         return plan
@@ -106,28 +109,30 @@ class DeviceSamplingRunner:
         return prompt + drafted if repetition else (), drafted if additive else ()
 
 
-def _compute(logits: torch.Tensor, plans: list[_Plan]) -> tuple[dict[int, int], dict[int, Score]]:
+def _compute(
+    logits: torch.Tensor, plans: list[_Plan]
+) -> tuple[dict[int, int], dict[int, TokenLogprob]]:
     """Return the sampled tokens and the logprobs that were asked for, by row of `logits`."""
     rows: dict[int, Row] = {}
     known: dict[int, int] = {}
-    scored: list[int] = []
+    logprob_rows: list[int] = []
     alternatives = 0
     for plan in plans:
         job, first_sampled = plan.scheduled.sequence.job, plan.first_row + len(plan.prompt_ids)
         rows.update(enumerate(plan.rows, first_sampled))
         if plan.prompt_ids:
             known.update(enumerate(plan.prompt_ids, plan.first_row))
-            scored += range(plan.first_row, first_sampled)
+            logprob_rows += range(plan.first_row, first_sampled)
             alternatives = max(alternatives, job.prompt_logprobs or 0)
         if job.logprobs is not None:
-            scored += range(first_sampled, first_sampled + len(plan.rows))
+            logprob_rows += range(first_sampled, first_sampled + len(plan.rows))
             alternatives = max(alternatives, job.logprobs)
 
     device = logits.device
-    if scored:
-        scored_index = upload(scored, device)
-        logprobs = DeviceLogprobs(logits[scored_index], alternatives)
-    if not (rows or scored):
+    if logprob_rows:
+        logprob_index = upload(logprob_rows, device)
+        logprobs = DeviceLogprobs(logits[logprob_index], alternatives)
+    if not (rows or logprob_rows):
         return {}, {}
     if len(rows) == len(logits):
         tokens = sample(logits, list(rows.values()))
@@ -136,17 +141,19 @@ def _compute(logits: torch.Tensor, plans: list[_Plan]) -> tuple[dict[int, int], 
         if rows:
             index = upload(list(rows), device)
             tokens[index] = sample(logits[index], list(rows.values()))
-    scores = logprobs.download(tokens[scored_index]) if scored else []
-    return dict(enumerate(tokens.tolist())), dict(zip(scored, scores, strict=True))
+    token_logprobs = logprobs.download(tokens[logprob_index]) if logprob_rows else []
+    return dict(enumerate(tokens.tolist())), dict(zip(logprob_rows, token_logprobs, strict=True))
 
 
-def _verify(plan: _Plan, tokens: dict[int, int], scores: dict[int, Score]) -> Sampled | JobFailed:
+def _verify(
+    plan: _Plan, tokens: dict[int, int], token_logprobs: dict[int, TokenLogprob]
+) -> Sampled | JobFailed:
     """Take a sequence's tokens up to the first that differs from its draft."""
     job, draft, result = plan.scheduled.sequence.job, plan.scheduled.draft, Sampled()
     first_sampled = plan.first_row + len(plan.prompt_ids)
     try:
         for row in range(plan.first_row, first_sampled):
-            result.prompt_logprobs.append(narrowed(scores[row], job.prompt_logprobs or 0))
+            result.prompt_logprobs.append(narrowed(token_logprobs[row], job.prompt_logprobs or 0))
         for index in range(len(plan.rows)):
             if (token := tokens[first_sampled + index]) == NO_TOKEN:
                 raise JobFailed("the model gave a logit that is not finite")
@@ -154,7 +161,9 @@ def _verify(plan: _Plan, tokens: dict[int, int], scores: dict[int, Score]) -> Sa
                 job.constraint.accept(token)
             result.token_ids.append(token)
             if job.logprobs is not None:
-                result.logprobs.append(narrowed(scores[first_sampled + index], job.logprobs))
+                result.logprobs.append(
+                    narrowed(token_logprobs[first_sampled + index], job.logprobs)
+                )
             if index == len(draft) or token != draft[index]:
                 break
     except Exception as error:

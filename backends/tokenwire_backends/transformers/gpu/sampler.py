@@ -16,7 +16,7 @@ from tokenwire_backends.interface import Job
 from tokenwire_backends.runtime.sampler import GUMBEL_BLOCK, noise_bits
 from tokenwire_backends.transformers.gpu.cuda import upload
 
-NO_TOKEN = -1  # The row's best logit is not finite.
+NO_TOKEN = -1  # This marks a row whose best logit is not finite.
 _SORTED_ROWS = 32  # Sorting takes many times the memory of the rows.
 
 
@@ -24,11 +24,11 @@ class Row(NamedTuple):
     """All that decides one token, besides its logits."""
 
     job: Job
-    position: int  # How many tokens of the answer come before it.
+    position: int  # This many tokens of the answer come before this one.
     # These two are given only if a penalty reads them. They may repeat an id.
     seen_ids: Collection[int] = ()
     answer_ids: Collection[int] = ()
-    allowed: bytes = b""  # One bit for each token, if there is a constraint.
+    allowed: bytes = b""  # A constraint gives one bit for each token.
     forced: int | None = None
 
 
@@ -144,7 +144,10 @@ def _raise_to_nucleus(
     rows: list[int],
     ranked_ids: torch.Tensor | None,
 ) -> None:
-    """Tokens beyond `ranked_ids` weigh nothing or tie with the last, so they need no sorting."""
+    """Raise `least` to the smallest weight in the top-p nucleus of each of `rows`.
+
+    Tokens beyond `ranked_ids` weigh nothing or tie with the last, so they need no sorting.
+    """
     index = upload(rows, weights.device)
     own = weights[index]
     ranked = (
@@ -156,7 +159,7 @@ def _raise_to_nucleus(
 
 
 def _draw(weights: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
-    """This is two-level Gumbel-max sampling, as in the host's `draw`."""
+    """Draw each row's token by two-level Gumbel-max sampling, as the host's `draw` does."""
     blocks = pad(weights, (0, -weights.shape[1] % GUMBEL_BLOCK)).view(len(rows), -1, GUMBEL_BLOCK)
     count = GUMBEL_BLOCK + blocks.shape[1]
     data = bytearray().join(

@@ -1,4 +1,4 @@
-"""Put a model on a GPU to work. Each fast part is checked first, and left out if it fails."""
+"""Start a model on a GPU. Each optimization is checked first, and left out if it fails."""
 
 import gc
 from collections.abc import Callable
@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from tokenwire_backends.errors import LoadError
-from tokenwire_backends.interface import Job, LoadOptions, Sampling
+from tokenwire_backends.interface import Job, Sampling
+from tokenwire_backends.options import LoadOptions
 from tokenwire_backends.runtime.host_sampling import HostSamplingRunner, SequenceSampler
 from tokenwire_backends.runtime.runner import Runner, Sampled, Scheduled, Segment
 from tokenwire_backends.runtime.sequence import Sequence
@@ -43,7 +44,10 @@ def start_on_gpu(
     fit_sizes: Callable[[GpuPolicy], Sizes],
     device: torch.device,
 ) -> Runner:
-    """`fit_sizes` chooses the sizes from the memory that is free when it is called."""
+    """Apply the optimizations that pass their checks, size the KV cache, and return the runner.
+
+    `fit_sizes` chooses the sizes from the memory that is free when it is called.
+    """
     with trial.attempt("device-sampling", "sampling on the device"):
         _check_sampling(served, trial.vocab_size, device)
     make_runner = (
@@ -93,8 +97,8 @@ def _profile(served: GpuModel, make_runner: Callable[[GpuModel], Runner], slots:
     try:
         make_runner(served).run([Scheduled(Sequence.of(job), segment) for _ in range(rows)])
     except torch.OutOfMemoryError as error:
-        cure = "lower --max-concurrent, or set --max-memory"
-        raise LoadError(f"a full step does not fit beside the weights; {cure}") from error
+        hint = "lower --max-concurrent, or set --max-memory"
+        raise LoadError(f"a full step does not fit beside the weights; {hint}") from error
 
 
 @torch.inference_mode()

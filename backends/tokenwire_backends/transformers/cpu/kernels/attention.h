@@ -10,12 +10,12 @@ constexpr int kBlock = 16;
 
 struct Attention {
   Rows queries, keys, values, output;  // Each row is [head][size].
-  void* key_pool;    // [block][KV head][size][token], so that a vector holds several tokens.
-  void* value_pool;  // [block][KV head][token][size]
+  void* key_pool;  // Keys are [block][KV head][size][token], so that a vector holds several tokens.
+  void* value_pool;  // Values are [block][KV head][token][size].
   int32_t heads, kv_heads, key_size, value_size;
-  int32_t window;  // 0 if a token sees all before it.
+  int32_t window;  // With 0, a token sees all tokens before it.
   float scale;
-  float soft_cap;  // 0 if scores have none.
+  float soft_cap;  // With 0, attention scores are not capped.
 };
 
 // The part of the pool that belongs to one KV head of one sequence.
@@ -76,7 +76,7 @@ void store_kv(const Attention& layer, const Batch& batch, int, Tasks& tasks) {
 struct Query {
   const float* values;
   float* output;
-  int begin, end;  // The positions that it sees.
+  int begin, end;  // The query attends to the positions in [begin, end).
 };
 
 // Turns the scores that a query sees into weights and zeroes the rest. Returns their sum.

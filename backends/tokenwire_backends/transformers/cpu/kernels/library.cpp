@@ -1,4 +1,4 @@
-// What Python loads. `../library.py` mirrors the structures of these files.
+// Python loads this library. `../library.py` mirrors the structures of these files.
 
 #include "attention.h"
 #include "linear.h"

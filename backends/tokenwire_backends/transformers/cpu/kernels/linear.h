@@ -7,15 +7,16 @@
 #include "step.h"
 
 struct Projection {
-  const void* tiles;  // By panel and then by group, so that a task reads them in order.
-  const float* bias;  // Padded to whole panels.
+  // Tiles are ordered by panel and then by group, so that a task reads them in order.
+  const void* tiles;
+  const float* bias;  // The bias is padded to whole panels.
   Rows output;
   int32_t out_features;
 };
 
 struct Linear {
   Rows input;
-  void* prepared;  // The input in the format's own form, by group and then by row.
+  void* prepared;  // This holds the input in the format's own form, by group and then by row.
   int32_t in_features, projection_count;
   const Projection* projections;
 };

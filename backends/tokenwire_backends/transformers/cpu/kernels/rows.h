@@ -12,7 +12,7 @@ struct Rows {
   float* operator[](int row) const { return data + row * stride; }
 };
 
-// Within 2 units in the last place. The range is cut so that no later product is denormal.
+// Returns e^x within 2 units in the last place. x is clamped so that no later product is denormal.
 inline float exponential(float x) {
   x = x < -60.f ? -60.f : x > 60.f ? 60.f : x;
   // Adding 1.5 * 2^23 rounds to an integer, and leaves that integer in the low bits.

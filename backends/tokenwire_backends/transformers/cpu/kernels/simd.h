@@ -59,7 +59,7 @@ INLINE Ints reduce(Ints vector, Combine combine) {
   else return reduce<Distance / 2>(combine(vector, swap_lanes<Distance>(vector)), combine);
 }
 
-// Formats in which floats are stored. `widen` reads a vector of them, and `narrow` writes one.
+// Floats are stored in these formats. `widen` reads a vector of them, and `narrow` writes one.
 
 INLINE Floats widen(const float* source) { return load<Floats>(source); }
 
@@ -151,7 +151,7 @@ INLINE void for_row_tiles(int count, Work work, int first = 0) {
   if constexpr (Most > 1) for_row_tiles<Most - 1>(count, work, first);
 }
 
-// The inner loop of every float product: sums[row] += scalar(row, i) * vector(i, column).
+// This is the inner loop of every float product: sums[row] += scalar(row, i) * vector(i, column).
 template <int Count, class Scalar, class Vector>
 INLINE void accumulate(Floats (&sums)[Count][kVectors], int depth, Scalar scalar, Vector vector) {
   for (int i = 0; i < depth; ++i) {

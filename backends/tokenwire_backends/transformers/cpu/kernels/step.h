@@ -12,7 +12,7 @@
 // A few consecutive tokens of one sequence.
 struct Span {
   int32_t first_token, tokens, position;
-  int32_t block_table;  // Where the sequence's table starts in `Batch::block_tables`.
+  int32_t block_table;  // The sequence's table starts at this index of `Batch::block_tables`.
 };
 
 struct Batch {

@@ -1,0 +1,1 @@
+"""The gRPC API: listeners, handlers, protobuf conversion, statuses, health and bearer tokens."""

@@ -1,0 +1,85 @@
+"""Turn what the service gives into protobuf."""
+
+from collections.abc import Sequence
+
+from google.protobuf.message import Message
+
+from tokenwire.v1 import generation_pb2 as pb
+from tokenwire_backends import Capability, TokenLogprob
+from tokenwire_server.core import limits
+from tokenwire_server.core.errors import CallError, Reason
+from tokenwire_server.core.model import ServedModel
+from tokenwire_server.core.types import Chunk, given
+
+_FROM_MODEL = ("fingerprint", "versions", "template_hash", "tool_format", "reasoning_format")
+_FROM_INFO = ("context_length", "revision", "device", "quantization", "execution_path", "fallbacks")
+
+
+def of_chunk(chunk: Chunk, pieces: Sequence[bytes]) -> pb.GenerateResponse:
+    """`pieces` are the bytes of each token, by id."""
+    delta, counts = chunk.delta, chunk.usage
+    response = pb.GenerateResponse(text=delta.text, token_ids=delta.token_ids)
+    usage = response.usage
+    usage.prompt_tokens, usage.completion_tokens = counts.prompt_tokens, counts.completion_tokens
+    usage.total_tokens = counts.prompt_tokens + counts.completion_tokens
+    usage.cached_tokens, usage.estimated = counts.cached_tokens, counts.estimated
+    if delta.choice or delta.reasoning:
+        response.index, response.reasoning = delta.choice, delta.reasoning
+    for call in delta.tool_calls:
+        response.tool_calls.add(**vars(call))
+    for logprob in delta.logprobs:
+        _fill(response.logprobs.add(), logprob, pieces)
+    for logprob in delta.prompt_logprobs:
+        _fill(response.prompt_logprobs.add(), logprob, pieces)
+    if ending := delta.ending:
+        response.finish_reason = getattr(pb, f"FINISH_REASON_{ending.reason.name}")
+        response.stop_sequence = ending.stop_sequence
+    if chunk.start:
+        response.start.CopyFrom(pb.Start(**chunk.start._asdict()))
+    if chunk.progress:
+        response.progress.CopyFrom(pb.Progress(**chunk.progress._asdict()))
+    if chunk.timing:
+        for name, seconds in chunk.timing._asdict().items():
+            getattr(response.timing, name).FromNanoseconds(round(seconds * 1e9))
+    return response
+
+
+def _fill(entry: pb.Logprob, source: TokenLogprob, pieces: Sequence[bytes]) -> None:
+    entry.token_id, entry.token_bytes = source.token_id, pieces[source.token_id]
+    if source.logprob is not None:
+        entry.logprob = source.logprob
+    for token, logprob in zip(source.best_ids, source.best_logprobs, strict=True):
+        entry.alternatives.add(token_id=token, token_bytes=pieces[token], logprob=logprob)
+
+
+def serialize(response: Message, hint: str) -> bytes:
+    """A client would drop a larger message, with an error that does not say what to do."""
+    payload = response.SerializeToString()
+    if len(payload) > limits.RESPONSE_BYTES:
+        message = f"the response has {len(payload)} bytes, too many for one message; {hint}"
+        raise CallError(Reason.RESPONSE_TOO_LARGE, message)
+    return payload
+
+
+def of_model(model: ServedModel) -> pb.GetModelResponse:
+    info, capabilities = model.info, model.capabilities
+    in_force = {
+        "max_concurrent": info.max_concurrent,
+        "max_tokens": model.max_tokens_cap,
+        "max_queue": model.max_queue,
+        "choices": model.max_choices if Capability.N in capabilities else 1,
+    }
+    # Each other limit is the constant of the same name.
+    for name in pb.Limits.DESCRIPTOR.fields_by_name.keys() - in_force.keys():
+        in_force[name] = getattr(limits, name.upper())
+    return pb.GetModelResponse(
+        model=model.name,
+        backend=model.backend_name,
+        vocab_size=len(model.vocabulary.pieces) if Capability.TOKENIZE in capabilities else 0,
+        capabilities=sorted(capabilities),
+        defaults=given(model.defaults),
+        limits=in_force,
+        adapters=sorted(info.adapters),
+        **{name: getattr(model, name) for name in _FROM_MODEL},
+        **{name: getattr(info, name) for name in _FROM_INFO},
+    )

@@ -1,0 +1,99 @@
+"""Put the gRPC server together: its options, its services, TLS and the check of bearer tokens."""
+
+from functools import partial
+from typing import Any
+
+import grpc
+from grpc_reflection.v1alpha import reflection
+
+from tokenwire_server.api.grpc import statuses
+from tokenwire_server.api.grpc.handlers import SERVICE_NAME, GenerationHandlers
+from tokenwire_server.api.grpc.health import HEALTH_SERVICE, Health
+from tokenwire_server.api.grpc.listeners import listen
+from tokenwire_server.core import limits
+from tokenwire_server.core.errors import CallError, Reason
+from tokenwire_server.security.rotation import Rotating
+from tokenwire_server.security.tls import Certificate, certificate_files
+from tokenwire_server.security.tokens import BearerTokens
+from tokenwire_server.service.service import Service
+from tokenwire_server.settings import Settings
+from tokenwire_server.telemetry.reporter import Telemetry
+
+# This is three times the slots and the queue that vLLM has by default on the largest GPU.
+_BURST_CALLS = 16_384
+
+
+async def start_server(
+    settings: Settings, service: Service, telemetry: Telemetry
+) -> tuple[grpc.aio.Server, list[str]]:
+    """Return the running server and its addresses."""
+    checks = []
+    if settings.token_file is not None:
+        checks.append(_TokenCheck(BearerTokens(settings.token_file), telemetry))
+    server = grpc.aio.server(options=list(_options(settings).items()), interceptors=checks)
+    handlers = [GenerationHandlers(service, telemetry).handler(), Health(service).handler()]
+    server.add_generic_rpc_handlers(handlers)
+    names = (SERVICE_NAME, HEALTH_SERVICE, reflection.SERVICE_NAME)
+    reflection.enable_server_reflection(names, server)
+    files = certificate_files(settings)
+    addresses = listen(server, settings, partial(_credentials, files) if files else None)
+    await server.start()
+    return server, addresses
+
+
+def _options(settings: Settings) -> dict[str, int]:
+    timeout_ms = round(settings.stall_seconds * 1000)
+    options = {
+        # By default a second server would share the port in silence, and get half the calls.
+        "grpc.so_reuseport": 0,
+        "grpc.max_receive_message_length": limits.REQUEST_BYTES,
+        # By default gRPC cancels calls at random once 1,000 wait for the event loop to take them.
+        "grpc.server.max_pending_requests": _BURST_CALLS,
+        "grpc.server.max_pending_requests_hard_limit": _BURST_CALLS,
+        # By default a client that pings more often than every 5 minutes is sent away.
+        "grpc.http2.min_ping_interval_without_data_ms": 500,
+        "grpc.keepalive_permit_without_calls": 1,
+        # A caller that has vanished gets as long as one that has stalled.
+        "grpc.keepalive_time_ms": 60_000,
+        "grpc.keepalive_timeout_ms": timeout_ms,
+        "grpc.http2.ping_timeout_ms": timeout_ms,
+    }
+    if settings.connection_seconds:
+        # A client resolves a name again only when a connection ends. Open calls go on to their end.
+        options["grpc.max_connection_age_ms"] = round(settings.connection_seconds * 1000)
+    return options
+
+
+def _credentials(files: Rotating[Certificate]) -> grpc.ServerCredentials:
+    """Each port needs credentials of its own, since gRPC reads their first value only once."""
+    in_use = files.current()
+
+    def configuration() -> grpc.ServerCertificateConfiguration:
+        pairs = [(in_use.key, in_use.chain)]
+        return grpc.ssl_server_certificate_configuration(pairs, in_use.authorities)
+
+    def before_handshake() -> Any:
+        nonlocal in_use
+        previous, in_use = in_use, files.current()
+        return None if in_use is previous else configuration()
+
+    mutual = in_use.authorities is not None
+    return grpc.dynamic_ssl_server_credentials(configuration(), before_handshake, mutual)
+
+
+class _TokenCheck(grpc.aio.ServerInterceptor):
+    """It guards every RPC but health by its headers alone, and never reads a stranger's call."""
+
+    def __init__(self, tokens: BearerTokens, telemetry: Telemetry) -> None:
+        self._tokens, self._telemetry = tokens, telemetry
+
+    async def intercept_service(self, continuation: Any, call: Any) -> Any:
+        header = dict(call.invocation_metadata or ()).get("authorization", "")
+        if call.method.startswith(f"/{HEALTH_SERVICE}/") or self._tokens.admit(header):
+            return await continuation(call)
+        return grpc.stream_stream_rpc_method_handler(self._refuse)
+
+    async def _refuse(self, _: object, context: statuses.Context) -> None:
+        self._telemetry.unauthenticated()
+        hint = "send the metadata `authorization: Bearer TOKEN`, with one of this server's tokens"
+        await statuses.abort(context, CallError(Reason.BAD_TOKEN, hint))

@@ -1,0 +1,111 @@
+"""Combine a loaded backend with the operator's settings, and refuse those it would ignore."""
+
+import hashlib
+import logging
+from importlib.metadata import version
+from math import inf
+
+import jinja2
+
+from tokenwire_backends import Capability, ModelInfo, Tokenizer
+from tokenwire_backends.runtime.constraints import ConstraintCompiler
+from tokenwire_server.api.grpc.requests import operator_defaults
+from tokenwire_server.core.errors import CallError, StartupError
+from tokenwire_server.core.model import ServedModel
+from tokenwire_server.preprocess import validation
+from tokenwire_server.preprocess.chat import ChatFormat
+from tokenwire_server.preprocess.defaults import defaults_in_force
+from tokenwire_server.preprocess.extensions import Hooks
+from tokenwire_server.preprocess.pipeline import Preprocessor
+from tokenwire_server.preprocess.template import ChatTemplate, built_in, load_template
+from tokenwire_server.settings import Settings, parse_pairs
+
+log = logging.getLogger(__name__)
+
+
+class ModelSetup:
+    def __init__(self, settings: Settings, backend_name: str) -> None:
+        """Read what needs no model now, so that a mistake is reported before a long load."""
+        self._settings, self._backend_name = settings, backend_name
+        self._template = load_template(settings.chat_template) if settings.chat_template else None
+        values = parse_pairs("--default", settings.default)
+        self._defaults = operator_defaults(values, settings.stop)
+        try:
+            validation.check_stop_sequences("--stop", settings.stop)
+        except CallError as error:
+            raise StartupError(str(error)) from error
+        self._check_defaults(inf)
+
+    def preprocessor(self, info: ModelInfo, tokenizer: Tokenizer, hooks: Hooks) -> Preprocessor:
+        settings, gives_tokens = self._settings, Capability.TOKEN_IDS in info.capabilities
+        chat = compiler = None
+        if template := self._template or _own_template(info.chat_template):
+            tool_template = None if self._template else _own_template(info.tool_template)
+            chosen = (settings.tool_format, settings.reasoning_format)
+            formats = chosen if gives_tokens else ("none", "none")
+            chat = ChatFormat(template, tool_template, tokenizer.vocabulary.named_tokens, *formats)
+        # A constrained answer needs a token to end with.
+        if Capability.CONSTRAINTS in info.capabilities and info.end_ids:
+            compiler = ConstraintCompiler(tokenizer, info.end_ids)
+        derived = {
+            Capability.CHAT: chat,
+            Capability.TOOLS: chat and chat.tool_format,
+            Capability.REASONING: chat and chat.reasoning_format,
+            Capability.CONSTRAINTS: compiler,
+        }
+        present = {capability for capability, source in derived.items() if source}
+        identity = " ".join((info.fingerprint, *(chat.identity if chat else ())))
+        model = ServedModel(
+            name=settings.model_name,
+            backend_name=self._backend_name,
+            info=info,
+            vocabulary=tokenizer.vocabulary,
+            capabilities=frozenset(info.capabilities).difference(derived) | present,
+            fingerprint=hashlib.sha256(identity.encode()).hexdigest()[:32],
+            versions={"tokenwire": version("tokenwire"), **info.versions},
+            defaults=defaults_in_force(self._defaults, info),
+            max_tokens_cap=settings.max_tokens,
+            max_queue=settings.queue_length(info.max_concurrent),
+            auto_seed=not settings.no_auto_seed,
+            template_hash=template.hash if template else "",
+            tool_format=chat.tool_format if chat else "",
+            reasoning_format=chat.reasoning_format if chat else "",
+        )
+        self._check_defaults(model.vocab_size)
+        self._check_settings(model, hooks)
+        return Preprocessor(model, tokenizer, chat, compiler, hooks)
+
+    def _check_defaults(self, vocab_size: float) -> None:
+        try:
+            validation.check_options(self._defaults, vocab_size)
+        except CallError as error:
+            raise StartupError(f"--default {error}") from error
+
+    def _check_settings(self, model: ServedModel, hooks: Hooks) -> None:
+        settings, backend = self._settings, f"{model.backend_name} backend"
+        for capability, field in validation.option_needs(self._defaults):
+            if capability not in model.capabilities:
+                raise StartupError(f"--default {field}: this {backend} cannot take it")
+        for name, soft_tokens in model.info.adapters.items():
+            if soft_tokens > model.info.context_length - 4:
+                raise StartupError(f"the adapter {name} fills the context; raise --context-length")
+        # Only a backend that takes the rendered text can leave a message open.
+        if settings.chat_template and Capability.CONTINUE_FINAL_MESSAGE not in model.capabilities:
+            raise StartupError(f"this {backend} lays out messages itself; drop --chat-template")
+        for flag, chosen, in_use in (
+            ("--tool-format", settings.tool_format, model.tool_format),
+            ("--reasoning-format", settings.reasoning_format, model.reasoning_format),
+        ):
+            if chosen not in ("auto", "none", in_use):
+                raise StartupError(f"{flag} needs a chat template and a backend that gives tokens")
+        if hooks.change_tokens and not model.gives_tokens:
+            raise StartupError(f"the {backend} takes text; drop the on_tokens hook")
+
+
+def _own_template(source: str | None) -> ChatTemplate | None:
+    try:
+        return (built_in(source) or ChatTemplate(source)) if source else None
+    except jinja2.TemplateSyntaxError as error:
+        cause = f"line {error.lineno} of the model's chat template does not compile"
+        log.warning("chat is off: %s (%s); set --chat-template", cause, error.message)
+        return None

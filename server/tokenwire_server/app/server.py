@@ -1,0 +1,111 @@
+"""The life of the process: listen, load, serve, drain, stop."""
+
+import asyncio
+import gc
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from tokenwire_backends import Backend, TextBackend
+from tokenwire_server.api.grpc.server import start_server
+from tokenwire_server.app import watchdog
+from tokenwire_server.app.loading import ModelSetup
+from tokenwire_server.preprocess.extensions import Hooks
+from tokenwire_server.service.service import Service
+from tokenwire_server.settings import Settings
+from tokenwire_server.telemetry.reporter import Telemetry
+
+log = logging.getLogger(__name__)
+
+# Each last step, such as sending open streams their status, may take this long.
+_STATUS_SECONDS = 1
+_TELEMETRY_SECONDS = 2
+_ENGINE_SECONDS = 5
+
+
+class Server:
+    def __init__(
+        self,
+        settings: Settings,
+        backend_name: str,
+        make_backend: Callable[[], Backend | TextBackend],
+        owns_process: bool = False,
+    ) -> None:
+        """Only a server that owns its process tunes the interpreter, and may end it by force."""
+        self._settings, self._make_backend = settings, make_backend
+        self._owns_process = owns_process
+        self._setup = ModelSetup(settings, backend_name)
+        self.telemetry = Telemetry(settings)
+        self.service = Service(self.telemetry, settings.stall_seconds)
+        self._backend: Backend | TextBackend | None = None  # It is set once it has loaded.
+        self._draining, self._halted = asyncio.Event(), asyncio.Event()
+
+    async def run(self) -> int:
+        """Serve until `stop` has had its effect or the engine dies, and return the exit status."""
+        server, addresses = await start_server(self._settings, self.service, self.telemetry)
+        log.info("listening on %s; loading %s", ", ".join(addresses), self._settings.model)
+        ends = (self._serve(", ".join(addresses)), self._halted.wait(), self._engine_death())
+        tasks = list(map(asyncio.create_task, ends))
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+        finally:
+            for task in tasks:
+                task.cancel()
+            self.service.close()
+            await server.stop(_STATUS_SECONDS)
+            await _at_most(_TELEMETRY_SECONDS, asyncio.to_thread(self.telemetry.close))
+        if self._backend and self.service.alive and not self._halted.is_set():
+            await _at_most(_ENGINE_SECONDS, self._backend.close())
+        return int(not self.service.alive)
+
+    def stop(self) -> None:
+        """Drain. A second call, or one before there is anything to drain, stops at once."""
+        if self._draining.is_set() or not self._backend:
+            self._halted.set()
+        self._draining.set()
+
+    async def _serve(self, addresses: str) -> None:
+        hooks = await asyncio.to_thread(Hooks.load, self._settings.extension)
+        backend = await asyncio.to_thread(self._make_backend)
+        await backend.load()
+        parts = (backend.facts, backend.tokenizer, hooks)
+        preprocessor = await asyncio.to_thread(self._setup.preprocessor, *parts)
+        self._backend = backend
+        if self._owns_process:
+            # Each full collection would walk all that the engine imported, and stall every stream.
+            gc.freeze()
+            # A few steps of a large batch make this many objects, and free them with no collection.
+            gc.set_threshold(20_000)
+        self.service.open(backend, preprocessor)
+        log.info("serving %s on %s", preprocessor.model.name, addresses)
+        watching = asyncio.create_task(self._watch(backend))
+        try:
+            await self._draining.wait()
+            # The port stays open, so that probes and callers are told why they are turned away.
+            delay, seconds = self._settings.drain_delay, self._settings.drain_seconds
+            most = delay + seconds
+            log.info("draining for up to %g seconds; a second signal stops at once", most)
+            await self.service.drain(delay, seconds)
+        finally:
+            watching.cancel()
+
+    async def _watch(self, backend: Backend | TextBackend) -> None:
+        timeout = self._settings.watchdog_seconds
+        try:
+            async for stats in watchdog.heartbeats(backend, timeout):
+                self.telemetry.totals.engine = stats
+                if self._owns_process:
+                    watchdog.postpone_last_resort(timeout)
+        except Exception as error:
+            self.service.engine_died(error)
+
+    async def _engine_death(self) -> None:
+        while self.service.alive:
+            await self.service.changed()
+
+
+async def _at_most(seconds: float, work: Awaitable[None]) -> None:
+    with suppress(TimeoutError):
+        await asyncio.wait_for(work, seconds)

@@ -1,0 +1,60 @@
+"""Why a call fails, and why the server does not start."""
+
+from enum import Enum
+from typing import Self
+
+
+class Reason(Enum):
+    """Why a call failed. Callers match on these names, so none may ever change."""
+
+    status: str  # The name of a canonical code in `google.rpc.Code`, for an API to translate.
+
+    def __new__(cls, status: str) -> Self:
+        member = object.__new__(cls)
+        member._value_, member.status = len(cls.__members__), status
+        return member
+
+    MALFORMED_REQUEST = "INVALID_ARGUMENT"
+    INVALID_FIELD = "INVALID_ARGUMENT"
+    LIMIT_EXCEEDED = "INVALID_ARGUMENT"
+    PROMPT_TOO_LONG = "INVALID_ARGUMENT"
+    TEMPLATE_REJECTED = "INVALID_ARGUMENT"
+    UNKNOWN_FIELD = "UNIMPLEMENTED"
+    UNSUPPORTED = "UNIMPLEMENTED"
+    UNKNOWN_MODEL = "NOT_FOUND"
+    UNKNOWN_ADAPTER = "NOT_FOUND"
+    NO_CHAT_TEMPLATE = "FAILED_PRECONDITION"
+    RESUME_MISMATCH = "FAILED_PRECONDITION"
+    RESUME_INCOMPATIBLE = "FAILED_PRECONDITION"
+    RESPONSE_TOO_LARGE = "OUT_OF_RANGE"
+    BAD_TOKEN = "UNAUTHENTICATED"
+    QUEUE_FULL = "RESOURCE_EXHAUSTED"
+    READER_STALLED = "ABORTED"
+    LOADING = "UNAVAILABLE"
+    SHUTTING_DOWN = "UNAVAILABLE"
+    ENGINE_DEAD = "UNAVAILABLE"
+    JOB_FAILED = "INTERNAL"
+    EXTENSION_FAILED = "INTERNAL"
+
+
+class CallError(Exception):
+    """It ends a call with a status. The message may quote the request, so it is never logged."""
+
+    def __init__(self, reason: Reason, message: str, *, field: str = "", **metadata: int) -> None:
+        super().__init__(f"{field}: {message}" if field else message)
+        self.reason = reason
+        self.description = message
+        self.field = field
+        self.metadata = metadata
+
+
+def overloaded(message: str, retry_seconds: float) -> CallError:
+    return CallError(Reason.QUEUE_FULL, message, retry_ms=round(retry_seconds * 1000))
+
+
+def invalid(field: str, message: str) -> CallError:
+    return CallError(Reason.INVALID_FIELD, message, field=field)
+
+
+class StartupError(Exception):
+    """The server cannot run as configured. The message is one line with the cause and a hint."""

@@ -1,0 +1,35 @@
+"""The most that one request may hold. Each limit is far above real use, and bounds its work.
+
+The manual's table of limits is generated from these lines and their comments.
+"""
+
+from collections.abc import Sized
+
+from tokenwire_server.core.errors import CallError, Reason
+
+REQUEST_BYTES = 8 * 2**20  # Bytes in an encoded request.
+RESPONSE_BYTES = 4 * 2**20  # Bytes in a unary response, which is all that gRPC clients accept.
+MESSAGES = 8192  # Messages in a chat.
+TOOLS = 256  # Tools in a chat.
+STOP_SEQUENCES = 128  # Entries of `stopping.sequences`.
+STOP_SEQUENCE_BYTES = 1024  # Bytes in one stop sequence.
+STOP_TOKEN_IDS = 1024  # Entries of `stopping.token_ids`.
+LOGIT_BIAS_ENTRIES = 65_536  # Entries of `sampling.logit_bias`.
+REQUEST_ID_CHARACTERS = 128  # Characters in `request_id`.
+CACHE_SALT_CHARACTERS = 256  # Characters in `cache_salt`.
+CHOICES = 64  # The value of `n`, which the slots and the queue together also bound.
+LOGPROBS = 20  # Alternatives to a logprob.
+JSON_BYTES = 2**20  # Bytes in a field that holds JSON.
+JSON_DEPTH = 64  # Levels of nesting in a field that holds JSON.
+CONSTRAINT_BYTES = 256 * 2**10  # Bytes in a constraint, or in all schemas of enforced tools.
+SUBSCHEMAS = 4096  # Subschemas in an enforced schema.
+REFERENCE_LEVELS = 1024  # Levels of nesting that an enforced schema reaches through `$ref`.
+REGEX_CHARACTERS = 8192  # Characters in `constraint.regex`.
+LARK_PARTS = 2000  # Colons and opening brackets in `constraint.lark_grammar`.
+BACKLOG_BYTES = 256 * 2**20  # Bytes of all requests that wait for one pool to preprocess them.
+
+
+def check_size(field: str, value: Sized, limit: int, unit: str = "entries") -> None:
+    if len(value) > limit:
+        message = f"has {len(value)} {unit}; the limit is {limit}"
+        raise CallError(Reason.LIMIT_EXCEEDED, message, field=field, size=len(value), limit=limit)

@@ -1,0 +1,259 @@
+"""What the service takes and yields, whichever protocol a call comes by.
+
+Names and meanings are those of `generation.proto`, so an error's field path is right for both. In a
+request, `None` or an empty collection means unset, and no string may hold a lone surrogate.
+"""
+
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field, is_dataclass
+from enum import Enum, IntEnum, auto
+from typing import Any, NamedTuple
+
+from tokenwire_backends import TokenLogprob
+
+Role = IntEnum("Role", ["UNSPECIFIED", "SYSTEM", "USER", "ASSISTANT", "TOOL"], start=0)
+ToolMode = IntEnum("ToolMode", ["UNSPECIFIED", "AUTO", "NONE", "REQUIRED"], start=0)
+Truncation = IntEnum("Truncation", ["UNSPECIFIED", "KEEP_END"], start=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingOptions:
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    seed: int | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoppingOptions:
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    sequences: Sequence[str] = ()
+    token_ids: Sequence[int] = ()
+    suppress_eos: bool | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputOptions:
+    echo: bool | None = None
+    keep_special_tokens: bool | None = None
+    min_chunk_tokens: int | None = None
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The sections of a request whose fields take the operator's or the model's defaults."""
+
+    sampling: SamplingOptions = SamplingOptions()
+    stopping: StoppingOptions = StoppingOptions()
+    output: OutputOptions = OutputOptions()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Defaults(Options):
+    added_stop_sequences: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A call in a chat's history, or one that an answer makes."""
+
+    index: int = 0
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Message:
+    role: Role = Role.UNSPECIFIED
+    content: str = ""
+    name: str = ""
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    tool_call_id: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tool:
+    name: str = ""
+    description: str = ""
+    parameters_json: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolChoice:
+    mode: ToolMode | None = None
+    name: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chat:
+    messages: Sequence[Message] = ()
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    allow_special_tokens: bool = False
+    tools: Sequence[Tool] = ()
+    tool_choice: ToolChoice = ToolChoice()
+    template_args_json: str = ""
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice.name is not None or self.tool_choice.mode is ToolMode.REQUIRED
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class Choices:
+    values: Sequence[str] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConstraintSpec:
+    json_schema: str | None = None
+    regex: str | None = None
+    choices: Choices | None = None
+    lark_grammar: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resume:
+    resume_token: str = ""
+    token_ids: Sequence[int] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request(Options):
+    """A request to generate, or to tokenize. It sets one of `prompt`, `chat` and `tokens`."""
+
+    prompt: str | None = None
+    chat: Chat | None = None
+    tokens: Tokens | None = None
+    truncation: Truncation = Truncation.UNSPECIFIED
+    add_bos: bool | None = None
+    model: str = ""
+    request_id: str = ""
+    adapter: str = ""
+    priority: int = 0
+    resume: Resume | None = None
+    constraint: ConstraintSpec | None = None
+    n: int | None = None
+    cache_salt: str = ""
+
+    @property
+    def input_field(self) -> str:
+        """Name the input that is set, or the group if none is."""
+        text = "input" if self.prompt is None else "prompt"
+        return "chat" if self.chat else "tokens" if self.tokens else text
+
+    @property
+    def constrained(self) -> bool:
+        return bool(self.constraint or (self.chat and self.chat.must_call))
+
+
+@dataclass(frozen=True, kw_only=True)
+class DetokenizeRequest:
+    token_ids: Sequence[int] = ()
+    keep_special_tokens: bool = False
+    model: str = ""
+
+
+def given(message: object, without: Container[str] = ()) -> dict[str, Any]:
+    """Return the fields that are set, as nested dictionaries. A section with none is left out."""
+    present = ((k, v) for k, v in vars(message).items() if v is not None and k not in without)
+    values = ((name, given(value) if is_dataclass(value) else value) for name, value in present)
+    return {name: value for name, value in values if value not in ((), {})}
+
+
+class FinishReason(Enum):
+    EOS = auto()
+    STOP_SEQUENCE = auto()
+    STOP_TOKEN = auto()
+    MAX_TOKENS = auto()
+    CONTEXT_FULL = auto()
+    TOOL_CALLS = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    reason: FinishReason
+    stop_sequence: str = ""
+
+
+@dataclass(slots=True)
+class Delta:
+    """Some tokens of one choice, with exactly what they released."""
+
+    token_ids: list[int]
+    text: str
+    ending: Ending | None = None
+    tokens_without_ids: int = 0  # A text backend counts tokens, but gives no ids.
+    choice: int = 0
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    logprobs: Sequence[TokenLogprob] = ()
+    prompt_logprobs: Sequence[TokenLogprob] = ()
+
+    @property
+    def token_count(self) -> int:
+        return len(self.token_ids) + self.tokens_without_ids
+
+
+def merge(deltas: Sequence[Delta]) -> Delta:
+    return Delta(
+        token_ids=[token for delta in deltas for token in delta.token_ids],
+        text="".join(delta.text for delta in deltas),
+        ending=deltas[-1].ending,
+        tokens_without_ids=sum(delta.tokens_without_ids for delta in deltas),
+        choice=deltas[0].choice,
+        reasoning="".join(delta.reasoning for delta in deltas),
+        tool_calls=[call for delta in deltas for call in delta.tool_calls],
+        logprobs=[logprob for delta in deltas for logprob in delta.logprobs],
+        prompt_logprobs=[logprob for delta in deltas for logprob in delta.prompt_logprobs],
+    )
+
+
+class Usage(NamedTuple):
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    estimated: bool
+
+
+class Start(NamedTuple):
+    request_id: str
+    model: str
+    fingerprint: str
+    seed: int | None
+    truncated_tokens: int
+    resume_token: str
+
+
+class Progress(NamedTuple):
+    queue_position: int
+    prefilled_tokens: int
+
+
+class Timing(NamedTuple):
+    queue: float  # These are in seconds.
+    first_token: float
+    total: float
+
+
+class Chunk(NamedTuple):
+    delta: Delta
+    usage: Usage
+    start: Start | None  # Only the first chunk has it.
+    progress: Progress | None  # It marks a heartbeat, whose delta is empty.
+    timing: Timing | None  # Only the last chunk has it.

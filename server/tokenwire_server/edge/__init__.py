@@ -1,1 +1,0 @@
-"""The gRPC edge: listeners, RPC handlers, response messages and statuses."""

@@ -1,0 +1,1 @@
+"""Postprocessing turns tokens into deltas: detokenize, parse, match stop strings, buffer."""

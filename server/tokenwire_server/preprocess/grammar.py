@@ -1,0 +1,131 @@
+"""Compile a request's constraint and `tool_choice` into one grammar for the whole answer.
+
+It is written in llguidance's Lark, the one form that our sampler and vLLM both take.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from llguidance import regex_to_lark
+
+from tokenwire_backends.runtime.constraints import NO_FORCING, Constraint, ConstraintCompiler
+from tokenwire_server.core import limits
+from tokenwire_server.core.errors import invalid
+from tokenwire_server.core.types import Chat, ConstraintSpec, Request, Tool, ToolMode
+from tokenwire_server.formats.base import Grammar, OutputFormat
+from tokenwire_server.preprocess.json_fields import parse_object
+from tokenwire_server.preprocess.schemas import narrow
+
+# llguidance quotes the grammar under its message, and most of that is not the caller's.
+_QUOTED_SOURCE = re.compile(r"\n\s*\d+ \|.*|<non-verbose/>", re.DOTALL)
+_POSITION = re.compile(r"at \d+\(\d+\): ")
+_UNENFORCEABLE = "Unimplemented keys:"
+
+
+def compile_grammar(
+    request: Request, output: OutputFormat, compiler: ConstraintCompiler | None
+) -> Constraint | None:
+    """Return the constraint, or raise an error that says which field is at fault and why."""
+    if not request.constrained:
+        return None
+    assert compiler  # Validation has refused a constraint on a model that cannot take one.
+    chat, spec = request.chat or Chat(), request.constraint
+    rules, parts = {"start": "answer"}, {}  # `parts` holds each expression by its field.
+    if spec:
+        field, parts[field] = _body(spec, compiler)
+        rules |= {"answer": "body", "body": parts[field]}
+    tools = {}
+    for field, tool in _callable_tools(chat):
+        parts[field] = tools[tool.name] = _arguments(field, tool)
+    grammar = Grammar(rules, tools, chat.tool_choice.name is not None, output.marker_ids)
+    for each in output.formats:
+        each.constrain(grammar)
+    # The first line is how vLLM tells Lark from GBNF.
+    source = "%llguidance {}\n" + "".join(f"{name}: {rule}\n" for name, rule in rules.items())
+    ending = NO_FORCING if spec and spec.lark_grammar is not None else ""
+    with _blaming(next(iter(parts))):
+        try:
+            return compiler.compile(source + ending)
+        except ValueError:
+            for field, part in parts.items():
+                with _blaming(field):
+                    compiler.compile(f"start: {part}{ending}")
+            raise
+
+
+def could_start_with(spec: ConstraintSpec | None, text: str) -> bool:
+    """Tell whether a constrained answer might start with a marker's text. JSON never does."""
+    if spec and spec.choices:
+        return any(text in value for value in spec.choices.values)
+    return spec is not None and spec.json_schema is None
+
+
+def _body(spec: ConstraintSpec, compiler: ConstraintCompiler) -> tuple[str, str]:
+    """Return the constraint's field, and an expression for the right side of a rule."""
+    if spec.json_schema is not None:
+        field = "constraint.json_schema"
+        source = "{}" if spec.json_schema.strip() == "true" else spec.json_schema
+        return field, _json_value(field, parse_object(field, source), space="")
+    if spec.regex is not None:
+        return "constraint.regex", f"/{regex_to_lark(spec.regex, 'd')}/" if spec.regex else '""'
+    if spec.choices:
+        # This is one token of the grammar, however many choices there are.
+        return "constraint.choices", f"/({'|'.join(map(_escape, spec.choices.values))})/"
+    field, source = "constraint.lark_grammar", (spec.lark_grammar or "").removeprefix("\ufeff")
+    # It is compiled alone first, so that an error has the caller's line numbers, and so that no
+    # brace in it can close the nested grammar.
+    with _blaming(field, positions=True):
+        if source.lstrip().startswith("{"):
+            raise ValueError("is JSON; send a schema as json_schema")
+        compiler.compile(source + NO_FORCING)
+    return field, f"%lark {{\n{source}\n}}"
+
+
+def _escape(text: str) -> str:
+    return "".join(c if c.isalnum() else f"\\x{{{ord(c):x}}}" for c in text)
+
+
+def _callable_tools(chat: Chat) -> list[tuple[str, Tool]]:
+    """Return each tool that the answer may call, with the field of its schema."""
+    chosen = [
+        (f"chat.tools[{index}].parameters_json", tool)
+        for index, tool in enumerate(chat.tools)
+        if chat.tool_choice.name in (None, tool.name) and chat.tool_choice.mode is not ToolMode.NONE
+    ]
+    sources = "".join(tool.parameters_json for _, tool in chosen).encode()
+    limits.check_size("chat.tools", sources, limits.CONSTRAINT_BYTES, "bytes of schemas")
+    return chosen
+
+
+def _arguments(field: str, tool: Tool) -> str:
+    """The schema is parsed afresh, since the template's copy has its special text disguised."""
+    schema = parse_object(field, tool.parameters_json or '{"additionalProperties": false}')
+    return _json_value(field, schema | {"type": "object"}, space=" ")
+
+
+def _json_value(field: str, schema: dict[str, Any], space: str) -> str:
+    """Allow no free whitespace, in which a model can go on for ever."""
+    narrow(field, schema)
+    layout = {
+        "whitespace_flexible": False,
+        "item_separator": f",{space}",
+        "key_separator": f":{space}",
+        # With \u, an extra key could spell a declared one and escape its schema.
+        "json_allowed_escapes": 'nrbtf\\"',
+    }
+    # Ours replaces the schema's own, with which it could ask that keywords go unenforced.
+    return f"%json {json.dumps({**schema, 'x-guidance': layout}, ensure_ascii=False)}"
+
+
+@contextmanager
+def _blaming(field: str, *, positions: bool = False) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        cause = " ".join(_QUOTED_SOURCE.sub("", str(error)).split())
+        cause = cause.replace(_UNENFORCEABLE, "these keywords cannot be enforced:")
+        cause = cause.partition(" Enable 'coerce_one_of'")[0]
+        raise invalid(field, cause if positions else _POSITION.sub("", cause)) from error

@@ -1,0 +1,106 @@
+"""The last step of preprocessing: the rules of an answer, and the job that generates it."""
+
+from dataclasses import replace
+from typing import TypeAlias
+
+from tokenwire_backends import Job, Sampling, TextJob
+from tokenwire_backends.runtime.constraints import Constraint
+from tokenwire_server.core.errors import invalid
+from tokenwire_server.core.model import ServedModel
+from tokenwire_server.core.types import Defaults, Ending, FinishReason, Request, ToolMode, given
+from tokenwire_server.formats.base import OutputFormat
+from tokenwire_server.postprocess.answer import AnswerRules
+from tokenwire_server.preprocess.prompt import Prompt
+
+Limit: TypeAlias = tuple[int, FinishReason]  # An answer ends at this length, for this reason.
+# Dividing logits by less than this overflows, and the result is the most likely token anyway.
+_GREEDY_BELOW = 1e-5
+
+
+def length_limit(max_tokens: int | None, room: int) -> Limit:
+    if max_tokens and max_tokens <= room:
+        return max_tokens, FinishReason.MAX_TOKENS
+    return room, FinishReason.CONTEXT_FULL
+
+
+def answer_rules(
+    request: Request, options: Defaults, limit: Limit, output: OutputFormat, model: ServedModel
+) -> AnswerRules:
+    stopping, chat = options.stopping, request.chat
+    sequences = (*stopping.sequences, *options.added_stop_sequences)
+    # Later entries overwrite earlier ones, which gives the order of precedence.
+    end_of_turn = dict.fromkeys(model.info.end_ids, Ending(FinishReason.EOS))
+    endings = end_of_turn | dict.fromkeys(stopping.token_ids, Ending(FinishReason.STOP_TOKEN))
+    for sequence in sequences:
+        if (token := model.special_tokens.get(sequence)) is not None:
+            endings[token] = Ending(FinishReason.STOP_SEQUENCE, sequence)
+    # A whole value or call must not look cut because the caller also named the end of the turn.
+    if request.constrained or (chat and chat.tools and chat.tool_choice.mode is not ToolMode.NONE):
+        endings |= end_of_turn
+    return AnswerRules(
+        max_tokens=limit[0],
+        at_max_tokens=limit[1],
+        min_tokens=stopping.min_tokens or 0,
+        stop_sequences=sequences,
+        ending_tokens=endings,
+        keep_special_tokens=bool(options.output.keep_special_tokens),
+        constrained=request.constrained,
+        output_format=output,
+    )
+
+
+def token_job(
+    request: Request,
+    options: Defaults,
+    prompt: Prompt,
+    rules: AnswerRules,
+    constraint: Constraint | None,
+    seed: int,
+    model: ServedModel,
+) -> Job:
+    """`seed` serves if neither the request nor the operator has set one."""
+    sampling = replace(Sampling(seed=seed), **given(options.sampling))
+    if sampling.temperature < _GREEDY_BELOW:
+        sampling = replace(sampling, temperature=0.0)
+    suppressed = model.info.end_ids if options.stopping.suppress_eos else frozenset()
+    banned = suppressed.difference(options.stopping.token_ids)
+    if len(banned.union(rules.ending_tokens) if rules.min_tokens else banned) >= model.vocab_size:
+        raise invalid("stopping", "leaves no token that could be sampled")
+    resumed_ids = tuple(request.resume.token_ids) if request.resume else ()
+    return Job(
+        prompt_ids=tuple(prompt.ids),
+        resumed_ids=resumed_ids,
+        sampling=sampling,
+        max_tokens=rules.max_tokens,
+        min_tokens=rules.min_tokens,
+        ending_ids=frozenset(rules.ending_tokens),
+        banned_ids=banned,
+        adapter=request.adapter,
+        soft_tokens=model.info.adapters.get(request.adapter, 0),
+        cache_salt=request.cache_salt,
+        repeatable=model.auto_seed or options.sampling.seed is not None,
+        constraint=constraint,
+        logprobs=options.output.logprobs,
+        prompt_logprobs=None if resumed_ids else options.output.prompt_logprobs,
+    )
+
+
+def text_job(job: Job, options: Defaults, prompt: Prompt, text: str, model: ServedModel) -> Job:
+    """Add what a text backend needs: the prompt as text, and only the options that were set."""
+    if model.vocabulary.adds_bos:
+        # The backend's own tokenizer will add one.
+        text = text.removeprefix(model.vocabulary.named_tokens.get("bos_token", ""))
+    stopping = options.stopping
+    endings = {
+        "min_tokens": stopping.min_tokens,
+        "stop_token_ids": list(stopping.token_ids),
+        "suppress_eos": stopping.suppress_eos,
+        "max_tokens": stopping.max_tokens and job.max_tokens,
+        "stop": [*stopping.sequences, *options.added_stop_sequences],
+    }
+    values = given(options.sampling) | {name: value for name, value in endings.items() if value}
+    accepted = model.capabilities | {"max_tokens", "stop"}
+    taken = {name: value for name, value in values.items() if name in accepted}
+    messages = prompt.chat.messages if prompt.chat else [{"role": "user", "content": text}]
+    added = TextJob(prompt=text, messages=messages, options=taken)
+    return replace(job, text=added, repeatable="seed" in taken)

@@ -1,0 +1,157 @@
+"""The preprocessing pipeline. `Preprocessor.plan` shows its steps, which each run once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Any, Generic, TypeVar
+
+from tokenwire_backends import Job, Tokenizer
+from tokenwire_backends.runtime.constraints import ConstraintCompiler
+from tokenwire_server.core.model import ServedModel
+from tokenwire_server.core.types import DetokenizeRequest, Ending, Request
+from tokenwire_server.formats.base import OutputFormat
+from tokenwire_server.postprocess.answer import Answer, AnswerRules, TextAnswer
+from tokenwire_server.postprocess.detokenizer import detokenize
+from tokenwire_server.preprocess import jobs, resume, validation
+from tokenwire_server.preprocess.chat import ChatFormat
+from tokenwire_server.preprocess.defaults import with_defaults
+from tokenwire_server.preprocess.extensions import Hooks
+from tokenwire_server.preprocess.grammar import compile_grammar, could_start_with
+from tokenwire_server.preprocess.prompt import LengthBudget, Prompt, PromptBuilder
+from tokenwire_server.preprocess.resume_token import ResumeTokens
+
+AnswerT = TypeVar("AnswerT", Answer, TextAnswer)
+
+
+@dataclass(frozen=True, slots=True)
+class Choice(Generic[AnswerT]):
+    job: Job
+    answer: AnswerT
+    hooks: Hooks
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Plan:
+    """All that the service needs to run a valid request."""
+
+    job: Job  # This is the first choice's, and stands for what all have in common.
+    choices: list[Choice[Any]]
+    ending: Ending | None  # It is set if the resumed tokens already end the answer.
+    priority: int
+    echo: str
+    min_chunk_tokens: int
+    truncated_tokens: int
+    resume_token: str
+
+
+class Preprocessor:
+    """Its methods block, and are safe to call from several threads. They raise `CallError`."""
+
+    def __init__(
+        self,
+        model: ServedModel,
+        tokenizer: Tokenizer,
+        chat: ChatFormat | None,
+        compiler: ConstraintCompiler | None,
+        extensions: Hooks,
+    ) -> None:
+        self.model, self._compiler, self._extensions = model, compiler, extensions
+        self._prompts = PromptBuilder(model, tokenizer, chat)
+        self._formats = chat.formats if chat else []
+        self._marker_ids = chat.marker_ids(tokenizer) if chat else {}
+        self._resume_tokens = ResumeTokens(model)
+
+    def plan(self, request: Request) -> Plan:
+        model, prompts = self.model, self._prompts
+        # A resume token is read first, so that another model is reported as such.
+        pinned = self._resume_tokens.pinned_settings(request)
+        validation.validate(request, model, pinned.max_tokens_cap)
+        options = with_defaults(request, pinned.defaults, pinned.max_tokens_cap)
+
+        soft_tokens = model.info.adapters.get(request.adapter, 0)
+        context = pinned.context_length - soft_tokens
+        budget = LengthBudget(context, options.stopping.max_tokens, bool(request.truncation))
+        hooks = self._extensions.for_request()
+        prompt = prompts.render(request, hooks, pinned.now)
+        prompt = prompts.tokenize(prompt, budget)
+        prompt = prompts.truncate(prompt, budget)
+        prompt = _with_token_hooks(prompt, hooks, budget)
+        validation.check_prompt_ids(request.input_field, prompt.ids, model)
+
+        limit = jobs.length_limit(budget.max_tokens, context - len(prompt.ids))
+        resumable = resume.is_resumable(request, options, model)
+        token = self._resume_tokens.token(pinned, request, prompt.ids) if resumable else ""
+        if request.resume:
+            room = model.info.context_length - soft_tokens - len(prompt.ids)
+            own_limit = jobs.length_limit(model.max_tokens_cap, room)
+            limit = resume.check(request.resume, token, limit, own_limit, model)
+
+        output_format = self._output_format(request, prompt)
+        constraint = compile_grammar(request, output_format, self._compiler)
+
+        rules = jobs.answer_rules(request, options, limit, output_format, model)
+        job = jobs.token_job(request, options, prompt, rules, constraint, pinned.seed, model)
+        if not model.gives_tokens:
+            text = prompts.text_of(prompt, keep_special_tokens=True)
+            job = jobs.text_job(job, options, prompt, text, model)
+        choices = [self._choice(i, job, rules, hooks, pinned.seed) for i in range(request.n or 1)]
+        echo = ""
+        if options.output.echo and not job.resumed_ids:  # It went out with the first token.
+            echo = prompts.text_of(prompt, keep_special_tokens=rules.keep_special_tokens)
+        return Plan(
+            job=job,
+            choices=choices,
+            ending=resume.replay(job, choices[0].answer, hooks),
+            priority=request.priority,
+            echo=echo,
+            min_chunk_tokens=options.output.min_chunk_tokens or 1,
+            truncated_tokens=prompt.truncated_tokens,
+            resume_token=token,
+        )
+
+    def tokenize(self, request: Request) -> tuple[Sequence[int], str]:
+        """Return the ids and the text of `plan`'s prompt, with no limit unless it is to be cut."""
+        model, prompts, budget = self.model, self._prompts, LengthBudget()
+        validation.validate_tokenization(request, model)
+        if request.truncation:
+            stopping = with_defaults(request, model.defaults, model.max_tokens_cap).stopping
+            budget = LengthBudget(model.info.context_length, stopping.max_tokens, truncates=True)
+        hooks = self._extensions.for_request()
+        prompt = prompts.tokenize(prompts.render(request, hooks, datetime.now()), budget)
+        prompt = _with_token_hooks(prompts.truncate(prompt, budget), hooks, budget)
+        return prompt.ids, prompts.text_of(prompt, keep_special_tokens=True)
+
+    def detokenize(self, request: DetokenizeRequest) -> str:
+        validation.validate_detokenization(request, self.model)
+        keep = request.keep_special_tokens
+        return detokenize(self.model.vocabulary, request.token_ids, keep_special_tokens=keep)
+
+    def _output_format(self, request: Request, prompt: Prompt) -> OutputFormat:
+        if not request.chat:
+            return OutputFormat()
+        formats, ids = [], self._marker_ids
+        for each in self._formats:
+            if applied := each.for_chat(request.chat, prompt.text or ""):
+                # A constraint could take a marker that is spelled out for its own text.
+                marker = applied.leading_marker
+                if not marker or marker in ids or not could_start_with(request.constraint, marker):
+                    formats.append(applied)
+        return OutputFormat(formats, {m: ids[m] for f in formats for m in f.markers if m in ids})
+
+    def _choice(
+        self, index: int, job: Job, rules: AnswerRules, hooks: Hooks, seed: int
+    ) -> Choice[Any]:
+        if not self.model.gives_tokens:
+            return Choice(job, TextAnswer(rules), hooks)
+        if index:
+            constraint = job.constraint and job.constraint.copy()
+            job = replace(job, choice=index, constraint=constraint, prompt_logprobs=None)
+            hooks = hooks.for_another_choice()
+        # The pinned seed is random even if the request has its own, and a resumption shares it.
+        return Choice(job, Answer(rules, self.model.vocabulary, f"{seed} {index}"), hooks)
+
+
+def _with_token_hooks(prompt: Prompt, hooks: Hooks, budget: LengthBudget) -> Prompt:
+    ids = hooks.on_tokens(list(prompt.ids))
+    budget.check(len(ids), prompt.field)
+    return replace(prompt, ids=ids)

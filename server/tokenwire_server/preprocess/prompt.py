@@ -1,0 +1,148 @@
+"""Render, tokenize and truncate a prompt, so that it has one BOS and fits the context."""
+
+import sys
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from itertools import dropwhile
+from typing import Any
+
+from tokenwire_backends import Tokenizer
+from tokenwire_server.core.errors import CallError, Reason
+from tokenwire_server.core.model import ServedModel
+from tokenwire_server.core.types import Request
+from tokenwire_server.postprocess.detokenizer import detokenize
+from tokenwire_server.preprocess.chat import ChatFormat, Conversation
+from tokenwire_server.preprocess.extensions import Hooks
+from tokenwire_server.preprocess.guard import SpecialTokenGuard
+
+
+@dataclass(frozen=True, slots=True)
+class LengthBudget:
+    """How a prompt and its answer share the context. By default there is no limit."""
+
+    context: int = sys.maxsize
+    max_tokens: int | None = None
+    truncates: bool = False
+
+    def cut_to(self, length: int) -> int | None:
+        """Return the length that a prompt is truncated to, or `None` if it stays whole."""
+        if self.max_tokens is None:
+            longest, target = self.context - 1, self.context * 3 // 4
+        else:
+            longest = target = self.context - min(self.max_tokens, self.context // 2)
+        return target if self.truncates and length > longest else None
+
+    def check(self, length: int, field: str, qualifier: str = "") -> None:
+        if length >= (context := self.context):
+            message = (
+                f"the prompt has {qualifier}{length} tokens, but the context of {context} holds "
+                f"{context - 1} and one to answer with"
+            )
+            sizes = {"prompt_tokens": length, "context_length": context}
+            raise CallError(Reason.PROMPT_TOO_LONG, message, field=field, **sizes)
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    field: str  # An error about the prompt names this field of the request.
+    add_bos: bool
+    text: str | None = None  # It is `None` if the ids do not come from a text as they stand.
+    chat: Conversation | None = None
+    ids: Sequence[int] = ()
+    truncated_tokens: int = 0
+
+
+class PromptBuilder:
+    """It is safe to share between threads."""
+
+    def __init__(self, model: ServedModel, tokenizer: Tokenizer, chat: ChatFormat | None) -> None:
+        self._model, self._chat_format = model, chat
+        self._vocabulary = vocabulary = tokenizer.vocabulary
+        self._guard = SpecialTokenGuard(tokenizer)
+        # A tokenizer that only counts has no piece for its one id, and so gives no such bound.
+        self._longest_piece = max(map(len, vocabulary.pieces)) if any(vocabulary.pieces[:1]) else 0
+
+    def render(self, request: Request, hooks: Hooks, now: datetime) -> Prompt:
+        """Apply the input hooks and the chat template. A message's special text is disguised."""
+        add_bos = bool(request.add_bos)
+        if request.tokens:
+            return Prompt("tokens.ids", add_bos, ids=request.tokens.ids)
+        if not request.chat:
+            add_bos = self._vocabulary.adds_bos if request.add_bos is None else add_bos
+            return Prompt("prompt", add_bos, hooks.on_input(request.prompt or "", None))
+        chat = Conversation.of(request.chat, now)
+        for message in chat.messages:
+            message["content"] = hooks.on_input(message["content"], message["role"])
+        if not request.chat.allow_special_tokens:
+            chat = self._guarded(chat)
+        return self._rendered(chat, add_bos)
+
+    def tokenize(self, prompt: Prompt, budget: LengthBudget) -> Prompt:
+        if prompt.text is None:
+            ids = self._one_bos(prompt.ids, True) if prompt.add_bos else prompt.ids
+            return replace(prompt, ids=ids)
+        # The tokenizer is spared a text that even the longest tokens could not fit.
+        if self._longest_piece and not budget.truncates:
+            budget.check(len(prompt.text) // self._longest_piece, prompt.field, "at least ")
+        ids = self._one_bos(self._guard.encode(prompt.text), prompt.add_bos)
+        return replace(prompt, text=self._guard.reveal(prompt.text), ids=ids)
+
+    def truncate(self, prompt: Prompt, budget: LengthBudget) -> Prompt:
+        """Cut the prompt's start if the request allows it, and refuse one that is too long."""
+        ids = prompt.ids
+        if (target := budget.cut_to(len(ids))) is not None:
+            if prompt.chat:
+                prompt = self._last_turns(prompt.chat, prompt.add_bos, target)
+            else:
+                has_bos = ids[0] == self._vocabulary.bos_id
+                kept = self._one_bos(ids[len(ids) - target + has_bos :], has_bos)
+                prompt = replace(prompt, text=None, ids=kept)
+            prompt = replace(prompt, truncated_tokens=len(ids) - len(prompt.ids))
+        budget.check(len(prompt.ids), prompt.field)
+        return prompt
+
+    def text_of(self, prompt: Prompt, *, keep_special_tokens: bool) -> str:
+        if prompt.text is not None:
+            return prompt.text
+        return detokenize(self._vocabulary, prompt.ids, keep_special_tokens=keep_special_tokens)
+
+    def _guarded(self, chat: Conversation) -> Conversation:
+        messages, tools, variables = self._disguise([chat.messages, chat.tools, chat.variables])
+        # A text backend tokenizes the prompt again, and would parse what we had kept plain.
+        if not self._model.gives_tokens and messages != chat.messages:
+            index = next(i for i, message in enumerate(messages) if message != chat.messages[i])
+            why = "cannot keep a special token's text plain; remove it, or allow_special_tokens"
+            raise self._model.unsupported(f"chat.messages[{index}]", why)
+        return replace(chat, messages=messages, tools=tools, variables=variables)
+
+    def _disguise(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._guard.disguise(value)
+        if isinstance(value, dict):
+            return {self._disguise(key): self._disguise(item) for key, item in value.items()}
+        return list(map(self._disguise, value)) if isinstance(value, list) else value
+
+    def _rendered(self, chat: Conversation, add_bos: bool) -> Prompt:
+        assert self._chat_format  # Validation has refused a chat on a model with no template.
+        return Prompt("chat", add_bos, self._chat_format.render(chat), chat)
+
+    def _last_turns(self, chat: Conversation, add_bos: bool, target: int) -> Prompt:
+        """Keep the system messages and as many of the last turns as fit, but at least one."""
+        messages = chat.messages
+        opening = next((i for i, m in enumerate(messages) if m["role"] != "system"), 0)
+        turns = [i for i, m in enumerate(messages) if m["role"] == "user"] or [opening]
+
+        def starting_at(turn: int) -> Prompt:
+            kept = replace(chat, messages=[*messages[:opening], *messages[turn:]])
+            return self.tokenize(self._rendered(kept, add_bos), LengthBudget())
+
+        first_fit = bisect_left(turns[:-1], True, key=lambda t: len(starting_at(t).ids) <= target)
+        return starting_at(turns[first_fit])
+
+    def _one_bos(self, ids: Sequence[int], add_bos: bool) -> Sequence[int]:
+        bos_id = self._vocabulary.bos_id
+        if bos_id is None or not (add_bos or bos_id in ids[:1]):
+            return ids
+        return [bos_id, *dropwhile(bos_id.__eq__, ids)]

@@ -1,0 +1,51 @@
+"""Check a resumption, and bring postprocessing to where the broken stream had left it."""
+
+from tokenwire_backends import Capability, Job, JobFailed
+from tokenwire_server.core.errors import CallError, Reason, invalid
+from tokenwire_server.core.model import ServedModel
+from tokenwire_server.core.types import Ending, Options, Request, Resume
+from tokenwire_server.postprocess.answer import Answer
+from tokenwire_server.preprocess.extensions import Hooks
+from tokenwire_server.preprocess.jobs import Limit
+from tokenwire_server.preprocess.resume_token import incompatible
+from tokenwire_server.preprocess.validation import check_token_ids
+
+
+def is_resumable(request: Request, options: Options, model: ServedModel) -> bool:
+    if Capability.RESUME not in model.capabilities or (request.n or 1) > 1:
+        return False
+    penalizes = options.sampling.frequency_penalty or options.sampling.presence_penalty
+    # These tell the answer from the prompt, which an engine with its own sampler may not.
+    return model.info.replays_sampler or not (penalizes or request.constrained)
+
+
+def check(resume: Resume, own_token: str, pinned: Limit, own: Limit, model: ServedModel) -> Limit:
+    """Check the token, and return the lower of its length limit and this replica's own."""
+    if not own_token:
+        raise model.unsupported("resume", "cannot rebuild the state of this request")
+    if resume.resume_token != own_token:
+        message = "the token is for another prompt or other settings; send the request as it was"
+        raise CallError(Reason.RESUME_MISMATCH, message, field="resume")
+    check_token_ids("resume.token_ids", resume.token_ids, model.vocab_size)
+    if own[0] >= pinned[0]:
+        return pinned
+    if own[0] <= len(resume.token_ids):
+        raise incompatible("the answer is already too long for this server")
+    return own
+
+
+def replay(job: Job, answer: Answer, hooks: Hooks) -> Ending | None:
+    """Feed the resumed tokens and drop what they release, since the caller already has it."""
+    ending = None
+    for index, token in enumerate(job.resumed_ids):
+        if ending:
+            raise invalid("resume.token_ids", f"go on after the answer's end, at {index} tokens")
+        try:
+            if job.constraint:
+                job.constraint.accept(token)
+        except JobFailed as error:
+            raise invalid("resume.token_ids", f"break the constraint, at {index} tokens") from error
+        delta = answer.feed(token)
+        hooks.on_output(delta.text, last=delta.ending is not None)
+        ending = delta.ending
+    return ending

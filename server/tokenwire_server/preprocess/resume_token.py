@@ -1,0 +1,144 @@
+"""The resume token: what one replica decided about a request, so that another can agree.
+
+It is not signed. It gives no power that a request lacks, since all of it is validated again and
+the limits of the replica that reads it still hold. Its released format is defined in terms of
+protobuf's encoding and field numbers, whichever protocol a request comes by.
+"""
+
+import base64
+import hashlib
+import secrets
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any
+
+from google.protobuf.message import DecodeError, Message
+
+from tokenwire.v1 import generation_pb2 as pb
+from tokenwire_backends import Capability
+from tokenwire_server.core.errors import CallError, Reason, invalid
+from tokenwire_server.core.model import ServedModel
+from tokenwire_server.core.types import Defaults, Request, given
+from tokenwire_server.preprocess import validation
+from tokenwire_server.preprocess.defaults import NEUTRAL, overlay
+
+_FIELD = "resume.resume_token"
+# Replicas of different releases read each other's tokens, so a new layout needs a new version.
+_VERSION = 1
+# These are the version, fingerprint, seed, clock, context and cap. The defaults and a hash follow.
+_HEAD = struct.Struct("<B16sQqII")
+_HASH_BYTES = 16
+# The clock is local time with no zone, as templates expect, so it reads the same in every zone.
+_EPOCH = datetime(1970, 1, 1)
+# JavaScript holds integers exactly up to here.
+_SEED_BITS = 53
+# These fields may differ between a request and its resumption, or the prompt's ids cover them.
+_UNPINNED = ("resume", "request_id", "priority", "model", "prompt", "chat", "tokens")
+
+
+@dataclass(frozen=True, slots=True)
+class PinnedSettings:
+    """All that shapes an answer, besides the request and the model."""
+
+    seed: int  # It serves a request that has none.
+    now: datetime
+    context_length: int
+    max_tokens_cap: int | None
+    defaults: Defaults
+    encoded_defaults: bytes
+
+
+class ResumeTokens:
+    def __init__(self, model: ServedModel) -> None:
+        self._model = model
+        values = given(model.defaults)
+        # The neutral values are left out, and whoever reads the token puts them back.
+        for section, neutral in NEUTRAL.items():
+            own = values.get(section, {})
+            values[section] = {k: v for k, v in own.items() if v != neutral.get(k)}
+        encoded = pb.Defaults(**values).SerializeToString()
+        self._own = (model.info.context_length, model.max_tokens_cap, model.defaults, encoded)
+
+    def pinned_settings(self, request: Request) -> PinnedSettings:
+        """Return those of the request's token, or else this server's own."""
+        if request.resume:
+            validation.require(Capability.RESUME, "resume", self._model)
+            return self._read(request.resume.resume_token)
+        now = datetime.now().replace(microsecond=0)
+        return PinnedSettings(secrets.randbits(_SEED_BITS), now, *self._own)
+
+    def token(self, pinned: PinnedSettings, request: Request, prompt_ids: Sequence[int]) -> str:
+        """A request and its resumption get equal tokens if, and only if, they ask for the same."""
+        clock = (pinned.now - _EPOCH) // timedelta(seconds=1)
+        numbers = (pinned.seed, clock, pinned.context_length, pinned.max_tokens_cap or 0)
+        head = _HEAD.pack(_VERSION, bytes.fromhex(self._model.fingerprint), *numbers)
+        data = head + pinned.encoded_defaults
+        digest = hashlib.sha256(data + struct.pack(f"<{len(prompt_ids)}i", *prompt_ids))
+        fields = pb.GenerateRequest(**given(request, without=_UNPINNED)).ListFields()
+        if request.chat:
+            fields = [*fields, *pb.Chat(tool_choice=given(request.chat.tool_choice)).ListFields()]
+        digest.update(ascii(_canonical_fields(fields)).encode())
+        return base64.urlsafe_b64encode(data + digest.digest()[:_HASH_BYTES]).decode()
+
+    def _read(self, token: str) -> PinnedSettings:
+        try:
+            data = base64.urlsafe_b64decode(token)[:-_HASH_BYTES]
+            version, fingerprint, seed, clock, context, cap = _HEAD.unpack_from(data)
+            now = _EPOCH + timedelta(seconds=clock)
+        except (ValueError, OverflowError, struct.error) as error:
+            raise _malformed() from error
+        if (version, fingerprint.hex()) != (_VERSION, self._model.fingerprint):
+            raise incompatible("the stream began on another model, or on a newer release")
+        defaults = _decode_defaults(encoded := data[_HEAD.size :])
+        try:
+            validation.check_options(defaults, self._model.vocab_size)
+            validation.check_stop_sequences(_FIELD, defaults.added_stop_sequences)
+        except CallError as error:
+            raise _malformed() from error
+        # A new stop would hold back text that the caller may already have.
+        if not {*self._model.defaults.added_stop_sequences} <= {*defaults.added_stop_sequences}:
+            raise incompatible("this server adds a stop sequence that the stream began without")
+        return PinnedSettings(seed, now, context, cap or None, defaults, encoded)
+
+
+def incompatible(why: str) -> CallError:
+    return CallError(Reason.RESUME_INCOMPATIBLE, f"{why}; try another replica", field="resume")
+
+
+def _malformed() -> CallError:
+    return invalid(_FIELD, "is not one of ours; send `start.resume_token` as it came")
+
+
+def _decode_defaults(encoded: bytes) -> Defaults:
+    try:
+        message = pb.Defaults.FromString(encoded)
+    except DecodeError as error:
+        raise _malformed() from error
+    size = message.ByteSize()
+    message.DiscardUnknownFields()
+    if message.ByteSize() < size:
+        raise incompatible("the stream began on a newer release")
+    values: dict[str, Any] = {"added_stop_sequences": message.added_stop_sequences}
+    for section, neutral in NEUTRAL.items():
+        values[section] = {
+            **neutral,
+            **{f.name: v for f, v in getattr(message, section).ListFields()},
+        }
+    return overlay(Defaults(), values)
+
+
+def _canonical_fields(fields: Sequence[tuple[Any, Any]]) -> list[tuple[int, object]]:
+    """Protobuf's own encoding may differ between its releases, and orders a map as it likes."""
+    canonical = []
+    for field, value in fields:
+        if isinstance(value, Message):
+            value = _canonical_fields(value.ListFields())
+        elif field.message_type:
+            value = sorted(value.items())
+        elif not isinstance(value, int | float | str):
+            value = list(value)
+        if value != []:
+            canonical.append((field.number, value))
+    return canonical

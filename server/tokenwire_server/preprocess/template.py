@@ -1,0 +1,124 @@
+"""Render a conversation with a Jinja chat template, as transformers would, in the sandbox."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import meta, nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from tokenwire.text_files import decode
+from tokenwire_server.core.errors import CallError, Reason, StartupError, invalid
+from tokenwire_server.formats.base import Entry
+
+_BUILT_IN = resources.files(__package__) / "templates"
+# This marks where the final message ends. No request can hold it, since it is a lone surrogate.
+_END_OF_CONTENT = "\udfff"
+
+
+class ChatTemplate:
+    def __init__(self, source: str) -> None:
+        """It raises `jinja2.TemplateSyntaxError`."""
+        self.hash = hashlib.sha256(source.encode()).hexdigest()
+        self.source = source
+        environment = _environment()
+        self._template = environment.from_string(source)
+        self.variables = frozenset(meta.find_undeclared_variables(environment.parse(source)))
+
+    def render(
+        self,
+        messages: Sequence[Entry],
+        variables: Mapping[str, Any],
+        *,
+        add_generation_prompt: bool,
+        continue_final_message: bool = False,
+    ) -> str:
+        if not continue_final_message:
+            return self._render(messages, variables, add_generation_prompt)
+        *earlier, final = messages
+        marked = {**final, "content": f"{final['content']}{_END_OF_CONTENT} "}
+        rendered = self._render([*earlier, marked], variables, add_generation_prompt)
+        text, found, rest = rendered.rpartition(_END_OF_CONTENT)
+        if not found:
+            raise invalid("chat.continue_final_message", "the template drops the final message")
+        text = text.replace(_END_OF_CONTENT, "")
+        # If the space after the mark is gone, the template trims messages.
+        return text if rest.startswith(" ") else text.rstrip()
+
+    def _render(
+        self, messages: Sequence[Entry], variables: Mapping[str, Any], add_generation_prompt: bool
+    ) -> str:
+        try:
+            return self._template.render(
+                {"tools": None, "documents": None, **variables},
+                messages=messages,
+                add_generation_prompt=add_generation_prompt,
+            )
+        except Exception as error:
+            message = f"the chat template refused the conversation: {error}"
+            raise CallError(Reason.TEMPLATE_REJECTED, message, field="chat.messages") from error
+
+
+def built_in_names() -> list[str]:
+    return sorted(file.name.removesuffix(".jinja") for file in _BUILT_IN.iterdir())
+
+
+def built_in(name: str) -> ChatTemplate | None:
+    if name not in built_in_names():
+        return None
+    return ChatTemplate((_BUILT_IN / f"{name}.jinja").read_text("utf-8"))
+
+
+def load_template(name_or_path: str) -> ChatTemplate:
+    """Load the operator's template, which is a built-in one or a file."""
+    if template := built_in(name_or_path):
+        return template
+    where = f"--chat-template {name_or_path}"
+    try:
+        # Replicas must agree on the hash, however the file was saved.
+        source = decode(Path(name_or_path).expanduser().read_bytes())
+        template = ChatTemplate(source)
+    except OSError as error:
+        choices = ", ".join(built_in_names())
+        raise StartupError(f"{where}: {error.strerror}; give a file or one of {choices}") from error
+    except ValueError as error:
+        raise StartupError(f"{where}: {error}") from error
+    except jinja2.TemplateSyntaxError as error:
+        raise StartupError(f"{where}, line {error.lineno}: {error.message}") from error
+    if "messages" not in source:
+        raise StartupError(f"{where}: it never uses `messages`; give a Jinja chat template")
+    return template
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the text that training should score. Here it is only its body."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares it per instance)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _environment() -> jinja2.Environment:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _refuse
+    return environment
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
+    """Jinja's own filter escapes for HTML and sorts keys; models were trained on neither."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

@@ -1,1 +1,0 @@
-"""From text or a conversation to the token ids of a prompt."""

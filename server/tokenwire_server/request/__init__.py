@@ -1,1 +1,0 @@
-"""Read a request: parse it, check it, and fill in its defaults."""

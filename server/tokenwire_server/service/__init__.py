@@ -1,0 +1,1 @@
+"""The service behind every protocol: it takes a request and yields chunks."""

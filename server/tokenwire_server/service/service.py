@@ -1,0 +1,172 @@
+"""The service owns readiness, the drain, deadlines, admission, usage and each call's record.
+
+An API opens a `call`, decodes its payload into a request, and translates what comes back.
+Everything here belongs to the event loop.
+"""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from typing import TypeVar
+
+from tokenwire_backends import Backend, TextBackend
+from tokenwire_server.core import limits
+from tokenwire_server.core.errors import CallError, Reason
+from tokenwire_server.core.model import ServedModel
+from tokenwire_server.core.types import Chunk, Request
+from tokenwire_server.preprocess.pipeline import Preprocessor
+from tokenwire_server.service.admission import Admission
+from tokenwire_server.service.generation import Engine, TextGeneration, TokenGeneration
+from tokenwire_server.service.stream import ChunkStream
+from tokenwire_server.service.workers import WorkerPools
+from tokenwire_server.telemetry.logs import log_failure
+from tokenwire_server.telemetry.record import Record
+from tokenwire_server.telemetry.reporter import Telemetry
+
+log = logging.getLogger(__name__)
+
+R = TypeVar("R")
+T = TypeVar("T")
+
+_SHUTTING_DOWN = (Reason.SHUTTING_DOWN, "the server is shutting down")
+_ENGINE_DEAD = (Reason.ENGINE_DEAD, "the engine has died")
+# A client enforces its deadline a little before the server's copy of it runs out.
+_DEADLINE_SLACK = 0.05
+# A payload this small takes less time to decode than to hand to a thread.
+_INLINE_BYTES = 2048
+
+
+class Service:
+    def __init__(self, telemetry: Telemetry, stall_seconds: float) -> None:
+        self.ready, self.alive, self.closed = False, True, False
+        self._telemetry, self._stall_seconds = telemetry, stall_seconds
+        self._workers = WorkerPools()
+        self._engine: Engine | None = None
+        self._refusal: tuple[Reason, str] | None = (Reason.LOADING, "the model is loading")
+        self._open_calls = 0
+        self._idle = asyncio.Event()
+        self._changed = asyncio.Event()
+
+    def open(self, backend: Backend | TextBackend, preprocessor: Preprocessor) -> None:
+        model = preprocessor.model
+        admission = Admission(model.info.max_concurrent, model.max_queue)
+        self._engine = Engine(backend, model, admission, self._telemetry, self.engine_died)
+        self._preprocessor = preprocessor
+        self._generation = TokenGeneration if model.gives_tokens else TextGeneration
+        self._telemetry.loaded(model)
+        self._refusal = None
+        self._announce(ready=True)
+
+    async def drain(self, delay: float, seconds: float) -> None:
+        """Accept calls for `delay`, then refuse new and waiting ones and let the others finish."""
+        self._announce(ready=False)
+        if delay:
+            await asyncio.sleep(delay)
+        self._refusal = _SHUTTING_DOWN
+        if self._engine:
+            self._engine.admission.refuse_waiting(*_SHUTTING_DOWN)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self._open_calls:
+                    self._idle.clear()
+                    await self._idle.wait()
+
+    def engine_died(self, error: Exception) -> None:
+        if self.alive:
+            log.critical("the engine has died: %s", error, exc_info=error.__cause__)
+        self.alive = False
+        self._announce(ready=False)
+
+    def close(self) -> None:
+        """Refuse new calls, and fail all that are open."""
+        self.closed, self._refusal = True, _SHUTTING_DOWN if self.alive else _ENGINE_DEAD
+        self._announce(ready=False)
+        for generation in self._engine.generations if self._engine else ():
+            generation.fail(CallError(*self._refusal))
+
+    async def changed(self) -> None:
+        """Wait until `ready`, `alive` or `closed` may have changed."""
+        await self._changed.wait()
+
+    @property
+    def model(self) -> ServedModel:
+        return self._accepting().model
+
+    @asynccontextmanager
+    async def call(self, record: Record) -> AsyncIterator[None]:
+        """Hold a call to its deadline, and record its end. Cancel it if its caller has gone.
+
+        A call fails with `CallError`, or with `TimeoutError` at its deadline.
+        """
+        self._open_calls += 1
+        try:
+            async with asyncio.timeout(record.timeout) as deadline:
+                yield
+        except CallError as error:
+            record.status, record.reason = error.reason.status, error.reason.name
+            raise
+        except asyncio.CancelledError:
+            expired = record.arrived + record.elapsed() > record.deadline - _DEADLINE_SLACK
+            record.status = "DEADLINE_EXCEEDED" if expired else "CANCELLED"
+            raise
+        except Exception as error:
+            if deadline.expired():
+                record.status = "DEADLINE_EXCEEDED"
+                raise
+            log_failure(f"request {record.request_id!a}", error)
+            record.status, record.reason = Reason.JOB_FAILED.status, Reason.JOB_FAILED.name
+            raise CallError(Reason.JOB_FAILED, "see the server's log") from None
+        finally:
+            self._open_calls -= 1
+            self._idle.set()
+            self._telemetry.ended(record)
+
+    async def decode(self, decoder: Callable[[bytes], T], payload: bytes, record: Record) -> T:
+        """Run an API's decoder without holding up the event loop."""
+        self._accepting(needs_room=record.generates)
+        record.request_bytes = size = len(payload)
+        if size <= _INLINE_BYTES:
+            return decoder(payload)
+        return await self._workers.run(partial(decoder, payload), size)
+
+    async def preprocess(
+        self, step: Callable[[Preprocessor, R], T], request: R, record: Record
+    ) -> T:
+        """Run a method of the preprocessor, such as `tokenize`, on a worker thread."""
+        self._accepting(needs_room=record.generates)
+        work = partial(step, self._preprocessor, request)
+        return await self._workers.run(work, record.request_bytes)
+
+    @asynccontextmanager
+    async def generate(
+        self, request: Request, record: Record
+    ) -> AsyncIterator[AsyncIterator[Chunk]]:
+        """Give the answer's chunks, inside a `call`. Leaving the block cancels what still runs."""
+        most = limits.REQUEST_ID_CHARACTERS
+        limits.check_size("request_id", request.request_id, most, "characters")
+        record.request_id = request.request_id or record.request_id
+        record.chat, record.resumed = bool(request.chat), bool(request.resume)
+        plan = await self.preprocess(Preprocessor.plan, request, record)
+        record.planned(plan.job, len(plan.choices))
+        generation = self._generation(self._accepting(), plan, record)
+        try:
+            stream = ChunkStream(generation, plan, record)
+            async with stream.watched(self._stall_seconds):
+                yield stream
+        finally:
+            generation.cancel()
+
+    def _accepting(self, *, needs_room: bool = False) -> Engine:
+        if self._refusal:
+            raise CallError(*self._refusal)
+        assert self._engine
+        if needs_room:  # An overloaded server spends nothing more on a request.
+            self._engine.admission.check_room()
+        return self._engine
+
+    def _announce(self, *, ready: bool) -> None:
+        self.ready = ready
+        self._changed.set()
+        self._changed = asyncio.Event()
