@@ -23,6 +23,11 @@ def test_a_truncated_gguf(fails_to_start, gguf, tmp_path, size):
     assert "download or convert it again" in fails_to_start(tmp_path / "cut.gguf")
 
 
+def test_llama_cpps_own_cause_is_quoted(fails_to_start, gguf, tmp_path):
+    (tmp_path / "cut.gguf").write_bytes(gguf.read_bytes()[:-5000])
+    assert "not within the file bounds" in fails_to_start(tmp_path / "cut.gguf")
+
+
 def test_truncated_safetensors(fails_to_start, tiny_model, tmp_path):
     weights = shutil.copytree(tiny_model(), tmp_path / "cut") / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-5000])

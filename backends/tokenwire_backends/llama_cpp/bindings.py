@@ -27,7 +27,7 @@ _api_with_gil = ctypes.PyDLL(_api.llama_cpp._lib._name)
 
 VERSION: str = _api.__version__
 MAX_SEQUENCES = 256
-_LOG_ERROR = 3
+_LOG_ERROR = 4
 _GPU_DEVICE_TYPES = (1, 2)  # These are the types of discrete and integrated GPUs.
 _ALL_F32 = 0
 _ADD_SPACE_KEY = "tokenizer.ggml.add_space_prefix"
