@@ -1,1 +1,1 @@
-"""Tokenwire beside its baselines, in alternating runs on one machine: `make bench`."""
+"""Benchmarks of Tokenwire and its baselines, in alternating runs on one machine: `make bench`."""

@@ -1,4 +1,4 @@
-"""What a server is asked, and what a caller sees of its response."""
+"""The request that a server gets, and the response as a caller sees it."""
 
 import asyncio
 import time
@@ -13,7 +13,7 @@ GREEDY: Mapping[str, Any] = {"temperature": 0}
 
 @dataclass(frozen=True)
 class Request:
-    """Without a `schema`, the response has exactly `tokens` tokens."""
+    """A benchmark request. Without a `schema`, the response has exactly `tokens` tokens."""
 
     prompt: Sequence[int]
     tokens: int
@@ -28,7 +28,7 @@ Stream: TypeAlias = Callable[[Request], AsyncIterator[Sequence[int]]]
 
 @dataclass
 class Response:
-    """`arrivals` holds the time of each message, in seconds since the call."""
+    """A timed response. `arrivals` holds the time of each message, in seconds since the call."""
 
     ids: list[int] = field(default_factory=list)
     arrivals: list[float] = field(default_factory=list)

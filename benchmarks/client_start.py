@@ -1,4 +1,4 @@
-"""How long a new Python takes to import the client, and to run a command."""
+"""Measure how long a new Python takes to import the client, and to run a command."""
 
 import subprocess
 import sys

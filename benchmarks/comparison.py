@@ -76,7 +76,7 @@ async def _int8_server(report: Report) -> AsyncIterator[Server]:
 
 
 def _limits(model: str, threads: int, names: Sequence[str]) -> dict[Figure, float]:
-    """Give the tokens a second that the int8 matrix products alone would allow."""
+    """Return the tokens per second that the int8 matrix products alone would allow."""
     works = {WORKLOADS[n].figures[0]: work for n in names if (work := WORKLOADS[n].work)}
     steps = sorted({step for work in works.values() for step in work.steps})
     if not steps:

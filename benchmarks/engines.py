@@ -17,7 +17,7 @@ from tools.engine_environments import VLLM_VARIABLES, engine_python
 from tools.workspace import CACHE
 
 _Launch: TypeAlias = AbstractAsyncContextManager[servers.Server]
-# Its worker spins for a second after its last step, on the cores that the other server's uses.
+# vLLM's worker spins for a second after its last step, on the cores that the other server uses.
 _VLLM_SPIN_SECONDS = 1.5
 
 
@@ -77,13 +77,13 @@ async def offloading(threads: int, rounds: int) -> None:
 
 @asynccontextmanager
 async def _on_equal_terms(launch: _Launch) -> AsyncIterator[servers.Server]:
-    """Send no `cache_salt`, which only we would get, and let the engine idle after a response."""
+    """Omit `cache_salt`, which only Tokenwire would get, and let the engine idle afterwards."""
     async with launch as server:
 
         async def stream(request: Request) -> AsyncIterator[Sequence[int]]:
             async for ids in server.stream(replace(request, salt="")):
                 yield ids
-            # This is not timed, since a figure ends at the last token.
+            # The sleep is not timed, since a measurement ends at the last token.
             await asyncio.sleep(_VLLM_SPIN_SECONDS)
 
         yield replace(server, stream=stream)

@@ -18,7 +18,7 @@ _SECONDS_PER_STEP = 2
 
 @torch.no_grad()
 def product_seconds(model: str, threads: int, steps: Sequence[tuple[int, int]]) -> list[float]:
-    """Give the best time of each step, which is a number of tokens and of rows of logits."""
+    """Return the best time of each step. A step is a number of tokens and of rows of logits."""
     torch.set_num_threads(threads)
     library, arena = Library(Compiler(None)), Arena()
     plain = AutoModelForCausalLM.from_pretrained(hub_model(model))
@@ -32,7 +32,8 @@ def product_seconds(model: str, threads: int, steps: Sequence[tuple[int, int]]) 
     most = max(tokens for tokens, _ in steps)
     source = torch.randn(most, max(layer.in_features for layer in layers))
     outputs = {size: torch.empty(most, size) for size in {layer.out_features for layer in layers}}
-    # Inputs are not quantized, since that is no product. Their values do not change the time.
+    # Quantizing the inputs is not a product, so it is left out. Their values do not change the
+    # time.
     scratch = torch.zeros(most * max(each.prepared_row_bytes for each in layers), dtype=torch.uint8)
     products = [
         layer.stages(Rows.of(source), scratch, [(layer, Rows.of(outputs[layer.out_features]))])[-1]

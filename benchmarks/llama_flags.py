@@ -12,7 +12,7 @@ from tools.workspace import CACHE, pinned
 
 @dataclass(frozen=True)
 class Candidates:
-    """The trial takes the best of `starts`, and then keeps each of `additions` that helps."""
+    """The flags to try. A trial takes the best of `starts`, then each of `additions` that helps."""
 
     starts: Sequence[str]
     additions: Sequence[str] = ("-fa off",)

@@ -1,6 +1,7 @@
-"""`tokenwire` over a runner that is given its sampled tokens, so that all else is our own cost.
+"""The `tokenwire` command over a runner with no model, which leaves only the server's overhead.
 
-MODEL is the milliseconds that a step waits, as it would for a GPU.
+The runner is given its sampled tokens. MODEL is the milliseconds that a step waits, as it would for
+a GPU.
 """
 
 import itertools
@@ -58,10 +59,10 @@ class _GivenTokens(KvStore):
         return ""
 
     def forget(self, sequence: Sequence) -> None:
-        """It keeps nothing."""
+        """Do nothing, since the runner keeps no state for a sequence."""
 
     def close(self) -> None:
-        """It holds nothing."""
+        """Do nothing, since the runner holds no resources."""
 
 
 def _create(_: str, options: LoadOptions) -> BatchedBackend:
@@ -79,7 +80,7 @@ def _create(_: str, options: LoadOptions) -> BatchedBackend:
         versions={},
     )
     runner = _GivenTokens(options.slots, float(options.model) / 1000)
-    # These are the costs of a GPU, on which draft tokens are cheap and so are looked for.
+    # These are the costs of a GPU, on which draft tokens are cheap, so prompt lookup runs.
     loop = BatchLoop(runner, options, StepCosts({1: 1, 16: 1}))
     return BatchedBackend(lambda: LoadedModel(info, _Words(), loop))
 

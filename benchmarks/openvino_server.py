@@ -31,7 +31,7 @@ def load(folder: str, threads: int) -> Any:
 def submit(pipeline: Any, number: int, request: dict[str, Any]) -> Any:
     """Add a request to the pipeline, and return its handle."""
     prompt = openvino.Tensor(np.array([request["prompt"]], np.int64))
-    # It decodes greedily, which favours it: its sampler makes a batched step measurably slower.
+    # Greedy decoding favours OpenVINO, whose sampler makes a batched step measurably slower.
     config = openvino_genai.GenerationConfig(max_new_tokens=request["tokens"], ignore_eos=True)
     return pipeline.add_request(number, prompt, config)
 

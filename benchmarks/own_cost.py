@@ -1,4 +1,4 @@
-"""What Tokenwire itself costs, and whether that grows with the load."""
+"""Measure Tokenwire's own overhead, and whether it grows with the load."""
 
 import random
 import sys

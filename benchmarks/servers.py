@@ -69,7 +69,7 @@ async def llama_server(model: Path, threads: int, flags: str) -> AsyncIterator[S
         body |= {"json_schema": request.schema} if request.schema else {"ignore_eos": True}
         seen = 0
         async for event in _events(port, "/completion", {**body, **request.sampling}):
-            # It leaves out the id of a token that ends inside a character.
+            # llama-server leaves out the id of a token that ends inside a character.
             gained, seen = event["tokens_predicted"] - seen, event["tokens_predicted"]
             yield [*event["tokens"], *[0] * gained][:gained]
 
@@ -132,7 +132,7 @@ async def transformers_serve(model: str, threads: int) -> AsyncIterator[Server]:
     port, folder, tokenizer = free_port(), hub_model(model), load_tokenizer(model)
     command = ["env", f"OMP_NUM_THREADS={threads}", *transformers_command(), "serve", folder]
     command += ["--host", HOST, "--port", str(port), "--device=cpu", "--dtype=float32"]
-    # Left alone it would size its cache for most of the machine's memory.
+    # By default, the server would size its cache for most of the machine's memory.
     command += ["--continuous-batching", "--cb-num-blocks=32", "--cb-max-batch-tokens=512"]
 
     def stream(request: Request) -> AsyncIterator[Sequence[int]]:

@@ -48,7 +48,7 @@ async def one_request(client: AsyncClient, number: int, outcomes: Counter[str]) 
     chat = {"messages": [{"role": "system", "content": ""}, {"role": "user", "content": text}]}
     request = chance.choice([{"prompt": text}] * 3 + [chat]) | chance.choice(_VARIETIES)
     request |= {"max_tokens": chance.randint(1, 12), "seed": number, "timeout": _HANG_SECONDS}
-    # Of each ten, one is invalid, two are cancelled and two use Complete.
+    # Of every ten requests, one is invalid, two are cancelled and two use Complete.
     kind = number % 10
     if kind == 0:
         request |= chance.choice(_MISTAKES)
@@ -71,7 +71,7 @@ async def _call(client: AsyncClient, kind: int, request: dict[str, Any]) -> str:
     if kind in (3, 4):
         return "answered" if (await client.complete(**request)).finish_reason else "FAILED: cut"
     async with aclosing(client.generate(**request)) as stream:
-        if kind == 1:  # Before its first message, which mostly means in the queue.
+        if kind == 1:  # Cancel before the first message, which mostly means in the queue.
             try:
                 await asyncio.wait_for(anext(stream), 0.2)
             except TimeoutError:
@@ -102,7 +102,7 @@ async def soak(server: psutil.Process, target: str, metrics_url: str, requests: 
         say(f"Sending {requests} requests from {_CALLERS} callers to {_SLOTS} slots")
         outcomes = await send(client, range(requests))
         seconds, after = time.monotonic() - started, server.memory_info().rss
-    await asyncio.sleep(2)  # For the last cancellations to arrive, and the gauges to follow.
+    await asyncio.sleep(2)  # Let the last cancellations arrive and the gauges follow.
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(metrics_url) as page:
         gauges = r"^tokenwire_(requests_running|requests_waiting|kv_cache_usage_ratio) (.*)"
         held = dict(re.findall(gauges, page.read().decode(), re.MULTILINE))

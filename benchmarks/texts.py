@@ -47,7 +47,7 @@ PERSON_SCHEMA = {
 
 
 class Texts:
-    """Writes prompts in SmolLM2's chat format. Equal arguments give equal texts."""
+    """A writer of prompts in SmolLM2's chat format. Equal arguments give equal texts."""
 
     def __init__(self, tokenizer: Tokenizer, workload: str, round_number: int) -> None:
         self._tokenizer, self._round = tokenizer, round_number

@@ -20,7 +20,7 @@ _MAX_FRAME = 2**14
 
 
 async def http_lines(port: int, request: str, body: object = None) -> AsyncIterator[bytes]:
-    """The lines of the response to `request`, such as `GET /health`."""
+    """Yield the lines of the response to `request`, such as `GET /health`."""
     reader, writer = await asyncio.open_connection(HOST, port)
     payload = json.dumps(body) if body else ""
     headers = {
@@ -37,7 +37,10 @@ async def http_lines(port: int, request: str, body: object = None) -> AsyncItera
 
 
 async def grpc_messages(port: int, method: str, request: bytes) -> AsyncIterator[bytes]:
-    """The messages of one server-streaming call. Its status is not read: count the tokens."""
+    """Yield the messages of one server-streaming call.
+
+    The status is not read, so the caller must count the tokens.
+    """
     reader, writer = await asyncio.open_connection(HOST, port)
     with closing(writer):
         writer.write(_opening(method, request))
@@ -69,7 +72,7 @@ def _opening(method: str, request: bytes) -> bytes:
         "content-type": "application/grpc",
         "te": "trailers",
     }
-    # HPACK's plainest form: literal names and values, each shorter than 127 bytes.
+    # The headers take HPACK's plainest form: literal names and values, each under 127 bytes.
     block = "".join(f"\0{len(k):c}{k}{len(v):c}{v}" for k, v in headers.items()).encode()
     body = struct.pack(">BI", 0, len(request)) + request
     return b"".join(

@@ -24,17 +24,17 @@ class Figure:
         return f"{self.label}, {self.unit}"
 
     def speed(self, value: float) -> float:
-        """Turn a value into one of which more is better."""
+        """Convert a value to a scale on which higher is better."""
         return 1 / value if self.unit == "ms" else value
 
     def speedups(self, ours: Sequence[float], baseline: Sequence[float]) -> list[float]:
-        """Give each round's ratio, which is above 1 where ours did better."""
+        """Return each round's ratio, which is above 1 where Tokenwire did better."""
         return [self.speed(a) / self.speed(b) for a, b in zip(ours, baseline, strict=True)]
 
 
 @dataclass(frozen=True)
 class Work:
-    """These are a workload's steps, as (tokens, rows of logits), and the tokens that it counts."""
+    """A workload's steps, as (tokens, rows of logits), and the tokens that it counts."""
 
     steps: Sequence[tuple[int, int]]
     counted_tokens: int
@@ -42,7 +42,10 @@ class Work:
 
 @dataclass(frozen=True)
 class Workload:
-    """`run` gives one value for each figure. `work` is known where no token can be skipped."""
+    """A workload, whose `run` returns one value for each figure.
+
+    `work` is known where no token can be skipped.
+    """
 
     run: Callable[[Server, Texts], Awaitable[list[float]]]
     figures: Sequence[Figure]
@@ -79,7 +82,7 @@ async def _cold_prefix(server: Server, texts: Texts) -> list[float]:
 
 async def _warm_prefix(server: Server, texts: Texts) -> list[float]:
     system = texts.turn("system", texts.story(_SYSTEM_TOKENS))
-    # A whole burst warms it, since each slot of llama-server has a prefix cache of its own.
+    # The warm-up is a whole burst, since each slot of llama-server has its own prefix cache.
     await at_once(server.stream, [replace(each, tokens=2) for each in _questions(system, texts)])
     responses = await at_once(server.stream, _questions(system, texts))
     return [median(response.arrivals[0] for response in responses) * 1000]
@@ -124,7 +127,10 @@ def _questions(system: list[int], texts: Texts) -> list[Request]:
 
 
 def _salt(story: list[int]) -> str:
-    """All stories come from a few phrases, so one's answer would give drafts for another's."""
+    """Return a cache salt for one story.
+
+    All stories come from a few phrases, so one's answer would give draft tokens for another's.
+    """
     return str(hash(tuple(story)))
 
 

@@ -47,7 +47,7 @@ class Bytes:
 
 
 class CountingModel(LogitsModel):
-    """A list of tokens for each slot stands where a real engine has its KV cache."""
+    """A model that keeps a list of tokens for each slot, where a real engine has its KV cache."""
 
     spare_slots = 4  # The prefix cache keeps this many finished sequences.
 

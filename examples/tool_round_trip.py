@@ -35,7 +35,7 @@ def main(target: str = "localhost:50051") -> None:
                 print(f"call: {call.name}({call.arguments})")
                 result = get_weather(**json.loads(call.arguments))
                 messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
-            # Offered the tools again, a model this small would only call them again.
+            # If it were offered the tools again, a model this small would only call them again.
             answer = client.complete(messages=messages, temperature=0, max_tokens=200)
         print(f"answer: {answer.text}")
 

@@ -23,7 +23,7 @@ def load(device: str, name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> tupl
 def generate(
     model: Any, tokenizer: Any, prompt: str, temperature: float = 0.2, max_new_tokens: int = 256
 ) -> Iterator[dict[str, str]]:
-    """Tokenwire passes arguments by name, and only those that someone set."""
+    """Stream an answer. Tokenwire passes arguments by name, and only those that someone set."""
     inputs = tokenizer(prompt, return_tensors="pt").input_ids.to(model.device)
     cache, text = None, ""
     answer: list[int] = []

@@ -52,7 +52,10 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session", autouse=True)
 def _one_compiler_for_each_tokenizer():
-    """It takes half a second to make, and hundreds of tests start a server in this process."""
+    """Share each tokenizer's grammar compiler among the tests.
+
+    A compiler takes half a second to make, and hundreds of tests start a server in this process.
+    """
     with mock.patch("tokenwire_server.app.loading.ConstraintCompiler", cache(ConstraintCompiler)):
         yield
 
@@ -64,7 +67,7 @@ def engines(pytestconfig):
 
 @pytest.fixture(scope="session")
 def chat_model(pytestconfig, tmp_path_factory):
-    """Gives SmolLM2-135M-Instruct in float32, or a tiny stand-in, in the format of a backend."""
+    """Give SmolLM2-135M-Instruct in float32, or a tiny stand-in, in the format of a backend."""
 
     @cache
     def build(backend):
@@ -86,7 +89,7 @@ def reference(chat_model):
 
 @pytest.fixture(scope="session")
 def real_server(pytestconfig, engines, chat_model):
-    """Gives the one server of a backend."""
+    """Give the one server of a backend."""
     # Some tests need an answer to outlast something, and a tiny model is quick.
     context = 8192 if pytestconfig.option.tiny else 640
     options = ("--served-name", "smol", "--context-length", context, "--max-concurrent", 8)
@@ -105,7 +108,7 @@ def sentencepiece_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory, sentencepiece_folder):
-    """Gives a tiny model of an architecture, in the format of a backend."""
+    """Give a tiny model of an architecture, in the format of a backend."""
 
     @cache
     def build(architecture="llama", backend="transformers", **overrides):
@@ -140,7 +143,7 @@ def sentence_piece(sentencepiece_folder):
 
 @pytest.fixture
 def scripted(byte_level):
-    """Gives a scripted model and a server around it."""
+    """Give a scripted model and a server around it."""
     models = []
     with ExitStack() as stack:
 

@@ -1,1 +1,1 @@
-"""What the Makefile runs. None of it is installed with Tokenwire."""
+"""The tools that the Makefile runs. None of them is installed with Tokenwire."""

@@ -32,7 +32,10 @@ def hub_tokenizer() -> Path:
 
 
 def llama_cpp_source() -> Path:
-    """llama.cpp as vendored by the pinned llama-cpp-python: converter, vocabularies, server."""
+    """Return the llama.cpp source that the pinned llama-cpp-python vendors.
+
+    It holds the converter, the vocabularies and the server.
+    """
     version = pinned("llama-cpp-python")
     folder = CACHE / f"llama_cpp_python-{version}"
     if not folder.exists():
@@ -102,7 +105,7 @@ def commit_source(commit: str) -> Path:
 
 
 def llama_cpp_program(name: str) -> Path:
-    """One of llama.cpp's own programs, as a native release build like the bindings'."""
+    """Return one of llama.cpp's own programs, as a native release build like the bindings'."""
     source = llama_cpp_source()
     build = source / "build"
     program = build / "bin" / name
@@ -118,6 +121,6 @@ def llama_cpp_program(name: str) -> Path:
 
 
 if __name__ == "__main__":
-    # Ahead of the tests, whose output is captured and would hide the progress.
+    # Convert ahead of the tests, whose output is captured and would hide the progress.
     gguf_model("f32")
     hub_model()

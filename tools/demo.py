@@ -68,7 +68,7 @@ def _suits_int8(model: str, flags: tuple[str, ...]) -> bool:
 
 
 def _relay(log: int, screen: threading.Lock) -> None:
-    with suppress(OSError):  # How Linux says that the other side has closed.
+    with suppress(OSError):  # Linux raises this when the other side has closed.
         while data := os.read(log, 4096):
             with screen:
                 os.write(sys.stderr.fileno(), data)
@@ -91,7 +91,7 @@ def _is_ready(client: Client) -> bool:
 
 
 def _show_answer(client: Client) -> list[str]:
-    """Returns the arguments of a command that suits the model."""
+    """Stream one answer, and return the arguments of a command that suits the model."""
     say(f"Asking: {_QUESTION}")
     try:
         can_chat = "chat" in client.get_model().capabilities

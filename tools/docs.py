@@ -85,7 +85,7 @@ def _amount(value: int, of_bytes: bool) -> str:
 
 
 def _metrics() -> str:
-    """A metric shows its labels only once it has a sample, so one made-up call is reported."""
+    """List the metrics after one made-up call, since labels show only once there is a sample."""
     telemetry = Telemetry(Settings(model=""))
     info = SimpleNamespace(max_concurrent=1, quantization="")
     model: Any = SimpleNamespace(

@@ -11,7 +11,7 @@ from pathlib import Path
 from tools.workspace import CACHE, ROOT, run_quietly, say, side_environment
 
 _MINUTES = {"vllm": 3, "exllamav2": 5, "transformers-4": 1}
-# A small cache, and no traffic beyond loopback.
+# These keep the cache small, and allow no traffic beyond loopback.
 VLLM_VARIABLES = {
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -30,7 +30,7 @@ def engine_python(name: str) -> Path:
 
 
 def vllm_command() -> Path:
-    """Return its `vllm`, which looks up its own version under the official package's name."""
+    """Return the `vllm` command, which looks up its version under the official package's name."""
     python = engine_python("vllm")
     alias = next(python.parents[1].glob("lib/*/site-packages")) / "vllm-0+cpu.dist-info"
     alias.mkdir(exist_ok=True)
@@ -39,7 +39,7 @@ def vllm_command() -> Path:
 
 
 def transformers_command() -> list[str | Path]:
-    """The main environment's `transformers`, with what `transformers serve` needs besides."""
+    """Return the main environment's `transformers`, with the extras that its `serve` needs."""
     pins = (ROOT / "tools/pins/transformers-serve.txt").read_text().split()
     folder = side_environment("transformers-serve", *pins)
     packages = next(folder.parent.glob("lib/*/site-packages"))
@@ -57,7 +57,7 @@ def openvino_programs() -> Path:
 
 
 def compile_exllamav2() -> dict[str, str]:
-    """Build its extension with the CUDA compiler from pip. Returns the variables that find it."""
+    """Build ExLlamaV2's extension with pip's CUDA compiler. Return the variables that find it."""
     python = engine_python("exllamav2")
     cuda = next(python.parents[1].glob("lib/*/site-packages/nvidia/cu13"))
     runtime = cuda / "lib/libcudart.so"

@@ -39,7 +39,7 @@ def main() -> None:
 
 
 def _check_prerequisites(parts: list[str]) -> None:
-    """All at once and before any slow step, so that one trip to the package manager will do."""
+    """Check everything before any slow step, so that one trip to the package manager will do."""
     lacking = []
     if parts and not find_spec("ensurepip"):
         lacking.append("Python's venv module (Debian: apt install python3-venv)")
@@ -59,7 +59,7 @@ def _install_transformers() -> None:
 
 
 def _install_cpu_torch() -> None:
-    """The default build for Linux brings gigabytes of CUDA. uv knows where the CPU build lives."""
+    """Install torch's CPU build, which uv can find. Linux's default brings gigabytes of CUDA."""
     say("Installing torch for the CPU (about a minute)")
     torch = f"torch=={pinned('torch')}"
     uv = (_PYTHON, "-m", "uv", "pip", "install", "--python", _PYTHON, "--torch-backend", "cpu")

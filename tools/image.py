@@ -23,7 +23,7 @@ def builder() -> str:
         return "docker"
     if not shutil.which("buildah"):
         sys.exit("error: this needs a Docker engine, or else: apt install buildah mmdebstrap")
-    # It then needs no container runtime, and so also works inside a container.
+    # With chroot, buildah needs no container runtime, and so also works inside a container.
     os.environ.setdefault("BUILDAH_ISOLATION", "chroot")
     return "buildah"
 
@@ -32,7 +32,7 @@ def main() -> None:
     options: tuple[str, ...] = ()
     if builder() == "buildah":
         _make_base()
-        # Its default format has no place for a health check.
+        # buildah's default format has no place for a health check.
         options = ("--layers", "--format=docker", f"--build-arg=BASE_IMAGE={_BASE}")
     say(f"Building the image with {builder()} (about 10 minutes on 2 cores, once)")
     run_quietly(builder(), "build", *options, "--tag", IMAGE, ROOT)
@@ -40,7 +40,7 @@ def main() -> None:
 
 
 def _make_base() -> None:
-    """Like Debian's slim image, but from its packages, so that no image registry is needed."""
+    """Build a base like Debian's slim image from its packages, so that no registry is needed."""
     if works("buildah", "inspect", "--type=image", _BASE):
         return
     require({"mmdebstrap": "mmdebstrap"})
@@ -48,7 +48,7 @@ def _make_base() -> None:
     options = ["--variant=minbase", "--include=ca-certificates"]
     options += [f"--dpkgopt=path-exclude=/usr/share/{name}/*" for name in ("doc", "locale", "man")]
     if Path(_LOCAL_AUTHORITIES).is_dir():
-        # The build reaches package indexes through whatever proxy this machine trusts.
+        # The build reaches package indexes through whatever proxy the host trusts.
         options += [
             f"--customize-hook=sync-in {_LOCAL_AUTHORITIES} {_LOCAL_AUTHORITIES}",
             '--customize-hook=chroot "$1" update-ca-certificates',

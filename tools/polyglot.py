@@ -34,7 +34,7 @@ def main() -> None:
     built = shutil.ignore_patterns("build", "gen", "node_modules")
     for folder in (PROTO_ROOT, ROOT / "examples"):
         shutil.copytree(folder, _WORK / folder.name, ignore=built)
-    # Last, since Go's folder also holds a `protoc` for another release of Debian.
+    # Go's folder comes last, since it also holds a `protoc` for another release of Debian.
     os.environ["PATH"] += f"{os.pathsep}{go / 'bin'}"
 
     say("Generating stubs and building the clients (about a minute)")
@@ -50,7 +50,7 @@ def _build_typescript(folder: Path) -> None:
 
 
 def _build_go(folder: Path, toolchain: Path) -> None:
-    """Debian's libraries are a GOPATH, not modules, so the example joins one by its own name."""
+    """Build the example in a GOPATH under its own name, as Debian's libraries are not modules."""
     run_quietly(proto_tools() / "buf", "generate", cwd=folder)
     source = _WORK / "gopath/src/chat"
     shutil.copytree(folder, source)

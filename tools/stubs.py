@@ -5,7 +5,7 @@ from pathlib import Path
 from tools.workspace import ROOT, run_quietly, side_environment
 
 PROTO_ROOT = ROOT / "proto"
-# The contract as it has been accepted. `buf breaking` holds each change to it.
+# The baseline is the accepted contract. `buf breaking` checks each change against it.
 BASELINE = PROTO_ROOT / "baseline.binpb"
 
 # Stubs refuse a runtime older than their generator, so the generator sets the oldest grpcio and

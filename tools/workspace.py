@@ -45,7 +45,7 @@ def has_nvidia_gpu() -> bool:
 def side_environment(
     name: str, *requirements: str, minutes: int = 1, python: str = sys.executable
 ) -> Path:
-    """The `bin` folder of a cached environment, for tools that cannot share the main one."""
+    """Return the `bin` folder of a cached environment, for tools that cannot share the main one."""
     folder = CACHE / "environments" / name
     stamp = folder / "requirements.txt"
     wanted = "\n".join(requirements)

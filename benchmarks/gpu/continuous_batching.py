@@ -58,7 +58,7 @@ def _options(workload: Workload, setting: str, streams: int) -> Mapping[str, Any
     if setting != DEFAULTS:
         options |= {
             "use_cuda_graph": True,
-            "use_async_batching": workload.device == "cuda",  # It needs CUDA's streams.
+            "use_async_batching": workload.device == "cuda",  # Async batching needs CUDA streams.
             "q_padding_interval_size": min(streams, 64),
             "kv_padding_interval_size": max(_PAGE_TOKENS, 32 * streams),
             "default_compile_level": int(setting == COMPILED),

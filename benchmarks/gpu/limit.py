@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.gpu.workload import Workload
 
-# Each is far larger than the processor's caches, and on a GPU than the cost of a launch.
+# Each buffer is far larger than the caches, and on a GPU its read far outlasts a kernel launch.
 _BUFFER_BYTES = {"cuda": 2**32, "cpu": 2**27}
 _REPEATS = 10
 

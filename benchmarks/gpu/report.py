@@ -24,7 +24,7 @@ def print_figures(title: str, results: Results, step_seconds: Mapping[int, float
 
 
 def print_targets(results: Results, step_seconds: Mapping[int, float]) -> str:
-    """Hold Tokenwire to the limit and to transformers' fastest setting. Return the tally."""
+    """Compare Tokenwire with the limit and transformers' fastest setting, and return the tally."""
     ours = {streams: figures.tokens_per_second for streams, figures in results[TOKENWIRE].items()}
     targets = [("1 stream, against the limit", ours[1] * step_seconds[1], _SHARE_OF_LIMIT)]
     if settings := [each for name, each in results.items() if name.startswith("transformers")]:

@@ -49,7 +49,10 @@ async def tokenwire_on_vllm(workload: Workload, folder: Path) -> Results:
 
 
 def _vllm_arguments(workload: Workload) -> list[str]:
-    """On a GPU both take their defaults. On a CPU vLLM would claim most of the memory."""
+    """Return vLLM's arguments for both servers.
+
+    On a GPU they take the defaults. On a CPU, vLLM's defaults would claim most of the memory.
+    """
     return ["gpu_memory_utilization=0.2"] if workload.device == "cpu" else []
 
 

@@ -18,7 +18,7 @@ STREAMS = (1, 16, 128)
 class Workload:
     name: str
     device: str
-    config: Mapping[str, Any]  # The arguments of `LlamaConfig`.
+    config: Mapping[str, Any]  # These are the arguments of `LlamaConfig`.
     prompt_tokens: int
     output_tokens: int
     rounds: int  # The best one counts, so the first may compile kernels and capture graphs.
@@ -71,9 +71,9 @@ REHEARSAL = Workload(
 @dataclass(frozen=True)
 class Figures:
     tokens_per_second: float
-    first_token_ms: float  # The median over the streams.
-    between_tokens_ms: float  # The median of the streams' means.
-    p99_gap_ms: float  # Between two messages of a stream.
+    first_token_ms: float  # This is the median over the streams.
+    between_tokens_ms: float  # This is the median of the streams' means.
+    p99_gap_ms: float  # A gap is the time between two messages of a stream.
 
     @classmethod
     def of(cls, responses: Sequence[Response], seconds: float) -> Self:

@@ -1,4 +1,4 @@
-"""From plain Python values to the messages of a chat. OpenAI's shapes are taken too."""
+"""Convert plain Python values to the messages of a chat. OpenAI's shapes are accepted too."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -30,7 +30,7 @@ class Tool(TypedDict):
 
 
 def json_text(value: Any) -> str:
-    """A string is JSON already, and a Pydantic model stands for its schema."""
+    """Return JSON text. A string is JSON already, and a Pydantic model stands for its schema."""
     if hasattr(value, "model_json_schema"):
         value = value.model_json_schema()
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=dict)

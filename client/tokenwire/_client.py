@@ -1,4 +1,4 @@
-"""The two clients. They share all but the way in which they wait."""
+"""The synchronous and asyncio clients, which differ only in how they wait."""
 
 import asyncio
 import time
@@ -32,8 +32,11 @@ class _Connection:
         resume_attempts: int = 10,
         options: ChannelOptions = (),
     ) -> None:
-        """`target` is `HOST:PORT` or `unix:PATH`, `token` is a bearer token, and `options` are
-        gRPC channel arguments. A stream that breaks may make `resume_attempts` further calls."""
+        """Open a channel to `target`, which is `HOST:PORT` or `unix:PATH`.
+
+        `token` is a bearer token, and `options` are gRPC channel arguments. A stream that breaks
+        may make `resume_attempts` further calls.
+        """
         if token is not None and not is_bearer_token(token := token.strip()):
             raise ValueError("token: must be printable ASCII, with no spaces")
         self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
@@ -99,7 +102,7 @@ class Client(_Connection):
         timeout: float | None = None,
         **options: Unpack[PromptOptions],
     ) -> pb.TokenizeResponse:
-        """The `token_ids` and the `text` of the prompt that `generate` would use."""
+        """Return the `token_ids` and the `text` of the prompt that `generate` would use."""
         request = tokenize_request(prompt, options)
         response: pb.TokenizeResponse = self._call(self._stub.Tokenize, request, timeout)
         return response
@@ -115,12 +118,15 @@ class Client(_Connection):
         return str(self._call(self._stub.Detokenize, request, timeout).text)
 
     def get_model(self, *, timeout: float | None = None) -> pb.GetModelResponse:
-        """The served model, and the defaults and limits in force."""
+        """Return the served model, and the defaults and limits in force."""
         model: pb.GetModelResponse = self._call(self._stub.GetModel, pb.GetModelRequest(), timeout)
         return model
 
     def health(self, service: str = "", *, timeout: float | None = None) -> bool:
-        """Whether the server is ready or, for "liveness", alive. Raises if it cannot be reached."""
+        """Return whether the server is ready or, for "liveness", alive.
+
+        Raise `TokenwireError` if it cannot be reached.
+        """
         request = health_pb2.HealthCheckRequest(service=service)
         return _is_serving(self._call(self._health.Check, request, timeout))
 

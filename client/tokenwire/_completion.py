@@ -13,7 +13,7 @@ from tokenwire.v1 import generation_pb2 as pb
 
 @dataclass(frozen=True)
 class Completion:
-    """What `complete` returns. Its properties are those of the first choice."""
+    """The result of `complete`. Its properties are those of the first choice."""
 
     choices: Sequence[pb.GenerateResponse]
     usage: pb.Usage
@@ -56,7 +56,7 @@ class Completion:
 
     @property
     def message(self) -> Message:
-        """The answer, to append to `messages` for the next turn."""
+        """Return the answer as a message, to append to `messages` for the next turn."""
         message: Message = {"role": "assistant", "content": self.text}
         if self.reasoning:
             message["reasoning"] = self.reasoning
@@ -68,9 +68,9 @@ class Completion:
 
     @property
     def parsed(self) -> Any:
-        """The JSON value; an instance, if `json_schema` was a Pydantic model.
+        """Return the JSON value, or an instance if `json_schema` was a Pydantic model.
 
-        Raises `IncompleteAnswer` unless the model ended the answer itself.
+        Raise `IncompleteAnswer` unless the model ended the answer itself.
         """
         if self.finish_reason != pb.FINISH_REASON_EOS:
             raise IncompleteAnswer(self.finish_reason, self.text)

@@ -1,4 +1,4 @@
-"""A failed call, with the details of its status; and an answer that cannot be parsed."""
+"""The errors for a failed call and for an answer that cannot be parsed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -58,7 +58,7 @@ def translated_errors() -> Iterator[None]:
 
 
 def _translate(error: Any) -> TokenwireError:
-    # Imported late: a program that meets no error should not pay for them at start.
+    # These are imported late, so that a program that meets no error does not pay for them.
     from google.rpc import error_details_pb2, status_pb2
 
     trailers = {key: value for key, value in error.trailing_metadata() or ()}  # noqa: C416

@@ -1,4 +1,4 @@
-"""From keyword arguments to request messages. The proto documents each field."""
+"""Convert keyword arguments to request messages. The proto documents each field."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
@@ -9,7 +9,7 @@ from tokenwire.v1 import generation_pb2 as pb
 
 
 class PromptOptions(TypedDict, total=False):
-    """What `tokenize` takes. An option that is `None` is left unset."""
+    """The options of `tokenize`. An option that is `None` is left unset."""
 
     messages: Sequence[Message] | None
     add_generation_prompt: bool | None
@@ -24,7 +24,7 @@ class PromptOptions(TypedDict, total=False):
 
 
 class GenerateOptions(PromptOptions, total=False):
-    """What `generate` and `complete` take."""
+    """The options of `generate` and `complete`."""
 
     tokens: Sequence[int] | None
     temperature: float | None
@@ -58,7 +58,7 @@ class GenerateOptions(PromptOptions, total=False):
     resume: pb.Resume | Mapping[str, Any] | None
 
 
-# Where each option lives in a request, unless that is the top level.
+# This maps each option to its place in a request, unless that is the top level.
 _PATHS = {
     name: (section, name)
     for section, kind in (

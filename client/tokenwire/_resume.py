@@ -1,4 +1,4 @@
-"""When, and with what request, a client tries again or goes on with a stream that broke."""
+"""Decide when, and with what request, a client retries a call or resumes a broken stream."""
 
 import random
 import time
@@ -10,9 +10,11 @@ from tokenwire.v1 import generation_pb2 as pb
 
 FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 5.0
-# With no reason of ours, these come from a broken connection, a proxy, or a server that is exiting.
+# Without a Tokenwire reason, these codes come from a broken connection, a proxy, or a server that
+# is exiting.
 _BROKEN = (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN, grpc.StatusCode.CANCELLED)
-# The request was valid where it began, so these are about the replica. The next one may do.
+# The request was valid on the first replica, so these reasons are about the replica that refused
+# it. The next one may accept it.
 _UNFIT = ("RESUME_INCOMPATIBLE", "UNSUPPORTED", "UNKNOWN_FIELD", "UNKNOWN_MODEL", "UNKNOWN_ADAPTER")
 
 
@@ -29,8 +31,11 @@ class Attempts:
         return None if self._deadline is None else max(self._deadline - time.monotonic(), 0)
 
     def after_refusal(self, error: TokenwireError) -> None:
-        """Raises `error` unless another replica may take the call. gRPC has paused between its
-        own three tries, but under load they can all land on the replica that is not ready."""
+        """Use up one attempt, or raise `error` unless another replica may take the call.
+
+        gRPC has paused between its own three tries, but under load they can all land on the replica
+        that is not ready.
+        """
         if not (self._has_replicas and self.left and error.reason in ("LOADING", "SHUTTING_DOWN")):
             raise error
         self.left -= 1
@@ -52,7 +57,10 @@ class Resumption:
         self._unfinished = request.n or 1
 
     def request(self) -> pb.GenerateRequest:
-        """With no token in hand it is the first request again, which any model can answer."""
+        """Return the request for the next call.
+
+        Until a token has arrived, that is the first request again, which any model can answer.
+        """
         if self._resume.token_ids:
             self._request.resume.CopyFrom(self._resume)
         return self._request
@@ -74,7 +82,7 @@ class Resumption:
         return response
 
     def pause_after(self, error: TokenwireError) -> float:
-        """How long to wait before the next call. Raises `error` if there is to be none."""
+        """Return how long to wait before the next call, or raise `error` if there is to be none."""
         if not self._begun:
             self.attempts.after_refusal(error)
             return 0
@@ -83,7 +91,7 @@ class Resumption:
             raise error
         self._deaths += error.reason == "ENGINE_DEAD"
         if self._deaths > 1:
-            raise error  # This request may be what kills them.
+            raise error  # This request may be what kills the engines.
         if error.reason in _UNFIT:
             pause = FIRST_PAUSE
         elif _is_passing(error):

@@ -4,7 +4,8 @@ import io
 import json
 import re
 
-# HTTP allows these in a header. It allows a space too, but that would be a sign of a stray word.
+# HTTP allows these characters in a header. It allows a space too, but that would be a sign of a
+# stray word.
 _TOKEN = re.compile(r"[!-~]+")
 
 

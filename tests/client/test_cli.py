@@ -83,7 +83,7 @@ def test_ctrl_c_stops_the_answer_and_not_the_chat(server):
 
 
 def heed_interrupts():
-    """A shell starts background jobs with SIGINT ignored, and children inherit that."""
+    """Restore SIGINT, which a shell's background jobs and their children ignore."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 

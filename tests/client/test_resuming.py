@@ -21,14 +21,14 @@ LAST = pb.GenerateResponse(start=START, text="c", token_ids=[3], finish_reason="
 
 @pytest.fixture(params=["sync", "async"])
 def play(request, tmp_path, monkeypatch):
-    """Streams from a server that answers its calls by the given scripts, one each."""
+    """Give a function that streams from a server, which follows one script for each call."""
     monkeypatch.setattr(_resume, "FIRST_PAUSE", 0.001)
     scripts, target = [], f"unix:{tmp_path}/s"
 
     def answer(message, context):
         stream.requests.append(message)
         stream.timeouts.append(context.time_remaining())
-        context.send_initial_metadata(())  # So that gRPC's own retries stay out of it.
+        context.send_initial_metadata(())  # This turns off gRPC's own retries.
         for entry in scripts.pop(0):
             if isinstance(entry, tuple):
                 context.set_trailing_metadata([("tokenwire-error", entry[1])] if entry[1] else [])

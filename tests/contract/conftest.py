@@ -37,7 +37,7 @@ def exact(engines):
 
 @pytest.fixture(scope="session")
 def loras(tiny_model, tmp_path_factory, backend, pytestconfig):
-    """PEFT folders by name; none where the backend takes none, or cannot convert one offline."""
+    """Give PEFT folders by name, or none if the backend takes none or cannot convert offline."""
     if backend == "exllamav2" or (backend == "llama-cpp" and pytestconfig.option.tiny):
         return {}
     return {
@@ -48,7 +48,7 @@ def loras(tiny_model, tmp_path_factory, backend, pytestconfig):
 
 @pytest.fixture(scope="session")
 def tiny_server(engines, tiny_model, backend, loras):
-    """A model with a SentencePiece vocabulary and a BOS, and a cache too small for all slots."""
+    """Serve a model with a SentencePiece vocabulary, a BOS, and a cache too small for all slots."""
     options = ["--context-length", 128]
     if backend != "vllm":
         options += ["--cache-tokens", 512 if backend == "exllamav2" else 256]

@@ -124,7 +124,7 @@ def test_cancel_and_resend_200_times(tiny_server, tiny_model):
     with ThreadPoolExecutor(20) as pool:
         for tokens in pool.map(cancel_after, random.Random(0).choices(range(1, 5), k=200)):
             reference.assert_greedy(STORY, tokens, len(tokens), suppress_tokens=[2])
-    # Nearly a whole context, which could not be had if KV blocks had leaked.
+    # This takes nearly a whole context, which would not fit if KV blocks had leaked.
     answer = client.complete(STORY, temperature=0, max_tokens=100, **ENDLESS)
     reference.assert_greedy(STORY, answer.token_ids, 100, suppress_tokens=[2])
     assert "Traceback" not in tiny_server.log

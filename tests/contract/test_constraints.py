@@ -81,7 +81,7 @@ def test_a_constrained_answer_resumes_at_any_token(client, backend):
 
 @pytest.mark.parametrize("tool_choice", ["required", "weather", "weather_now"])
 def test_an_enforced_call_matches_its_tool(client, reference, tool_choice):
-    # Drawn to the end of the list, so that a tiny model does not go on calling.
+    # The bias favours the end of the list, so that a tiny model does not go on calling tools.
     bias = dict.fromkeys(client.tokenize("]", add_bos=False).token_ids, 20)
     bias |= {id_: -100 for text, id_ in reference.tokenizer.vocab.items() if "}," in text}
     options = {"tools": TOOLS, "tool_choice": tool_choice, "logit_bias": bias, **HOT}

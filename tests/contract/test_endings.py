@@ -12,7 +12,7 @@ END_OF_TURN = 2
 
 @pytest.fixture(scope="module")
 def natural(reference):
-    """The tokens of an answer that the model ends itself."""
+    """Give the tokens of an answer that the model ends itself."""
     tokens = reference.greedy(reference.ids(QUESTION), 24)
     assert tokens[-1] == END_OF_TURN
     return tokens

@@ -1,4 +1,4 @@
-"""Logprobs against a plain float32 forward pass; and several choices in one stream."""
+"""Logprobs against a plain float32 forward pass, and several choices in one stream."""
 
 import numpy as np
 import pytest
@@ -12,7 +12,7 @@ STORY = "Once upon a time"
 
 @pytest.fixture
 def assert_raw(reference, engines):
-    """`entries` are those of `ids`, from `first` on."""
+    """Give a check that `entries` hold the raw logprobs of `ids`, from `first` on."""
     tolerance = max(1e-3, engines.tolerance)
 
     def check(entries, ids, first, alternatives):

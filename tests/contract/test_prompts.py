@@ -1,4 +1,4 @@
-"""What the model is given."""
+"""The prompt that the model is given."""
 
 import pytest
 import sentencepiece

@@ -13,7 +13,7 @@ PROMPTS = [
     (user("What is the capital of France?"), 24),
     ("def fibonacci(n):\n", 20),
     ("日本の首都は", 7),
-    # Longer than one step's budget, so its prefill is chunked.
+    # This prompt is longer than one step's budget, so its prefill is chunked.
     (" ".join(f"Item {number} is in stock." for number in range(68)), 12),
     ([{"role": "system", "content": "Answer in French."}, *user("Say hello.")], 16),
 ]

@@ -4,7 +4,7 @@ from tests.support.servers import ServerProcess
 from tokenwire_server.app.command import serve
 from tools.artifacts import gguf_model
 
-# The server's last steps, after the drain.
+# The server's last steps, after the drain, may take this long.
 CLOSING_SECONDS = 10
 
 

@@ -23,7 +23,10 @@ def cluster(program, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def pod_of(cluster):
-    """Applies a variant in a namespace of its name. Gives a pod that the controllers then made."""
+    """Give a function that applies a variant in a namespace of its name.
+
+    The function returns a pod that the controllers then made.
+    """
 
     @cache
     def apply(name):

@@ -8,14 +8,14 @@ from tests.support import gguf_files, tiny_models
 from tests.support.reference import Reference
 
 OPENING = [1, *range(300, 330)]
-# They share an opening, differ in length, and outnumber the slots.
+# The prompts share a prefix, differ in length, and outnumber the slots.
 PROMPTS = [OPENING + list(range(400 + n, 400 + 4 * n)) for n in range(6)]
 OPTIONS = {"temperature": 0, "max_tokens": 16}
 FLAGS = ("--max-concurrent=4", "--context-length=256", "--threads=1")
 
 
 def answers(server):
-    """Each prompt's tokens, first one after another and then all at once."""
+    """Return each prompt's tokens, generated first one after another and then all at once."""
 
     def ask(ids):
         return server.client.complete(tokens=ids, **OPTIONS).token_ids
@@ -65,7 +65,7 @@ def test_a_sliding_window_on_llama_cpp_shares_only_what_it_still_holds(
     if engines.gpu or engines.flags:
         pytest.skip("two servers give the same tokens only on a CPU, and one needs its cache")
     path = gguf_files.save_gemma3(tmp_path / "g.gguf", sentencepiece_folder, tiny_models.VOCAB_SIZE)
-    # The cache is so small that llama.cpp soon reuses cells that have slid out of the window.
+    # The cache is so small that llama.cpp soon reuses KV positions that have left the window.
     flags = ("--context-length=200", "--cache-tokens=256", "--threads=1")
     requests = [(ids, length) for length in (2, 150, 150, 16) for ids in PROMPTS]
 

@@ -130,7 +130,7 @@ def test_each_precision_is_close_to_float32_and_the_same_in_any_batch(
 ):
     loaded = load(tiny_model(), **options)
     assert loaded.info.execution_path == "compiled"
-    # Keys and values, in 2 layers of 2 heads of 64.
+    # The cache holds keys and values for 2 layers, each with 2 heads of size 64.
     assert loaded.loop.runner.sizes.bytes_per_token == 2 * 2 * 2 * 64 * bytes_per_value
     whole = logits(loaded)
     assert error(whole, Reference(tiny_model()).logits(IDS)) < tolerance

@@ -46,7 +46,7 @@ def layer_of(library, weight, bias=None, quantize=None):
 
 
 def error(actual, expected):
-    """The largest relative error of any row."""
+    """Return the largest relative error of any row."""
     return ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
 
 
@@ -117,7 +117,7 @@ def test_paged_attention(library, dtype, tolerance, heads, kv_heads, key_size, v
         chunk = (tensor[:, start:stop].flatten(0, 1) for tensor in inputs)
         return pool.attend(AttentionInputs(*chunk, 0.2, window)).unflatten(0, (2, -1))
 
-    # What an earlier holder left in the blocks must not show through.
+    # What an earlier owner left in the KV blocks must not affect the result.
     attend(0, length, [tensor * torch.nan for tensor in tensors])
     for start, stop in [(0, 1), (1, 70), (70, 71), (71, 75), (75, length)]:
         assert error(attend(start, stop, tensors), expected[:, start:stop]) < tolerance

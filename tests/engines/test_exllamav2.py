@@ -1,4 +1,4 @@
-"""What is particular to ExLlamaV2. `make test-exllamav2` and `make test-gpu` run these."""
+"""Behaviour specific to ExLlamaV2. `make test-exllamav2` and `make test-gpu` run these tests."""
 
 import json
 import shutil

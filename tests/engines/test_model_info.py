@@ -1,4 +1,4 @@
-"""What the backends read from a model's files."""
+"""The model info that the backends read from a model's files."""
 
 import json
 import shutil

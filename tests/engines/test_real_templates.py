@@ -34,8 +34,8 @@ TOOL_CHAT = [
 
 @pytest.fixture(scope="module")
 def render(chat_model, reference):
-    """Gives our rendering and that of transformers; `None` where the template refuses."""
-    # Whatever looks like a special token in any of them is one, so that the guard is at work.
+    """Give our rendering and that of transformers, or `None` where the template refuses."""
+    # Whatever looks like a special token in any template is made one, so that the guard is tested.
     markers = set(
         re.findall(r"<[|｜]\w+[|｜]>|\[/?[A-Z_]{4,}\]", "".join(real_templates().values()))
     )

@@ -62,7 +62,7 @@ def assert_close(engines):
 
 
 def segment(slot, start, ids, logit_rows):
-    """The slots' blocks are interleaved and in falling order, so that no history is contiguous."""
+    """Build a segment. KV blocks are interleaved and descending, so no history is contiguous."""
     return Segment(slot, start, ids, logit_rows, block_table=range(9 + slot, -1, -3))
 
 

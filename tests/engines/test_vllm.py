@@ -1,4 +1,4 @@
-"""What is particular to vLLM: its sizes, limits and processes. `make test-vllm` runs these."""
+"""The sizes, limits and processes specific to vLLM. `make test-vllm` runs these tests."""
 
 import json
 import shutil
@@ -26,7 +26,7 @@ def server(engines, tiny_model):
 
 @pytest.fixture(scope="module")
 def configured(engines, tiny_model, tmp_path_factory):
-    """The report of `programs/vllm_config.py`, for a model with a window of 131,072 tokens."""
+    """Give the report of `programs/vllm_config.py` for a model with a window of 131,072 tokens."""
     model = shutil.copytree(tiny_model(), tmp_path_factory.mktemp("long") / "model")
     config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 2**17}))

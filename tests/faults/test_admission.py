@@ -102,7 +102,7 @@ def test_heartbeats_tell_the_place_in_the_queue_and_then_the_prefill(scripted, q
     until(queue_position=1)
     ahead[0].cancel()
     until(queue_position=0)
-    model.runner.allow_step()  # The one that the first call had begun.
+    model.runner.allow_step()  # The first call had already begun this step.
     for prefilled in (64, 128, 192):
         model.runner.allow_step()
         until(prefilled_tokens=prefilled)

@@ -14,7 +14,7 @@ from tokenwire_backends import EngineDead
 
 @pytest.fixture
 def ended(caplog):
-    """Waits until the server has logged the end of a request."""
+    """Give a function that waits until the server has logged the end of a request."""
     caplog.set_level(logging.INFO)
     return lambda request_id: eventually(lambda: f'id="{request_id}"' in caplog.text)
 

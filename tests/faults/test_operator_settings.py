@@ -1,4 +1,4 @@
-"""What the operator sets, as a caller meets it."""
+"""The operator's settings, as a caller sees them."""
 
 from tests.support.reference import user
 from tests.support.scripted import ScriptedModel

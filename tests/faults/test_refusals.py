@@ -25,7 +25,7 @@ def server(byte_level):
 
 
 def send(server, payload, method="Complete"):
-    """The status, reason and field that raw bytes get, read as a client in any language would."""
+    """Send raw bytes, and read the status, reason and field as a client in any language would."""
     with pytest.raises(grpc.RpcError) as caught:
         server.channel.unary_unary(f"/tokenwire.v1.GenerationService/{method}")(payload)
     trailers = dict(caught.value.trailing_metadata())

@@ -1,4 +1,4 @@
-"""What carries over when a stream is resumed, on exact texts; and what is refused."""
+"""What carries over when a stream is resumed, on exact texts, and which resumptions are refused."""
 
 import base64
 import re
@@ -20,7 +20,7 @@ def held(start, token_ids=()):
 
 
 def by_token(model, server, prompt, **options):
-    """An answer with a message for each token, so that it can be cut anywhere."""
+    """Return an answer with a message for each token, so that it can be cut anywhere."""
     model.runner.pause()
     call = server.stub.Generate(generate_request(prompt, options))
     chunks = []

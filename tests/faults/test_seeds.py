@@ -9,7 +9,7 @@ NO_AUTO_SEED = {"no_auto_seed": True}
 
 @pytest.fixture
 def ask(scripted):
-    """Gives the seed that the caller is told, and the one that vLLM would get for the job."""
+    """Give a function that returns the seed that the caller is told and the one that vLLM gets."""
 
     def complete(settings, temperature=1, **options):
         model, server = scripted(settings=settings)

@@ -32,13 +32,13 @@ def tokenizers(tokenizer_folder, byte_level):
 
 @pytest.fixture(params=["spelled", "added", "special"])
 def markers(request):
-    """Vocabularies spell a marker out, or have it as a plain token or as a special one."""
+    """Give each form of a marker in a vocabulary: spelled out, a plain token or a special token."""
     return request.param
 
 
 @pytest.fixture
 def serve(scripted, tokenizers):
-    """Gives `ask(answer, **options)`, with the model scripted to give that answer."""
+    """Give `ask(answer, **options)`, with the model scripted to give that answer."""
 
     def start(template, markers="spelled", **settings):
         source = real_templates()[template]
@@ -101,7 +101,7 @@ def test_a_call_resumes_at_any_token_with_the_same_id(serve):
         )
         assert rest.finish_reason == FinishReason.FINISH_REASON_TOOL_CALLS
         released.append(rest.tool_calls)
-    # Each resumption has the call until the one whose caller already holds it.
+    # A resumed stream delivers the tool call, unless its caller has already received it.
     with_call = released.index([])
     assert released[:with_call] == [whole.tool_calls] * with_call
     assert ask.client.detokenize(whole.token_ids[:with_call]).endswith("}}")

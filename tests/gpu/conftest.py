@@ -12,7 +12,7 @@ from tests.gpu import stand_ins
 
 def pytest_configure(config):
     if not config.option.gpu:
-        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported.
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this variable as it is imported.
 
 
 @pytest.fixture(scope="session")
@@ -34,7 +34,7 @@ def triton(engines):
 
 @pytest.fixture
 def load(engines, triton):
-    """Gives a function that loads a model on the GPU path."""
+    """Give a function that loads a model on the GPU path."""
     from tokenwire_backends import LoadOptions
     from tokenwire_backends.transformers.backend import load_model
 

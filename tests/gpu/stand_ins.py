@@ -1,7 +1,7 @@
-"""What takes the place of CUDA on a CPU.
+"""Stand-ins for CUDA on a CPU.
 
-As a module, it is `tokenwire` on the GPU path. Under `TRITON_INTERPRET` it runs the real kernels
-and compiled layers, and otherwise their quick stand-ins.
+Run as a module, this is `tokenwire` on the GPU path. Under `TRITON_INTERPRET` it runs the real
+kernels and compiled layers, and otherwise their quick stand-ins.
 """
 
 import os
@@ -24,15 +24,18 @@ _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 
 class CaptureOff:
-    """Each step runs the Python code again, over the fixed buffers."""
+    """A stand-in for a graph, which runs the Python code again over the fixed buffers."""
 
     def capture(self, work):
         return work
 
 
 class Recorder:
-    """Holds the code to a graph's rules: a replay repeats the operators and the kernel launches on
-    the same tensors, and runs none of the Python between them."""
+    """A stand-in that holds the code to the rules of a CUDA graph.
+
+    A replay repeats the operators and the kernel launches on the same tensors, and runs none of the
+    Python between them.
+    """
 
     def capture(self, work):
         work()
@@ -42,7 +45,7 @@ class Recorder:
 
 
 def attend_in_torch(pool, layer, inputs):
-    """This reads the spans as the kernels do, in a thousandth of their interpreter's time."""
+    """Read the spans as the kernels do, in a thousandth of their interpreter's time."""
     output, spans = (
         inputs.queries.new_empty(*inputs.queries.shape[:2], layer[1].shape[3]),
         pool._spans,
@@ -75,7 +78,7 @@ class _Recording(TorchDispatchMode):
         if func.namespace == "tokenwire":
             with self:
                 return func.redispatch(_CPU_KERNEL, *args, **kwargs)
-        # The second makes a tensor of the host's values, whose upload waits too.
+        # `lift_fresh` makes a tensor of the host's values, whose upload waits too.
         if waits_for_device(func, args) or func is torch.ops.aten.lift_fresh.default:
             raise RuntimeError(f"{func} waits for the device")
         result = func(*args, **kwargs)
@@ -84,7 +87,7 @@ class _Recording(TorchDispatchMode):
 
 
 def waits_for_device(func, args):
-    """Whether on CUDA the host would have to wait, to learn a value or a shape."""
+    """Return whether on CUDA the host would have to wait to learn a value or a shape."""
     if func is torch.ops.aten.index.Tensor:
         return any(index is not None and index.dtype == torch.bool for index in args[1])
     return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*func.tags})
@@ -97,7 +100,7 @@ def _repeat(func, args, kwargs, result):
 
 
 def _patched(replacements):
-    """Batches are kept small too."""
+    """Apply the replacements, and keep batches small."""
     replacements |= {
         f"{_GPU}.graphs._ROOM_FOR_DRAFTS": 4,
         f"{_GPU}.startup._PAGED": GpuPolicy(most_slots=4, batch_tokens=96),
@@ -110,7 +113,7 @@ def _patched(replacements):
 
 
 def quick_stand_ins():
-    """A recording is each graph, the layers are traced but not compiled, and torch attends."""
+    """Replace graphs with recordings, trace the layers without compiling, and attend in torch."""
     return _patched(
         {
             f"{_GPU}.cuda.GraphRecorder": Recorder,

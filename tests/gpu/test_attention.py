@@ -23,7 +23,7 @@ STEPS = [(1, 70), (2, 71), (100, 72), (107, 140), (108, 149), (108, 150), (150, 
 
 
 def formula(queries, keys, values, window, soft_cap, sinks):
-    """The tensors are [token, head, size]."""
+    """Compute attention by the formula. The tensors are [token, head, size]."""
     group = queries.shape[1] // keys.shape[1]
     keys, values = (each.double().repeat_interleave(group, dim=1) for each in (keys, values))
     scores = torch.einsum("qhd,khd->hqk", queries.double(), keys) * SCALE
@@ -60,14 +60,14 @@ def test_attention_equals_the_formula(
 
     pool, tables = kind(dtype, device), torch.randperm(20).view(2, 10).tolist()
     pool.resize(320)
-    # What an earlier holder left in the blocks must not show through.
+    # What an earlier owner left in the KV blocks must not affect the result.
     for tensor in pool.layer(0, AttentionInputs(*sequences[0], SCALE)):
         tensor.fill_(torch.nan)
     for starts, stops in zip([(0, 0), *STEPS], STEPS, strict=False):
         chunks = [(n, range(starts[n], stops[n])) for n in range(2) if stops[n] > starts[n]]
         pool.begin([Segment(n, ids.start, ids, 0, block_table=tables[n]) for n, ids in chunks])
         packed = [torch.cat([sequences[n][part][ids] for n, ids in chunks]) for part in range(3)]
-        # A model hands them over with the heads outermost.
+        # A model passes these tensors with the heads outermost.
         packed = [each.to(device).transpose(0, 1).contiguous().transpose(0, 1) for each in packed]
         options = (SCALE, window, soft_cap, sinks.to(device) if has_sinks else None)
         actual = pool.attend(AttentionInputs(*packed, *options)).cpu()

@@ -28,7 +28,7 @@ TABLES = [range(13, -1, -2), range(14, -1, -2)]
 
 
 def step(model, *chunks):
-    """Each chunk is a sequence's number, its range of positions, and how many rows it wants."""
+    """Run a step. Each chunk is a sequence's number, its positions, and how many rows it wants."""
     segments = [
         Segment(n, ids.start, (A, B)[n][ids.start : ids.stop], rows, block_table=TABLES[n])
         for n, ids, rows in chunks
@@ -40,7 +40,8 @@ def assert_right_logits(loaded, folder, dtype):
     model, (a, b) = loaded.loop.runner.model, map(Reference(folder).logits, (A, B))
     assert len(step(model, (1, range(2), 0))) == 0
     for chunks, expected in [
-        # These are a prefill, full graphs, padded graphs, and a draft beside a forced token.
+        # The steps are a prefill, full graphs, padded graphs, and a draft token beside a forced
+        # token.
         ([(0, range(90), 2), (1, range(2, 3), 1)], [*a[88:90], b[2]]),
         ([(0, range(90, 91), 1), (1, range(3, 4), 1)], [a[90], b[3]]),
         ([(1, range(4, 5), 1)], [b[4]]),
@@ -109,7 +110,7 @@ def test_a_deep_model_compiles_once_and_its_graphs_use_that(
 
 
 def _wrong_attention(monkeypatch):
-    """It forgets all but the last 40 tokens, which a short trial would not show."""
+    """Make attention forget all but the last 40 tokens, which a short trial would not show."""
     right = attention.TritonKvPool._attend
     wrong = lambda pool, layer, inputs: right(pool, layer, inputs._replace(window=40))  # noqa: E731
     monkeypatch.setattr(attention.TritonKvPool, "_attend", wrong)
@@ -134,7 +135,7 @@ def _wrong_compiler(monkeypatch):
 
 
 def _stale_graph(monkeypatch):
-    """Only the graph of one size is wrong, and the ordinary trial does not use it."""
+    """Break the graph of only one size, which the ordinary trial does not use."""
     right = graphs.DecodeGraphs._step
     monkeypatch.setattr(graphs, "_ROOM_FOR_DRAFTS", 8)
     monkeypatch.setattr(
@@ -179,7 +180,7 @@ def test_the_cache_is_sized_from_what_the_largest_step_leaves_free(load, tiny_mo
         return right(self, segments)
 
     def free_memory(_):
-        """A step keeps 64 bytes for each token of the largest so far."""
+        """Report free memory as if a step kept 64 bytes for each token of the largest so far."""
         free_memory.seen = list(steps)
         return 2**19 - 64 * max(steps)[0]
 

@@ -30,7 +30,10 @@ GRAMMARS = [r"start: /[a-z ]{9,40}/", r'start: "the License " /[0-9]{2}/ " the L
 
 
 class Copier(TorchModel):
-    """Its logits depend on the whole history, tie often, and favour a repeat, so drafts pay."""
+    """A model whose logits depend on the whole history and often tie.
+
+    They favour a repeat, so draft tokens pay off.
+    """
 
     bytes_per_token = 0
     sizes = Sizes(context_length=128, slots=8, cache_tokens=1024, batch_tokens=24)
@@ -103,7 +106,7 @@ samplings = st.builds(
     top_p=st.sampled_from([1.0, 0.05, 0.5, 0.9, 0.999]),
     min_p=st.sampled_from([0.0, 0.01, 0.3]),
     repetition_penalty=st.sampled_from([1.0, 0.7, 1.4]),
-    # These are exact in binary, so a tie stays one in whatever order they are added.
+    # These values are exact in binary, so a tie stays a tie in whatever order they are added.
     frequency_penalty=st.sampled_from([0.0, 0.0, -0.5, 0.75]),
     presence_penalty=st.sampled_from([0.0, 0.0, -0.25, 1.5]),
     seed=st.integers(0, 2**64 - 1),
@@ -168,7 +171,7 @@ def test_a_row_with_no_finite_logit_fails_its_own_job_alone(device, fault):
 
 
 def test_a_full_vocabulary_draws_the_same(device):
-    """This is the width of Qwen's, which is no multiple of a block."""
+    """The vocabulary is as large as Qwen's, which is not a multiple of the block size."""
     logits = torch.randn(40, 151_936, generator=torch.Generator().manual_seed(0)) * 3
     samplings = [Sampling(seed=n, top_k=40 * (n % 8 == 0), top_p=0.9) for n in range(len(logits))]
     batch = [
@@ -198,5 +201,5 @@ def test_the_host_waits_once_and_gets_only_what_was_asked_for(device, grammar, m
     with NoWaiting():
         results = DeviceSamplingRunner(Copier(device)).run(batch)
     assert [len(result.token_ids) for result in results] == [1, 1, 1]
-    # These are three tokens, and five ids with their logprobs.
+    # The downloads are three tokens, and five ids with their logprobs.
     assert sorted(downloads) == [3, 5, 5]

@@ -14,13 +14,13 @@ from tools.image import IMAGE, builder
 def image_config():
     if builder() == "docker":
         [image] = json.loads(subprocess.check_output(["docker", "inspect", IMAGE]))
-        return image | image["Config"]  # Podman, in Docker's place, has the health check outside.
+        return image | image["Config"]  # Podman keeps the health check outside `Config`.
     description = subprocess.check_output(["buildah", "inspect", "--type=image", IMAGE])
     return json.loads(description)["Docker"]["config"]
 
 
 class Container(Endpoint):
-    """`process` exits with the container's status."""
+    """A running container, whose `process` exits with the container's status."""
 
     def __init__(self, models, **variables):
         self._name, port = f"tokenwire-test-{secrets.token_hex(4)}", free_port()
@@ -32,7 +32,8 @@ class Container(Endpoint):
             self._execute = ["docker", "exec", self._name]
         else:
             subprocess.run(["buildah", "from", f"--name={self._name}", IMAGE], check=True)
-            # It has no network of its own, and `run` does not read the entry point.
+            # The container has no network of its own, and `buildah run` does not read the entry
+            # point.
             options += [f"--env=TOKENWIRE_{name}=127.0.0.1:{port}" for name in ("LISTEN", "TARGET")]
             self._execute = ["buildah", "run", *options, self._name, "--"]
             config = image_config()
@@ -48,11 +49,11 @@ class Container(Endpoint):
         return run_command(*command, command=self._execute)
 
     def terminate(self):
-        """SIGTERM to the container's first process, and to no other."""
+        """Send SIGTERM to the container's first process, and to no other."""
         if builder() == "docker":
             run_command("kill", "--signal=TERM", self._name, command=["docker"])
             return
-        # Given the signal, buildah would kill it. Its helpers all bear its name.
+        # If buildah got the signal, it would kill the container. Its helpers all bear its name.
         with suppress(psutil.NoSuchProcess):
             family = psutil.Process(self.process.pid).children(recursive=True)
             if first := next((p for p in family if "buildah" not in p.cmdline()[0]), None):

@@ -21,7 +21,7 @@ STORY = "Once upon a time"
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    """Readable by the image's own user."""
+    """Give a folder of models that the image's own user can read."""
     folder = tmp_path_factory.mktemp("models")
     shutil.copy(gguf_model("f32"), folder / "smol.gguf").chmod(0o644)
     folder.chmod(0o755)
@@ -62,7 +62,7 @@ def test_it_is_not_root_and_writes_only_to_its_volume(container):
     assert list(image_config()["Volumes"]) == ["/cache"]
     program = "from huggingface_hub import constants; print(constants.HF_HOME)"
     assert container.execute("python", "-c", program).stdout.startswith("/cache/")
-    # Whatever the server had written would be its own.
+    # The server's user would own any file that the server had written.
     owned = container.execute("find", "/", "-xdev", "-user", "10001").stdout.split()
     assert set(owned) - {"/run/tokenwire"} == {"/cache"}
 
@@ -82,7 +82,7 @@ def test_it_is_built_for_x86_64_v3_and_not_for_this_machine(container):
 
 
 def test_the_readme_builds_and_runs_it(models):
-    """But for the names, the port, and a model that needs no download."""
+    """Only the names, the port and the model, which needs no download, differ from the README."""
     if builder() != "docker":
         pytest.skip("the README's commands need a Docker engine")
     name, port = f"tokenwire-test-{secrets.token_hex(4)}", free_port()

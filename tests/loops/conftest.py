@@ -9,7 +9,7 @@ from tokenwire_server.settings import Settings
 
 @pytest.fixture
 def serve():
-    """Gives the client of a server around one of the loops in `tests.support.loops`."""
+    """Give the client of a server around one of the loops in `tests.support.loops`."""
     with ExitStack() as stack:
 
         def start(loop, text="delta", *, tokenizer=False, loader="load_tokenizer", **settings):

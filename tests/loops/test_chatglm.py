@@ -56,7 +56,7 @@ def checkpoint(folder, model_class, **config):
 
 
 def serve_under_transformers_4(folder, model_class, **config):
-    # That environment holds only what differs. torch and the rest come from this one.
+    # That environment holds only the packages that differ. torch and the rest come from this one.
     python = engine_python("transformers-4")
     packages = next(python.parents[1].glob("lib/*/site-packages"))
     (packages / "main.pth").write_text(site.getsitepackages()[0])

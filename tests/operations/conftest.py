@@ -8,13 +8,13 @@ from tests.support.servers import run_command
 
 @pytest.fixture(scope="session")
 def gguf(tiny_model):
-    """The model that starts fastest."""
+    """Give the model that starts fastest."""
     return tiny_model("llama", "llama-cpp")
 
 
 @pytest.fixture
 def fails_to_start():
-    """Runs `tokenwire serve`, which must fail with one line. Gives that line."""
+    """Give a function that runs `tokenwire serve` and returns the one line that it fails with."""
 
     def serve(*arguments, listen="127.0.0.1:0", **options):
         result = run_command("serve", *arguments, "--listen", listen, **options)
@@ -31,6 +31,6 @@ def fails_to_start():
 
 @pytest.fixture
 def socket_path():
-    # Not under `tmp_path`, which can be longer than a socket's name may be.
+    # `tmp_path` can be longer than a socket's name may be.
     with tempfile.TemporaryDirectory() as folder:
         yield Path(folder, "socket")

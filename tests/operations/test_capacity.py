@@ -19,7 +19,7 @@ SLOTS, WAITING = 1024, 256
 
 @pytest.fixture
 def replica(scripted):
-    """Gives a server whose engine is paused, so that no call ends, and its port."""
+    """Give a server whose engine is paused, so that no call ends, and its port."""
     port = free_port()
     settings = {"listen": [f"127.0.0.1:{port}"]}
     model, server = scripted(slots=SLOTS, batch_tokens=SLOTS, context_length=16, settings=settings)

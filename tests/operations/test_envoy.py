@@ -47,7 +47,7 @@ class Mesh:
         self.envoy.wait_until_healthy(sum(map(bool, self.replicas)))
 
     def end(self, index, how):
-        """Once it is in the middle of an answer. Gives its exit status."""
+        """End a replica once it is in the middle of an answer, and return its exit status."""
         replica, self.replicas[index] = self.replicas[index], None
         eventually(lambda: replica.metrics()("tokenwire_kv_cache_usage_ratio"))
         getattr(replica.process, how)()
@@ -68,7 +68,7 @@ def mesh(tmp_path):
 
 @contextmanager
 def under_load(call, callers=4):
-    """Gives the list of what the calls returned. One that raises fails the test."""
+    """Give the list of what the calls returned. A call that raises fails the test."""
     results, done = [], threading.Event()
 
     def keep_calling(caller):

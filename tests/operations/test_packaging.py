@@ -1,4 +1,4 @@
-"""What `pip install` gives outside the checkout."""
+"""The package as `pip install` delivers it outside the checkout."""
 
 import os
 import re
@@ -22,7 +22,7 @@ OLDEST = [requirement.partition(",")[0].replace(">=", "==") for requirement in D
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
-    """A git repository of the working tree, so that what is tested need not be committed."""
+    """Make a git repository of the working tree, so that what is tested need not be committed."""
     copy = tmp_path_factory.mktemp("repository")
     for name in ("client", "server", "backends", "proto"):
         shutil.copytree(ROOT / name, copy / name)
@@ -42,7 +42,7 @@ def wheel(repository, tmp_path_factory):
 
 
 def install(folder, *requirements):
-    """A new environment; gives its `tokenwire` command."""
+    """Install into a new environment, and return its `tokenwire` command."""
     run_quietly(sys.executable, "-m", "venv", "--without-pip", folder)
     pip = (sys.executable, "-m", "pip", "--python", folder / "bin/python")
     run_quietly(*pip, "install", "--only-binary", ":all:", *requirements)
@@ -110,7 +110,7 @@ def test_an_installed_copy_serves_and_streams(request, repository, gguf, tmp_pat
         else request.getfixturevalue("wheel").as_uri()
     )
     command = install(tmp_path, f"tokenwire[server] @ {url}", "--constraint", CONSTRAINTS)
-    # The engine takes minutes to compile, so it alone is borrowed from this environment.
+    # The engine takes minutes to compile, so it alone is shared with this environment.
     packages = next(tmp_path.glob("lib/*/site-packages"))
     for name in ("llama_cpp", "diskcache"):
         (packages / name).symlink_to(Path(site.getsitepackages()[0], name))

@@ -22,7 +22,7 @@ def test_the_proto_is_in_style():
 
 
 def test_the_proto_breaks_no_baseline_that_was_ever_committed(tmp_path):
-    """Not only the present one, which a breaking change could have written again by hand."""
+    """The current baseline is not enough, since a breaking change could have rewritten it."""
     path, baselines = BASELINE.relative_to(ROOT), [BASELINE]
     for commit in run_command("log", "--format=%H", path, command=GIT).stdout.split():
         baselines.append(tmp_path / f"{commit}.binpb")

@@ -1,4 +1,4 @@
-"""The README's snippets as they stand, but for the model and the port; and the manual's links."""
+"""The README's snippets, with only the model and the port changed, and the manual's links."""
 
 import os
 import re
@@ -31,7 +31,7 @@ def test_each_command_has_a_test():
 def test_make_run_serves_the_python_snippet_and_a_chat(model, weights, reference):
     [line], [program] = commands("README.md", "make run"), snippets("README.md", "python")
     asked = [(reference.ids(user(_QUESTION)), 120), (reference.ids("Once upon a time"), 64)]
-    # Without what an outer make would hand down, such as pytest's arguments.
+    # Drop what an outer make would pass down, such as pytest's arguments.
     variables = {name: value for name, value in os.environ.items() if not name.startswith("MAKE")}
     with subprocess.Popen(
         ["sh", "-c", f"exec {line}"],

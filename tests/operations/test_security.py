@@ -1,4 +1,4 @@
-"""TLS, bearer tokens and socket modes; and what a caller cannot make the server do."""
+"""TLS, bearer tokens, socket modes, and what a caller cannot make the server do."""
 
 import os
 import stat
@@ -22,7 +22,7 @@ BAD_TOKEN = ("UNAUTHENTICATED", "BAD_TOKEN")
 
 
 class Pki:
-    """An authority, and the files of one certificate that it has signed."""
+    """A certificate authority, and the files of one certificate that it has signed."""
 
     def __init__(self, folder, name="127.0.0.1"):
         folder.mkdir(exist_ok=True)
@@ -159,7 +159,7 @@ def test_tokens_guard_every_rpc_but_health_and_follow_their_file(scripted, tmp_p
     assert (admitted(None), admitted("gamma")) == (False, True)
     file.write_text("")
     assert (admitted(None), admitted("gamma")) == (False, False)
-    # An exec probe inherits the server's variables, and must not fail on the file's account.
+    # An exec probe inherits the server's variables, and must not fail because of the token file.
     file.unlink()
     probe = run_command(
         "health", "--target", server.target, env={"TOKENWIRE_TOKEN_FILE": str(file)}

@@ -30,7 +30,7 @@ TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 
 @pytest.fixture(scope="module")
 def used(reference):
-    """The metrics of a server at work, and after a known set of calls."""
+    """Give the metrics of a server while it works, and after a known set of calls."""
     sizes = ("--max-concurrent=1", "--max-queue=1", "--context-length=512", "--cache-tokens=512")
     with ServerProcess(gguf_model("f32"), *METRICS, *sizes, "--served-name=smol") as server:
         client = server.client
@@ -96,7 +96,7 @@ def test_the_manual_lists_every_metric(used):
 
 @pytest.fixture
 def collector():
-    """An OTLP receiver, from the protocol's own stubs. Gives its variables and what it has got."""
+    """Run an OTLP receiver from the protocol's stubs. Give its variables and what it received."""
     exports = []
 
     class Receiver(trace_service_pb2_grpc.TraceServiceServicer):
@@ -194,7 +194,7 @@ def test_grpcs_weighted_round_robin_sends_less_to_a_busy_replica(scripted):
             answers = [client.complete("a", max_tokens=1) for _ in range(40)]
             return [answer.choices[0].start.model for answer in answers].count("busy")
 
-        eventually(lambda: 0 < calls_to_busy() <= 8)  # Without reports it is 20 for ever.
+        eventually(lambda: 0 < calls_to_busy() <= 8)  # Without load reports, it stays at 20.
     for hog in hogs:
         hog.cancel()
 

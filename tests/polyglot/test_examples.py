@@ -22,7 +22,8 @@ from tools.programs import conda_program
 
 SHORT = "In one sentence: what is a café in Zürich?"
 LONG = "Write a very long story about a café in Zürich."
-# Shows the question as it is, so that a scripted model can be told what to answer.
+# This template passes the question on as it is, so that a scripted model can be told what to
+# answer.
 BARE = "{{ messages[0].content }}"
 
 
@@ -144,7 +145,7 @@ def test_typescript_gives_up_when_its_request_has_killed_two_engines(scripted):
 
 
 def grpcurl(page, server):
-    """The messages that the page's command prints."""
+    """Return the messages that the page's command prints."""
     program = conda_program("grpcurl", "grpcurl") or pytest.skip("grpcurl needs micromamba")
     [line] = commands(page, "grpcurl")
     line = line.replace("grpcurl", str(program), 1).replace("localhost:50051", server.target)

@@ -16,7 +16,7 @@ def release(request, tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def real_servers(release, real_server, chat_model, engines):
-    """Gives the release's server of a backend and today's, which hold the same model."""
+    """Give the release's server of a backend and today's, which hold the same model."""
     if engines.gpu:
         pytest.skip("two servers give the same answer only in float32 on a CPU")
     with ExitStack() as stack:
@@ -38,7 +38,7 @@ def real_servers(release, real_server, chat_model, engines):
 
 @pytest.fixture(scope="package")
 def plugin_servers(release, tmp_path_factory):
-    """Gives the release's server of a backend in `programs/parrot.py`, and today's."""
+    """Give the release's server of a backend in `programs/parrot.py`, and today's."""
     site = tmp_path_factory.mktemp("site")
     shutil.copy(PROGRAMS / "parrot.py", site)
     backends = {"token-parrot": "parrot:TokenParrot", "text-parrot": "parrot:TextParrot"}

@@ -27,7 +27,7 @@ _TOKENWIRE = (*_PYTHON, "-m", "tokenwire")
 
 @dataclass(frozen=True)
 class Source:
-    """This is a tree of Tokenwire's code, which other processes import before the installed one."""
+    """A tree of Tokenwire's code, which other processes import before the installed one."""
 
     root: Path
     version: str
@@ -40,7 +40,7 @@ class Source:
         return run_command(*arguments, stdin=stdin, env=self.env(), command=_TOKENWIRE)
 
     def ask(self, program, *arguments):
-        """Runs a file of `programs/`, and returns the JSON that it prints."""
+        """Run a file of `programs/`, and return the JSON that it prints."""
         result = run_command(PROGRAMS / program, *arguments, env=self.env(), command=_PYTHON)
         assert result.returncode == 0, result.stderr
         return json.loads(result.stdout)
@@ -53,7 +53,7 @@ TODAY = Source(ROOT, version("tokenwire"))
 
 
 def check_out(commit, folder):
-    """Unpacks a release from git's history, or skips the test if that lacks the commit."""
+    """Unpack a release from git's history, or skip the test if the history lacks the commit."""
     if run_command("cat-file", "-e", f"{commit}^{{commit}}", command=_GIT).returncode:
         pytest.skip(f"git's history lacks the release {commit}; try `git fetch --unshallow`")
     shutil.copytree(commit_source(commit), folder, dirs_exist_ok=True)
@@ -69,7 +69,7 @@ def check_out(commit, folder):
 
 
 def write_metadata(folder, name, version, entry_points):
-    """Writes what pip would, so that `importlib.metadata` finds a distribution in the folder."""
+    """Write what pip would, so that `importlib.metadata` finds a distribution in the folder."""
     (metadata := folder / f"{name}-{version}.dist-info").mkdir()
     (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
     lines = []

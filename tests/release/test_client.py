@@ -17,7 +17,7 @@ def calls(release, servers):
 
 @pytest.fixture
 def outputs(release, servers):
-    """Gives what a released command prints against its own server, and against today's."""
+    """Give what a released command prints against its own server, and against today's."""
 
     def run(*arguments, stdin="", status=0):
         results = [release.command(*arguments, "--target", s.target, stdin=stdin) for s in servers]

@@ -6,7 +6,7 @@ import pytest
 
 from tests.release.releases import TODAY
 
-# Unset, this now follows the engine's slots, so a test below asks a server for its value.
+# When unset, this flag follows the engine's slots, so a test below asks a server for its value.
 UNSET_QUEUE = [["serve", "model"], {}, "--max-queue"]
 
 

@@ -6,7 +6,7 @@ from tests.support.servers import refused
 
 
 def scrape_after_calls(server):
-    """A metric with labels has no series until a call has touched it."""
+    """Scrape after some calls, since a metric with labels has no series until a call touches it."""
     client = server.client
     client.tokenize("cracker")
     client.complete(messages=[{"role": "user", "content": "cracker"}], request_id="chat")
@@ -19,7 +19,10 @@ def scrape_after_calls(server):
 
 
 def has_series(scrape, family, sample):
-    """It may have gained labels. Of the old ones, only a version may have another value."""
+    """Return whether the scrape still has the sample's series.
+
+    The series may have gained labels. Of the old ones, only a version may have another value.
+    """
     kept = {key: value for key, value in sample.labels.items() if not key.endswith("_version")}
     types = {other.name: other.type for other in scrape.families}
     return types.get(family.name) == family.type and any(

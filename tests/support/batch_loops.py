@@ -14,12 +14,12 @@ OPENING = list(range(10, 50))
 
 
 def mixing(ids):
-    """Depends on every token so far, so any mix-up of the cache shows."""
+    """Pick a token that depends on every token so far, so that any mix-up of the cache shows."""
     return zlib.crc32(bytes(ids)) % VOCAB
 
 
 def mostly_copying(ids):
-    """Draft tokens are often right, and sometimes wrong."""
+    """Pick tokens so that draft tokens are often right, and sometimes wrong."""
     return ids[-7] if len(ids) > 7 and mixing(ids) > 3 else mixing(ids)
 
 

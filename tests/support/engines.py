@@ -11,15 +11,15 @@ from tests.support.servers import TOKENWIRE, ServerProcess
 from tools.engine_environments import VLLM_VARIABLES, engine_python
 from tools.workspace import ROOT
 
-# In the order in which a GPU run takes them, each with the package that it needs.
+# A GPU run takes the engines in this order. Each maps to the package that it needs.
 _PACKAGES = {
     "exllamav2": "exllamav2",
     "transformers": "transformers",
     "llama-cpp": "llama_cpp",
     "vllm": "vllm",
 }
-# How far a token may fall below the best logit of plain transformers in float32, by the engine's
-# type. On the tiny Llama, bfloat16's rounding costs up to 0.3, and a wrong history typically 5.
+# For each dtype, a token may fall this far below the best logit of plain transformers in float32.
+# On the tiny Llama, bfloat16's rounding costs up to 0.3, and a wrong history typically 5.
 TOLERANCES = {"float32": 0.0, "float16": 0.2, "bfloat16": 0.5}
 # A GPU's float32 products are not all exact.
 _GPU_TOLERANCE = 0.1
@@ -81,7 +81,7 @@ class Engines:
 
 
 def documented_capabilities(backend):
-    """The backend's column of the table in the manual."""
+    """Return the backend's column of the table in the manual."""
     page = (ROOT / "docs/engines.md").read_text()
     table = page[page.index("| capability |") :].partition("\n\n")[0]
     header, _, *rows = ([cell.strip() for cell in row.split("|")] for row in table.splitlines())

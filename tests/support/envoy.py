@@ -30,7 +30,7 @@ class Envoy(Endpoint):
         self._process = subprocess.Popen([envoy_program(), "-c", folder / "envoy.yaml", *options])
         self.connect(f"127.0.0.1:{port}")
         self.client.close()
-        self.client = Client(self.target)  # With its defaults, so it resumes.
+        self.client = Client(self.target)  # By default, the client resumes streams.
 
     def wait_until_healthy(self, count):
         eventually(lambda: self._healthy() == count)

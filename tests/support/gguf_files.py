@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 
 
 def save_llama(folder):
-    """The GGUF twin of a Llama that `tiny_models.save_model` made."""
+    """Write the GGUF twin of a Llama that `tiny_models.save_model` made."""
     import gguf
 
     config = json.loads((folder / "config.json").read_text())
@@ -60,7 +60,7 @@ def save_rwkv6(path, tokenizer_folder, vocab_size):
     random = np.random.default_rng(0)
     for name, shape in shapes.items():
         weight = random.standard_normal(shape, np.float32) / shape[-1] ** 0.5
-        # A slow decay, so that the state remembers the whole prompt.
+        # The decay is slow, so that the recurrent state remembers the whole prompt.
         writer.add_tensor(f"{name}.weight", weight - 4 if name.endswith("decay") else weight)
     for name in norms:
         writer.add_tensor(f"{name}.weight", np.ones(width, np.float32))
@@ -69,7 +69,7 @@ def save_rwkv6(path, tokenizer_folder, vocab_size):
 
 
 def save_gemma3(path, tokenizer_folder, vocab_size):
-    """Its attention has a sliding window of 8 tokens."""
+    """Write a Gemma 3 whose attention has a sliding window of 8 tokens."""
     width, head = 64, 32
     writer = _new_writer(path, "gemma3", tokenizer_folder, width)
     writer.add_context_length(1024)

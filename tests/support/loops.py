@@ -25,7 +25,7 @@ def load_named_templates():
 
 
 def replay(prompt):
-    """Yields what the prompt lists, as JSON; a list stands for a pair."""
+    """Yield what the prompt lists, as JSON; a list stands for a pair."""
     for item in json.loads(prompt):
         if item == "!":
             raise ValueError("secret detail")
@@ -40,7 +40,7 @@ async def replay_async(prompt):
 
 def widespread(model, tokenizer, params, device, context_len, stream_interval=2, **others):
     seen = [type(model).__name__, tokenizer.eos_token, params, device, context_len, stream_interval]
-    text = json.dumps(seen).replace("@", "\\u0040")  # Or it would be its own stop sequence.
+    text = json.dumps(seen).replace("@", "\\u0040")  # A bare "@" would act as the stop sequence.
     yield {"text": text, "usage": {"completion_tokens": 1}, "finish_reason": None}
 
 
@@ -58,7 +58,7 @@ def needs_temperature(prompt, temperature):
 
 
 class Endless:
-    """Tells a test how many calls are inside it."""
+    """An endless loop that tells a test how many calls are inside it."""
 
     def __init__(self):
         self.inside = self.most_inside = 0

@@ -13,7 +13,7 @@ TOKEN = "a-test-token"
 
 @contextmanager
 def mock_hub(files):
-    """Serves `files`, by name, as `org/open` and as `org/gated`. Yields the endpoint."""
+    """Serve `files`, by name, as `org/open` and as `org/gated`, and yield the endpoint."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):

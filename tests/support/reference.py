@@ -1,4 +1,4 @@
-"""Plain transformers in float32: where expected tokens and texts come from."""
+"""Plain transformers in float32, the source of expected tokens and texts."""
 
 from collections import Counter
 
@@ -21,7 +21,7 @@ class ReferenceTokenizer:
 
 
 class Reference(ReferenceTokenizer):
-    # How far below the best logit a token may be and still count as greedy; 0 in float32 on a CPU.
+    # A token this far below the best logit still counts as greedy. In float32 on a CPU it is 0.
     tolerance = 0.0
 
     def __init__(self, folder, adapter=None):
@@ -34,7 +34,7 @@ class Reference(ReferenceTokenizer):
         self._answers = {}
 
     def greedy(self, ids, max_tokens, *, near=(), **options):
-        """`near` is an answer to check: a near tie, within the tolerance, goes its way."""
+        """Decode greedily. A tie within the tolerance favours `near`, the answer to check."""
         near = list(near) if self.tolerance else []
 
         def break_ties(so_far, scores):
@@ -61,14 +61,14 @@ class Reference(ReferenceTokenizer):
         assert list(tokens) == self.greedy(ids, max_tokens, near=tokens, **options)
 
     def assert_nearly_greedy(self, ids, tokens, margin=0.5):
-        """For quantized weights: each token is within `margin` of the best logit at its place."""
+        """Assert that each token of a quantized model is within `margin` of the best logit."""
         rows = self.logits([*ids, *tokens])[-len(tokens) - 1 : -1]
         assert max(row.max() - row[token] for row, token in zip(rows, tokens, strict=True)) < margin
 
     def assert_greedy_with_penalties(
         self, ids, tokens, *, logit_bias, frequency_penalty, presence_penalty
     ):
-        """transformers has neither penalty, so they are applied to its logits here."""
+        """Check the tokens with both penalties applied here, since transformers has neither."""
         for position, logits in enumerate(self.logits([*ids, *tokens])[len(ids) - 1 : -1].copy()):
             for token, bias in logit_bias.items():
                 logits[token] += bias

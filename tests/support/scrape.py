@@ -20,5 +20,5 @@ class Scrape:
         ]
 
     def __call__(self, name, **labels):
-        """The sum over the series that have these labels."""
+        """Return the sum over the series that have these labels."""
         return sum(sample.value for sample in self.samples(name, **labels))

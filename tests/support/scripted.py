@@ -14,7 +14,8 @@ from tokenwire_backends.runtime.host_sampling import HostSamplingRunner, LogitsM
 from tokenwire_backends.runtime.loop import BatchLoop
 from tokenwire_backends.runtime.sizing import Sizes
 
-# Fixed, since no test may depend on a clock. These are of a step that is bound by memory at first.
+# The costs are fixed, since no test may depend on a clock. They model a step that is memory-bound
+# at first.
 COSTS = StepCosts({1: 1, 4: 1.3, 16: 4})
 
 
@@ -36,25 +37,28 @@ def scripted_info(**overrides):
 
 
 class ScriptedRunner(LogitsModel):
-    """Holds the loop to the rules of a KV cache with slots. `next_token(ids)` is the model."""
+    """A runner that holds the loop to the rules of a KV cache with slots.
+
+    `next_token(ids)` is the model.
+    """
 
     def __init__(
         self, sizes, vocab_size, next_token, *, can_truncate=True, spare_slots=4, window=0
     ):
         self.sizes, self.can_truncate, self.spare_slots = sizes, can_truncate, spare_slots
-        self._window = window  # Older tokens than these are lost to a copy.
+        self._window = window  # A copy loses the tokens that are older than the window.
         self.slots = defaultdict(list)
-        self._positions = defaultdict(list)  # An object for each token, which slots may share.
+        self._positions = defaultdict(list)  # Each token has an object, which slots may share.
         self.batches = []
         self.violations = []
-        self.runners_up = []  # Tokens that are likelier than the rest.
+        self.runners_up = []  # These tokens are likelier than the rest.
         self._vocab_size = vocab_size
         self.next_token = next_token
         self._permits = None
         self.blocked = threading.Event()
 
     def pause(self):
-        """From now on, each step waits for `allow_step`."""
+        """Make each later step wait for `allow_step`."""
         self._permits = threading.Semaphore(0)
 
     def allow_step(self):
@@ -71,7 +75,7 @@ class ScriptedRunner(LogitsModel):
     @property
     def held_tokens(self):
         if self.sizes.cache_tokens > 1000:
-            # Too many to count in each step; the longest slot must do.
+            # There are too many tokens to count in each step, so only the longest slot is counted.
             return max(map(len, list(self.slots.values())), default=0)
         return len(
             {position for positions in list(self._positions.values()) for position in positions}
@@ -119,7 +123,7 @@ class ScriptedRunner(LogitsModel):
         return ids
 
     def _check(self, holds, rule):
-        # Recorded, because the loop would turn an exception into a failed job.
+        # The violation is recorded, because the loop would turn an exception into a failed job.
         if not holds:
             self.violations.append(rule)
 
@@ -143,7 +147,7 @@ class ScriptedRunner(LogitsModel):
 
 
 class PagedScriptedRunner(ScriptedRunner):
-    """Reads each history through its block table, so a wrong or overwritten block shows."""
+    """A runner that reads histories by block table, so a wrong or overwritten block shows."""
 
     block_size = 4
 
@@ -165,7 +169,7 @@ class PagedScriptedRunner(ScriptedRunner):
 
 
 class _WatchedBackend(BatchedBackend):
-    """It counts the jobs that the server has started and not yet closed."""
+    """A backend that counts the jobs that the server has started and not yet closed."""
 
     open_jobs = 0
 
@@ -180,7 +184,7 @@ class _WatchedBackend(BatchedBackend):
 
 
 class ScriptedModel:
-    """Follows the script for a prompt, and then says `filler` for ever.
+    """A model that follows the script for a prompt, and then says `filler` for ever.
 
     An entry of a script is a token id, an exception to raise, or `None` for logits of NaN.
     """
@@ -188,7 +192,7 @@ class ScriptedModel:
     def __init__(
         self, tokenizer, *, slots=4, cache_tokens=None, batch_tokens=64, speculation=False, **info
     ):
-        """Speculation is off, so that a step gives one token, which a test can count on."""
+        """Leave speculation off, so that a test can count on one token from each step."""
         self.tokenizer = tokenizer
         self.filler = tokenizer.encode("a")[-1]
         self._scripts = {}

@@ -23,13 +23,13 @@ from tokenwire_server.app.server import Server
 from tokenwire_server.settings import Settings
 
 TOKENWIRE = (sys.executable, "-m", "tokenwire")
-# These seconds only keep a broken test from hanging. A program may compile or install as it starts.
+# The timeouts only keep a broken test from hanging. A program may compile or install as it starts.
 TIMEOUT = 60
 START_TIMEOUT = 300
 
 
 def eventually(condition, timeout=TIMEOUT):
-    """Wait until `condition()` is true, and return it."""
+    """Wait until `condition()` is true, and return its value."""
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
@@ -93,7 +93,7 @@ class Endpoint:
 
 
 class ServerProcess(Endpoint):
-    """`tokenwire serve`, ready for calls."""
+    """A `tokenwire serve` process that is ready for calls."""
 
     def __init__(self, *arguments, env=None, command=TOKENWIRE, listen="127.0.0.1:0", cwd=None):
         self._folder = tempfile.TemporaryDirectory()
@@ -131,11 +131,11 @@ class ServerProcess(Endpoint):
         return eventually(found, timeout)
 
     def metrics(self):
-        """Of a server started with `--metrics-listen`."""
+        """Scrape the metrics of a server that was started with `--metrics-listen`."""
         return Scrape(self.wait_for_log(r"metrics on (\S+/metrics)")[1])
 
     def logged(self, request_id):
-        """The fields of a request's log line."""
+        """Return the fields of a request's log line."""
         line = self.wait_for_log(f'request id="{request_id}" (.*)\n')[1]
         return dict(pair.split("=") for pair in line.split())
 

@@ -11,6 +11,9 @@ def snippets(page, language):
 
 
 def commands(page, program=""):
-    """Those that start with `program`. A line that starts with no word continues one."""
+    """Return the page's commands that start with `program`.
+
+    A line that does not start with a word continues the command before it.
+    """
     found = (re.split(r"\n(?=\w)", snippet.strip()) for snippet in snippets(page, "sh"))
     return [command for block in found for command in block if command.startswith(program)]

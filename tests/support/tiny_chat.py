@@ -46,8 +46,11 @@ def _train_tokenizer():
 
 @torch.no_grad()
 def _teach_one_answer(model, tokenizer):
-    """Tests of endings need an answer that the model ends itself. The smallest change to the
-    output layer that lifts the answer's tokens at their positions gives one."""
+    """Make the model end one answer itself, which the tests of endings need.
+
+    This takes the smallest change to the output layer that lifts the answer's tokens at their
+    positions.
+    """
     prompt = tokenizer.apply_chat_template(user(_QUESTION), add_generation_prompt=True)["input_ids"]
     answer = tokenizer.encode(_ANSWER)
     states = model.model(torch.tensor([prompt + answer])).last_hidden_state[0, len(prompt) - 1 : -1]

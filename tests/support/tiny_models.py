@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from tools.workspace import ROOT
 
 VOCAB_SIZE = 640
-# Writes the BOS itself, as the templates of Llama and Mistral do.
+# The template writes the BOS itself, as those of Llama and Mistral do.
 TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}"
     "{{ ' ' + message.role + ': ' + message.content + eos_token }}{% endfor %}"
@@ -26,27 +26,27 @@ _ATTENTION = {
     "max_position_embeddings": 256,
 }
 ARCHITECTURES = {
-    # A base other than 10,000, which an engine that misreads the configuration would use.
+    # The RoPE base is not 10,000, which an engine that misreads the configuration would use.
     "llama": _ATTENTION | {"rope_parameters": {"rope_type": "default", "rope_theta": 500_000.0}},
     "mistral": _ATTENTION | {"sliding_window": 12},
     "gemma3_text": _ATTENTION
     | {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]},
-    # Its caps are low enough to matter.
+    # The soft caps are low enough to matter.
     "gemma2": _ATTENTION | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 5.0},
     "qwen3": _ATTENTION,
-    # It has attention sinks.
+    # gpt-oss has attention sinks.
     "gpt_oss": _ATTENTION
     | {"sliding_window": 12, "num_local_experts": 4, "num_experts_per_tok": 2},
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256},
     "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 4},
     "mamba": {"hidden_size": 64, "num_hidden_layers": 2, "state_size": 8},
-    # It rescales the weights of its second layer as it first runs.
+    # RWKV rescales the weights of its second layer as it first runs.
     "rwkv": {"hidden_size": 64, "num_hidden_layers": 2, "context_length": 256, "rescale_every": 1},
 }
 
 
 def train_tokenizer(folder):
-    """Llama's recipe: BPE with byte fallback, a space before the text, and a BOS."""
+    """Follow Llama's recipe: BPE with byte fallback, a space before the text, and a BOS."""
     lines = [*(ROOT / "LICENSE").read_text().splitlines(), *["Good morning all"] * 50]
     with (folder / "tokenizer.model").open("wb") as model:
         sentencepiece.SentencePieceTrainer.train(
@@ -83,7 +83,7 @@ def save_model(folder, tokenizer_folder, architecture, **overrides):
 
 
 def save_adapter(folder, model_folder, kind, seed):
-    """A PEFT adapter with random weights; `kind` is `lora` or `soft`."""
+    """Save a PEFT adapter with random weights. `kind` is `lora` or `soft`."""
     import peft
 
     torch.manual_seed(seed)

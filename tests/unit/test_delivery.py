@@ -1,4 +1,4 @@
-"""When readers are woken, on a clock that the test turns."""
+"""When readers are woken, on a clock that the test advances."""
 
 import asyncio
 from unittest import mock
@@ -50,7 +50,7 @@ def test_each_step_goes_out_at_once_while_there_is_time(monkeypatch, count, cpu_
 
 @pytest.fixture
 def busy(monkeypatch):
-    """Its 200 readers have taken 20 ms, so they wait for 80."""
+    """Give streams whose 200 readers have taken 20 ms, so that they wait for 80 ms."""
     streams = Streams(200, monkeypatch)
     streams.cpu_seconds = 0.02
     assert streams.step(1) == [[1]] * 200

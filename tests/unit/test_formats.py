@@ -13,7 +13,7 @@ TRICKY = '{"q": "} </tool_call> \\" \\\\", "n": [1.10, 1e400, {}]}'
 
 
 def cuts(text):
-    """Whole, one character at a time, and in two at every place."""
+    """Give the text whole, one character at a time, and cut in two at every place."""
     yield [text]
     yield list(text)
     yield from ([text[:place], text[place:]] for place in range(len(text)))

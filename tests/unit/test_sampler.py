@@ -10,7 +10,7 @@ from transformers.generation import logits_process as hf
 from tokenwire_backends import Job, Sampling
 from tokenwire_backends.runtime.sampler import Sampler, candidates, draw
 
-VOCAB = 3001  # Not a multiple of any block size.
+VOCAB = 3001  # This is not a multiple of any block size.
 tokens = st.integers(0, VOCAB - 1)
 samplings = st.builds(
     Sampling,
@@ -39,7 +39,7 @@ def transformers_distribution(logits, history, sampling, banned=()):
         hf.MinPLogitsWarper(sampling.min_p),
     ]
     scores = torch.tensor(logits, dtype=torch.float64)[None]
-    scores[0, 0] += sampling.logit_bias.get(0, 0)  # Its processor refuses token 0.
+    scores[0, 0] += sampling.logit_bias.get(0, 0)  # transformers' processor refuses token 0.
     for processor in filter(None, processors):
         scores = processor(torch.tensor([history]), scores)
     return scores.softmax(-1)[0].numpy()
@@ -79,7 +79,7 @@ def test_draws_follow_the_weights(vary):
     expected = weights / weights.sum() * len(keys)
     possible = weights > 0
     assert not counts[~possible].any()
-    # The 99.9th percentile of chi-squared with 6 degrees of freedom.
+    # The bound is the 99.9th percentile of chi-squared with 6 degrees of freedom.
     assert ((counts - expected)[possible] ** 2 / expected[possible]).sum() < 22.46
 
 

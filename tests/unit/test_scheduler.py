@@ -56,7 +56,7 @@ def test_every_job_gets_its_own_tokens_under_any_pressure(jobs, model, engine, n
         for job, gain in [] if loop.idle else loop.step():
             received[job] += gain.token_ids
             scored[job] += [score.token_id for score in gain.prompt_scores]
-        # Blocks are allocated for a whole prompt before it is computed.
+        # KV blocks are allocated for a whole prompt before its prefill.
         reserved = sum(len(job.block_table) - job.computed for job in plans)
         assert engine["paged"] or loop.cache.used_blocks - reserved == runner.held_tokens
         step += 1

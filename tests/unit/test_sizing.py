@@ -11,7 +11,7 @@ from tokenwire_backends.loading import host
 from tokenwire_backends.runtime.sizing import GpuPolicy, choose_sizes
 
 GIB = 2**30
-# Llama 3.1 8B in 16 bits.
+# These are the sizes of Llama 3.1 8B in 16 bits.
 LARGE = {"window": 131_072, "bytes_per_token": 131_072}
 
 

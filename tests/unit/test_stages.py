@@ -1,4 +1,4 @@
-"""Properties of the stages after the backend, however their input is cut."""
+"""Properties of postprocessing, however its input is cut."""
 
 import asyncio
 
@@ -21,7 +21,7 @@ stop_lists = st.lists(st.text(ALPHABET, min_size=1, max_size=3), max_size=4)
 
 @pytest.fixture(scope="module", params=["byte_level", "sentence_piece"])
 def vocabulary_case(request, reference_tokenizer, sentencepiece_folder):
-    """Our vocabulary, and an outside encoder for which a text's tokens add exactly that text."""
+    """Give our vocabulary, and an outside encoder whose tokens for a text add exactly that text."""
     vocabulary = request.getfixturevalue(request.param).vocabulary
     if request.param == "byte_level":
         return vocabulary, reference_tokenizer.ids
@@ -31,7 +31,7 @@ def vocabulary_case(request, reference_tokenizer, sentencepiece_folder):
 
 
 def first_stop(text, stops):
-    """By brute force: the text before the first stop to complete, and that stop."""
+    """Return the text before the first stop to complete, and that stop, by brute force."""
     for end in range(1, len(text) + 1):
         if matches := [stop for stop in stops if text[:end].endswith(stop)]:
             longest = max(matches, key=len)
@@ -40,7 +40,7 @@ def first_stop(text, stops):
 
 
 def must_hold(text, stops):
-    """By brute force: the longest ending of `text` that could still grow into a stop."""
+    """Find by brute force the longest suffix of `text` that could grow into a stop sequence."""
     starts = [stop[:n] for stop in stops for n in range(len(stop))]
     return max((start for start in starts if text.endswith(start)), key=len, default="")
 

@@ -18,14 +18,14 @@ from tools.workspace import CACHE, ROOT, say
 
 # A rented GPU often allows ten minutes a command, so a part is interrupted in time to report.
 _LIMIT_SECONDS = 540
-_TIMED_OUT = 124  # The status of `timeout`.
+_TIMED_OUT = 124  # `timeout` exits with this status.
 _CORES = os.cpu_count() or 1
 _ENGINE_TESTS = ("tests/engines/test_architectures.py", "tests/engines/test_runners.py")
 
 
 @dataclass(frozen=True)
 class Part:
-    module: str  # It is run with `python -m`.
+    module: str  # The module is run with `python -m`.
     arguments: Sequence[str]
     needs: str = "transformers"
 
@@ -132,7 +132,7 @@ def _variables(part: Part, *, cpu: bool) -> dict[str, str]:
         if cpu:
             variables["TORCH_CUDA_ARCH_LIST"] = "9.0"
         if not find_spec("flash_attn"):
-            # The stand-in for a CPU then runs unpaged too, as the real kernels must.
+            # The CPU stand-in then runs unpaged too, as the real kernels must.
             variables["EXLLAMA_NO_FLASH_ATTN"] = "1"
     return variables
 

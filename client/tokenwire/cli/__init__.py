@@ -9,7 +9,7 @@ from tokenwire.cli.chat import chat
 from tokenwire.cli.generate import generate
 from tokenwire.cli.inspection import health, info, tokenize
 
-# `serve` comes from here, so that the client never imports the server.
+# `serve` comes from this entry point group, so that the client never imports the server.
 _PLUGINS = "tokenwire.commands"
 
 

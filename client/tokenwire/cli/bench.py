@@ -1,4 +1,4 @@
-"""`tokenwire bench`."""
+"""The `tokenwire bench` command."""
 
 import asyncio
 import json
@@ -14,7 +14,7 @@ from tokenwire.cli.connection import Connection, connection_options
 from tokenwire.cli.load import Load
 
 _COUNT = click.IntRange(1)
-# Each is one token in most vocabularies.
+# Each word is one token in most vocabularies.
 _WORDS = (
     "time year people way day man thing life child world school state family group country hand "
     "part place case week company system program question work number night point home water room"
@@ -55,7 +55,7 @@ async def _run(
     async with AsyncClient(connection.target, **connection.arguments()) as client:
         model = await client.get_model(timeout=options["timeout"])
         options["suppress_eos"] = "suppress_eos" in model.capabilities or None
-        # Not seeded, or a second run would find its prompts in the prefix cache.
+        # The prompts are not seeded, or a second run would find them in the prefix cache.
         prompts = (
             " ".join(random.choices(_WORDS.split(), k=prompt_words)) for _ in range(requests)
         )

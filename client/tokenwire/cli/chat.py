@@ -1,4 +1,4 @@
-"""`tokenwire chat`."""
+"""The `tokenwire chat` command."""
 
 import sys
 from collections.abc import Iterator

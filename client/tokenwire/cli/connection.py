@@ -49,7 +49,7 @@ class Connection:
             yield client
 
     def arguments(self) -> dict[str, Any]:
-        """For either client."""
+        """Return the keyword arguments for `Client` or `AsyncClient`."""
         options = [("grpc.ssl_target_name_override", self.server_name)] if self.server_name else []
         return {"credentials": self._credentials(), "token": self._token(), "options": options}
 
@@ -92,7 +92,10 @@ class Connection:
 
 
 def connection_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives the command a `Connection` as its first argument. Each option is also a variable."""
+    """Give the command a `Connection` as its first argument.
+
+    Each option can also be set by an environment variable.
+    """
 
     @wraps(command)
     def with_connection(**values: Any) -> None:

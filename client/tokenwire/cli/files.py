@@ -23,7 +23,7 @@ def read_schema(file: IO[bytes]) -> str:
 
 
 def read_messages(file: IO[bytes]) -> list[Any]:
-    """A JSON list, an object that holds only `messages`, or one message after another."""
+    """Read a JSON list, an object that holds only `messages`, or one message after another."""
     with _errors_of(file):
         text = decode(file.read())
         values = list(_values(text, 0))
@@ -48,7 +48,10 @@ def read_messages(file: IO[bytes]) -> list[Any]:
 
 
 def _values(text: str, place: int, items: int | None = None) -> Iterator[tuple[int, Any]]:
-    """Each value from `place` on, with its start: `items` of a valid list, or all to the end."""
+    """Yield the offset and the value of each JSON value from `place` on.
+
+    Read `items` values of a valid list or, without `items`, all values to the end.
+    """
     while items != 0 and (gap := _GAP.match(text, place)) and gap.end() < len(text):
         value, place = _DECODER.raw_decode(text, gap.end())
         yield gap.end(), value

@@ -1,4 +1,4 @@
-"""`tokenwire generate`."""
+"""The `tokenwire generate` command."""
 
 from typing import IO, Any
 

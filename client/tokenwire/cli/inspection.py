@@ -60,7 +60,8 @@ def info(connection: Connection, timeout: float, as_json: bool) -> None:
 @click.option("--service", default="", metavar="NAME", help="`liveness`: ask only if it is alive.")
 def health(connection: Connection, timeout: float, service: str) -> None:
     """Exit with 0 if the server is ready for calls, and with 1 if not."""
-    # It needs no token, and as an exec probe it inherits the variable of the server's own file.
+    # A health check needs no token, and an exec probe inherits the variable that names the server's
+    # own token file.
     with replace(connection, token=None, token_file=None).open() as client:
         serving = client.health(service, timeout=timeout)
     click.echo("SERVING" if serving else "NOT_SERVING")

@@ -37,7 +37,10 @@ class Load:
         await asyncio.gather(*(keep_calling() for _ in range(callers)))
 
     async def at_rate(self, requests: Iterable[dict[str, Any]], per_second: float) -> None:
-        """Poisson arrivals. Times count from when a request was due, however late it was sent."""
+        """Send the requests as Poisson arrivals.
+
+        Times count from when a request was due, however late it was sent.
+        """
         calls, due = [], time.perf_counter()
         for request in requests:
             await asyncio.sleep(due - time.perf_counter())
@@ -84,7 +87,7 @@ class Load:
 
 
 def percentiles(seconds: list[float]) -> dict[str, float]:
-    """By nearest rank, in milliseconds."""
+    """Return the nearest-rank percentiles, in milliseconds."""
     ranked = sorted(seconds)
     return {
         "max" if p == 100 else f"p{p}": round(

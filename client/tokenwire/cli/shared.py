@@ -30,7 +30,7 @@ def _together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
 
 
 def switch(name: str, help: str) -> Callable[[Any], Any]:
-    """A flag that leaves its field unset, and so at the server's default, unless it is given."""
+    """Make a flag that leaves its field unset, and so at the server's default, unless given."""
     return click.option(name, default=None, is_flag=True, help=help)
 
 
@@ -63,7 +63,7 @@ answer_options = _together(
 
 
 def read_input(text: str | None, chat: bool, system: str | None) -> dict[str, Any]:
-    """The `prompt` or the `messages` that a command's arguments describe."""
+    """Return the `prompt` or the `messages` that a command's arguments describe."""
     if text is None and sys.stdin.isatty():
         raise click.UsageError("give TEXT, or pipe it to standard input")
     if text in (None, "-"):
@@ -83,7 +83,7 @@ def system_messages(system: str | None) -> list[Message]:
 
 
 def write(text: str) -> None:
-    """Not `click.echo`, which strips escape codes from piped text."""
+    """Write the text as it is, since `click.echo` strips escape codes from piped text."""
     sys.stdout.buffer.write(text.encode())
     sys.stdout.buffer.flush()
 

@@ -1,4 +1,4 @@
-"""Prints what vLLM makes of our options, and of `vllm serve`'s, without starting an engine.
+"""Print what vLLM makes of our options, and of `vllm serve`'s, without starting an engine.
 
 It runs in vLLM's environment. Its argument is a model with a window above our default context.
 """
@@ -55,7 +55,7 @@ def sizes_beside_vllm_serve(device):
 
 
 def context_in(cache_tokens, **fields):
-    """Plans the KV cache as the engine does at its start, which keeps one block for itself."""
+    """Plan the KV cache as the engine does at its start, when it keeps one block for itself."""
     config = our_config(**fields)
     config.cache_config.kv_cache_layout = "LBHNC"
     memory = (cache_tokens // LAYER.block_size + 1) * LAYER.page_size_bytes

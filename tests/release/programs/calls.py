@@ -1,4 +1,4 @@
-"""Makes the same calls with both Python clients, and prints what a caller relies on in each."""
+"""Make the same calls with both Python clients, and print what a caller relies on in each."""
 
 import asyncio
 import inspect
@@ -30,7 +30,7 @@ def summary(answer):
 
 
 async def settled(result):
-    """Waits for the result of either client, and reads a stream to its end."""
+    """Wait for the result of either client, and read a stream to its end."""
     if inspect.isasyncgen(result):
         return [chunk async for chunk in result]
     if inspect.isgenerator(result):

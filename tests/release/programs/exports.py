@@ -1,4 +1,4 @@
-"""Prints what a package exports, as the traits of each name that a caller may rely on."""
+"""Print what a package exports, as the traits of each name that a caller may rely on."""
 
 import dataclasses
 import inspect
@@ -11,7 +11,7 @@ _PROTOCOLS = ("__init__", "__enter__", "__exit__", "__aenter__", "__aexit__")
 
 
 def of_function(function):
-    """A trait that begins with `needs` is one that a caller must supply."""
+    """List a function's traits. A caller must supply each trait that begins with `needs`."""
     yield "is awaited" if inspect.iscoroutinefunction(function) else "is called"
     for place, parameter in enumerate(inspect.signature(function).parameters.values()):
         name, kind = parameter.name, parameter.kind

@@ -1,4 +1,4 @@
-"""Parses command lines without running them, and prints the value that each gives its parameter.
+"""Parse command lines without running them, and print the value that each gives its parameter.
 
 With no argument, it makes a line for every default, flag, variable, choice and bound.
 Given a file of such lines, it parses those instead.
@@ -30,7 +30,7 @@ def samples(parameter):
 
 
 def uses(parameter):
-    """Yields the arguments and the variables of each way to set a parameter."""
+    """Yield the arguments and the variables of each way to set a parameter."""
     values = samples(parameter)
     if isinstance(parameter, click.Argument):
         yield values[:1], {}

@@ -1,4 +1,4 @@
-"""Prints the folder of each named package, and the version whose entry point gives `serve`."""
+"""Print the folder of each named package, and the version whose entry point gives `serve`."""
 
 import json
 import sys
