@@ -74,8 +74,10 @@ static_resources:
           timeout: 3s
           healthy_threshold: 1
           unhealthy_threshold: 1
-      # Send to replicas that are not ready only if none is.
       common_lb_config:
+        # By default a change of health may take another second to reach Envoy's workers.
+        update_merge_window: 0s
+        # Send to replicas that are not ready only if none is.
         healthy_panic_threshold: { value: 1 }
       # Weighs the replicas by the load report in their trailers.
       load_balancing_policy:

@@ -49,7 +49,9 @@ class Mesh:
     def end(self, index, how):
         """End a replica once it is in the middle of an answer, and return its exit status."""
         replica, self.replicas[index] = self.replicas[index], None
-        eventually(lambda: replica.metrics()("tokenwire_kv_cache_usage_ratio"))
+        # Envoy's workers learn that a replica is healthy a little later than its statistics do.
+        for each in (*filter(None, self.replicas), replica):
+            eventually(lambda each=each: each.metrics()("tokenwire_kv_cache_usage_ratio"))
         getattr(replica.process, how)()
         return replica.process.wait(TIMEOUT)
 
