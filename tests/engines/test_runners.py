@@ -39,7 +39,7 @@ A, B = list(range(300, 340)), list(range(400, 440))
 def load(engines, backend, path, **options):
     options = {"context_length": 128, "max_concurrent": 3, "threads": 1} | options
     if backend == "transformers":
-        options["dtype"] = engines.dtype
+        options.setdefault("dtype", engines.dtype)
     if engines.gpu:
         # A server compiles one model. Many in one process would reach the limit on recompiling.
         torch.compiler.reset()
@@ -129,6 +129,19 @@ def test_truncate(case, assert_close):
     else:
         with pytest.raises(ValueError, match="cannot be truncated"):
             model.truncate(1, 18)
+
+
+def test_a_recurrent_state_reaches_the_next_chunk_in_16_bits(engines, tiny_model):
+    engines.require("transformers")
+    folder = tiny_model("mamba")
+    with closing(
+        load(engines, "transformers", folder, dtype="bfloat16").loop.runner.model
+    ) as model:
+        model.forward([segment(0, 0, A[:20], 0)])
+        actual = model.forward([segment(0, 20, B[:4], 4)])
+    expected = Reference(folder).logits(A[:20] + B[:4])[20:]
+    # Rounding gives up to 0.02 of the largest logit, and a dropped state more than 0.1.
+    np.testing.assert_allclose(actual, expected, atol=0.05 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize(("context_length", "length"), [(None, 20), (128, 40)])

@@ -70,7 +70,7 @@ def load_model(options: LoadOptions, *, gpu_path: bool = False) -> LoadedModel:
     freeze_rope(model)
     adapters = Adapters(model, options.adapters, device)
     trial = Trial(model, adapters, device, tokenizer.encode(_TRIAL_TEXT), quantized=quantized)
-    paths = candidate_paths(model, adapters, device, library, quantized=quantized, gpu=gpu)
+    paths = candidate_paths(model, adapters, device, library, trial, quantized=quantized, gpu=gpu)
     path, served = choose_path(model, paths, trial)
     host.return_freed_memory()
 

@@ -5,6 +5,7 @@ its final layers and adapters. The object that passes is the one that serves.
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -20,7 +21,7 @@ from tokenwire_backends.transformers.gpu.model import GpuModel
 from tokenwire_backends.transformers.model import TorchModel
 from tokenwire_backends.transformers.packed import PackedModel
 from tokenwire_backends.transformers.serial import SerialModel
-from tokenwire_backends.transformers.trial import TRIAL_SIZES, Trial
+from tokenwire_backends.transformers.trial import FLOAT32_TOLERANCE, TRIAL_SIZES, Trial
 
 Candidate: TypeAlias = tuple[str, Callable[[], TorchModel]]
 
@@ -34,7 +35,6 @@ def choose_path(model: Any, paths: Iterable[Candidate], trial: Trial) -> tuple[s
             candidate = make()
             candidate.resize(TRIAL_SIZES)
             trial.check(candidate)
-            trial.failures.pop(name, None)  # The serial path has two tries.
             return name, candidate
     cause, name = trial.failures["serial"], type(model).__name__
     raise LoadError(f"{name} cannot generate step by step ({cause}); serve another model")
@@ -45,12 +45,13 @@ def candidate_paths(
     adapters: Adapters,
     device: torch.device,
     library: Library | None,
+    trial: Trial,
     *,
     quantized: bool,
     gpu: bool,
 ) -> Iterator[Candidate]:
     """Yield the paths that are worth a try, fastest first."""
-    packed, serial = (partial(kind, model, adapters, device) for kind in (PackedModel, SerialModel))
+    packed = partial(PackedModel, model, adapters, device)
     kv_dtype = torch.float16 if quantized else model.dtype
     if gpu:
         yield "gpu", partial(GpuModel, model, adapters, device)
@@ -59,5 +60,19 @@ def candidate_paths(
         yield "compiled", partial(CompiledModel, model, adapters, library, pool)
         yield "compiled-kernels", partial(packed, pool)
     yield "uncompiled", partial(packed, TorchKvPool(kv_dtype, device))
-    yield "serial", serial
-    yield "serial", partial(serial, token_by_token=True)
+    yield "serial", partial(_serial, model, adapters, device, trial)
+
+
+def _serial(model: Any, adapters: Adapters, device: torch.device, trial: Trial) -> SerialModel:
+    """Continue a sequence in chunks, unless the model is right only token by token.
+
+    Mamba drops its recurrent state before a chunk. The tolerance of 16 bits would let that pass, so
+    the error of single tokens shows how much is due to rounding.
+    """
+    chunked = SerialModel(model, adapters, device)
+    single = SerialModel(model, adapters, device, token_by_token=True)
+    with suppress(Exception):  # Some models refuse a chunk outright.
+        error = trial.error_of(chunked)
+        if error <= FLOAT32_TOLERANCE or error <= 2 * trial.error_of(single):
+            return chunked
+    return single

@@ -19,6 +19,7 @@ from tokenwire_backends.transformers.device import fatal_device_errors
 log = logging.getLogger(__name__)
 
 TRIAL_SIZES = Sizes(context_length=32, slots=2, cache_tokens=48, batch_tokens=32)
+FLOAT32_TOLERANCE = 1e-3
 # The trial's sequence is fed in these chunks. It crosses from one KV block into an earlier one.
 _CHUNKS = ((0, 3), (3, 17), (17, 18))
 _LENGTH = _CHUNKS[-1][1]
@@ -46,7 +47,7 @@ class Trial:
         self.vocab_size: int = self._expected.shape[1]
         self._float32 = model.dtype == torch.float32
         # Two runs round their activations differently, which in 8 or 16 bits moves logits by 3-5%.
-        self._tolerance = 0.15 if quantized else 1e-3 if self._float32 else 0.1
+        self._tolerance = 0.15 if quantized else FLOAT32_TOLERANCE if self._float32 else 0.1
 
     @contextmanager
     def attempt(self, name: str, what: str) -> Iterator[ExitStack]:
@@ -65,7 +66,19 @@ class Trial:
             self.failures[name] = first_line(error)
 
     def check(self, model: LogitsModel) -> None:
-        """Compute the logits in chunks behind an unrelated neighbour. Raise if they are wrong."""
+        """Raise if the model's logits are wrong."""
+        self._judge(self.error_of(model))
+
+    def check_decode(self, model: LogitsModel, batch_size: int) -> None:
+        """Repeat the last step of `check`, as the last of a larger batch on a paged model."""
+        neighbour = Segment(0, 0, self._ids[-1:], 0, block_table=_NEIGHBOUR_BLOCKS)
+        own = Segment(1, _LENGTH - 1, self._ids[-1:], 1, block_table=_OWN_BLOCKS)
+        actual = model.forward([*[neighbour] * (batch_size - 1), own])
+        self._judge(self._error(actual, self._expected[-1:]))
+
+    def error_of(self, model: LogitsModel) -> float:
+        """Compute the logits in chunks behind an unrelated neighbour, and return their error."""
+        errors = []
         # A neighbour with a LoRA changes how the whole step runs.
         for adapter in (*self._loras[:1], ""):
             rows = []
@@ -75,19 +88,16 @@ class Trial:
                 rows.append(model.forward([neighbour, own]).copy())
             model.free(0)
             model.free(1)
-            self._compare(np.concatenate(rows), self._expected)
+            errors.append(self._error(np.concatenate(rows), self._expected))
+        return float(np.max(errors))  # Unlike `max`, this keeps a NaN.
 
-    def check_decode(self, model: LogitsModel, batch_size: int) -> None:
-        """Repeat the last step of `check`, as the last of a larger batch on a paged model."""
-        neighbour = Segment(0, 0, self._ids[-1:], 0, block_table=_NEIGHBOUR_BLOCKS)
-        own = Segment(1, _LENGTH - 1, self._ids[-1:], 1, block_table=_OWN_BLOCKS)
-        self._compare(model.forward([*[neighbour] * (batch_size - 1), own]), self._expected[-1:])
-
-    def _compare(self, actual: Logits, expected: Logits) -> None:
+    def _error(self, actual: Logits, expected: Logits) -> float:
         # An offset that a whole row shares means nothing, and can be large enough to hide a fault.
         # In 16 bits it stays, since the logits' own rounding grows with it.
         if self._float32:
             actual, expected = (rows - rows.mean(1, keepdims=True) for rows in (actual, expected))
-        error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+        return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
+
+    def _judge(self, error: float) -> None:
         if not error <= self._tolerance:
             raise ValueError(f"its logits differ from a plain forward pass by {error:.1%}")
