@@ -27,6 +27,9 @@ class Reference(ReferenceTokenizer):
     def __init__(self, folder, adapter=None):
         super().__init__(folder)
         self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+        # In some releases SDPA ignores a soft cap.
+        if getattr(self.model.config, "attn_logit_softcapping", None):
+            self.model.set_attn_implementation("eager")
         if adapter:
             from peft import PeftModel
 

@@ -120,6 +120,8 @@ def _variables(part: Part, *, cpu: bool) -> dict[str, str]:
     if part.module == "pytest":
         # Each worker would otherwise start a thread and a compiler process for each core.
         variables |= {"OMP_NUM_THREADS": "2", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    if cpu:
+        variables["TRITON_INTERPRET"] = "1"  # Triton may be imported before its tests can set it.
     if part.needs == "exllamav2":
         # A slim toolkit lacks the headers of cuBLAS and cuSPARSE, and torch's wheels have them.
         headers = [

@@ -1,7 +1,8 @@
 """Build a kit and run it on this machine's CPU, in an environment like a GPU host's.
 
 `tools/pins/gpu-host.txt` holds only packages that such a host has, so a wheel that the kit lacks
-shows as a failed import. Its grpcio and protobuf are older than our stubs need, on purpose.
+shows as a failed import. Its grpcio and protobuf are older than our stubs need, on purpose. Its
+NumPy is older than such a host's, because the interpreter of Triton 3.6 fails on 2.5.
 """
 
 import argparse

@@ -57,7 +57,10 @@ def load_weights(
 def _from_pretrained(
     checkpoint: Checkpoint, options: LoadOptions, dtype: torch.dtype | str, device: torch.device
 ) -> Any:
-    placement = placement_arguments(options, device)
+    arguments = placement_arguments(options, device)
+    # In some releases SDPA ignores a soft cap, and the plain forward pass would be the wrong one.
+    if getattr(checkpoint.config.get_text_config(), "attn_logit_softcapping", None):
+        arguments["attn_implementation"] = "eager"
     # The library's bar and report would bury the one line that we give for a bad file.
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
@@ -68,7 +71,7 @@ def _from_pretrained(
             dtype=dtype,
             trust_remote_code=options.trust_remote_code,
             output_loading_info=True,
-            **{**placement, **options.engine_args},
+            **{**arguments, **options.engine_args},
         )
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
