@@ -51,7 +51,9 @@ def test_the_shape_of_a_stream(client, reference, natural):
     queue, first, total = (
         d.ToNanoseconds() for d in (timing.queue, timing.first_token, timing.total)
     )
-    assert 0 <= queue < first < total
+    assert 0 <= queue < first <= total
+    # A quick engine can finish before the event loop has taken its first token.
+    assert first < total or len(chunks) == 1
 
 
 def test_max_tokens(client, natural):
