@@ -1,6 +1,6 @@
 """Why a call fails, and why the server does not start."""
 
-from enum import Enum
+from enum import Enum, StrEnum, auto
 from typing import Self
 
 
@@ -37,6 +37,17 @@ class Reason(Enum):
     EXTENSION_FAILED = "INTERNAL"
 
 
+class Retry(StrEnum):
+    """Whether a call that a replica failed may be sent to another. Every layer goes by this."""
+
+    SAFE = auto()  # The request did no harm, so any layer may send it again.
+    ONCE = auto()  # It may have killed the engine. The caller alone may give it one more try.
+    NEVER = auto()  # It may have killed the engine, and has already had that try.
+
+
+_REPLICA_NOT_READY = {Reason.LOADING, Reason.SHUTTING_DOWN, Reason.QUEUE_FULL, Reason.ENGINE_DEAD}
+
+
 class CallError(Exception):
     """It ends a call with a status. The message may quote the request, so it is never logged."""
 
@@ -46,6 +57,12 @@ class CallError(Exception):
         self.description = message
         self.field = field
         self.metadata = metadata
+
+    def retry(self, *, reached_engine: bool, retried: bool) -> Retry | None:
+        """Return `None` if the request is at fault. `retried` tells of an earlier attempt."""
+        if self.reason is Reason.ENGINE_DEAD and reached_engine:
+            return Retry.NEVER if retried else Retry.ONCE
+        return Retry.SAFE if self.reason in _REPLICA_NOT_READY else None
 
 
 def overloaded(message: str, retry_seconds: float) -> CallError:

@@ -91,7 +91,8 @@ class GenerationHandlers:
                 decoder = partial(requests.decode, getattr(pb, _METHODS[method].input_type.name))
                 yield await self._service.decode(decoder, payload, record), record
         except CallError as error:
-            await statuses.abort(context, error, self._telemetry.load_report())
+            report, started = self._telemetry.load_report(), record.started is not None
+            await statuses.abort(context, error, report, reached_engine=started)
         except TimeoutError:
             # The caller's own timer usually fires first, so both must give the same status.
             await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "Deadline Exceeded")

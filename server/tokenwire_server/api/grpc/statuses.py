@@ -1,5 +1,6 @@
 """The one place where an error becomes a gRPC status."""
 
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NoReturn, TypeAlias
 
@@ -7,7 +8,7 @@ import grpc
 from google.rpc import code_pb2, error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
-from tokenwire_server.core.errors import CallError
+from tokenwire_server.core.errors import CallError, Retry
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
@@ -16,7 +17,9 @@ _DOMAIN = "tokenwire"
 _MESSAGE_BYTES = 768
 
 
-async def abort(context: Context, error: CallError, *trailers: tuple[str, Any]) -> NoReturn:
+async def abort(
+    context: Context, error: CallError, *trailers: tuple[str, Any], reached_engine: bool = False
+) -> NoReturn:
     status = status_pb2.Status(code=code_pb2.Code.Value(error.reason.status))
     status.message = _shorten(str(error))
     metadata = {name: str(value) for name, value in error.metadata.items()}
@@ -29,8 +32,24 @@ async def abort(context: Context, error: CallError, *trailers: tuple[str, Any]) 
         retry = error_details_pb2.RetryInfo(retry_delay=timedelta(milliseconds=retry_ms))
         status.details.add().Pack(retry)
         trailers += (("grpc-retry-pushback-ms", str(retry_ms)),)
+    if verdict := error.retry(reached_engine=reached_engine, retried=_was_retried(context)):
+        trailers += (("tokenwire-retry", verdict.value),)
+    if verdict is Retry.NEVER:
+        # Neither gRPC nor a proxy retries a call that has had headers, whatever its policy says.
+        with suppress(RuntimeError):  # They went out with an earlier message.
+            await context.send_initial_metadata(())
     code, message, details = rpc_status.to_status(status)
     await context.abort(code, message, (*trailers, ("tokenwire-error", info.reason), *details))
+
+
+def _was_retried(context: Context) -> bool:
+    """Tell whether a retry policy of gRPC or Envoy has sent this call before.
+
+    Such a policy cannot tell why the earlier attempt failed, so it may have killed an engine too.
+    """
+    headers = dict(context.invocation_metadata() or ())
+    by_envoy = headers.get("x-envoy-attempt-count", "1") != "1"
+    return by_envoy or "grpc-previous-rpc-attempts" in headers
 
 
 def _shorten(text: str) -> str:
