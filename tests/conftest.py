@@ -11,8 +11,8 @@ from tests.support.engines import TOLERANCES, Engines
 from tests.support.reference import Reference, ReferenceTokenizer
 from tests.support.scripted import ScriptedModel
 from tests.support.servers import ServerThread
+from tokenwire_backends.grammar.constraint import ConstraintCompiler
 from tokenwire_backends.loading.tokenizer import HubTokenizer
-from tokenwire_backends.runtime.constraints import ConstraintCompiler
 from tools import artifacts
 
 settings.register_profile(

@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from tokenwire_backends import EngineStats, LoadOptions
+from tokenwire_backends.grammar import limits as grammar_limits
 from tokenwire_backends.options import Flag
 from tokenwire_server.app.command import serve
 from tokenwire_server.core import limits
@@ -68,11 +69,10 @@ def _engine_options() -> str:
 
 
 def _limits() -> str:
-    comments = dict(re.findall(r"^(\w+) = .*  # (.*)\.$", inspect.getsource(limits), re.MULTILINE))
     rows = [
-        (comments[name], _amount(value, name.endswith("BYTES")))
-        for name, value in vars(limits).items()
-        if name.isupper()
+        (meaning, _amount(getattr(module, name), name.endswith("BYTES")))
+        for module in (limits, grammar_limits)
+        for name, meaning in re.findall(r"(?m)^(\w+) = .*  # (.*)\.$", inspect.getsource(module))
     ]
     return _table(("what", "the most"), rows)
 

@@ -12,6 +12,14 @@ class JobFailed(Exception):
     """
 
 
+class ConstraintFailed(JobFailed):
+    """The caller's grammar is at fault. The message may quote it, and goes to the caller alone."""
+
+    def __init__(self, message: str, limit_exceeded: bool = False) -> None:
+        super().__init__(message)
+        self.limit_exceeded = limit_exceeded
+
+
 class Unsupported(Exception):
     """A job holds a valid value that this engine does not support.
 
@@ -28,6 +36,8 @@ class EngineDead(Exception):
 
 
 def job_failure(cause: Exception) -> JobFailed:
+    if isinstance(cause, ConstraintFailed):
+        return cause
     failure = JobFailed("a step failed")  # The cause's own message may quote a token.
     failure.__cause__ = cause
     return failure

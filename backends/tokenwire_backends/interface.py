@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
-    from tokenwire_backends.runtime.constraints import Constraint
+    from tokenwire_backends.grammar.constraint import Constraint
 
 # Logprobs are clamped to this floor, so that they are finite.
 LEAST_LOGPROB = -10_000.0

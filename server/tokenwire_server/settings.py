@@ -47,6 +47,7 @@ class Settings(LoadOptions):
     no_auto_seed: bool = option(
         False, "Report no seed for a request that has none, which lets vLLM use its fused sampler."
     )
+    no_resume: bool = option(False, "Neither offer a resume token nor take one.")
     extension: tuple[str, ...] = option((), "Hooks on input and output.", "MODULE:OBJECT")
     max_queue: int | None = option(
         None,

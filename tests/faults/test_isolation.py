@@ -50,7 +50,7 @@ def test_a_request_that_ends_in_the_queue_never_runs(scripted, ended, by):
     assert model.runner.blocked.wait(TIMEOUT)
     queued = start(server, "queued", prompt_tokens=5, timeout=0.3 if by == "deadline" else None)
     if by == "cancel":
-        server.client.get_model()
+        server.wait_for_load(running=1, waiting=1)
         queued.cancel()
     ended("queued")
     running.cancel()
@@ -131,15 +131,15 @@ def test_slow_tokenizing_holds_up_neither_health_nor_other_calls(scripted, byte_
         vocabulary = byte_level.vocabulary
 
         def encode(self, text):
-            if len(text) < 10**6:
+            if len(text) < 100:
                 return byte_level.encode(text)
             entered.set()
             assert release.wait(TIMEOUT)
-            return [300] * 10**6
+            return [300] * len(text)
 
     _, server = scripted(SlowOnLargeTexts(), context_length=2**17)
     with ThreadPoolExecutor(8) as pool:
-        large = [pool.submit(server.client.complete, "word " * 600_000) for _ in range(8)]
+        large = [pool.submit(server.client.complete, "word " * 40_000) for _ in range(8)]
         assert entered.wait(TIMEOUT)
         assert server.client.health()
         assert server.client.complete("Hi", max_tokens=3).text == "aaa"

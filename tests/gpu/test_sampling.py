@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.gpu.stand_ins import waits_for_device
 from tests.support.tiny_models import VOCAB_SIZE
 from tokenwire_backends import Job, JobFailed, LoadOptions, Sampling
-from tokenwire_backends.runtime.constraints import ConstraintCompiler
+from tokenwire_backends.grammar.constraint import ConstraintCompiler
 from tokenwire_backends.runtime.costs import StepCosts
 from tokenwire_backends.runtime.host_sampling import HostSamplingRunner
 from tokenwire_backends.runtime.loop import BatchLoop

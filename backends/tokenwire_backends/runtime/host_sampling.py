@@ -74,6 +74,8 @@ class SequenceSampler:
             token = self._next_token(rows[len(known) + index], result)
             if index == len(draft) or token != draft[index] or token in job.ending_ids:
                 break
+            if job.constraint and not job.constraint.is_ready_for_draft():
+                break
         return result
 
     def _next_token(self, logits: Logits, result: Sampled) -> int:

@@ -6,8 +6,9 @@ are shared, so nothing is ever written to a block that has two references.
 """
 
 from array import array
-from collections.abc import Iterable, Reversible
+from collections.abc import Callable, Iterable, Reversible
 
+from tokenwire_backends.errors import EngineDead, JobFailed
 from tokenwire_backends.runtime.prefix_index import Prefix, PrefixIndex, common_prefix
 from tokenwire_backends.runtime.runner import KvStore
 from tokenwire_backends.runtime.sequence import Sequence
@@ -17,6 +18,14 @@ from tokenwire_backends.runtime.sizing import Sizes
 _LEAST_PREFIX = 4
 # Prefixes share their blocks but not their lists of ids, so those need a bound of their own.
 _IDS_PER_CACHE_TOKEN = 16
+
+
+class KvStoreFailed(JobFailed):
+    """The engine could not copy or truncate a sequence's KV. The sequence must be freed."""
+
+    def __init__(self, sequence: Sequence) -> None:
+        super().__init__("its KV cache could not be copied or truncated")
+        self.sequence = sequence
 
 
 class KvCacheManager:
@@ -70,11 +79,12 @@ class KvCacheManager:
         _add(self._running_refs, shared)
         self._running[sequence] = None
         sequence.block_table, sequence.computed = shared, length
-        sequence.slot = self._take_slot(source, length)
+        self._take_slot(sequence, source, length)
         self.extend(sequence, len(sequence.ids))
         if source and rest:
             # The source may have been evicted by now, but no forward pass has overwritten it.
-            self._store.copy_block(source.block_table[full_blocks], shared[full_blocks])
+            blocks = (source.block_table[full_blocks], shared[full_blocks])
+            _on_behalf_of(sequence, self._store.copy_block, *blocks)
         return True
 
     def extend(self, sequence: Sequence, length: int) -> bool:
@@ -98,7 +108,7 @@ class KvCacheManager:
 
     def discard_draft(self, sequence: Sequence) -> None:
         """Drop the rejected draft tokens that the last step wrote beyond `computed`."""
-        self._store.truncate(sequence.slot, sequence.computed)
+        _on_behalf_of(sequence, self._store.truncate, sequence.slot, sequence.computed)
         self._shrink(sequence)
 
     def free(self, sequence: Sequence, *, keep_prefix: bool) -> None:
@@ -153,8 +163,8 @@ class KvCacheManager:
     def _covers(self, long: Prefix, short: Prefix) -> bool:
         return long.ids[: short.computed] == short.ids and self._can_copy(long, short.computed)
 
-    def _take_slot(self, source: Sequence | Prefix | None, length: int) -> int:
-        """Return a slot that holds the first `length` tokens of `source`."""
+    def _take_slot(self, sequence: Sequence, source: Sequence | Prefix | None, length: int) -> None:
+        """Give the sequence a slot that holds the first `length` tokens of `source`."""
         if isinstance(source, Prefix):
             self._cached.touch(source)
         if not self._free_slots:
@@ -162,14 +172,14 @@ class KvCacheManager:
             if oldest is source:
                 self._cached.remove(oldest)
                 self._freed_blocks += _drop(self._refs, oldest.block_table)
+                sequence.slot = oldest.slot
                 if length < oldest.computed:
-                    self._store.truncate(oldest.slot, length)
-                return oldest.slot
+                    _on_behalf_of(sequence, self._store.truncate, oldest.slot, length)
+                return
             self._evict(oldest)
-        slot = self._free_slots.pop()
+        sequence.slot = self._free_slots.pop()
         if source:
-            self._store.copy(source.slot, slot, length)
-        return slot
+            _on_behalf_of(sequence, self._store.copy, source.slot, sequence.slot, length)
 
     def _shrink(self, sequence: Sequence) -> None:
         kept = self._blocks_for(sequence.computed)
@@ -191,6 +201,15 @@ class KvCacheManager:
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._store.block_size)
+
+
+def _on_behalf_of(sequence: Sequence, operation: Callable[..., None], *arguments: int) -> None:
+    try:
+        operation(*arguments)
+    except EngineDead:
+        raise
+    except Exception as error:
+        raise KvStoreFailed(sequence) from error
 
 
 def _add(refs: dict[int, int], blocks: Iterable[int]) -> None:

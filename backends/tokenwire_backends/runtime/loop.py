@@ -1,6 +1,8 @@
 """One step of the batch loop: schedule, run, record."""
 
 import logging
+import time
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Protocol, Self, TypeAlias
 
@@ -9,7 +11,8 @@ from tokenwire_backends.errors import EngineDead, JobFailed, job_failure
 from tokenwire_backends.interface import EngineStats, Step
 from tokenwire_backends.options import LoadOptions
 from tokenwire_backends.runtime.costs import StepCosts
-from tokenwire_backends.runtime.kv_cache import KvCacheManager
+from tokenwire_backends.runtime.kv_cache import KvCacheManager, KvStoreFailed
+from tokenwire_backends.runtime.masks import PendingMasks
 from tokenwire_backends.runtime.runner import Runner, Sampled, Scheduled
 from tokenwire_backends.runtime.scheduler import Scheduler
 from tokenwire_backends.runtime.sequence import Sequence
@@ -60,6 +63,7 @@ class BatchLoop:
         caching = not options.no_prefix_cache
         self.cache = KvCacheManager(runner.kv_store, runner.sizes, prefix_caching=caching)
         self._scheduler = Scheduler(runner, self.cache)
+        self._masks = PendingMasks()
         self._speculator = None
         if runner.kv_store.can_truncate and not options.no_speculation:
             self._speculator = Speculator(self.cache, costs, share_ngrams=caching)
@@ -86,18 +90,30 @@ class BatchLoop:
         )
 
     def add(self, sequence: Sequence) -> None:
-        with suppress(JobFailed):  # Its first step will meet the same fault, and report it.
-            self._jump_forward(sequence)
+        if sequence.job.constraint:
+            with suppress(JobFailed):  # Its first step will meet the same fault, and report it.
+                self._jump_forward(sequence)
         self._scheduler.add(sequence)
 
     def remove(self, sequence: Sequence, *, keep_prefix: bool = True) -> None:
         if self._scheduler.remove(sequence, keep_prefix=keep_prefix):
+            self._masks.forget(sequence)
             self.runner.forget(sequence)
             if self._speculator:
                 self._speculator.forget(sequence)
 
     def step(self) -> list[Outcome]:
-        batch = self._scheduler.schedule()
+        started = time.perf_counter()
+        try:
+            batch = self._scheduler.schedule()
+        except KvStoreFailed as error:
+            return [self._fail(error.sequence, error)]
+        outcomes = self._run(batch) if batch else []
+        for sequence in self._masks.collect(time.perf_counter() - started if batch else None):
+            outcomes += self._resume(sequence)
+        return outcomes
+
+    def _run(self, batch: list[Scheduled]) -> list[Outcome]:
         if self._speculator:
             self._speculator.add_drafts(batch, self.runner.sizes.batch_tokens)
         try:
@@ -112,20 +128,20 @@ class BatchLoop:
         sequence = scheduled.sequence
         if isinstance(result, JobFailed):
             return self._fail(sequence, result)
-        self._record_computed(scheduled, result)
+        try:
+            self._record_computed(scheduled, result)
+        except KvStoreFailed as error:
+            return self._fail(sequence, error)
         if not result.token_ids:
             cached = sequence.cached_tokens or 0
             return sequence, Step((), sequence.prefilled, cached, (), result.prompt_logprobs)
         sequence.decoding, sequence.isolated = True, False
         for token in result.token_ids:
             sequence.append(token)
-        if sequence.job.constraint:
-            try:
-                self._jump_forward(sequence)
-            except Exception as error:
-                return self._fail(sequence, job_failure(error))
         if sequence.finished:
             self.remove(sequence)
+        elif sequence.job.constraint:
+            self._masks.add(sequence)
         return sequence, sequence.report(result.logprobs, result.prompt_logprobs)
 
     def _record_computed(self, scheduled: Scheduled, result: Sampled) -> None:
@@ -144,17 +160,34 @@ class BatchLoop:
         if sequence.computed > sequence.most_computed:
             sequence.most_computed = sequence.computed
 
+    def _resume(self, sequence: Sequence) -> Iterator[Outcome]:
+        """Go on with a sequence whose grammar worker has answered."""
+        try:
+            self._jump_forward(sequence)
+        except Exception as error:
+            yield self._fail(sequence, job_failure(error))
+            return
+        if sequence.decoding and sequence.reported < len(sequence.ids):
+            yield sequence, sequence.report(())
+        if sequence.finished:
+            self.remove(sequence)
+
     def _jump_forward(self, sequence: Sequence) -> None:
         """Append the tokens that the constraint forces, unless their logprobs are wanted."""
         job, constraint = sequence.job, sequence.job.constraint
+        assert constraint
         wants_logprobs = job.logprobs is not None or sequence.logits_from < len(sequence.ids) - 1
-        if not constraint or wants_logprobs:
-            return
-        step_tokens = 1
-        while not sequence.finished and self._costs.of(step_tokens) < _MAX_JUMP_FORWARD_COST:
+        step_tokens = sequence.pending if sequence.decoding else 1
+        while not sequence.finished:
+            if constraint.prepare():
+                self._masks.add(sequence)
+                return
             token = constraint.forced()
+            if token is None or wants_logprobs:
+                return
             # Only a step can report the end, so a sequence that has had none stops short of it.
-            if token is None or (not sequence.decoding and sequence.would_finish(token)):
+            ends_early = not sequence.decoding and sequence.would_finish(token)
+            if ends_early or self._costs.of(step_tokens) >= _MAX_JUMP_FORWARD_COST:
                 return
             constraint.accept(token)
             sequence.append(token)

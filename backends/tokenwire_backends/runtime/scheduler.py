@@ -3,7 +3,7 @@
 from collections import deque
 
 from tokenwire_backends.runtime.batch import Batch
-from tokenwire_backends.runtime.kv_cache import KvCacheManager
+from tokenwire_backends.runtime.kv_cache import KvCacheManager, KvStoreFailed
 from tokenwire_backends.runtime.prefix_index import common_prefix
 from tokenwire_backends.runtime.runner import Runner, Scheduled
 from tokenwire_backends.runtime.sequence import Sequence
@@ -60,11 +60,12 @@ class Scheduler:
         self._waiting[:0] = sequences
 
     def schedule(self) -> list[Scheduled]:
-        """Return the next forward pass, which is empty only if the scheduler is idle."""
+        """Return the next forward pass, which is empty only if no running sequence is ready."""
         self._extend_running()
         self._admit()
-        isolated = [sequence for sequence in self._running if sequence.isolated]
-        sequences = isolated[:1] or self._round_robin_group()
+        ready = [sequence for sequence in self._running if not sequence.awaits_mask]
+        isolated = [sequence for sequence in ready if sequence.isolated]
+        sequences = isolated[:1] or self._round_robin_group(ready)
         return Batch(sequences, self._runner.sizes.batch_tokens, self._chunk_ends()).scheduled
 
     def _extend_running(self) -> None:
@@ -83,8 +84,13 @@ class Scheduler:
                 return
             if self._waits_for_prefix(sequence):
                 continue
-            if not self._cache.allocate(sequence, headroom=_HEADROOM_TOKENS * len(self._running)):
-                return
+            headroom = _HEADROOM_TOKENS * len(self._running)
+            try:
+                if not self._cache.allocate(sequence, headroom=headroom):
+                    return
+            except KvStoreFailed:
+                self._cache.free(sequence, keep_prefix=False)
+                raise
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = sequence.prefilled
             self._waiting.remove(sequence)
@@ -117,12 +123,12 @@ class Scheduler:
         ahead = [(leader, end) for leader, end in self._followers.values() if leader.computed < end]
         return dict(sorted(ahead, key=lambda pair: -pair[1]))
 
-    def _round_robin_group(self) -> list[Sequence]:
-        adapters = {sequence.job.adapter for sequence in self._running}
+    def _round_robin_group(self, ready: list[Sequence]) -> list[Sequence]:
+        adapters = {sequence.job.adapter for sequence in ready}
         if len(set(map(self._runner.batch_key, adapters))) < 2:
-            return self._running
+            return ready
         by_key: dict[str, list[Sequence]] = {}
-        for sequence in self._running:
+        for sequence in ready:
             by_key.setdefault(self._runner.batch_key(sequence.job.adapter), []).append(sequence)
         self._turns += [key for key in by_key if key not in self._turns]
         self._steps_in_turn += 1

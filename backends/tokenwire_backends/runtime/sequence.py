@@ -37,6 +37,7 @@ class Sequence:
     finished: bool = False
     # An isolated sequence was in a batch that failed, and has yet to succeed alone.
     isolated: bool = False
+    awaits_mask: bool = False  # It sits out each step until its grammar worker has answered.
 
     @classmethod
     def of(cls, job: Job) -> Self:

@@ -21,6 +21,7 @@ from vllm.v1.metrics.loggers import PrometheusStatLogger, StatLoggerBase
 
 from tokenwire_backends.capabilities import TOKEN_CAPABILITIES, Capability
 from tokenwire_backends.errors import EngineDead, LoadError, first_line
+from tokenwire_backends.grammar.matcher import NO_FORCING
 from tokenwire_backends.interface import (
     Backend,
     EngineStats,
@@ -32,7 +33,6 @@ from tokenwire_backends.interface import (
 )
 from tokenwire_backends.loading.checkpoint import Checkpoint
 from tokenwire_backends.options import LoadOptions
-from tokenwire_backends.runtime.constraints import NO_FORCING
 from tokenwire_backends.vllm import parent_watch
 from tokenwire_backends.vllm.arguments import (
     check_names,
@@ -40,7 +40,7 @@ from tokenwire_backends.vllm.arguments import (
     engine_config,
     slot_count,
 )
-from tokenwire_backends.vllm.outputs import to_step
+from tokenwire_backends.vllm.outputs import check_constraint, to_step
 from tokenwire_backends.vllm.sampling import sampling_arguments
 
 log = logging.getLogger(__name__)
@@ -112,7 +112,9 @@ class VllmBackend:
         try:
             async with aclosing(outputs):
                 async for output in outputs:
-                    yield to_step(output, job)
+                    step = to_step(output, job)
+                    await check_constraint(step, job)
+                    yield step
         except Exception as error:
             if isinstance(error, EngineDeadError) or self._engine.errored:
                 raise EngineDead("vLLM's engine process has stopped") from error

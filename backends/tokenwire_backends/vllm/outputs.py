@@ -1,9 +1,12 @@
 """vLLM's outputs as steps."""
 
+import asyncio
 from array import array
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from tokenwire_backends.errors import ConstraintFailed
+from tokenwire_backends.grammar.compiled import TokenRejected
 from tokenwire_backends.interface import LEAST_LOGPROB, Job, Step, TokenLogprob
 
 
@@ -11,18 +14,32 @@ def to_step(output: Any, job: Job) -> Step:
     [choice] = output.outputs
     step = Step(choice.token_ids)
     step.cached_tokens = min(output.num_cached_tokens or 0, len(job.prompt_ids))
-    if job.constraint:
-        # When its grammar fails, vLLM ends the turn as if the answer were whole.
-        for token in choice.token_ids:
-            job.constraint.accept(token)
-            if token in job.ending_ids:
-                break
     if job.logprobs is not None and choice.token_ids:
         step.scores = _token_logprobs(choice.token_ids, choice.logprobs, job.logprobs)
     if job.prompt_logprobs is not None and output.prompt_logprobs:
         entries = output.prompt_logprobs[1:]
         step.prompt_scores = _token_logprobs(job.prompt_ids[1:], entries, job.prompt_logprobs)
     return step
+
+
+async def check_constraint(step: Step, job: Job) -> None:
+    """Follow the answer in our own grammar worker, which holds it to the limits that vLLM lacks.
+
+    When its grammar fails, vLLM also ends the turn as if the answer were whole.
+    """
+    if not (constraint := job.constraint):
+        return
+    for token in step.token_ids:
+        constraint.extend([token])
+        if token in job.ending_ids:
+            break
+    try:
+        if work := constraint.prepare():
+            await asyncio.wrap_future(work)
+        constraint.forced()
+    except TokenRejected:
+        cause = "it passes vLLM's own limits on a grammar, such as 2,000 alternatives at one place"
+        raise ConstraintFailed(cause, limit_exceeded=True) from None
 
 
 def _token_logprobs(

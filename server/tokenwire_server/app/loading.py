@@ -8,7 +8,7 @@ from math import inf
 import jinja2
 
 from tokenwire_backends import Capability, ModelInfo, Tokenizer
-from tokenwire_backends.runtime.constraints import ConstraintCompiler
+from tokenwire_backends.grammar.constraint import ConstraintCompiler
 from tokenwire_server.api.grpc.requests import operator_defaults
 from tokenwire_server.core.errors import CallError, StartupError
 from tokenwire_server.core.model import ServedModel
@@ -53,6 +53,8 @@ class ModelSetup:
             Capability.REASONING: chat and chat.reasoning_format,
             Capability.CONSTRAINTS: compiler,
         }
+        if settings.no_resume:
+            derived |= dict.fromkeys((Capability.RESUME, Capability.EXACT_RESUME))
         present = {capability for capability, source in derived.items() if source}
         identity = " ".join((info.fingerprint, *(chat.identity if chat else ())))
         model = ServedModel(

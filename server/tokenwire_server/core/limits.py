@@ -10,6 +10,7 @@ from tokenwire_server.core.errors import CallError, Reason
 REQUEST_BYTES = 8 * 2**20  # Bytes in an encoded request.
 RESPONSE_BYTES = 4 * 2**20  # Bytes in a unary response, which is all that gRPC clients accept.
 MESSAGES = 8192  # Messages in a chat.
+TOOL_CALLS = 8192  # Tool calls in all the messages of a chat.
 TOOLS = 256  # Tools in a chat.
 STOP_SEQUENCES = 128  # Entries of `stopping.sequences`.
 STOP_SEQUENCE_BYTES = 1024  # Bytes in one stop sequence.
@@ -23,13 +24,24 @@ JSON_BYTES = 2**20  # Bytes in a field that holds JSON.
 JSON_DEPTH = 64  # Levels of nesting in a field that holds JSON.
 CONSTRAINT_BYTES = 256 * 2**10  # Bytes in a constraint, or in all schemas of enforced tools.
 SUBSCHEMAS = 4096  # Subschemas in an enforced schema.
-REFERENCE_LEVELS = 1024  # Levels of nesting that an enforced schema reaches through `$ref`.
 REGEX_CHARACTERS = 8192  # Characters in `constraint.regex`.
-LARK_PARTS = 2000  # Colons and opening brackets in `constraint.lark_grammar`.
 BACKLOG_BYTES = 256 * 2**20  # Bytes of all requests that wait for one pool to preprocess them.
+PREPROCESS_SECONDS = 30  # Seconds of CPU time to render and tokenize a prompt.
+HOOK_SECONDS = 60  # Seconds for one call of the operator's hooks.
 
 
 def check_size(field: str, value: Sized, limit: int, unit: str = "entries") -> None:
-    if len(value) > limit:
-        message = f"has {len(value)} {unit}; the limit is {limit}"
-        raise CallError(Reason.LIMIT_EXCEEDED, message, field=field, size=len(value), limit=limit)
+    check_count(field, len(value), limit, unit)
+
+
+def check_count(field: str, count: int, limit: int, unit: str) -> None:
+    if count > limit:
+        message = f"has {count} {unit}; the limit is {limit}"
+        raise CallError(Reason.LIMIT_EXCEEDED, message, field=field, size=count, limit=limit)
+
+
+def check_response(least_bytes: int, hint: str) -> None:
+    """A client would drop a larger message, with an error that does not say what to do."""
+    if least_bytes > RESPONSE_BYTES:
+        message = f"the response passes the limit of {RESPONSE_BYTES} bytes for one message; {hint}"
+        raise CallError(Reason.RESPONSE_TOO_LARGE, message, limit=RESPONSE_BYTES)

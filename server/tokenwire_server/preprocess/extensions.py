@@ -1,27 +1,38 @@
 """The operator's hooks on a request's text, its tokens and its output."""
 
+import asyncio
 import operator
 from collections.abc import Callable, Container, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from typing import Any, TypeVar
 
 from tokenwire_backends import JobFailed
 from tokenwire_backends.loading.references import import_reference
+from tokenwire_server.core import limits
 from tokenwire_server.core.errors import CallError, Reason, StartupError
+from tokenwire_server.core.workers import wait_for
 from tokenwire_server.telemetry.logs import log_failure
 
 T = TypeVar("T")
 
 _HOOKS = ("on_input", "on_tokens", "on_output")
+# A hook may block, so each call has a thread. Those of new requests never hold up running ones.
+_FOR_NEW_REQUESTS = ThreadPoolExecutor(128, "input-hook")
+_FOR_STREAMS = ThreadPoolExecutor(128, "output-hook")
 
 
 class Hooks:
-    """The extensions in order. Each hook gets what the one before it returned."""
+    """The extensions in order. Each hook gets what the one before it returned.
+
+    All but `on_output` block, and are for a request's worker thread.
+    """
 
     def __init__(self, extensions: Sequence[tuple[str, Any]], classes: Container[str] = ()) -> None:
         self._extensions, self._classes = extensions, classes
-        self.change_tokens = any(hasattr(found, "on_tokens") for _, found in extensions)
-        self.see_output = any(hasattr(found, "on_output") for _, found in extensions)
+        self.see_input, self.change_tokens, self.see_output = (
+            any(hasattr(found, hook) for _, found in extensions) for hook in _HOOKS
+        )
 
     @classmethod
     def load(cls, references: Iterable[str]) -> "Hooks":
@@ -33,20 +44,29 @@ class Hooks:
 
     def for_request(self) -> "Hooks":
         """Give each class an instance of its own, so that its hooks can keep state."""
-        return self._with_own(operator.call, self._extensions)
+        return _run(self._with_own, operator.call, self._extensions) if self._classes else self
 
     def for_another_choice(self) -> "Hooks":
         """Copy each instance, with the state that the input has left in it."""
-        return self._with_own(deepcopy, [e for e in self._extensions if hasattr(e[1], "on_output")])
+        chain = [each for each in self._extensions if hasattr(each[1], "on_output")]
+        return _run(self._with_own, deepcopy, chain) if self._classes else self
 
     def on_input(self, text: str, role: str | None) -> str:
-        return self._chain("on_input", _as_text, text, role)
+        return _run(self._chain, "on_input", _as_text, text, role) if self.see_input else text
 
     def on_tokens(self, ids: list[int]) -> list[int]:
-        return self._chain("on_tokens", lambda result: list(map(operator.index, result)), ids)
+        return _run(self._chain, "on_tokens", _as_ids, ids) if self.change_tokens else ids
 
-    def on_output(self, text: str, *, last: bool) -> str:
-        return self._chain("on_output", _as_text, text, last)
+    def replay_output(self, text: str, *, last: bool) -> None:
+        if self.see_output:
+            _run(self._chain, "on_output", _as_text, text, last)
+
+    async def on_output(self, text: str, *, last: bool) -> str:
+        call = _FOR_STREAMS.submit(self._chain, "on_output", _as_text, text, last)
+        try:
+            return await asyncio.wait_for(asyncio.wrap_future(call), limits.HOOK_SECONDS)
+        except TimeoutError:
+            raise _too_slow() from None
 
     def _with_own(self, make: Callable[[Any], Any], chain: Sequence[tuple[str, Any]]) -> "Hooks":
         own = [(n, _guarded(n, make, each) if n in self._classes else each) for n, each in chain]
@@ -59,13 +79,29 @@ class Hooks:
         return value
 
 
+def _run(function: Callable[..., T], *arguments: object) -> T:
+    try:
+        return wait_for(_FOR_NEW_REQUESTS.submit(function, *arguments), limits.HOOK_SECONDS)
+    except TimeoutError:
+        raise _too_slow() from None
+
+
 def _guarded(reference: str, function: Callable[..., T], *arguments: object) -> T:
     try:
         return function(*arguments)
-    except (Exception, SystemExit) as error:
+    except BaseException as error:  # Even a `CancelledError` is the hook's own on this thread.
         log_failure(f"the extension {reference}", error)
         message = "an extension failed; see the server's log"
         raise CallError(Reason.EXTENSION_FAILED, message) from error
+
+
+def _too_slow() -> CallError:
+    message = f"an extension took more than the limit of {limits.HOOK_SECONDS} s"
+    return CallError(Reason.EXTENSION_FAILED, message, limit=limits.HOOK_SECONDS)
+
+
+def _as_ids(result: Iterable[Any]) -> list[int]:
+    return list(map(operator.index, result))
 
 
 def _as_text(result: object) -> str:

@@ -5,16 +5,17 @@ It is written in llguidance's Lark, the one form that our sampler and vLLM both 
 
 import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from llguidance import regex_to_lark
 
-from tokenwire_backends.runtime.constraints import NO_FORCING, Constraint, ConstraintCompiler
+from tokenwire_backends.errors import ConstraintFailed
+from tokenwire_backends.grammar.constraint import Constraint, ConstraintCompiler
+from tokenwire_backends.grammar.matcher import NO_FORCING
 from tokenwire_server.core import limits
-from tokenwire_server.core.errors import invalid
-from tokenwire_server.core.types import Chat, ConstraintSpec, Request, Tool, ToolMode
+from tokenwire_server.core.errors import CallError, Reason, invalid
+from tokenwire_server.core.types import Chat, ConstraintSpec, Request, Tool, ToolMode, given
+from tokenwire_server.core.workers import wait_for
 from tokenwire_server.formats.base import Grammar, OutputFormat
 from tokenwire_server.preprocess.json_fields import parse_object
 from tokenwire_server.preprocess.schemas import narrow
@@ -46,14 +47,28 @@ def compile_grammar(
     # The first line is how vLLM tells Lark from GBNF.
     source = "%llguidance {}\n" + "".join(f"{name}: {rule}\n" for name, rule in rules.items())
     ending = NO_FORCING if spec and spec.lark_grammar is not None else ""
-    with _blaming(next(iter(parts))):
-        try:
-            return compiler.compile(source + ending)
-        except ValueError:
+    try:
+        return _compile(constraint_field(request), source + ending, compiler)
+    except CallError as error:
+        if error.reason is not Reason.LIMIT_EXCEEDED:
             for field, part in parts.items():
-                with _blaming(field):
-                    compiler.compile(f"start: {part}{ending}")
-            raise
+                _compile(field, f"start: {part}{ending}", compiler)
+        raise
+
+
+def constraint_field(request: Request) -> str:
+    """Name the field that stands for a request's whole grammar."""
+    if request.constraint:
+        return f"constraint.{next(iter(given(request.constraint)))}"
+    return "chat.tools"
+
+
+def refusal(field: str, failure: ConstraintFailed, *, positions: bool = False) -> CallError:
+    cause = " ".join(_QUOTED_SOURCE.sub("", str(failure)).split())
+    cause = cause.replace(_UNENFORCEABLE, "these keywords cannot be enforced:")
+    cause = cause.partition(" Enable 'coerce_one_of'")[0]
+    reason = Reason.LIMIT_EXCEEDED if failure.limit_exceeded else Reason.INVALID_FIELD
+    return CallError(reason, cause if positions else _POSITION.sub("", cause), field=field)
 
 
 def could_start_with(spec: ConstraintSpec | None, text: str) -> bool:
@@ -75,12 +90,11 @@ def _body(spec: ConstraintSpec, compiler: ConstraintCompiler) -> tuple[str, str]
         # This is one token of the grammar, however many choices there are.
         return "constraint.choices", f"/({'|'.join(map(_escape, spec.choices.values))})/"
     field, source = "constraint.lark_grammar", (spec.lark_grammar or "").removeprefix("\ufeff")
+    if source.lstrip().startswith("{"):
+        raise invalid(field, "is JSON; send a schema as json_schema")
     # It is compiled alone first, so that an error has the caller's line numbers, and so that no
     # brace in it can close the nested grammar.
-    with _blaming(field, positions=True):
-        if source.lstrip().startswith("{"):
-            raise ValueError("is JSON; send a schema as json_schema")
-        compiler.compile(source + NO_FORCING)
+    _compile(field, source + NO_FORCING, compiler, positions=True)
     return field, f"%lark {{\n{source}\n}}"
 
 
@@ -120,12 +134,10 @@ def _json_value(field: str, schema: dict[str, Any], space: str) -> str:
     return f"%json {json.dumps({**schema, 'x-guidance': layout}, ensure_ascii=False)}"
 
 
-@contextmanager
-def _blaming(field: str, *, positions: bool = False) -> Iterator[None]:
+def _compile(
+    field: str, lark: str, compiler: ConstraintCompiler, *, positions: bool = False
+) -> Constraint:
     try:
-        yield
-    except ValueError as error:
-        cause = " ".join(_QUOTED_SOURCE.sub("", str(error)).split())
-        cause = cause.replace(_UNENFORCEABLE, "these keywords cannot be enforced:")
-        cause = cause.partition(" Enable 'coerce_one_of'")[0]
-        raise invalid(field, cause if positions else _POSITION.sub("", cause)) from error
+        return compiler.compile(lark, wait_for)
+    except ConstraintFailed as failure:
+        raise refusal(field, failure, positions=positions) from None

@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Collection
+from functools import partial
 from itertools import groupby
 
 from tokenwire_backends import Tokenizer
+from tokenwire_server.core.workers import checkpoint
+from tokenwire_server.preprocess.chunks import encode_in_chunks
 
 _FIRST_STAND_IN = 0xD800
 
@@ -30,7 +33,7 @@ class SpecialTokenGuard:
     def disguise(self, text: str) -> str:
         if not self._special.search(text):
             return text
-        return self._first_character.sub(lambda match: self._stand_ins[match[0]], text)
+        return self._first_character.sub(self._stand_in, text)
 
     def reveal(self, text: str) -> str:
         for character, stand_in in self._stand_ins.items():
@@ -40,16 +43,22 @@ class SpecialTokenGuard:
     def encode(self, rendered: str) -> list[int]:
         """Tokenize rendered text. With nothing disguised, the ids are the tokenizer's own."""
         if not self._is_disguised(rendered):
-            return self._tokenizer.encode(rendered)
+            return encode_in_chunks(self._tokenizer.encode, rendered)
         ids: list[int] = []
         # Tokenizers cut at special tokens first, so cutting there changes no other token.
         for disguised, parts in groupby(self._special.split(rendered), self._is_disguised):
+            checkpoint()
             text = "".join(parts)
             if disguised:
-                ids += self._tokenizer.encode_plain(self.reveal(text), after_special=bool(ids))
+                encode = partial(self._tokenizer.encode_plain, after_special=bool(ids))
+                ids += encode_in_chunks(encode, self.reveal(text))
             elif text:
-                ids += self._tokenizer.encode(text)
+                ids += encode_in_chunks(self._tokenizer.encode, text)
         return ids
+
+    def _stand_in(self, match: re.Match[str]) -> str:
+        checkpoint()
+        return self._stand_ins[match[0]]
 
     def _is_disguised(self, text: str) -> bool:
         return any(stand_in in text for stand_in in self._stand_ins.values())

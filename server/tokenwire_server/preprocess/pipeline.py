@@ -6,7 +6,8 @@ from datetime import datetime
 from typing import Any, Generic, TypeVar
 
 from tokenwire_backends import Job, Tokenizer
-from tokenwire_backends.runtime.constraints import ConstraintCompiler
+from tokenwire_backends.grammar.constraint import ConstraintCompiler
+from tokenwire_server.core import limits
 from tokenwire_server.core.model import ServedModel
 from tokenwire_server.core.types import DetokenizeRequest, Ending, Request
 from tokenwire_server.formats.base import OutputFormat
@@ -16,7 +17,7 @@ from tokenwire_server.preprocess import jobs, resume, validation
 from tokenwire_server.preprocess.chat import ChatFormat
 from tokenwire_server.preprocess.defaults import with_defaults
 from tokenwire_server.preprocess.extensions import Hooks
-from tokenwire_server.preprocess.grammar import compile_grammar, could_start_with
+from tokenwire_server.preprocess.grammar import compile_grammar, constraint_field, could_start_with
 from tokenwire_server.preprocess.prompt import LengthBudget, Prompt, PromptBuilder
 from tokenwire_server.preprocess.resume_token import ResumeTokens
 
@@ -42,6 +43,7 @@ class Plan:
     min_chunk_tokens: int
     truncated_tokens: int
     resume_token: str
+    constraint_field: str  # A grammar that fails in the middle of an answer is blamed on it.
 
 
 class Preprocessor:
@@ -85,6 +87,7 @@ class Preprocessor:
             room = model.info.context_length - soft_tokens - len(prompt.ids)
             own_limit = jobs.length_limit(model.max_tokens_cap, room)
             limit = resume.check(request.resume, token, limit, own_limit, model)
+        self._show_ids_to_hooks(request, prompt)
 
         output_format = self._output_format(request, prompt)
         constraint = compile_grammar(request, output_format, self._compiler)
@@ -98,15 +101,18 @@ class Preprocessor:
         echo = ""
         if options.output.echo and not job.resumed_ids:  # It went out with the first token.
             echo = prompts.text_of(prompt, keep_special_tokens=rules.keep_special_tokens)
+        ending = resume.replay(job, choices[0].answer, hooks)
+        resume.follow_constraint(job, field := constraint_field(request))
         return Plan(
             job=job,
             choices=choices,
-            ending=resume.replay(job, choices[0].answer, hooks),
+            ending=ending,
             priority=request.priority,
             echo=echo,
             min_chunk_tokens=options.output.min_chunk_tokens or 1,
             truncated_tokens=prompt.truncated_tokens,
             resume_token=token,
+            constraint_field=field,
         )
 
     def tokenize(self, request: Request) -> tuple[Sequence[int], str]:
@@ -117,14 +123,33 @@ class Preprocessor:
             stopping = with_defaults(request, model.defaults, model.max_tokens_cap).stopping
             budget = LengthBudget(model.info.context_length, stopping.max_tokens, truncates=True)
         hooks = self._extensions.for_request()
-        prompt = prompts.tokenize(prompts.render(request, hooks, datetime.now()), budget)
-        prompt = _with_token_hooks(prompts.truncate(prompt, budget), hooks, budget)
+        prompt = prompts.render(request, hooks, datetime.now())
+        if not request.truncation:
+            limits.check_response(len(prompt.text or ""), "send less text")
+        prompt = prompts.truncate(prompts.tokenize(prompt, budget), budget)
+        prompt = _with_token_hooks(prompt, hooks, budget)
         return prompt.ids, prompts.text_of(prompt, keep_special_tokens=True)
 
     def detokenize(self, request: DetokenizeRequest) -> str:
         validation.validate_detokenization(request, self.model)
         keep = request.keep_special_tokens
         return detokenize(self.model.vocabulary, request.token_ids, keep_special_tokens=keep)
+
+    def _show_ids_to_hooks(self, request: Request, prompt: Prompt) -> None:
+        """Let the hooks refuse what came as token ids, which they cannot rewrite.
+
+        These are other instances than the request's own, whose state a resumption must not change.
+        """
+        resumed = request.resume.token_ids if request.resume else ()
+        if not (resumed or (request.tokens and self._extensions.see_input)):
+            return
+        hooks = self._extensions.for_request()
+        if hooks.see_input:
+            ids = [*(prompt.ids if request.tokens else ()), *resumed]
+            text = detokenize(self.model.vocabulary, ids, keep_special_tokens=True)
+            hooks.on_input(text, "assistant" if request.chat else None)
+        if resumed:
+            hooks.on_tokens([*prompt.ids, *resumed])
 
     def _output_format(self, request: Request, prompt: Prompt) -> OutputFormat:
         if not request.chat:

@@ -17,6 +17,10 @@ from tokenwire_server.preprocess.chat import ChatFormat, Conversation
 from tokenwire_server.preprocess.extensions import Hooks
 from tokenwire_server.preprocess.guard import SpecialTokenGuard
 
+# A text up to this many characters is tokenized whole, even if most of it is then truncated.
+_COUNTED_CHARACTERS = 2**20
+_HEAD_CHARACTERS = 256  # These show whether a text starts with the BOS.
+
 
 @dataclass(frozen=True, slots=True)
 class LengthBudget:
@@ -51,7 +55,7 @@ class Prompt:
     text: str | None = None  # It is `None` if the ids do not come from a text as they stand.
     chat: Conversation | None = None
     ids: Sequence[int] = ()
-    truncated_tokens: int = 0
+    truncated_tokens: int = 0  # These are not in `ids`.
 
 
 class PromptBuilder:
@@ -83,23 +87,29 @@ class PromptBuilder:
         if prompt.text is None:
             ids = self._one_bos(prompt.ids, True) if prompt.add_bos else prompt.ids
             return replace(prompt, ids=ids)
-        # The tokenizer is spared a text that even the longest tokens could not fit.
-        if self._longest_piece and not budget.truncates:
-            budget.check(len(prompt.text) // self._longest_piece, prompt.field, "at least ")
-        ids = self._one_bos(self._guard.encode(prompt.text), prompt.add_bos)
-        return replace(prompt, text=self._guard.reveal(prompt.text), ids=ids)
+        # The tokenizer is spared what even the longest tokens could not fit.
+        text, skipped = prompt.text, 0
+        kept = max(budget.context * self._longest_piece, _COUNTED_CHARACTERS)
+        if not budget.truncates:
+            budget.check(self._fewest_tokens(text), prompt.field, "at least ")
+        elif self._longest_piece and len(text) > kept + _HEAD_CHARACTERS:
+            text = text[:_HEAD_CHARACTERS] + text[-kept:]
+        ids = self._one_bos(self._guard.encode(text), prompt.add_bos)
+        if len(text) < len(prompt.text):
+            skipped = round(len(ids) * (len(prompt.text) / len(text) - 1))
+        return replace(prompt, text=self._guard.reveal(text), ids=ids, truncated_tokens=skipped)
 
     def truncate(self, prompt: Prompt, budget: LengthBudget) -> Prompt:
         """Cut the prompt's start if the request allows it, and refuse one that is too long."""
-        ids = prompt.ids
-        if (target := budget.cut_to(len(ids))) is not None:
+        ids, length = prompt.ids, len(prompt.ids) + prompt.truncated_tokens
+        if (target := budget.cut_to(length)) is not None:
             if prompt.chat:
-                prompt = self._last_turns(prompt.chat, prompt.add_bos, target)
+                prompt = self._last_turns(prompt.chat, prompt.add_bos, target, budget.context)
             else:
                 has_bos = ids[0] == self._vocabulary.bos_id
-                kept = self._one_bos(ids[len(ids) - target + has_bos :], has_bos)
+                kept = self._one_bos(ids[max(len(ids) - target + has_bos, 0) :], has_bos)
                 prompt = replace(prompt, text=None, ids=kept)
-            prompt = replace(prompt, truncated_tokens=len(ids) - len(prompt.ids))
+            prompt = replace(prompt, truncated_tokens=length - len(prompt.ids))
         budget.check(len(prompt.ids), prompt.field)
         return prompt
 
@@ -128,18 +138,30 @@ class PromptBuilder:
         assert self._chat_format  # Validation has refused a chat on a model with no template.
         return Prompt("chat", add_bos, self._chat_format.render(chat), chat)
 
-    def _last_turns(self, chat: Conversation, add_bos: bool, target: int) -> Prompt:
+    def _last_turns(self, chat: Conversation, add_bos: bool, target: int, context: int) -> Prompt:
         """Keep the system messages and as many of the last turns as fit, but at least one."""
         messages = chat.messages
         opening = next((i for i, m in enumerate(messages) if m["role"] != "system"), 0)
         turns = [i for i, m in enumerate(messages) if m["role"] == "user"] or [opening]
 
-        def starting_at(turn: int) -> Prompt:
-            kept = replace(chat, messages=[*messages[:opening], *messages[turn:]])
-            return self.tokenize(self._rendered(kept, add_bos), LengthBudget())
+        def last(count: int) -> Prompt:
+            kept = replace(chat, messages=[*messages[:opening], *messages[turns[-count] :]])
+            return self._rendered(kept, add_bos)
 
-        first_fit = bisect_left(turns[:-1], True, key=lambda t: len(starting_at(t).ids) <= target)
-        return starting_at(turns[first_fit])
+        def too_many(count: int) -> bool:
+            if self._fewest_tokens((prompt := last(count)).text or "") > target:
+                return True
+            return len(self.tokenize(prompt, LengthBudget()).ids) > target
+
+        # Doubling first keeps the work in proportion to the turns that fit.
+        fit = 1
+        while 2 * fit <= len(turns) and not too_many(2 * fit):
+            fit *= 2
+        fit += bisect_left(range(fit + 1, min(2 * fit, len(turns) + 1)), True, key=too_many)
+        return self.tokenize(last(fit), LengthBudget(context))
+
+    def _fewest_tokens(self, text: str) -> int:
+        return len(text) // self._longest_piece if self._longest_piece else 0
 
     def _one_bos(self, ids: Sequence[int], add_bos: bool) -> Sequence[int]:
         bos_id = self._vocabulary.bos_id

@@ -1,11 +1,15 @@
 """Check a resumption, and bring postprocessing to where the broken stream had left it."""
 
-from tokenwire_backends import Capability, Job, JobFailed
+from tokenwire_backends import Capability, Job
+from tokenwire_backends.errors import ConstraintFailed
+from tokenwire_backends.grammar.compiled import TokenRejected
 from tokenwire_server.core.errors import CallError, Reason, invalid
 from tokenwire_server.core.model import ServedModel
 from tokenwire_server.core.types import Ending, Options, Request, Resume
+from tokenwire_server.core.workers import checkpoint, wait_for
 from tokenwire_server.postprocess.answer import Answer
 from tokenwire_server.preprocess.extensions import Hooks
+from tokenwire_server.preprocess.grammar import refusal
 from tokenwire_server.preprocess.jobs import Limit
 from tokenwire_server.preprocess.resume_token import incompatible
 from tokenwire_server.preprocess.validation import check_token_ids
@@ -40,12 +44,23 @@ def replay(job: Job, answer: Answer, hooks: Hooks) -> Ending | None:
     for index, token in enumerate(job.resumed_ids):
         if ending:
             raise invalid("resume.token_ids", f"go on after the answer's end, at {index} tokens")
-        try:
-            if job.constraint:
-                job.constraint.accept(token)
-        except JobFailed as error:
-            raise invalid("resume.token_ids", f"break the constraint, at {index} tokens") from error
+        checkpoint()
         delta = answer.feed(token)
-        hooks.on_output(delta.text, last=delta.ending is not None)
+        hooks.replay_output(delta.text, last=delta.ending is not None)
         ending = delta.ending
     return ending
+
+
+def follow_constraint(job: Job, field: str) -> None:
+    if not (job.constraint and job.resumed_ids):
+        return
+    job.constraint.extend(job.resumed_ids)
+    try:
+        if work := job.constraint.prepare():
+            wait_for(work)
+        job.constraint.forced()
+    except TokenRejected as error:
+        message = f"break the constraint, at {error.index} tokens"
+        raise invalid("resume.token_ids", message) from None
+    except ConstraintFailed as failure:
+        raise refusal(field, failure) from None

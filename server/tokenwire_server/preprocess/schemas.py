@@ -3,6 +3,7 @@
 A schema may be malformed anywhere. What is not understood here is left for llguidance to report.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +11,8 @@ from referencing import Registry, Resource
 from referencing.exceptions import Unresolvable
 
 from tokenwire_server.core import limits
-from tokenwire_server.core.errors import CallError, Reason, invalid
+from tokenwire_server.core.errors import invalid
+from tokenwire_server.core.workers import checkpoint
 
 # llguidance holds numbers as doubles.
 _EXACT = 2**53
@@ -23,11 +25,11 @@ _NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
 
 def narrow(field: str, schema: dict[str, Any]) -> None:
     """Rewrite the schema in place, or refuse it."""
-    check_references(field, schema)
     parts = list(subschemas(schema))
     # The time to compile grows with the square of an object's optional properties.
     limits.check_size(field, parts, limits.SUBSCHEMAS, "subschemas")
-    for node, _ in parts:
+    _check_references(field, schema)
+    for node in parts:
         _narrow_numbers(field, node)
         _narrow_format(node)
         _require_discriminator(node, schema)
@@ -71,18 +73,18 @@ def _require_discriminator(node: dict[str, Any], root: dict[str, Any]) -> None:
             target["required"] = [*keyword(target, "required", list), tag]
 
 
-def subschemas(node: Any, depth: int = 1) -> Iterator[tuple[dict[str, Any], int]]:
-    """Yield each schema in `node`, with the number of schemas that it lies in."""
+def subschemas(node: Any) -> Iterator[dict[str, Any]]:
+    """Yield each schema in `node`."""
     if isinstance(node, list):
         for item in node:
-            yield from subschemas(item, depth)
+            yield from subschemas(item)
     elif isinstance(node, dict):
-        yield node, depth
+        yield node
         for key, value in node.items():
             if key in _NAMED_SCHEMAS and isinstance(value, dict):
-                yield from subschemas(list(value.values()), depth + 1)
+                yield from subschemas(list(value.values()))
             elif key not in _LITERAL_KEYWORDS:
-                yield from subschemas(value, depth + 1)
+                yield from subschemas(value)
 
 
 def resolve(schema: Any, reference: str) -> Any:
@@ -101,33 +103,28 @@ def keyword(node: dict[str, Any], name: str, kind: type) -> Any:
     return value if isinstance(value, kind) else kind()
 
 
-def check_references(field: str, schema: dict[str, Any]) -> None:
-    """llguidance follows references on the native stack, which twice the limit overflows."""
-    targets, most = {}, limits.REFERENCE_LEVELS
-    for reference, _ in _references(schema):
+def _check_references(field: str, schema: dict[str, Any]) -> None:
+    targets = {reference: resolve(schema, reference) for reference in _references(schema)}
+    needed_by = defaultdict(list)
+    for reference, target in targets.items():
         if not (reference.startswith("#") or "$id" in schema):
             raise invalid(field, f"the $ref {reference} is remote; put its target under $defs")
-        targets[reference] = resolve(schema, reference)
-    # No path goes through a target twice. One that we cannot find may be any part of the schema.
-    levels = 0
-    for target in targets.values():
-        depths = (depth for _, depth in _references(schema if target is None else target))
-        levels += max(depths, default=1)
-        if levels > most:
-            message = f"its references may nest more than {most} deep"
-            raise CallError(Reason.LIMIT_EXCEEDED, message, field=field, limit=most)
+        checkpoint()
+        for needed in _references(target):
+            needed_by[needed].append(reference)
     # A target can end once it needs only targets that can. Those that are left need each other.
-    endless = set(targets)
-    while ending := {ref for ref in endless if _can_end(targets[ref], endless)}:
+    endless, unsure = set(targets), set(targets)
+    while unsure:
+        checkpoint()
+        ending = {reference for reference in unsure if _can_end(targets[reference], endless)}
         endless -= ending
+        unsure = endless.intersection(each for needed in ending for each in needed_by[needed])
     if endless:
         raise invalid(field, f"can never end: each value of {min(endless)} must hold another")
 
 
-def _references(schema: Any) -> Iterator[tuple[str, int]]:
-    for node, depth in subschemas(schema):
-        if reference := keyword(node, "$ref", str):
-            yield reference, depth
+def _references(schema: Any) -> set[str]:
+    return {keyword(node, "$ref", str) for node in subschemas(schema)} - {""}
 
 
 def _can_end(node: Any, endless: set[str]) -> bool:

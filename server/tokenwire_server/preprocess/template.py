@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,6 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenwire.text_files import decode
 from tokenwire_server.core.errors import CallError, Reason, StartupError, invalid
+from tokenwire_server.core.workers import checkpoint
 from tokenwire_server.formats.base import Entry
 
 _BUILT_IN = resources.files(__package__) / "templates"
@@ -54,12 +55,20 @@ class ChatTemplate:
     def _render(
         self, messages: Sequence[Entry], variables: Mapping[str, Any], add_generation_prompt: bool
     ) -> str:
+        pieces = self._pieces(
+            {"tools": None, "documents": None, **variables},
+            messages=messages,
+            add_generation_prompt=add_generation_prompt,
+        )
+        rendered = []
+        for piece in pieces:
+            checkpoint()  # Some templates take time in the square of the number of messages.
+            rendered.append(piece)
+        return "".join(rendered)
+
+    def _pieces(self, variables: Mapping[str, Any], **ours: object) -> Iterator[str]:
         try:
-            return self._template.render(
-                {"tools": None, "documents": None, **variables},
-                messages=messages,
-                add_generation_prompt=add_generation_prompt,
-            )
+            yield from self._template.generate(variables, **ours)
         except Exception as error:
             message = f"the chat template refused the conversation: {error}"
             raise CallError(Reason.TEMPLATE_REJECTED, message, field="chat.messages") from error

@@ -1,8 +1,9 @@
 """Check a request against the proto's ranges, the limits and the model's capabilities."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from math import inf
+from typing import Any
 
 from tokenwire_backends import Capability
 from tokenwire_server.core import limits
@@ -69,6 +70,10 @@ def validate_detokenization(request: DetokenizeRequest, model: ServedModel) -> N
     check_model_name(request.model, model)
     require(Capability.TOKENIZE, "token_ids", model)
     check_token_ids("token_ids", request.token_ids, model.vocab_size)
+    pieces = model.vocabulary.pieces
+    hidden = () if request.keep_special_tokens else model.vocabulary.special_ids
+    size = sum(len(pieces[token]) for token in request.token_ids if token not in hidden)
+    limits.check_response(size, "send fewer tokens")
 
 
 def check_prompt_ids(field: str, ids: Collection[int], model: ServedModel) -> None:
@@ -131,6 +136,12 @@ def check_token_ids(field: str, ids: Collection[int], vocab_size: float) -> None
             raise invalid(field, f"token id {token} is outside the vocabulary of {vocab_size}")
 
 
+def check_tool_calls(messages: Iterable[Any]) -> None:
+    """An API may call this on its own form of the messages, before it converts them."""
+    calls = sum(len(message.tool_calls) for message in messages)
+    limits.check_count("chat.messages", calls, limits.TOOL_CALLS, "tool calls")
+
+
 def option_needs(options: Options) -> Iterator[tuple[Capability, str]]:
     """Yield each capability that the options need, with the field that needs it."""
     for name, value in given(options.sampling).items():
@@ -187,6 +198,7 @@ def _check_chat(chat: Chat, model: ServedModel) -> None:
     if not chat.messages:
         raise invalid("chat.messages", "is empty; send at least one message")
     limits.check_size("chat.messages", chat.messages, limits.MESSAGES)
+    check_tool_calls(chat.messages)
     if chat.add_generation_prompt and chat.continue_final_message:
         raise invalid("chat.add_generation_prompt", "cannot be true with continue_final_message")
     for index, message in enumerate(chat.messages):
@@ -245,10 +257,6 @@ def _check_constraint(request: Request) -> None:
         limits.check_size(field, text, limits.REGEX_CHARACTERS, "characters")
         if (len(text) - len(text.rstrip("\\"))) % 2:
             raise invalid(field, "ends in the middle of an escape")
-    if constraint.lark_grammar:
-        # Each may be one more level on llguidance's native stack.
-        parts = re.findall(r"[:(\[{]", text)
-        limits.check_size(field, parts, limits.LARK_PARTS, "colons and brackets")
 
 
 def _check_range(field: str, value: float, low: float, high: float) -> None:

@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from tokenwire_backends import EngineDead, JobFailed, Step, TextStep, TokenLogprob, Unsupported
+from tokenwire_backends.errors import ConstraintFailed
 from tokenwire_server.core.errors import CallError, Reason
 from tokenwire_server.core.model import ServedModel
 from tokenwire_server.core.types import Delta
 from tokenwire_server.postprocess.answer import Answer, TextAnswer
 from tokenwire_server.postprocess.buffer import OutputBuffer
+from tokenwire_server.preprocess import grammar
 from tokenwire_server.preprocess.pipeline import AnswerT, Choice, Plan
 from tokenwire_server.service.admission import Admission, Ticket
 from tokenwire_server.telemetry.logs import log_failure
@@ -45,7 +47,7 @@ class Generation(ABC, Generic[StepT, AnswerT]):
         """It raises `CallError` if the queue has no room for all the choices."""
         self.engine, self._record, admission = engine, record, engine.admission
         self.buffer = OutputBuffer(plan.min_chunk_tokens, len(plan.choices))
-        self.prefilled_tokens = 0
+        self.prefilled_tokens, self._constraint_field = 0, plan.constraint_field
         self._tickets: dict[asyncio.Task[None], Ticket] = {}
         if plan.ending:
             self._put(Delta([], "", plan.ending))
@@ -98,6 +100,8 @@ class Generation(ABC, Generic[StepT, AnswerT]):
             await self._read_backend(choice)
         except CallError as error:
             self.fail(error)
+        except ConstraintFailed as error:
+            self.fail(grammar.refusal(self._constraint_field, error))
         except Unsupported as error:
             self.fail(self.engine.model.unsupported(error.field, str(error)))
         except EngineDead as error:
@@ -118,7 +122,9 @@ class Generation(ABC, Generic[StepT, AnswerT]):
                         telemetry.first_token(record)
                     record.completion_tokens += delta.token_count
                     telemetry.totals.output_tokens += delta.token_count
-                    delta.text = choice.hooks.on_output(delta.text, last=delta.ending is not None)
+                    if choice.hooks.see_output:
+                        last = delta.ending is not None
+                        delta.text = await choice.hooks.on_output(delta.text, last=last)
                     self._put(delta)
                     if delta.ending:
                         return

@@ -16,11 +16,11 @@ from tokenwire_server.core import limits
 from tokenwire_server.core.errors import CallError, Reason
 from tokenwire_server.core.model import ServedModel
 from tokenwire_server.core.types import Chunk, Request
+from tokenwire_server.core.workers import WorkerPools
 from tokenwire_server.preprocess.pipeline import Preprocessor
 from tokenwire_server.service.admission import Admission
 from tokenwire_server.service.generation import Engine, TextGeneration, TokenGeneration
 from tokenwire_server.service.stream import ChunkStream
-from tokenwire_server.service.workers import WorkerPools
 from tokenwire_server.telemetry.logs import log_failure
 from tokenwire_server.telemetry.record import Record
 from tokenwire_server.telemetry.reporter import Telemetry
@@ -53,7 +53,7 @@ class Service:
         model = preprocessor.model
         admission = Admission(model.info.max_concurrent, model.max_queue)
         self._engine = Engine(backend, model, admission, self._telemetry, self.engine_died)
-        self._preprocessor = preprocessor
+        self._preprocessor, self.vocabulary = preprocessor, model.vocabulary
         self._generation = TokenGeneration if model.gives_tokens else TextGeneration
         self._telemetry.loaded(model)
         self._refusal = None
@@ -129,7 +129,7 @@ class Service:
         record.request_bytes = size = len(payload)
         if size <= _INLINE_BYTES:
             return decoder(payload)
-        return await self._workers.run(partial(decoder, payload), size)
+        return await self._workers.run(partial(decoder, payload), size, record.arrived)
 
     async def preprocess(
         self, step: Callable[[Preprocessor, R], T], request: R, record: Record
@@ -137,7 +137,7 @@ class Service:
         """Run a method of the preprocessor, such as `tokenize`, on a worker thread."""
         self._accepting(needs_room=record.generates)
         work = partial(step, self._preprocessor, request)
-        return await self._workers.run(work, record.request_bytes)
+        return await self._workers.run(work, record.request_bytes, record.arrived)
 
     @asynccontextmanager
     async def generate(
@@ -149,6 +149,7 @@ class Service:
         record.request_id = request.request_id or record.request_id
         record.chat, record.resumed = bool(request.chat), bool(request.resume)
         plan = await self.preprocess(Preprocessor.plan, request, record)
+        del request  # It may be far larger than the prompt that was kept of it.
         record.planned(plan.job, len(plan.choices))
         generation = self._generation(self._accepting(), plan, record)
         try:

@@ -87,7 +87,12 @@ class DeviceSamplingRunner:
             forced, allowed = None, b""
             if constraint:
                 if length:
+                    if not constraint.allows(draft[length - 1]):
+                        return
                     constraint.accept(draft[length - 1])
+                    if not constraint.is_ready_for_draft():
+                        constraint.cancel()
+                        return
                 forced = constraint.forced()
                 allowed = constraint.allowed_bits() if forced is None else b""
             seen_ids, answer_ids = self._penalized_ids(sequence, draft[:length])
@@ -157,8 +162,6 @@ def _verify(
         for index in range(len(plan.rows)):
             if (token := tokens[first_sampled + index]) == NO_TOKEN:
                 raise JobFailed("the model gave a logit that is not finite")
-            if job.constraint:
-                job.constraint.accept(token)
             result.token_ids.append(token)
             if job.logprobs is not None:
                 result.logprobs.append(
@@ -168,4 +171,6 @@ def _verify(
                 break
     except Exception as error:
         return job_failure(error)
+    if job.constraint:
+        job.constraint.extend(result.token_ids)
     return result

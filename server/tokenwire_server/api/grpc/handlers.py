@@ -1,7 +1,8 @@
 """The handlers of `GenerationService`.
 
-They take raw bytes, so that the service decides where a request is decoded, and a malformed one
-gets one of our statuses.
+They read raw bytes, so that the service decides where a request is decoded, and a malformed one
+gets one of our statuses. They are registered as taking a stream, because gRPC would keep a unary
+request in memory for as long as its call lasts.
 """
 
 import asyncio
@@ -16,6 +17,7 @@ from tokenwire import Completion
 from tokenwire.v1 import generation_pb2 as pb
 from tokenwire_server.api.grpc import requests, responses, statuses
 from tokenwire_server.api.grpc.statuses import Context
+from tokenwire_server.core import limits
 from tokenwire_server.core.errors import CallError
 from tokenwire_server.preprocess.pipeline import Preprocessor
 from tokenwire_server.preprocess.validation import check_model_name
@@ -32,9 +34,9 @@ class GenerationHandlers:
         self._service, self._telemetry = service, telemetry
 
     def handler(self) -> grpc.GenericRpcHandler:
-        unary = grpc.unary_unary_rpc_method_handler
+        unary = grpc.stream_unary_rpc_method_handler
         methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
-            "Generate": grpc.unary_stream_rpc_method_handler(self._generate),
+            "Generate": grpc.stream_stream_rpc_method_handler(self._generate),
             "Complete": unary(self._complete),
             "Tokenize": unary(self._tokenize),
             "Detokenize": unary(self._detokenize),
@@ -42,54 +44,65 @@ class GenerationHandlers:
         }
         return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
 
-    async def _generate(self, payload: bytes, context: Context) -> None:
-        async with self._call("Generate", payload, context) as (request, record):
-            pieces = self._service.model.vocabulary.pieces
-            async with self._service.generate(request, record) as chunks:
-                async for chunk in chunks:
-                    try:
-                        await context.write(responses.of_chunk(chunk, pieces).SerializeToString())
-                    except grpc.aio.BaseError as error:  # The caller has gone.
-                        raise asyncio.CancelledError from error
+    async def _generate(self, _: object, context: Context) -> None:
+        async with (
+            self._call("Generate", context) as record,
+            self._service.generate(await self._read(context, record), record) as chunks,
+        ):
+            pieces = self._service.vocabulary.pieces
+            async for chunk in chunks:
+                try:
+                    await context.write(responses.of_chunk(chunk, pieces).SerializeToString())
+                except grpc.aio.BaseError as error:  # The caller has gone.
+                    raise asyncio.CancelledError from error
 
-    async def _complete(self, payload: bytes, context: Context) -> bytes:
-        async with self._call("Complete", payload, context) as (request, record):
-            pieces, messages = self._service.model.vocabulary.pieces, []
-            async with self._service.generate(request, record) as chunks:
+    async def _complete(self, _: object, context: Context) -> bytes:
+        async with self._call("Complete", context) as record:
+            messages, size, hint = [], 0, "use Generate"
+            async with self._service.generate(await self._read(context, record), record) as chunks:
                 async for chunk in chunks:
-                    messages.append(responses.of_chunk(chunk, pieces))
+                    messages.append(responses.of_chunk(chunk, self._service.vocabulary.pieces))
+                    size += responses.content_bytes(messages[-1])
+                    limits.check_response(size, hint)
                     await asyncio.sleep(0)  # A backlog of logprobs must not hold up other calls.
             whole = Completion.join(messages)
             response = pb.CompleteResponse(choices=whole.choices, usage=whole.usage)
-            return responses.serialize(response, "use Generate")
+            return responses.serialize(response, hint)
 
-    async def _tokenize(self, payload: bytes, context: Context) -> bytes:
-        async with self._call("Tokenize", payload, context) as (request, record):
+    async def _tokenize(self, _: object, context: Context) -> bytes:
+        async with self._call("Tokenize", context) as record:
+            request = await self._read(context, record)
             ids, text = await self._service.preprocess(Preprocessor.tokenize, request, record)
             response = pb.TokenizeResponse(token_ids=ids, text=text)
             return responses.serialize(response, "send less text")
 
-    async def _detokenize(self, payload: bytes, context: Context) -> bytes:
-        async with self._call("Detokenize", payload, context) as (request, record):
+    async def _detokenize(self, _: object, context: Context) -> bytes:
+        async with self._call("Detokenize", context) as record:
+            request = await self._read(context, record)
             text = await self._service.preprocess(Preprocessor.detokenize, request, record)
             return responses.serialize(pb.DetokenizeResponse(text=text), "send fewer tokens")
 
-    async def _get_model(self, payload: bytes, context: Context) -> bytes:
-        async with self._call("GetModel", payload, context) as (request, _):
-            check_model_name(request.model, self._service.model)
+    async def _get_model(self, _: object, context: Context) -> bytes:
+        async with self._call("GetModel", context) as record:
+            check_model_name((await self._read(context, record)).model, self._service.model)
             return responses.of_model(self._service.model).SerializeToString()
 
+    async def _read(self, context: Context, record: Record) -> Any:
+        if not isinstance(payload := await context.read(), bytes):
+            raise asyncio.CancelledError  # The caller left before it had sent its request.
+        # An overloaded server does not decode a request, but counts it under its kind.
+        record.chat = record.generates and requests.holds_chat(payload)
+        kind = getattr(pb, _METHODS[record.method].input_type.name)
+        return await self._service.decode(partial(requests.decode, kind), payload, record)
+
     @asynccontextmanager
-    async def _call(
-        self, method: str, payload: bytes, context: Context
-    ) -> AsyncIterator[tuple[Any, Record]]:
-        """Decode a call's request, and end the call with a status and a load report."""
+    async def _call(self, method: str, context: Context) -> AsyncIterator[Record]:
+        """Open a call on the service, and end it with a status and a load report."""
         route, headers = f"{SERVICE_NAME}/{method}", context.invocation_metadata() or ()
         record = Record(route, context.time_remaining(), headers, "grpc")
         try:
             async with self._service.call(record):
-                decoder = partial(requests.decode, getattr(pb, _METHODS[method].input_type.name))
-                yield await self._service.decode(decoder, payload, record), record
+                yield record
         except CallError as error:
             report, started = self._telemetry.load_report(), record.started is not None
             await statuses.abort(context, error, report, reached_engine=started)

@@ -13,6 +13,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from tokenwire.v1 import generation_pb2 as pb
 from tokenwire_server.core import limits, types
 from tokenwire_server.core.errors import CallError, Reason, StartupError
+from tokenwire_server.preprocess.validation import check_tool_calls
 
 # Every other message or enum of a request has a counterpart of the same name.
 _RENAMED = {
@@ -20,6 +21,7 @@ _RENAMED = {
     **{name: f"{name}Options" for name in ("Sampling", "Stopping", "Output")},
     "Constraint": "ConstraintSpec",
 }
+_CHAT_TAG = pb.GenerateRequest(chat={}).SerializeToString()[:1]
 _SECTION_OF = {
     name: section.name
     for section in pb.Defaults.DESCRIPTOR.fields
@@ -33,6 +35,11 @@ def decode(kind: type[Message], payload: bytes) -> Any:
     except DecodeError as error:
         message = f"not a valid {kind.DESCRIPTOR.name}; is each string valid UTF-8?"
         raise CallError(Reason.MALFORMED_REQUEST, message) from error
+
+
+def holds_chat(payload: bytes) -> bool:
+    """Tell this of an undecoded `GenerateRequest`. Encoders write its input first, by number."""
+    return payload.startswith(_CHAT_TAG)
 
 
 def operator_defaults(values: Mapping[str, Any], stops: tuple[str, ...]) -> types.Defaults:
@@ -57,6 +64,11 @@ def _convert(message: Message, path: str) -> Any:
     if len(unknown := UnknownFieldSet(message)):
         number = unknown[0].field_number
         raise _unknown(f"{path}{number}", f"field {number} of {kind}")
+    # These limits come before the walk, which a million empty messages would otherwise hold up.
+    if isinstance(message, pb.Chat):
+        limits.check_size(f"{path}messages", message.messages, limits.MESSAGES)
+        limits.check_size(f"{path}tools", message.tools, limits.TOOLS)
+        check_tool_calls(message.messages)
     for field, value in message.ListFields():
         name = path + field.name
         if enum := field.enum_type:
@@ -68,8 +80,6 @@ def _convert(message: Message, path: str) -> Any:
         elif isinstance(value, Mapping):
             value = dict(value)
         elif field.message_type:
-            # This comes before the walk, which a million empty messages would otherwise hold up.
-            limits.check_size(name, value, limits.MESSAGES)
             value = tuple(_convert(item, f"{name}[{index}].") for index, item in enumerate(value))
         elif not isinstance(value, int | float | str):
             # A comprehension lets go of the GIL on its way through millions of ids.

@@ -7,7 +7,6 @@ from google.protobuf.message import Message
 from tokenwire.v1 import generation_pb2 as pb
 from tokenwire_backends import Capability, TokenLogprob
 from tokenwire_server.core import limits
-from tokenwire_server.core.errors import CallError, Reason
 from tokenwire_server.core.model import ServedModel
 from tokenwire_server.core.types import Chunk, given
 
@@ -53,12 +52,16 @@ def _fill(entry: pb.Logprob, source: TokenLogprob, pieces: Sequence[bytes]) -> N
 
 
 def serialize(response: Message, hint: str) -> bytes:
-    """A client would drop a larger message, with an error that does not say what to do."""
     payload = response.SerializeToString()
-    if len(payload) > limits.RESPONSE_BYTES:
-        message = f"the response has {len(payload)} bytes, too many for one message; {hint}"
-        raise CallError(Reason.RESPONSE_TOO_LARGE, message)
+    limits.check_response(len(payload), hint)
     return payload
+
+
+def content_bytes(message: pb.GenerateResponse) -> int:
+    """Return the least that a message adds to the size of the whole answer."""
+    parts = (*message.logprobs, *message.prompt_logprobs, *message.tool_calls)
+    texts = (message.text + message.reasoning).encode()
+    return len(texts) + len(message.token_ids) + sum(part.ByteSize() for part in parts)
 
 
 def of_model(model: ServedModel) -> pb.GetModelResponse:

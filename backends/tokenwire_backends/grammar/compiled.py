@@ -1,0 +1,213 @@
+"""One grammar, and the thread that takes its answers' questions to its worker.
+
+A worker holds nothing that cannot be rebuilt from the grammar and an answer's tokens. So it can be
+killed for one answer's fault, and the others go on in the next.
+"""
+
+import itertools
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from tokenwire_backends.errors import ConstraintFailed, JobFailed
+from tokenwire_backends.grammar.limits import CALL_SECONDS, TOKEN_SECONDS
+from tokenwire_backends.grammar.matcher import START, Lookahead
+from tokenwire_backends.grammar.worker import ForkServer, OutOfTime, Worker, WorkerLost
+
+# A worker that has grown by more than this is closed once it has been idle for that long.
+_IDLE_BYTES = 16 * 2**20
+_IDLE_SECONDS = 2
+_TOKENS_PER_CALL = 256
+
+
+class TokenRejected(JobFailed):
+    def __init__(self, index: int) -> None:
+        super().__init__("a token broke the constraint")
+        self.index = index
+
+
+@dataclass(slots=True)
+class Budget:
+    """The CPU time that a request has left for its masks. Each token adds to it."""
+
+    seconds: float = CALL_SECONDS
+
+
+@dataclass(frozen=True, slots=True)
+class Position:
+    """The matcher that has consumed the first `length` tokens of an answer."""
+
+    length: int
+    lookahead: Lookahead
+    matcher: int
+    # The worker's list of matchers to forget also tells which worker holds this one.
+    released: deque[int]
+
+    def __del__(self) -> None:
+        if self.matcher != START:
+            self.released.append(self.matcher)
+
+
+class CompiledGrammar:
+    """Its methods never block, and threads may share it. Cancelling a future stops its work."""
+
+    def __init__(self, lark: str, forks: ForkServer) -> None:
+        self.lark, self._forks = lark, forks
+        self._jobs: deque[tuple[Future[Position], Callable[[Future[Position]], Position]]] = deque()
+        self._changed = threading.Condition()
+        self._has_thread, self._cached = False, True
+        # What follows belongs to the thread.
+        self._worker: Worker | None = None
+        self._released = deque[int]()
+        self._matcher_ids = itertools.count(START + 1)
+        self._compiled: Position | ConstraintFailed | None = None
+
+    def start(self) -> Future[Position]:
+        """Give the position before an answer's first token, or raise `ConstraintFailed`."""
+        if self._compiled is None:
+            return self._submit(lambda job: self._known_start() or self._compile(job))
+        done = Future[Position]()
+        _resolve(done, self._known_start)
+        return done
+
+    def advance(self, known: Position, tokens: Sequence[int], budget: Budget) -> Future[Position]:
+        """Give the position after `tokens`, which are the whole answer so far and may grow."""
+        return self._submit(partial(self._advance, known, tokens, len(tokens), budget))
+
+    def evict(self) -> None:
+        """From now on, keep a worker only while answers are using it."""
+        with self._changed:
+            self._cached = False
+            self._changed.notify()
+
+    def _submit(self, work: Callable[[Future[Position]], Position]) -> Future[Position]:
+        job = Future[Position]()
+        with self._changed:
+            self._jobs.append((job, work))
+            self._changed.notify()
+            if not self._has_thread:
+                threading.Thread(target=self._serve, name="grammar", daemon=True).start()
+                self._has_thread = True
+        return job
+
+    # What follows runs on the grammar's thread.
+
+    def _serve(self) -> None:
+        while self._wait_for_job():
+            job, work = self._jobs.popleft()
+            if not job.cancelled():
+                _resolve(job, partial(work, job))
+
+    def _wait_for_job(self) -> bool:
+        with self._changed:
+            if self._worker and not self._jobs:
+                self._changed.wait(_IDLE_SECONDS)
+            if self._worker and not self._jobs and self._worker.grown_bytes < _IDLE_BYTES:
+                self._changed.wait_for(lambda: self._jobs or not self._cached)
+            if not self._jobs:
+                self._close_worker()
+                self._has_thread = False
+            return self._has_thread
+
+    def _known_start(self) -> Any:
+        if isinstance(failure := self._compiled, ConstraintFailed):
+            raise ConstraintFailed(str(failure), failure.limit_exceeded)
+        return self._compiled
+
+    def _compile(self, job: Future[Position]) -> Position:
+        """Start a worker. A refusal is remembered, unless the grammar has compiled before."""
+        self._worker, self._released = Worker(self._forks), deque()
+        try:
+            lookahead = self._call("compile", [self.lark], CALL_SECONDS, job)
+        except (ConstraintFailed, WorkerLost, OutOfTime) as error:
+            self._close_worker()
+            slow = f"compiling it takes more than the limit of {CALL_SECONDS:g} s of CPU time"
+            limit_exceeded = getattr(error, "limit_exceeded", True)
+            self._compiled = self._compiled or ConstraintFailed(str(error) or slow, limit_exceeded)
+            raise ConstraintFailed(str(error) or slow, limit_exceeded) from None
+        self._compiled = Position(0, lookahead, START, self._released)
+        return self._compiled
+
+    def _advance(
+        self,
+        known: Position,
+        tokens: Sequence[int],
+        end: int,
+        budget: Budget,
+        job: Future[Position],
+    ) -> Position:
+        if self._worker:
+            # Other answers may have used up its memory, or something else may have killed it.
+            with suppress(WorkerLost):
+                held = known if known.released is self._released else self._known_start()
+                return self._follow(held, tokens, end, budget, job)
+        try:
+            return self._follow(self._compile(job), tokens, end, budget, job)
+        except WorkerLost as error:
+            raise ConstraintFailed(str(error), limit_exceeded=True) from None
+
+    def _follow(
+        self,
+        known: Position,
+        tokens: Sequence[int],
+        end: int,
+        budget: Budget,
+        job: Future[Position],
+    ) -> Position:
+        assert self._worker
+        worker = self._worker
+        while known.length < end:
+            new = tokens[known.length : min(known.length + _TOKENS_PER_CALL, end)]
+            budget.seconds = min(budget.seconds + TOKEN_SECONDS * len(new), CALL_SECONDS)
+            released = [self._released.popleft() for _ in range(len(self._released))]
+            matcher, started = next(self._matcher_ids), worker.cpu_seconds
+            try:
+                result = self._call(
+                    "advance", [known.matcher, new, matcher, released], budget.seconds, job
+                )
+            except OutOfTime:
+                budget.seconds = 0
+                cause = (
+                    f"its masks take more than the limit of {CALL_SECONDS:g} s of CPU time for one "
+                    f"token, or {TOKEN_SECONDS:g} s on average; make it less ambiguous"
+                )
+                raise ConstraintFailed(cause, limit_exceeded=True) from None
+            budget.seconds -= worker.cpu_seconds - started
+            if isinstance(result, int):
+                raise TokenRejected(known.length + result)
+            known = Position(known.length + len(new), result, matcher, self._released)
+        return known
+
+    def _call(self, method: str, arguments: list[Any], seconds: float, job: Future[Any]) -> Any:
+        assert self._worker
+        try:
+            result = self._worker.call(method, arguments, seconds, job)
+        except BaseException:
+            self._close_worker()
+            raise
+        if isinstance(result, ConstraintFailed):
+            if result.limit_exceeded:  # The matchers share a lexer, which keeps such an error.
+                self._close_worker()
+            raise result
+        return result
+
+    def _close_worker(self) -> None:
+        if self._worker:
+            self._worker.close()
+        self._worker = None
+
+
+def _resolve(job: Future[Position], work: Callable[[], Position]) -> None:
+    """A job stays pending while it runs, so that it can still be cancelled."""
+    with suppress(InvalidStateError):
+        try:
+            position = work()
+        except Exception as error:
+            job.set_exception(error)
+        else:
+            job.set_result(position)

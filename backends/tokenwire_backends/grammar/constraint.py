@@ -1,0 +1,128 @@
+"""An answer's place in its grammar, and the compiler that gives one."""
+
+import copy
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent import futures
+from concurrent.futures import Future
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenwire_backends.grammar.compiled import Budget, CompiledGrammar, Position, TokenRejected
+from tokenwire_backends.grammar.worker import ForkServer
+from tokenwire_backends.interface import Tokenizer
+
+CACHED_GRAMMARS = 32
+# The verification of a draft waits this long for each further mask, and otherwise stops there.
+DRAFT_WAIT_SECONDS = 0.002
+
+
+class Constraint:
+    """One answer's position in a grammar. One thread may use it at a time.
+
+    A worker computes what may come next. `forced`, `forbidden`, `allowed_bits` and `accept` wait
+    for that, and raise `JobFailed` if it fails. They never wait once `prepare` has no more to do.
+    """
+
+    def __init__(self, grammar: CompiledGrammar, start: Position, vocab_size: int) -> None:
+        self.lark = grammar.lark
+        self._grammar, self._vocab_size = grammar, vocab_size
+        self._budget = Budget()  # Copies share it, so it bounds all the choices of a request.
+        self._tokens: list[int] = []
+        self._pending: Future[Position] | None = None
+        self._arrive(start)
+
+    def copy(self) -> "Constraint":
+        twin = copy.copy(self)
+        twin._tokens, twin._forced, twin._pending = self._tokens.copy(), self._forced.copy(), None
+        return twin
+
+    def prepare(self) -> Future[Position] | None:
+        """Start to compute what may come next, and return that work unless it is done."""
+        if not (self._forced or self._mask or self._pending):
+            self._pending = self._grammar.advance(self._position, self._tokens, self._budget)
+        return self._pending if self._pending and not self._pending.done() else None
+
+    def is_ready_for_draft(self) -> bool:
+        work = self.prepare()
+        return not (work and futures.wait([work], DRAFT_WAIT_SECONDS).not_done)
+
+    def cancel(self) -> None:
+        """Stop the work that `prepare` began."""
+        if self._pending:
+            self._pending.cancel()
+        self._pending = None
+
+    def forced(self) -> int | None:
+        """Return the next token if the grammar leaves no choice, or else `None`."""
+        if not (self._forced or self._mask):
+            self.prepare()
+            assert self._pending
+            self._arrive(self._pending.result())
+        return self._forced[0] if self._forced else None
+
+    def allowed_bits(self) -> bytes:
+        """Return one bit for each token id, the lowest first."""
+        if (token := self.forced()) is None:
+            return self._mask
+        return (1 << token).to_bytes(-(-self._vocab_size // 32) * 4, "little")
+
+    def forbidden(self) -> NDArray[np.bool_]:
+        """Return a mask, indexed by token id, of the tokens that may not come next."""
+        bits = ~np.frombuffer(self.allowed_bits(), np.uint8)
+        return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
+
+    def allows(self, token: int) -> bool:
+        if (forced := self.forced()) is not None:
+            return token == forced
+        return bool(self._mask[token // 8] >> token % 8 & 1)
+
+    def accept(self, token: int) -> None:
+        """Advance past `token`, or raise `JobFailed`. A turn may end only on complete text."""
+        allowed = self.allows(token)
+        if not (allowed or self._forced):
+            raise TokenRejected(len(self._tokens))
+        self.extend([token])
+        if not allowed:  # It may spell the forced text in another way, which the worker can tell.
+            self.forced()
+
+    def extend(self, tokens: Iterable[int]) -> None:
+        """Advance without waiting. A token that breaks the grammar fails what is asked next."""
+        for token in tokens:
+            self.cancel()
+            self._tokens.append(token)
+            if not (self._forced and self._forced.popleft() == token):
+                self._forced.clear()
+                self._mask = b""
+
+    def _arrive(self, position: Position) -> None:
+        self._position, self._pending = position, None
+        self._forced, self._mask = deque(position.lookahead.forced), position.lookahead.mask
+
+
+class ConstraintCompiler:
+    """A grammar compiler that threads may share."""
+
+    def __init__(self, tokenizer: Tokenizer, end_ids: frozenset[int]) -> None:
+        vocabulary = tokenizer.vocabulary
+        eos = vocabulary.special_tokens().get(vocabulary.named_tokens.get("eos_token", ""))
+        self._forks = ForkServer(tokenizer, sorted(end_ids, key=lambda id_: (id_ != eos, id_)))
+        self._vocab_size = len(vocabulary.pieces)
+        self._cache: dict[str, CompiledGrammar] = {}  # The least recently used comes first.
+        self._lock = threading.Lock()
+
+    def compile(
+        self, lark: str, wait: Callable[[Future[Position]], Position] = Future.result
+    ) -> Constraint:
+        """Return a new constraint for a Lark grammar, or raise `ConstraintFailed` with the cause.
+
+        `wait` blocks until the compilation is done, and may cancel it.
+        """
+        with self._lock:
+            grammar = self._cache.pop(lark, None) or CompiledGrammar(lark, self._forks)
+            self._cache[lark] = grammar
+            if len(self._cache) > CACHED_GRAMMARS:
+                self._cache.pop(next(iter(self._cache))).evict()
+        return Constraint(grammar, wait(grammar.start()), self._vocab_size)

@@ -1,0 +1,8 @@
+"""What a grammar may cost. A typical schema takes a few milliseconds to compile.
+
+The manual's table of limits is generated from these lines and their comments.
+"""
+
+CALL_SECONDS = 0.5  # Seconds of CPU time to compile a grammar, or to compute one token's mask.
+TOKEN_SECONDS = 0.05  # Seconds of CPU time for a request's masks, on average over its tokens.
+MEMORY_BYTES = 256 * 2**20  # Memory of one grammar.

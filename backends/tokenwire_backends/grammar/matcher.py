@@ -1,0 +1,124 @@
+"""What a grammar worker computes: the matchers of one grammar, and what each allows next."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from tokenwire_backends.errors import ConstraintFailed
+
+# This line can be appended to a grammar. Without it, llguidance computes ahead any text that the
+# grammar forces, and on a rule such as `/a+/ "a"` it does so for ever.
+NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
+START = 0  # This is the id of the matcher that has consumed nothing.
+
+# A verbose error quotes the answer so far. The numbers of items are ten times the defaults, which
+# an object of 500 optional keys exceeds; the time that they take has its own limit.
+_LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=20_000, step_max_items=500_000)
+_REJECTED = "doesn't satisfy the grammar"
+_OUT_OF_FUEL = "too many expressions constructed"
+# llguidance stops computing forced text after this many bytes.
+_ENDLESS_BYTES = 10_000
+_MOST_FORCED_TOKENS = 64
+
+
+class Lookahead(NamedTuple):
+    """What may come next: the tokens that are forced, and then any token in the mask."""
+
+    forced: Sequence[int]
+    mask: bytes  # It has a bit for each token id, the lowest first, or is empty if not yet known.
+
+
+class Matchers:
+    """Each matcher stays as it is until it is released, so several answers may start from it."""
+
+    def __init__(self, tokenizer: LLTokenizer, end_ids: Sequence[int]) -> None:
+        """The first of `end_ids` ends an answer that can go no further."""
+        self._tokenizer, self._end_ids = tokenizer, end_ids
+        self._by_id: dict[int, LLMatcher] = {}
+
+    def compile(self, lark: str) -> Lookahead:
+        matcher = LLMatcher(self._tokenizer, lark, log_level=0, limits=_LIMITS)
+        cause = matcher.get_error() or next(iter(matcher.get_grammar_warnings()), "")
+        if cause.startswith("panic"):
+            raise _failure(cause)
+        if cause:
+            raise ConstraintFailed(cause)
+        if not lark.endswith(NO_FORCING) and len(matcher.compute_ff_bytes()) >= _ENDLESS_BYTES:
+            raise ConstraintFailed(f"it can never end, or starts with {_ENDLESS_BYTES} fixed bytes")
+        # Some errors show only when the first mask is computed.
+        matcher.compute_bitmask()
+        if cause := matcher.get_error():
+            raise _failure(cause, dead_end="no text satisfies it")
+        self._by_id[START] = matcher
+        return self._look_ahead(matcher)
+
+    def advance(
+        self, source: int, tokens: Sequence[int], target: int, released: Sequence[int]
+    ) -> Lookahead | int:
+        """Make the matcher `target`, or return the index of the token that breaks the grammar."""
+        matcher = self._by_id[source].deep_copy()
+        for each in released:
+            self._by_id.pop(each, None)
+        for index, token in enumerate(tokens):
+            if not self._consume(matcher, token):
+                if (cause := matcher.get_error()) and _REJECTED not in cause:
+                    raise _failure(cause)
+                return index
+        self._by_id[target] = matcher
+        return self._look_ahead(matcher)
+
+    def _consume(self, matcher: LLMatcher, token: int) -> bool:
+        """A turn may end only on complete text."""
+        return (token not in self._end_ids or matcher.is_accepting()) and matcher.consume_token(
+            token
+        )
+
+    def _look_ahead(self, matcher: LLMatcher) -> Lookahead:
+        forced: list[int] = []
+        try:
+            while (token := self._forced(matcher)) is not None:
+                # An engine may spell forced text with other tokens, so the original stays behind.
+                matcher = matcher if forced else matcher.deep_copy()
+                if not self._consume(matcher, token):
+                    raise _failure(matcher.get_error())
+                forced.append(token)
+                if token in self._end_ids or len(forced) == _MOST_FORCED_TOKENS:
+                    return Lookahead(forced, b"")
+            return Lookahead(forced, self._mask(matcher))
+        except ConstraintFailed:
+            if not forced:
+                raise
+            return Lookahead(forced, b"")  # The answer fails only if it gets that far.
+
+    def _forced(self, matcher: LLMatcher) -> int | None:
+        # After an error llguidance stops too, so an answer that was cut would look complete.
+        if matcher.is_error():
+            raise _failure(matcher.get_error())
+        if matcher.is_stopped():
+            return self._end_ids[0]
+        return next(iter(matcher.compute_ff_tokens()), None)
+
+    def _mask(self, matcher: LLMatcher) -> bytes:
+        mask = bytearray(matcher.compute_bitmask())
+        if not matcher.is_accepting():
+            for token in self._end_ids:
+                mask[token // 8] &= ~(1 << token % 8)
+        if matcher.is_error() or mask.count(0) == len(mask):
+            raise _failure(matcher.get_error())
+        return bytes(mask)
+
+
+def _failure(
+    cause: str, dead_end: str = "it has led the answer into a dead end"
+) -> ConstraintFailed:
+    if not cause or "NoExtension" in cause:
+        return ConstraintFailed(dead_end)
+    if cause.startswith("panic"):
+        cause = "it is larger than llguidance can hold"
+    elif _OUT_OF_FUEL in cause:
+        cause = (
+            f"one token takes more than the limit of {_LIMITS.step_lexer_fuel} lexer steps; "
+            "use fewer counted repetitions"
+        )
+    return ConstraintFailed(cause.partition("\n")[0], limit_exceeded=True)

@@ -1,0 +1,168 @@
+"""The server's side of a grammar worker: start it, call it, and hold it to its limits."""
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError, Future
+from contextlib import contextmanager, suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import Any
+
+import psutil
+
+from tokenwire_backends.errors import JobFailed
+from tokenwire_backends.grammar.limits import MEMORY_BYTES
+from tokenwire_backends.interface import Tokenizer
+from tokenwire_backends.loading.host import usable_threads
+
+# A call that has used this much CPU time is costly, and is paused until it is its turn.
+_COSTLY_SECONDS = 0.02
+_POLL_SECONDS = 0.01
+_SHARE_OF_CORES = 1 / 4
+
+
+class WorkerLost(Exception):
+    """The worker has crashed, or has outgrown its memory. The message says so to a caller."""
+
+
+class OutOfTime(Exception):
+    """A call has used up its CPU time."""
+
+
+class ForkServer:
+    """It starts the workers for one tokenizer. Threads may share it."""
+
+    def __init__(self, tokenizer: Tokenizer, end_ids: Sequence[int]) -> None:
+        self._tokenizer, self._end_ids = tokenizer, end_ids
+        self._pieces = list(tokenizer.vocabulary.pieces)
+        self._special = tokenizer.vocabulary.special_ids.union(end_ids)
+        plain = (item for item in enumerate(self._pieces) if item[0] not in self._special)
+        self._of_byte = {piece[0]: token for token, piece in plain if len(piece) == 1}
+        # Costly calls leave most cores to the engine. A mask never waits for a compilation.
+        turns = max(int(usable_threads() * _SHARE_OF_CORES), 1)
+        self.turns = {method: threading.Semaphore(turns) for method in ("compile", "advance")}
+        self._lock = threading.Lock()
+        self._start()
+
+    def fork(self) -> Connection:
+        ours, theirs = Pipe()
+        with theirs, self._lock:
+            if self._process.poll() is not None:
+                self._stop()
+                self._start()
+            with suppress(ConnectionError):  # The caller will find its connection closed.
+                socket.send_fds(self._control, [b"."], [theirs.fileno()])
+        return ours
+
+    def encode(self, text: bytes) -> list[int]:
+        """Spell out forced text as the model would."""
+        ids = self._tokenizer.encode_plain(text.decode(errors="replace"), after_special=True)
+        if self._special.isdisjoint(ids) and b"".join(self._pieces[id_] for id_ in ids) == text:
+            return ids
+        # The tokenizer has normalised the text, and the constraint wants it as it is.
+        return [self._of_byte[byte] for byte in text if byte in self._of_byte]
+
+    def _start(self) -> None:
+        self._control, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-Pm", f"{__package__}.fork_server", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "RUST_BACKTRACE": "0"},
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C must not end the workers of a server that drains.
+            )
+        self._stop = weakref.finalize(self, _hang_up, self._control, self._process)
+        with Connection(os.dup(self._control.fileno())) as control:
+            control.send((self._pieces, sorted(self._special), self._end_ids))
+
+
+def _hang_up(control: socket.socket, process: subprocess.Popen[bytes]) -> None:
+    control.close()
+    process.wait()
+
+
+class Worker:
+    """One worker process, for one thread to use."""
+
+    def __init__(self, forks: ForkServer) -> None:
+        self._forks, self._connection = forks, forks.fork()
+        self.cpu_seconds = self._weighed_at = 0.0
+        try:
+            self._process = psutil.Process(self._connection.recv())
+            self._bytes_at_start = self._anonymous_bytes()
+        except (EOFError, OSError, psutil.Error) as error:
+            raise JobFailed("a grammar worker did not start") from error
+
+    @property
+    def grown_bytes(self) -> int:
+        with suppress(psutil.Error):
+            return self._anonymous_bytes() - self._bytes_at_start
+        return 0
+
+    def call(self, method: str, arguments: Sequence[Any], seconds: float, job: Future[Any]) -> Any:
+        """Call a method of `Matchers` with this much CPU time, unless `job` is cancelled first.
+
+        The method's own failure is returned. After an exception, the worker must be closed.
+        """
+        try:
+            self._connection.send((method, arguments))
+            if not (reply := self._reply_within(_COSTLY_SECONDS, job)):
+                with self._turn(self._forks.turns[method], job):
+                    reply = self._reply_within(seconds, job)
+        except (EOFError, OSError, psutil.Error) as error:
+            raise WorkerLost("it is nested more deeply than llguidance can follow") from error
+        if not reply:
+            raise OutOfTime
+        result, self.cpu_seconds = reply
+        if self.cpu_seconds > self._weighed_at + _COSTLY_SECONDS:  # Quick calls add up too.
+            self._weighed_at = self.cpu_seconds
+            self._check_memory()
+        return result
+
+    def close(self) -> None:
+        self._connection.close()
+        with suppress(psutil.Error):
+            self._process.kill()
+
+    def _reply_within(self, seconds: float, job: Future[Any]) -> tuple[Any, float] | None:
+        """Encode the texts that the worker sends, until it replies or has used the CPU time."""
+        while True:
+            next_check = time.monotonic() + _POLL_SECONDS
+            while (left := next_check - time.monotonic()) > 0 and self._connection.poll(left):
+                message: bytes | tuple[Any, float] = self._connection.recv()
+                if isinstance(message, tuple):
+                    return message
+                self._connection.send(self._forks.encode(message))
+            if job.cancelled():
+                raise CancelledError
+            self._check_memory()
+            if sum(self._process.cpu_times()[:2]) - self.cpu_seconds > seconds:
+                return None
+
+    @contextmanager
+    def _turn(self, turns: threading.Semaphore, job: Future[Any]) -> Iterator[None]:
+        self._process.suspend()
+        while not turns.acquire(timeout=_POLL_SECONDS * 10):
+            if job.cancelled():
+                raise CancelledError
+        try:
+            self._process.resume()
+            yield
+        finally:
+            turns.release()
+
+    def _check_memory(self) -> None:
+        if self.grown_bytes > MEMORY_BYTES:
+            raise WorkerLost(f"it takes more than the limit of {MEMORY_BYTES >> 20} MiB of memory")
+
+    def _anonymous_bytes(self) -> int:
+        memory = self._process.memory_info()
+        return memory.rss - getattr(memory, "shared", 0)  # Only Linux tells the mapped files apart.
