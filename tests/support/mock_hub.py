@@ -12,8 +12,12 @@ TOKEN = "a-test-token"
 
 
 @contextmanager
-def mock_hub(files):
-    """Serve `files`, by name, as `org/open` and as `org/gated`, and yield the endpoint."""
+def mock_hub(files, stalls=()):
+    """Serve `files`, by name, as `org/open` and as `org/gated`, and yield the endpoint.
+
+    The download of a file that `stalls` names stops halfway.
+    """
+    closed = threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -47,7 +51,10 @@ def mock_hub(files):
             self.send_header("X-Repo-Commit", COMMIT)
             self.send_header("X-Error-Code", error)
             self.end_headers()
-            if self.command == "GET":
+            if self.command == "GET" and self.path.endswith(tuple(stalls)):
+                self.wfile.write(body[: len(body) // 2])
+                closed.wait()
+            elif self.command == "GET":
                 self.wfile.write(body)
 
         def log_message(self, *_):
@@ -59,8 +66,9 @@ def mock_hub(files):
         return {"type": "file", "path": name, "size": len(content), "oid": oid}
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"
         finally:
+            closed.set()
             server.shutdown()

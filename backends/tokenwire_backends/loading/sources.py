@@ -1,5 +1,7 @@
 """Find a model's files, on disk or on the hub."""
 
+import glob
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path, PurePath, PurePosixPath
@@ -20,8 +22,13 @@ _IDENTIFYING_FILES = (
     "vocab.json",
     "merges.txt",
 )
-# In order of preference. Repositories often hold the same weights in several formats.
-_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "*.safetensors")
+# Repositories often hold the same weights in several formats. These are in order of preference,
+# each with the name of its unsplit file and a pattern for its files where no index lists them.
+_WEIGHT_FILES = {
+    "model.safetensors": "model*.safetensors",
+    "pytorch_model.bin": "pytorch_model*.bin",
+    "consolidated.safetensors": "*.safetensors",
+}
 
 
 @dataclass(frozen=True)
@@ -88,18 +95,33 @@ def model_folder(model: str, revision: str | None, *, with_code: bool = False) -
 
 
 def model_weights(model: str, source: Source) -> list[Path]:
-    for pattern in _WEIGHT_FILES:
-        if source.revision and not _has_all_weights(source.path, pattern):
-            hub.snapshot(model, source.revision, [pattern])
+    for unsplit, pattern in _WEIGHT_FILES.items():
+        if not (source.path / unsplit).exists():
+            if shards := _indexed_shards(model, source, f"{unsplit}.index.json"):
+                return shards
+            if source.revision:
+                hub.snapshot(model, source.revision, [pattern])
         if files := sorted(source.path.glob(pattern)):
             return files
     raise LoadError(f"{model} has no safetensors or pytorch_model.bin files; get its weights")
 
 
-def _has_all_weights(folder: Path, pattern: str) -> bool:
-    names = [path.name for path in folder.glob(pattern)]
-    totals = [int(shard[1]) for name in names if (shard := re.search(r"-of-(\d+)", name))]
-    return len(names) >= max(totals, default=1)
+def _indexed_shards(model: str, source: Source, index: str) -> list[Path]:
+    """Return the files that the index lists, or none if it is of no use."""
+    try:
+        names = sorted(set(json.loads((source.path / index).read_bytes())["weight_map"].values()))
+        shards = [source.path / name for name in names]
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return []
+    if source.revision and not all(map(Path.exists, shards)):
+        hub.snapshot(model, source.revision, list(map(glob.escape, names)))
+    missing = [shard.name for shard in shards if not shard.exists()]
+    # A converted model often keeps the index of its original, and has none of those files.
+    if len(missing) == len(shards):
+        return []
+    if missing:
+        raise LoadError(f"{model} lacks {missing[0]}, which {index} lists; get all its weights")
+    return shards
 
 
 def _local(model: str, revision: str | None, *, could_be_remote: bool) -> Source | None:
