@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
+from opentelemetry.semconv._incubating.attributes import gen_ai_attributes, rpc_attributes
 
 from tests.support.reference import user
 from tests.support.servers import (
@@ -116,9 +117,15 @@ def spans_of(exports):
     return {s.name: s for export in exports for scope in export.scope_spans for s in scope.spans}
 
 
+def conventional_names():
+    constants = vars(rpc_attributes) | vars(gen_ai_attributes)
+    return {value for name, value in constants.items() if name.startswith(("RPC_", "GEN_AI_"))}
+
+
 def test_a_span_continues_the_callers_trace_and_is_sent_before_the_exit(gguf, collector):
     variables, exports = collector
     variables |= {"OTEL_SERVICE_NAME": "writer", "OTEL_BSP_SCHEDULE_DELAY": str(TIMEOUT * 1000)}
+    variables |= {"OTEL_PROPAGATORS": "b3,tracecontext"}
     request = pb.GenerateRequest(tokens={"ids": [5, 6]}, request_id="traced")
     request.stopping.min_tokens = request.stopping.max_tokens = 3
     with ServerProcess(gguf, env=variables) as server:
@@ -126,11 +133,20 @@ def test_a_span_continues_the_callers_trace_and_is_sent_before_the_exit(gguf, co
         assert len(tokens_of(server.stub.Generate(request, metadata=headers))) == 3
         server.stub.Complete(request, metadata=[("traceparent", f"00-{TRACE}-{PARENT}-00")])
         assert server.logged("traced")["trace_id"] == TRACE
+        assert "WARNING OTEL_PROPAGATORS: b3 is not installed" in server.log
     spans = spans_of(exports)
     call = spans.pop("tokenwire.v1.GenerationService/Generate")
     assert (call.trace_id.hex(), call.parent_span_id.hex()) == (TRACE, PARENT)
     values = {pair.key: pair.value for pair in (*call.attributes, *exports[0].resource.attributes)}
     assert values["service.name"].string_value == "writer"
+    assert {key for key in values if key.startswith(("rpc.", "gen_ai."))} <= conventional_names()
+    for status in (rpc_attributes.RPC_STATUS_CODE, "rpc.response.status_code"):
+        assert values[status].string_value == "OK"
+    for key, choices in (
+        (rpc_attributes.RPC_SYSTEM_NAME, rpc_attributes.RpcSystemNameValues),
+        (gen_ai_attributes.GEN_AI_OPERATION_NAME, gen_ai_attributes.GenAiOperationNameValues),
+    ):
+        assert values[key].string_value in {choice.value for choice in choices}
     assert values["gen_ai.usage.input_tokens"].int_value == 2
     assert values["gen_ai.usage.output_tokens"].int_value == 3
     assert list(spans) == ["queue", "prefill", "decode"]  # The call that was not sampled has none.

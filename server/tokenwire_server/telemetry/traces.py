@@ -3,12 +3,14 @@
 A call's spans are made from its record once it has ended, so they cost the stream nothing.
 """
 
+import logging
 import os
 import time
 from importlib.metadata import entry_points, version
 from typing import Any
 
-from opentelemetry import propagate, trace
+from opentelemetry import trace
+from opentelemetry.propagators.composite import CompositePropagator
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
@@ -16,6 +18,9 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from tokenwire_server.core.errors import StartupError
 from tokenwire_server.telemetry.record import Record
 
+log = logging.getLogger(__name__)
+
+_DEFAULT_PROPAGATORS = ("tracecontext", "baggage")
 _OTLP_EXPORTERS = {"grpc": "otlp_proto_grpc", "http/protobuf": "otlp_proto_http"}
 # The other statuses are the caller's doing, or a sound answer to overload.
 _SERVER_ERRORS = {"DEADLINE_EXCEEDED", "INTERNAL", "UNAVAILABLE", "UNIMPLEMENTED"}
@@ -32,6 +37,7 @@ class Traces:
         for name in exporter_names:
             self._provider.add_span_processor(BatchSpanProcessor(_exporter(name)))
         self._tracer = self._provider.get_tracer("tokenwire")
+        self._propagator = _propagator()
 
     def ended(self, record: Record) -> str:
         """Make the call's spans, and return the id of their trace."""
@@ -39,7 +45,7 @@ class Traces:
         start = end - round(record.elapsed() * 1e9)
         span = self._tracer.start_span(
             record.route,
-            propagate.extract(dict(record.headers)),
+            self._propagator.extract(dict(record.headers)),
             trace.SpanKind.SERVER,
             {key: value for key, value in self._attributes(record).items() if value is not None},
             start_time=start,
@@ -61,7 +67,8 @@ class Traces:
         attributes: dict[str, Any] = {
             "rpc.system.name": record.protocol,
             "rpc.method": record.route,
-            "rpc.response.status_code": record.status,
+            "rpc.status_code": record.status,
+            "rpc.response.status_code": record.status,  # Queries may still use this older name.
             "error.type": None if record.status == "OK" else record.reason or record.status,
         }
         if sampling := record.sampling:
@@ -82,6 +89,19 @@ class Traces:
                 "tokenwire.resumed": record.resumed,
             }
         return attributes
+
+
+def _propagator() -> CompositePropagator:
+    """`opentelemetry.propagate` cannot even be imported if a listed propagator is missing."""
+    listed = os.environ.get("OTEL_PROPAGATORS", "").lower().replace(",", " ").split()
+    if "none" in listed:
+        return CompositePropagator([])
+    installed = entry_points(group="opentelemetry_propagator")
+    for name in listed:
+        if name not in installed.names:
+            log.warning("OTEL_PROPAGATORS: %s is not installed, and is ignored", name)
+    names = [name for name in listed if name in installed.names] or _DEFAULT_PROPAGATORS
+    return CompositePropagator([installed[name].load()() for name in names])
 
 
 def _exporter(name: str) -> Any:
