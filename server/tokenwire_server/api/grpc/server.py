@@ -4,12 +4,12 @@ from functools import partial
 from typing import Any
 
 import grpc
-from grpc_reflection.v1alpha import reflection
 
 from tokenwire_server.api.grpc import statuses
 from tokenwire_server.api.grpc.handlers import SERVICE_NAME, GenerationHandlers
 from tokenwire_server.api.grpc.health import HEALTH_SERVICE, Health
 from tokenwire_server.api.grpc.listeners import listen
+from tokenwire_server.api.grpc.reflection import reflection_handlers
 from tokenwire_server.core import limits
 from tokenwire_server.core.errors import CallError, Reason
 from tokenwire_server.security.rotation import Rotating
@@ -32,9 +32,7 @@ async def start_server(
         checks.append(_TokenCheck(BearerTokens(settings.token_file), telemetry))
     server = grpc.aio.server(options=list(_options(settings).items()), interceptors=checks)
     handlers = [GenerationHandlers(service, telemetry).handler(), Health(service).handler()]
-    server.add_generic_rpc_handlers(handlers)
-    names = (SERVICE_NAME, HEALTH_SERVICE, reflection.SERVICE_NAME)
-    reflection.enable_server_reflection(names, server)
+    server.add_generic_rpc_handlers(handlers + reflection_handlers(SERVICE_NAME, HEALTH_SERVICE))
     files = certificate_files(settings)
     addresses = listen(server, settings, partial(_credentials, files) if files else None)
     await server.start()
