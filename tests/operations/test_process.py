@@ -1,17 +1,31 @@
 """The server as a process: sockets, variables, reflection and signals."""
 
+import re
 import signal
 import socket
 import sys
+import time
 
+import psutil
 import pytest
+from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from google.protobuf.descriptor_pool import DescriptorPool
+from grpc_reflection.v1alpha import reflection_pb2
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from tests.support.servers import TIMEOUT, ServerProcess, eventually, refused, tokens_of
+from tests.support.servers import (
+    TIMEOUT,
+    ServerProcess,
+    eventually,
+    refused,
+    run_command,
+    text_of,
+    tokens_of,
+)
 from tokenwire import Client
+from tokenwire.v1 import generation_pb2 as pb
 from tools.artifacts import gguf_model
 from tools.workspace import ROOT
 
@@ -59,6 +73,42 @@ def test_every_setting_is_a_variable_and_a_flag_beats_it(gguf):
     assert (model.defaults.sampling.temperature, model.defaults.sampling.top_k) == (0.25, 3)
 
 
+def test_a_variable_that_nothing_reads_is_named_without_its_value():
+    unknown = ("MAX_CONCURENT", "TOKNE", "QQQ", "OTHER_PORT")
+    known = ("TARGET", "TOKEN", "CA_CERT", "CXXFLAGS", "SERVED_NAME")
+    injected = ("SERVICE_HOST", "SERVICE_PORT_GRPC", "PORT", "PORT_50051_TCP_ADDR")
+    names = (*unknown, *known, *injected, *(f"GPU_{name}" for name in injected))
+    variables = {f"TOKENWIRE_{name}": "xyzzy" for name in names}
+    log = run_command("serve", "absent.gguf", "--backend=none", env=variables).stderr
+    hints = dict(re.findall(r"WARNING TOKENWIRE_(\w+) is not a setting.*; (.*)", log))
+    assert hints.keys() == set(unknown)
+    assert hints["MAX_CONCURENT"] == "did you mean TOKENWIRE_MAX_CONCURRENT?"
+    assert hints["TOKNE"] == "did you mean TOKENWIRE_TOKEN?"
+    assert hints["QQQ"] == "see `tokenwire serve --help`"
+    assert "xyzzy" not in log
+
+
+@pytest.mark.parametrize("version", ["v1", "v1alpha"])
+def test_each_version_of_reflection_describes_all_that_it_lists(scripted, version):
+    _, server = scripted()
+    info = server.channel.stream_stream(
+        f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo",
+        reflection_pb2.ServerReflectionRequest.SerializeToString,
+        reflection_pb2.ServerReflectionResponse.FromString,
+    )
+
+    def ask(**question):
+        [answer] = info(iter([reflection_pb2.ServerReflectionRequest(**question)]))
+        return answer
+
+    names = [each.name for each in ask(list_services="").list_services_response.service]
+    assert {"grpc.reflection.v1.ServerReflection", "tokenwire.v1.GenerationService"} < set(names)
+    for name in names:
+        files = ask(file_containing_symbol=name).file_descriptor_response.file_descriptor_proto
+        file = FileDescriptorProto.FromString(files[0])
+        assert f"{file.package}.{file.service[0].name}" == name
+
+
 def test_reflection_describes_the_whole_contract(gguf):
     with ServerProcess(gguf) as server:
         database = ProtoReflectionDescriptorDatabase(server.channel)
@@ -101,15 +151,23 @@ def test_a_second_signal_stops_at_once():
         assert server.process.wait(TIMEOUT) == 0
 
 
-def test_a_freeze_that_holds_the_gil_still_ends_the_process():
+def test_a_pause_is_no_freeze_but_one_that_holds_the_gil_still_ends_the_process():
     program = (
         "import tokenwire.cli, tokenwire_server.app.watchdog as watchdog;"
-        "watchdog.LAST_RESORT_MARGIN_SECONDS = 1; tokenwire.cli.main()"
+        "watchdog.LAST_RESORT_MARGIN_SECONDS = 0.5; tokenwire.cli.main()"
     )
-    loop = ("tests.support.loops:freezes_the_interpreter", "--backend=python", "--loop-text=delta")
+    loop = ("tests.support.unruly_loop:obey", "--backend=python", "--loop-text=delta")
     command = (sys.executable, "-c", program)
     with ServerProcess(*loop, "--watchdog-seconds=2", command=command, cwd=ROOT) as server:
+        process = psutil.Process(server.process.pid)
+        stream = server.stub.Generate(pb.GenerateRequest(prompt="pause"))
+        eventually(lambda: process.status() == psutil.STATUS_STOPPED)
+        time.sleep(3)
+        process.resume()
+        assert text_of(stream) == "done"
+        assert server.client.health()
+
         with refused("UNAVAILABLE", ""):
-            server.client.complete("a")
+            server.client.complete("freeze")
         assert server.process.wait(TIMEOUT) == 1
-        assert "in freezes_the_interpreter" in server.log
+        server.wait_for_log(r'loops.py", line \d+ in freezes_the_interpreter')

@@ -123,12 +123,13 @@ class ServerProcess(Endpoint):
 
     def wait_for_log(self, pattern, timeout=TIMEOUT):
         def found():
-            exited = self.process.poll() is not None
-            match = re.search(pattern, self.log)
-            assert match or not exited, f"the server exited:\n{self.log}"
-            return match
+            return re.search(pattern, self.log)
 
-        return eventually(found, timeout)
+        eventually(lambda: found() or self.process.poll() is not None, timeout)
+        # The last lines of a server that crashed reach the log a moment after its exit.
+        with suppress(AssertionError):
+            return eventually(found, timeout=5)
+        raise AssertionError(f"the server exited:\n{self.log}")
 
     def metrics(self):
         """Scrape the metrics of a server that was started with `--metrics-listen`."""

@@ -5,7 +5,6 @@ import logging
 import math
 import os
 import signal
-import sys
 from contextlib import suppress
 from dataclasses import MISSING, Field, fields
 from functools import partial
@@ -15,12 +14,15 @@ from typing import Any
 import click
 
 from tokenwire_backends import LoadError, LoadOptions
+from tokenwire_backends.loading import hub
 from tokenwire_backends.options import Flag, flag_name
 from tokenwire_backends.registry import choose_backend, create_backend
+from tokenwire_server.app.output import Output
+from tokenwire_server.app.variables import warn_of_unknown_variables
 from tokenwire_server.core.errors import StartupError
 from tokenwire_server.settings import Settings
-from tokenwire_server.telemetry.logs import configure_logging
 
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _SERVER_IMPORTS = (
     *("grpc_reflection", "grpc_status", "huggingface_hub", "jinja2", "llguidance", "numpy"),
     *("opentelemetry", "prometheus_client", "psutil", "referencing"),
@@ -83,25 +85,23 @@ def serve(**values: Any) -> None:
     Each option is also an environment variable: TOKENWIRE_LISTEN for --listen, and so on.
     """
     # This holds until there is a server to drain. A container's first process would ignore it.
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    for signum in _STOP_SIGNALS:
+        signal.signal(signum, lambda *_: os._exit(0))
+    output, status = Output(values["log_format"]), 1
     try:
-        status = _run(Settings.from_flags(**values))
+        warn_of_unknown_variables(click.get_current_context())
+        status = _run(Settings.from_flags(**values), output)
     except (LoadError, StartupError) as error:
-        if values["log_format"] == "json":
-            logging.critical("%s", error)
-        else:
-            click.echo(f"Error: {error}", err=True)
-        status = 1
+        output.fail(error)
+    except BaseException:
+        logging.critical("the server has failed", exc_info=True)
+    output.close()
     # A download, a load or a tokenizer call cannot be interrupted, and a normal exit would wait for
     # its thread or tear the interpreter down under it.
-    logging.shutdown()
-    sys.stdout.flush()
-    sys.stderr.flush()
     os._exit(status)
 
 
-def _run(settings: Settings) -> int:
-    configure_logging(settings.log_format)
+def _run(settings: Settings, output: Output) -> int:
     options = settings.load_options()
     backend_name = choose_backend(settings.backend, options)
     if not all(map(find_spec, _SERVER_IMPORTS)):
@@ -111,21 +111,29 @@ def _run(settings: Settings) -> int:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     import asyncio
 
-    import psutil
-
     from tokenwire_server.app.server import Server
 
     make_backend = partial(create_backend, backend_name, options)
     server = Server(settings, backend_name, make_backend, owns_process=True)
+    server.telemetry.totals.dropped_log_lines = lambda: output.dropped_lines
     # `asyncio.run` would wait for those same threads.
     loop = asyncio.new_event_loop()
-    for signum in (signal.SIGINT, signal.SIGTERM):
+    for signum in _STOP_SIGNALS:
         loop.add_signal_handler(signum, server.stop)
-    status = loop.run_until_complete(server.run())
-    # A frozen worker cannot notice that we have gone, and would keep the GPU.
+    try:
+        return loop.run_until_complete(server.run())
+    finally:
+        _kill_workers(spared=output.relay_pid)
+        hub.discard_open_downloads()
+
+
+def _kill_workers(spared: int) -> None:
+    """A frozen worker cannot notice that we have gone, and would keep the GPU."""
+    import psutil
+
     for worker in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             # This one frees the others' shared memory, and then exits.
-            if "multiprocessing.resource_tracker" not in " ".join(worker.cmdline()):
+            is_tracker = "multiprocessing.resource_tracker" in " ".join(worker.cmdline())
+            if worker.pid != spared and not is_tracker:
                 worker.kill()
-    return status

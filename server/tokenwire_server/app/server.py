@@ -9,6 +9,7 @@ from contextlib import suppress
 from tokenwire_backends import Backend, TextBackend
 from tokenwire_server.api.grpc.server import start_server
 from tokenwire_server.app import watchdog
+from tokenwire_server.app.last_resort import LastResort
 from tokenwire_server.app.loading import ModelSetup
 from tokenwire_server.preprocess.extensions import Hooks
 from tokenwire_server.service.service import Service
@@ -37,6 +38,8 @@ class Server:
         self._setup = ModelSetup(settings, backend_name)
         self.telemetry = Telemetry(settings)
         self.service = Service(self.telemetry, settings.stall_seconds)
+        if settings.metrics_listen:
+            self.telemetry.listen(settings.metrics_listen, lambda: self.service.ready)
         self._backend: Backend | TextBackend | None = None  # It is set once it has loaded.
         self._draining, self._halted = asyncio.Event(), asyncio.Event()
 
@@ -94,10 +97,12 @@ class Server:
     async def _watch(self, backend: Backend | TextBackend) -> None:
         timeout = self._settings.watchdog_seconds
         try:
+            patience = timeout + watchdog.LAST_RESORT_MARGIN_SECONDS
+            last_resort = LastResort(patience) if self._owns_process else None
             async for stats in watchdog.heartbeats(backend, timeout):
                 self.telemetry.totals.engine = stats
-                if self._owns_process:
-                    watchdog.postpone_last_resort(timeout)
+                if last_resort:
+                    last_resort.postpone()
         except Exception as error:
             self.service.engine_died(error)
 

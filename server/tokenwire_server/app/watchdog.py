@@ -1,8 +1,7 @@
 """Notice an engine that has died or frozen, on any backend."""
 
 import asyncio
-import faulthandler
-import sys
+import math
 from collections.abc import AsyncIterator
 
 from tokenwire_backends import Backend, EngineDead, EngineStats, TextBackend
@@ -15,16 +14,20 @@ LAST_RESORT_MARGIN_SECONDS = 15
 async def heartbeats(backend: Backend | TextBackend, timeout: float) -> AsyncIterator[EngineStats]:
     """Yield the engine's answer to each ping, and raise `EngineDead` once it gives none."""
     while True:
-        try:
-            yield await asyncio.wait_for(backend.ping(), timeout)
-        except TimeoutError:
-            hint = "if one step can take that long, raise --watchdog-seconds"
-            raise EngineDead(f"it has been frozen for {timeout:g} seconds; {hint}") from None
+        yield await _ping(backend, timeout)
         await asyncio.sleep(_PERIOD_SECONDS)
 
 
-def postpone_last_resort(timeout: float) -> None:
-    """Native code that freezes while it holds the GIL stops the event loop too. Unless this is
-    called again in time, a thread that needs no GIL prints every stack and exits with 1."""
-    seconds = timeout + LAST_RESORT_MARGIN_SECONDS
-    faulthandler.dump_traceback_later(seconds, exit=True, file=sys.stderr)
+async def _ping(backend: Backend | TextBackend, timeout: float) -> EngineStats:
+    """Wait in short periods, so that a pause of the whole process uses up only one of them."""
+    periods = math.ceil(timeout / _PERIOD_SECONDS)
+    ping = asyncio.ensure_future(backend.ping())
+    try:
+        for _ in range(periods):
+            await asyncio.wait([ping], timeout=timeout / periods)
+            if ping.done():
+                return ping.result()
+    finally:
+        ping.cancel()
+    hint = "if one step can take that long, raise --watchdog-seconds"
+    raise EngineDead(f"it has been frozen for {timeout:g} seconds; {hint}")

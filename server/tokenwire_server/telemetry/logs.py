@@ -3,22 +3,11 @@
 import json
 import logging
 import traceback
-from datetime import UTC, datetime
 
 from tokenwire_backends import JobFailed
 from tokenwire_server.telemetry.record import Record
 
 log = logging.getLogger("tokenwire_server.requests")
-
-
-def configure_logging(log_format: str) -> None:
-    handler = logging.StreamHandler()
-    text = logging.Formatter("%(asctime)s %(levelname)s %(message)s")
-    handler.setFormatter(_JsonFormatter() if log_format == "json" else text)
-    logging.basicConfig(handlers=[handler], level=logging.WARNING)
-    logging.captureWarnings(log_format == "json")
-    for package in ("tokenwire_server", "tokenwire_backends"):
-        logging.getLogger(package).setLevel(logging.INFO)
 
 
 def log_request(record: Record, trace_id: str | None) -> None:
@@ -61,16 +50,3 @@ def log_failure(what: str, error: BaseException) -> None:
 
 def _milliseconds(seconds: float | None) -> float | None:
     return None if seconds is None else round(seconds * 1000, 1)
-
-
-class _JsonFormatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        entry = {
-            "time": datetime.fromtimestamp(record.created, UTC).isoformat("T", "milliseconds"),
-            "level": record.levelname,
-            "logger": record.name,
-            **getattr(record, "fields", {"message": record.getMessage()}),
-        }
-        if record.exc_info:
-            entry["exception"] = self.formatException(record.exc_info)
-        return json.dumps(entry)

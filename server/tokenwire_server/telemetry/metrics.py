@@ -1,7 +1,6 @@
 """Prometheus metrics. No label takes its value from a request, so all are bounded."""
 
-import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,11 +9,7 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from tokenwire_backends import EngineStats
-from tokenwire_server.core.addresses import resolve
-from tokenwire_server.core.errors import StartupError
 from tokenwire_server.telemetry.record import Record
-
-log = logging.getLogger(__name__)
 
 _GEN_AI = ("gen_ai_operation_name", "gen_ai_provider_name", "gen_ai_request_model")
 # OpenTelemetry advises all but the last two, which are for the long answers of a CPU.
@@ -38,12 +33,12 @@ class Totals:
     slots: int = 0
     engine: EngineStats = field(default_factory=EngineStats)
     about_model: Mapping[str, str] = field(default_factory=dict)
+    dropped_log_lines: Callable[[], int] = lambda: 0
 
 
 class Metrics:
     def __init__(self, model_name: str, totals: Totals) -> None:
         self._model_name, self._totals = model_name, totals
-        self._server: Any = None
         prometheus.disable_created_metrics()
         self.registry = registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
@@ -71,21 +66,6 @@ class Metrics:
             (*_GEN_AI, "error_type"),
             buckets=_DURATION_BUCKETS,
         )
-
-    def serve(self, address: str) -> None:
-        try:
-            host, port = resolve("--metrics-listen", address)[0][1][:2]
-            self._server, _ = prometheus.start_http_server(port, host, self.registry)
-        except OSError as error:
-            cause = f"{error.strerror}; change --metrics-listen"
-            raise StartupError(f"cannot listen on {address}: {cause}") from error
-        name = address.rpartition(":")[0]
-        log.info("metrics on http://%s:%d/metrics", name, self._server.server_port)
-
-    def close(self) -> None:
-        if self._server:
-            self._server.shutdown()
-            self._server.server_close()
 
     def count(self, method: str, status: str, reason: str, finish_reason: str = "") -> None:
         self._requests.labels(method, status, reason, finish_reason).inc()
@@ -119,6 +99,7 @@ class Metrics:
             ("recomputed_tokens", "Tokens recomputed after preemption.", engine.recomputed_tokens),
             ("accepted_draft_tokens", "Draft tokens that were accepted.", engine.accepted_drafts),
             ("rejected_draft_tokens", "Draft tokens that were rejected.", engine.rejected_drafts),
+            ("dropped_log_lines", "Lines that the log had to drop.", totals.dropped_log_lines()),
         ):
             yield CounterMetricFamily(f"tokenwire_{name}", help, count)
         # An autoscaler cannot divide one metric by another, and the slots differ by device.
