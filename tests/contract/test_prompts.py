@@ -1,5 +1,7 @@
 """The prompt that the model is given."""
 
+import random
+
 import pytest
 import sentencepiece
 
@@ -65,6 +67,17 @@ def test_the_end_of_a_chat(client, reference, options):
     chat = [*user("Count."), {"role": "assistant", "content": "One, two, "}]
     expected = reference.tokenizer.apply_chat_template(chat, **options)["input_ids"]
     assert client.tokenize(messages=chat, **options).token_ids == expected
+
+
+def test_a_long_text_has_the_tokens_of_the_whole(client, reference, tiny_server, tiny_model):
+    """The server tokenizes it in chunks, which on llama.cpp also keeps the time linear."""
+    parts = [*AWKWARD, "the", " of", " ", "\n", "a12345", "-" * 300, "<|im_end|>", "</s>", "It's"]
+    mixed = "".join(random.Random(0).choices(parts, k=6000))
+    for text in (mixed, "<|im_end|>" * 50_000, "野家。" * 20_000):
+        assert client.tokenize(text).token_ids == reference.ids(text)
+    prose = "<s>" + "Good morning, all of you.</s>Good  night " * 2000
+    expected = Reference(tiny_model()).tokenizer.encode(prose, add_special_tokens=False)
+    assert tiny_server.client.tokenize(prose).token_ids == expected
 
 
 def test_a_message_cannot_forge_a_turn(client, reference):

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.batch_loops import OPENING, finish, mixing, mostly_copying, new_loop, sequence
+from tokenwire_backends import JobFailed
 
 
 @settings(max_examples=500)
@@ -176,3 +177,43 @@ def test_batch_keys_take_turns():
     for _ in range(24):
         loop.step()
     assert [job.generated for job in sequences] == [8, 8, 8]
+
+
+def test_a_request_that_cannot_start_drops_and_copies_nothing(monkeypatch):
+    loop, runner = new_loop(cache_tokens=1000, batch_tokens=1000, spare_slots=8)
+    idle = [[first] * 40 for first in range(1, 6)]
+    for prompt in idle:
+        finish(loop, sequence(prompt))
+    running, blocked = sequence([7] * 600, 20), sequence([1] * 40 + [8] * 560)
+    loop.add(running)
+    loop.step()
+    loop.add(blocked)
+    with monkeypatch.context() as patch:
+        patch.setattr(runner, "copy", None)
+        patch.setattr(runner, "free", None)
+        while running.generated < 10:
+            assert [each for each, _ in loop.step()] == [running]
+    loop.remove(blocked)
+    assert finish(loop, *(sequence([*prompt, 9]) for prompt in idle)) == [40] * 5
+
+
+@pytest.mark.parametrize("operation", ["copy", "copy_block", "truncate"])
+def test_a_failure_of_the_kv_store_fails_one_sequence(monkeypatch, operation):
+    def fail(*_):
+        monkeypatch.undo()
+        raise RuntimeError
+
+    loop, runner = new_loop(mostly_copying, paged=operation == "copy_block")
+    finish(loop, sequence(OPENING[:11]))
+    monkeypatch.setattr(runner, operation, fail)
+    jobs = [sequence([*OPENING[:10], last], 60) for last in range(3)]
+    for job in jobs:
+        loop.add(job)
+    failed = []
+    while not loop.idle:
+        failed += [each for each, result in loop.step() if isinstance(result, JobFailed)]
+    [loser] = failed
+    for job in set(jobs) - {loser}:
+        assert job.generated == 60
+        assert all(job.ids[n] == mostly_copying(job.ids[:n]) for n in range(11, 71))
+    assert (loop.cache.use, runner.violations) == (0, [])

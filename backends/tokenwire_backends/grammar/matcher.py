@@ -16,7 +16,15 @@ START = 0  # This is the id of the matcher that has consumed nothing.
 # an object of 500 optional keys exceeds; the time that they take has its own limit.
 _LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=20_000, step_max_items=500_000)
 _REJECTED = "doesn't satisfy the grammar"
-_OUT_OF_FUEL = "too many expressions constructed"
+# llguidance names its other limits itself.
+_LIMIT_CAUSES = {
+    "panic: ": "it passes llguidance's limit of 65,535 rules, or another of its own",
+    "schema too large": "it expands beyond llguidance's limit of 50,000 subschemas",
+    "too many expressions constructed": (
+        f"one token passes the limit of {_LIMITS.step_lexer_fuel:,} lexer steps; "
+        "use fewer counted repetitions"
+    ),
+}
 # llguidance stops computing forced text after this many bytes.
 _ENDLESS_BYTES = 10_000
 _MOST_FORCED_TOKENS = 64
@@ -40,7 +48,7 @@ class Matchers:
     def compile(self, lark: str) -> Lookahead:
         matcher = LLMatcher(self._tokenizer, lark, log_level=0, limits=_LIMITS)
         cause = matcher.get_error() or next(iter(matcher.get_grammar_warnings()), "")
-        if cause.startswith("panic"):
+        if any(words in cause for words in _LIMIT_CAUSES):
             raise _failure(cause)
         if cause:
             raise ConstraintFailed(cause)
@@ -114,11 +122,5 @@ def _failure(
 ) -> ConstraintFailed:
     if not cause or "NoExtension" in cause:
         return ConstraintFailed(dead_end)
-    if cause.startswith("panic"):
-        cause = "it is larger than llguidance can hold"
-    elif _OUT_OF_FUEL in cause:
-        cause = (
-            f"one token takes more than the limit of {_LIMITS.step_lexer_fuel} lexer steps; "
-            "use fewer counted repetitions"
-        )
-    return ConstraintFailed(cause.partition("\n")[0], limit_exceeded=True)
+    named = (meaning for words, meaning in _LIMIT_CAUSES.items() if words in cause)
+    return ConstraintFailed(next(named, cause.partition("\n")[0]), limit_exceeded=True)

@@ -98,7 +98,8 @@ def model_weights(model: str, source: Source) -> list[Path]:
     for unsplit, pattern in _WEIGHT_FILES.items():
         if not (source.path / unsplit).exists():
             if shards := _indexed_shards(model, source, f"{unsplit}.index.json"):
-                return shards
+                # Resume tokens hold a fingerprint, which has always covered all files of this name.
+                return sorted({*shards, *source.path.glob(pattern)})
             if source.revision:
                 hub.snapshot(model, source.revision, [pattern])
         if files := sorted(source.path.glob(pattern)):

@@ -97,8 +97,8 @@ class Server:
     async def _watch(self, backend: Backend | TextBackend) -> None:
         timeout = self._settings.watchdog_seconds
         try:
-            patience = timeout + watchdog.LAST_RESORT_MARGIN_SECONDS
-            last_resort = LastResort(patience) if self._owns_process else None
+            seconds = timeout + watchdog.LAST_RESORT_MARGIN_SECONDS
+            last_resort = LastResort(seconds) if self._owns_process else None
             async for stats in watchdog.heartbeats(backend, timeout):
                 self.telemetry.totals.engine = stats
                 if last_resort:

@@ -104,7 +104,7 @@ class WorkerPools:
             return result
         finally:
             turn.cancel()
-            task.work = None  # The pool's queue must not keep an abandoned request in memory.
+            task.work = lambda: None  # The pool's queue must not keep an abandoned request.
             pool.backlog_bytes -= request_bytes + _BYTES_OF_A_CALL
 
 
@@ -112,7 +112,7 @@ class _Task:
     """Work that has a turn while it runs. Its result stays pending, so that it can be cancelled."""
 
     def __init__(
-        self, pools: WorkerPools, pool: _Pool, arrived: float, work: Callable[[], Any] | None
+        self, pools: WorkerPools, pool: _Pool, arrived: float, work: Callable[[], Any]
     ) -> None:
         self.work, self.result = work, Future[Any]()
         self._pools, self._arrived = pools, arrived
@@ -127,8 +127,7 @@ class _Task:
         try:
             with suppress(InvalidStateError):
                 try:
-                    if work := self.work:
-                        self.result.set_result(work())
+                    self.result.set_result(self.work())
                 except Exception as error:
                     self.result.set_exception(error)
         finally:

@@ -6,6 +6,8 @@ Everything here belongs to the event loop.
 
 import asyncio
 import logging
+import sys
+import traceback
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -119,6 +121,7 @@ class Service:
             record.status, record.reason = Reason.JOB_FAILED.status, Reason.JOB_FAILED.name
             raise CallError(Reason.JOB_FAILED, "see the server's log") from None
         finally:
+            _release_locals(sys.exception())
             self._open_calls -= 1
             self._idle.set()
             self._telemetry.ended(record)
@@ -171,3 +174,10 @@ class Service:
         self.ready = ready
         self._changed.set()
         self._changed = asyncio.Event()
+
+
+def _release_locals(error: BaseException | None) -> None:
+    """An error ends up in reference cycles, and its frames would keep a large request there."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__

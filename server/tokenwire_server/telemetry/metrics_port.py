@@ -13,7 +13,7 @@ from prometheus_client import CollectorRegistry, make_wsgi_app
 
 from tokenwire_server.core.addresses import resolve
 from tokenwire_server.core.errors import StartupError
-from tokenwire_server.telemetry.lobby import Lobby
+from tokenwire_server.core.limiter import EvictingLimiter
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class MetricsPort:
         self, address: str, registry: CollectorRegistry, is_ready: Callable[[], bool]
     ) -> None:
         self._metrics, self._is_ready = make_wsgi_app(registry), is_ready
-        self._lobby = Lobby(_CONNECTIONS, timeout=_CONNECTION_SECONDS)
+        self._connections = EvictingLimiter(_CONNECTIONS, timeout=_CONNECTION_SECONDS)
         self._loop, self._closed = asyncio.new_event_loop(), asyncio.Event()
         listener = _listen(address)
         host, port = address.rpartition(":")[0], listener.getsockname()[1]
@@ -53,7 +53,7 @@ class MetricsPort:
     async def _exchange(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # Python 3.11 logs a traceback for a connection whose task ends as cancelled.
         with suppress(OSError, EOFError, asyncio.CancelledError):
-            async with self._lobby.visit():
+            async with self._connections.slot():
                 try:
                     writer.write(self._answer(await reader.readuntil(b"\r\n\r\n")))
                 except (asyncio.LimitOverrunError, HTTPException, ValueError):

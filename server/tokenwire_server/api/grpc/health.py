@@ -12,8 +12,8 @@ from grpc_health.v1 import health_pb2
 
 from tokenwire_server.api.grpc.handlers import SERVICE_NAME
 from tokenwire_server.api.grpc.statuses import Context
+from tokenwire_server.core.limiter import EvictingLimiter
 from tokenwire_server.service.service import Service
-from tokenwire_server.telemetry.lobby import Lobby
 
 _HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"]
 HEALTH_SERVICE = _HEALTH.full_name
@@ -33,8 +33,8 @@ _WATCH_GRACE_SECONDS = 5
 class Health:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._arriving = Lobby(_ARRIVING_REQUESTS, timeout=_ARRIVAL_SECONDS)
-        self._watches = Lobby(_WATCHES, grace=_WATCH_GRACE_SECONDS)
+        self._arriving = EvictingLimiter(_ARRIVING_REQUESTS, timeout=_ARRIVAL_SECONDS)
+        self._watches = EvictingLimiter(_WATCHES, grace=_WATCH_GRACE_SECONDS)
 
     def handler(self) -> grpc.GenericRpcHandler:
         methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
@@ -60,7 +60,7 @@ class Health:
     async def _watch(self, _: object, context: Context) -> None:
         name = await self._read_name(context)
         try:
-            async with self._watches.visit():
+            async with self._watches.slot():
                 await self._tell_changes(name, context)
         except TimeoutError:
             limit = f"the limit is {_WATCHES} watches; watch again later"
@@ -88,7 +88,7 @@ class Health:
 
     async def _read_name(self, context: Context) -> str:
         try:
-            async with self._arriving.visit():
+            async with self._arriving.slot():
                 name = _name_in(await context.read())
         except TimeoutError:
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "the request came too slowly")

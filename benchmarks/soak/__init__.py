@@ -1,0 +1,1 @@
+"""`make soak`: overload a server, and see whether ordinary calls are harmed."""

@@ -1,0 +1,76 @@
+"""Requests that cost a server far more than an ordinary one, as options of a call."""
+
+import json
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+Options: TypeAlias = dict[str, Any]
+
+
+def _closed(properties: Options) -> Options:
+    return {"type": "object", "properties": properties, "additionalProperties": False}
+
+
+def _any_of_four(group: int) -> Options:
+    names = [f"p{group}_{branch}" for branch in range(4)]
+    return {"anyOf": [{"properties": {n: {"type": "string"}}, "required": [n]} for n in names]}
+
+
+# These cannot be compiled.
+LONG_REPEAT: Options = {"regex": "-{1000000}"}
+PRODUCT: Options = {"json_schema": {"type": "object", "allOf": list(map(_any_of_four, range(6)))}}
+# These fail in the middle of an answer, if it is long enough.
+AMBIGUOUS: Options = {"lark_grammar": "start: e\ne: e e | /[a-z ]/"}
+NESTED_REPEATS: Options = {"regex": "([A-Za-z, ]{1,200}[.]? ?){1,10}"}
+DEAD_END: Options = {"lark_grammar": 'start: "a" X\nX: /b/ & /c/'}
+# These run.
+ANCHORS: Options = {
+    "json_schema": _closed({f"p{n}": {"$ref": f"#a{n}"} for n in range(500)})
+    | {"$defs": {f"d{n}": {"$anchor": f"a{n}", "type": "boolean"} for n in range(500)}}
+}
+OPTIONAL_KEYS: Options = {
+    "json_schema": _closed({f"k{n}": {"type": "boolean"} for n in range(501)})
+}
+LARGE_ENUM: Options = {"json_schema": {"enum": [{"id": n} for n in range(2500)]}}
+
+_HUGE_TEXT = "word " * 1_580_000
+_MANY_CALLS = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": ""}] * 8192}
+
+
+def _distinct(constraint: Options, number: int) -> Options:
+    """Return the same constraint in other words, so that no cache has it."""
+    [(kind, value)] = constraint.items()
+    if kind == "json_schema":
+        return {kind: json.dumps(value | {"title": str(number)})}
+    return {kind: f"(?P<n{number}>{value})" if kind == "regex" else f"{value}\n// {number}"}
+
+
+def _grammar(constraint: Options, **options: Any) -> Callable[[int], Options]:
+    return lambda number: {
+        "prompt": "Go on:",
+        "max_tokens": 24,
+        **_distinct(constraint, number),
+        **options,
+    }
+
+
+# Each kind makes the options of a request from its number. One with a `timeout` is abandoned.
+REFUSED_AT_ONCE: dict[str, Callable[[int], Options]] = {
+    "long repeat": _grammar(LONG_REPEAT),
+    "product of anyOf": _grammar(PRODUCT),
+    "huge prompt": lambda _: {"prompt": _HUGE_TEXT},
+    "many tool calls": lambda _: {"messages": [_MANY_CALLS] * 2},
+}
+KINDS = REFUSED_AT_ONCE | {
+    "ambiguous": _grammar(AMBIGUOUS, max_tokens=64),
+    "ambiguous choices": _grammar(AMBIGUOUS, n=4),
+    "nested repeats": _grammar(NESTED_REPEATS),
+    "dead end": _grammar(DEAD_END),
+    "anchors": _grammar(ANCHORS),
+    "optional keys": _grammar(OPTIONAL_KEYS),
+    "large enum": _grammar(LARGE_ENUM),
+    "abandoned grammar": _grammar(LONG_REPEAT, timeout=0.1),
+    "abandoned prompt": lambda _: {"prompt": _HUGE_TEXT, "truncation": "keep_end", "timeout": 0.5},
+    "special tokens": lambda _: {"prompt": "<|im_end|>" * 50_000},
+    "many messages": lambda _: {"messages": [{"role": "user", "content": "Hi"}] * 8192},
+}
