@@ -64,22 +64,22 @@ async def soak(server: psutil.Process, target: str, metrics_url: str, requests: 
     await asyncio.sleep(2)  # Let the last cancellations arrive and the gauges follow.
 
     failures = [name for each in (plain, mixed) for name in each.load.outcomes if "FAILED" in name]
-    gaps, refusals = (plain.load.worst_gap, mixed.load.worst_gap), mixed.load.refusal_seconds
+    gap, mixed_gap, refusals = (
+        plain.load.worst_gap,
+        mixed.load.worst_gap,
+        mixed.load.refusal_seconds,
+    )
     health = max(plain.slowest_health, mixed.slowest_health)
     extra_bytes, held = mixed.peak_bytes - plain.peak_bytes, _still_held(metrics_url)
+    peaks = f"{plain.peak_bytes / 1e6:.0f} MB, then {mixed.peak_bytes / 1e6:.0f}"
+    refused = f"median {statistics.median(refusals):.2f} s, slowest {max(refusals):.2f}"
     checks = {
         f"failed calls: {failures}": not failures,
-        f"the server's memory: {warm / 1e6:.0f} MB warm, {growth:+.1%} after the first run": (
-            growth <= _MEMORY_GROWTH
-        ),
-        f"peak memory with its children: {plain.peak_bytes / 1e6:.0f} MB, and "
-        f"{mixed.peak_bytes / 1e6:.0f} MB with costly requests": extra_bytes < _COSTLY_MEMORY_BYTES,
-        f"worst gap of an ordinary stream: {gaps[0]:.2f} s, and {gaps[1]:.2f} s with costly requests": (
-            gaps[1] - gaps[0] < _EXTRA_GAP_SECONDS
-        ),
+        f"memory: {warm / 1e6:.0f} MB warm, then {growth:+.1%}": growth <= _MEMORY_GROWTH,
+        f"peak memory with child processes: {peaks}": extra_bytes < _COSTLY_MEMORY_BYTES,
+        f"worst gap: {gap:.2f} s, then {mixed_gap:.2f}": mixed_gap - gap < _EXTRA_GAP_SECONDS,
         f"slowest health check: {health:.2f} s": health < _HEALTH_SECONDS,
-        f"{len(refusals)} refusals: median {statistics.median(refusals):.2f} s, slowest "
-        f"{max(refusals):.2f} s": max(refusals) < _REFUSAL_SECONDS,
+        f"{len(refusals)} costly refusals: {refused}": max(refusals) < _REFUSAL_SECONDS,
         f"still held: {held}": [*held.values()] == [0] * 3,
     }
     for line, passed in checks.items():
