@@ -36,7 +36,7 @@ async def abort(
         trailers += (("tokenwire-retry", verdict.value),)
     if verdict is Retry.NEVER:
         # Neither gRPC nor a proxy retries a call that has had headers, whatever its policy says.
-        with suppress(RuntimeError):  # They went out with an earlier message.
+        with suppress(grpc.aio.UsageError):  # They went out with an earlier message.
             await context.send_initial_metadata(())
     code, message, details = rpc_status.to_status(status)
     await context.abort(code, message, (*trailers, ("tokenwire-error", info.reason), *details))
