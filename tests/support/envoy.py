@@ -12,16 +12,18 @@ from tools.workspace import ROOT
 
 
 class Envoy(Endpoint):
-    def __init__(self, folder, replica_ports, idle_timeout="120s"):
+    def __init__(self, folder, replica_ports, idle_timeout="120s", edits=None):
         port, self._admin = free_port(), free_port()
         config = (ROOT / "deploy/envoy.yaml").read_text()
+        sockets = [{"address": "127.0.0.1", "port_value": each} for each in replica_ports]
+        endpoints = [{"endpoint": {"address": {"socket_address": each}}} for each in sockets]
         changes = {
             "port_value: 9901": f"port_value: {self._admin}",
             "0.0.0.0, port_value: 50051": f"127.0.0.1, port_value: {port}",
             "idle_timeout: 120s": f"idle_timeout: {idle_timeout}",
+            config.partition("- lb_endpoints:")[2]: f" {json.dumps(endpoints)}",
+            **(edits or {}),
         }
-        for number, replica in enumerate(replica_ports, 1):
-            changes[f"replica-{number}, port_value: 50051"] = f"127.0.0.1, port_value: {replica}"
         for old, new in changes.items():
             assert config.count(old) == 1
             config = config.replace(old, new)

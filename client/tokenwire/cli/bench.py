@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from tokenwire import AsyncClient
+from tokenwire.cli import output
 from tokenwire.cli.connection import Connection, connection_options
 from tokenwire.cli.load import Load
 
@@ -39,7 +40,7 @@ def bench(connection: Connection, as_json: bool, **options: Any) -> None:
         raise click.UsageError("give --concurrency or --rate, not both")
     with connection.one_line_errors():
         summary = asyncio.run(_run(connection, **options))
-    click.echo(json.dumps(summary, indent=2) if as_json else _table(summary))
+    output.write((json.dumps(summary, indent=2) if as_json else _table(summary)) + "\n")
     sys.exit(bool(summary["failed"]))
 
 

@@ -1,15 +1,25 @@
 """The `tokenwire chat` command."""
 
+import re
 import sys
-from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Any
 
 import click
 
 from tokenwire import Client, Message, TokenwireError
-from tokenwire.cli import shared
+from tokenwire.cli import output, shared
 from tokenwire.cli.connection import Connection, connection_options
+from tokenwire.cli.turns import read_turns
+
+# A path, or a sentence that starts with a slash, is a question.
+_COMMAND = re.compile(r"/[A-Za-z]+")
+_HELP = """\
+/clear  forgets the conversation
+/exit   ends it, as Ctrl-D does
+/help   shows this
+Ctrl-C stops an answer. At a terminal, a pasted paragraph is one turn.
+"""
 
 
 @click.command()
@@ -27,42 +37,27 @@ def chat(connection: Connection, system: str | None, **options: Any) -> None:
     with connection.open() as client:
         model = client.get_model(timeout=options["timeout"])
         options["truncation"] = "keep_end" if "token_counts" in model.capabilities else None
-        click.echo(f"Talking to {model.model}. Ctrl-C stops an answer; Ctrl-D exits.", err=True)
-        for line in _lines():
-            if line == "/clear":
+        output.write_aside(f"Talking to {model.model}. /help lists the commands; Ctrl-D exits.\n")
+        for turn in read_turns():
+            if turn == "/exit":
+                break
+            if turn == "/clear":
                 history = shared.system_messages(system)
-                continue
-            question: Message = {"role": "user", "content": line}
-            try:
-                answer = _answer(client, [*history, question], options)
-            except TokenwireError as error:
-                click.echo(f"Error: {connection.explain(error)}", err=True)
+            elif turn in ("/help", "/?"):
+                output.write_aside(_HELP)
+            elif _COMMAND.fullmatch(turn):
+                output.write_error(f"{turn} is not a command; /help lists them")
                 failed = True
             else:
-                if answer:
-                    history += [question, {"role": "assistant", "content": answer}]
+                question: Message = {"role": "user", "content": turn}
+                try:
+                    if answer := _answer(client, [*history, question], options):
+                        history += [question, {"role": "assistant", "content": answer}]
+                except TokenwireError as error:
+                    output.write_error(connection.explain(error))
+                    failed = True
     # A script that pipes its questions in must be able to tell that one went unanswered.
     sys.exit(failed and not sys.stdin.isatty())
-
-
-def _lines() -> Iterator[str]:
-    interactive = sys.stdin.isatty()
-    if interactive:
-        with suppress(ImportError):
-            import readline  # noqa: F401 (importing it gives `input` editing and history)
-    while True:
-        try:
-            line = input("> " if interactive else "").strip()
-        except KeyboardInterrupt:
-            click.echo("\n(Ctrl-D exits)", err=True)
-            continue
-        except EOFError:
-            line = "/exit"
-            shared.write("\n" if interactive else "")
-        if line == "/exit":
-            return
-        if line:
-            yield line
 
 
 def _answer(client: Client, messages: list[Message], options: dict[str, Any]) -> str:
@@ -75,8 +70,8 @@ def _answer(client: Client, messages: list[Message], options: dict[str, Any]) ->
                 parts.append(chunk.text)
                 shared.write_chunk(chunk)
     except KeyboardInterrupt:
-        shared.write("\n")
+        output.write("\n")
     else:
-        shared.write("\n")
+        output.write("\n")
         shared.warn_if_cut_short(chunk)
     return "".join(parts)

@@ -12,6 +12,7 @@ import grpc
 
 from tokenwire import Client, TokenwireError
 from tokenwire._channel import DEFAULT_TARGET
+from tokenwire.cli.output import CommandError
 from tokenwire.text_files import bearer_tokens
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -58,9 +59,9 @@ class Connection:
         try:
             yield
         except TokenwireError as error:
-            raise click.ClickException(self.explain(error)) from error
+            raise CommandError(self.explain(error)) from error
         except ValueError as error:
-            raise click.ClickException(str(error)) from error
+            raise CommandError(str(error)) from error
 
     def explain(self, error: TokenwireError) -> str:
         if error.code is grpc.StatusCode.UNAVAILABLE and not error.reason:

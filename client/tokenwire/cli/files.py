@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
-import click
-
 from tokenwire._chats import to_message
+from tokenwire.cli.output import CommandError
 from tokenwire.text_files import decode
 
 _GAP = re.compile(r"[ \t\r\n]*")
@@ -65,6 +64,6 @@ def _errors_of(file: IO[bytes]) -> Iterator[None]:
         yield
     except json.JSONDecodeError as error:
         where = f"line {error.lineno}, column {error.colno}"
-        raise click.ClickException(f"{file.name}: {where}: not JSON ({error.msg})") from error
+        raise CommandError(f"{file.name}: {where}: not JSON ({error.msg})") from error
     except (ValueError, RecursionError) as error:
-        raise click.ClickException(f"{file.name}: {error}") from error
+        raise CommandError(f"{file.name}: {error}") from error

@@ -4,7 +4,7 @@ from typing import IO, Any
 
 import click
 
-from tokenwire.cli import files, shared
+from tokenwire.cli import files, output, shared
 from tokenwire.cli.connection import Connection, connection_options
 from tokenwire.v1 import generation_pb2 as pb
 
@@ -61,7 +61,7 @@ def generate(
                     shared.write_chunk(chunk)
         finally:
             if started and not as_json:
-                shared.write("\n")
+                output.write("\n")
     if constraints and chunk.finish_reason != pb.FINISH_REASON_EOS:
         reason = pb.FinishReason.Name(chunk.finish_reason)
         raise click.ClickException(f"the answer was cut short of its constraint, by {reason}")

@@ -8,7 +8,7 @@ import click
 from google.protobuf import json_format
 from google.protobuf.message import Message
 
-from tokenwire.cli import shared
+from tokenwire.cli import output, shared
 from tokenwire.cli.connection import Connection, connection_options
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print the response as JSON.")
@@ -75,7 +75,7 @@ def _fields(message: Message) -> dict[str, Any]:
 def _print_fields(fields: dict[str, Any], indent: str = "") -> None:
     for name, value in fields.items():
         if isinstance(value, dict):
-            click.echo(f"{indent}{name}:")
+            output.write(f"{indent}{name}:\n")
             _print_fields(value, indent + "  ")
         else:
-            click.echo(f"{indent}{name}: {value}")
+            output.write(f"{indent}{name}: {value}\n")

@@ -10,6 +10,7 @@ from google.protobuf import json_format
 from google.protobuf.message import Message as Proto
 
 from tokenwire import FinishReason, Message
+from tokenwire.cli import output
 from tokenwire.v1 import generation_pb2 as pb
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -82,25 +83,19 @@ def system_messages(system: str | None) -> list[Message]:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
-def write(text: str) -> None:
-    """Write the text as it is, since `click.echo` strips escape codes from piped text."""
-    sys.stdout.buffer.write(text.encode())
-    sys.stdout.buffer.flush()
-
-
 def write_chunk(chunk: pb.GenerateResponse) -> None:
     if chunk.reasoning:
-        click.secho(chunk.reasoning, nl=False, err=True, dim=True)
-    write(chunk.text)
+        output.write_aside(chunk.reasoning)
+    output.write(chunk.text)
 
 
 def write_json(message: Proto, indent: int | None = None) -> None:
     fields = json_format.MessageToDict(
         message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
     )
-    write(json.dumps(fields, indent=indent, ensure_ascii=False) + "\n")
+    output.write(json.dumps(fields, indent=indent, ensure_ascii=False) + "\n")
 
 
 def warn_if_cut_short(last: pb.GenerateResponse) -> None:
     if last.finish_reason in _CUT_SHORT and sys.stderr.isatty():
-        click.secho(_CUT_SHORT[last.finish_reason], err=True, dim=True)
+        output.write_aside(f"{_CUT_SHORT[last.finish_reason]}\n")

@@ -1,0 +1,76 @@
+"""Replicas on loopback ports, any of which a request brings down."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+
+from tests.support.envoy import Envoy
+from tests.support.servers import ServerProcess, eventually, free_port
+from tokenwire_backends import EngineDead
+
+# This template passes the question on as it is, so that a scripted model can be told what to
+# answer.
+BARE = "{{ messages[0].content }}"
+# A list of addresses does not count as this machine, so gRPC would send it through `http_proxy`.
+NO_PROXY = [("grpc.enable_http_proxy", 0)]
+
+
+def free_ports(count):
+    ports = set()
+    while len(ports) < count:
+        ports.add(free_port())
+    return list(ports)
+
+
+def target_of(ports):
+    return "ipv4:" + ",".join(f"127.0.0.1:{port}" for port in ports)
+
+
+def on_port(port, **settings):
+    return {"listen": (f"127.0.0.1:{port}",), **settings}
+
+
+@contextmanager
+def routed(route, ports, folder, **envoy_options):
+    """Give the target by which a client reaches these replicas, "direct" or through "envoy"."""
+    if route == "direct":
+        yield target_of(ports)
+        return
+    with Envoy(folder, ports, **envoy_options) as envoy:
+        envoy.wait_until_healthy(len(ports))
+        yield envoy.target
+
+
+class FragileFleet(ExitStack):
+    """Replicas that a request makes "die", "freeze" or "crash"."""
+
+    def __init__(self, fate, scripted, size=4):
+        super().__init__()
+        self.ports, self._models, self._processes = free_ports(size), [], []
+        if fate == "crash":
+            with ThreadPoolExecutor() as pool:
+                self._processes = list(pool.map(self._start_process, self.ports))
+            return
+        for port in self.ports:
+            settings = on_port(port, watchdog_seconds=1) if fate == "freeze" else on_port(port)
+            model, _ = scripted(chat_template=BARE, settings=settings)
+            if fate == "freeze":
+                model.runner.pause()
+            else:
+                model.script("Go", EngineDead("poisoned"))
+            self._models.append(model)
+
+    def assert_victims(self, *counts):
+        """Assert that the number of replicas brought down is one of these."""
+        # A process closes its sockets a moment before it has an exit status.
+        eventually(lambda: self._victims() >= min(counts))
+        assert self._victims() in counts
+
+    def _victims(self):
+        runners = [model.runner for model in self._models]
+        reached = sum(bool(runner.batches) or runner.blocked.is_set() for runner in runners)
+        return reached + sum(replica.process.poll() is not None for replica in self._processes)
+
+    def _start_process(self, port):
+        arguments = ("tests.support.crashing:generate", "--backend=python", "--loop-text=delta")
+        replica = ServerProcess(*arguments, "--chat-template=chatglm", listen=f"127.0.0.1:{port}")
+        return self.enter_context(replica)
