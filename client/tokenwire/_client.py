@@ -2,62 +2,67 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Generator, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self, Unpack
 
 import grpc
-from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_health.v1 import health_pb2
 
-from tokenwire._channel import DEFAULT_TARGET, ChannelOptions, channel_options, is_this_machine
+from tokenwire._channel import (
+    DEFAULT_TARGET,
+    ChannelOptions,
+    Channels,
+    Stubs,
+    channel_options,
+    is_this_machine,
+)
 from tokenwire._completion import Completion
-from tokenwire._errors import TokenwireError, translated_errors
+from tokenwire._errors import TokenwireError, client_closed
+from tokenwire._metadata import Metadata, Pairs, Token, authorization, checked, overlay
 from tokenwire._requests import GenerateOptions, PromptOptions, generate_request, tokenize_request
-from tokenwire._resume import Attempts, Resumption
-from tokenwire.text_files import is_bearer_token
+from tokenwire._resume import Resumption
+from tokenwire._retries import Attempts, RetryPolicy
 from tokenwire.v1 import generation_pb2 as pb
-from tokenwire.v1.generation_pb2_grpc import GenerationServiceStub
 
 
 class _Connection:
     _grpc: Any
-    _closed = False
 
     def __init__(
         self,
         target: str = DEFAULT_TARGET,
         *,
         credentials: grpc.ChannelCredentials | None = None,
-        token: str | None = None,
+        token: Token = None,
+        metadata: Metadata | None = None,
         resume_attempts: int = 10,
+        wait_for_room: bool = False,
         options: ChannelOptions = (),
     ) -> None:
         """Open a channel to `target`, which is `HOST:PORT` or `unix:PATH`.
 
-        `token` is a bearer token, and `options` are gRPC channel arguments. A stream that breaks
-        may make `resume_attempts` further calls.
+        `token` is a bearer token, or a function that is asked for one before each try. `metadata`
+        goes with each call, and `options` are gRPC channel arguments. A call that breaks may make
+        `resume_attempts` further tries. With `wait_for_room`, a call waits out `QUEUE_FULL` until
+        its timeout.
         """
-        if token is not None and not is_bearer_token(token := token.strip()):
-            raise ValueError("token: must be printable ASCII, with no spaces")
-        self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
-        self._attempts = partial(
-            Attempts, attempts=max(resume_attempts, 0), has_replicas=not is_this_machine(target)
-        )
+        if not callable(token):
+            authorization(token)  # A malformed token is refused here, not at the first call.
+        self._token, self._metadata = token, checked(metadata)
+        self._policy = RetryPolicy(resume_attempts, not is_this_machine(target), wait_for_room)
         options = channel_options(target, options)
         if credentials:
-            self._channel = self._grpc.secure_channel(target, credentials, options)
+            open_channel = partial(self._grpc.secure_channel, target, credentials, options)
         else:
-            self._channel = self._grpc.insecure_channel(target, options)
-        self._stub = GenerationServiceStub(self._channel)
-        self._health: Any = health_pb2_grpc.HealthStub(self._channel)
+            open_channel = partial(self._grpc.insecure_channel, target, options)
+        self._channels = Channels(open_channel)
 
-    def _open(self, stream: Resumption) -> Any:
-        if self._closed:
-            raise TokenwireError(grpc.StatusCode.CANCELLED, "the client is closed")
-        request = stream.request()
-        return self._stub.Generate(
-            request, timeout=stream.attempts.timeout, metadata=self._metadata
-        )
+    def _arguments(self, timeout: float | None, metadata: Pairs) -> dict[str, Any]:
+        """Return the keyword arguments of one try."""
+        of_client = overlay(self._metadata, authorization(self._token))
+        return {"timeout": timeout, "metadata": overlay(of_client, metadata)}
 
 
 class Client(_Connection):
@@ -66,7 +71,8 @@ class Client(_Connection):
         with Client("localhost:50051") as client:
             print(client.complete(messages=[{"role": "user", "content": "Hi"}]).text)
 
-    A call that fails raises `TokenwireError`. `timeout` is its deadline, in seconds.
+    A call that fails raises `TokenwireError`. `timeout` is its deadline, in seconds, and its
+    `metadata` is added to the client's.
     """
 
     _grpc = grpc
@@ -76,23 +82,25 @@ class Client(_Connection):
         prompt: str | None = None,
         *,
         timeout: float | None = None,
+        metadata: Metadata | None = None,
         **options: Unpack[GenerateOptions],
     ) -> Generator[pb.GenerateResponse, None, None]:
         """Stream an answer to `prompt`, `messages` or `tokens`. Leaving the loop cancels it.
 
         If its replica is lost, the stream goes on from the next token on another one.
         """
-        return self._stream(generate_request(prompt, options), timeout)
+        return self._stream(generate_request(prompt, options), timeout, checked(metadata))
 
     def complete(
         self,
         prompt: str | None = None,
         *,
         timeout: float | None = None,
+        metadata: Metadata | None = None,
         **options: Unpack[GenerateOptions],
     ) -> Completion:
         """Wait for the whole answer."""
-        response = self._call(self._stub.Complete, generate_request(prompt, options), timeout)
+        response = self._call("Complete", generate_request(prompt, options), timeout, metadata)
         return Completion(response.choices, response.usage, options.get("json_schema"))
 
     def tokenize(
@@ -100,11 +108,12 @@ class Client(_Connection):
         prompt: str | None = None,
         *,
         timeout: float | None = None,
+        metadata: Metadata | None = None,
         **options: Unpack[PromptOptions],
     ) -> pb.TokenizeResponse:
         """Return the `token_ids` and the `text` of the prompt that `generate` would use."""
         request = tokenize_request(prompt, options)
-        response: pb.TokenizeResponse = self._call(self._stub.Tokenize, request, timeout)
+        response: pb.TokenizeResponse = self._call("Tokenize", request, timeout, metadata)
         return response
 
     def detokenize(
@@ -113,26 +122,34 @@ class Client(_Connection):
         *,
         keep_special_tokens: bool = False,
         timeout: float | None = None,
+        metadata: Metadata | None = None,
     ) -> str:
         request = pb.DetokenizeRequest(token_ids=token_ids, keep_special_tokens=keep_special_tokens)
-        return str(self._call(self._stub.Detokenize, request, timeout).text)
+        return str(self._call("Detokenize", request, timeout, metadata).text)
 
-    def get_model(self, *, timeout: float | None = None) -> pb.GetModelResponse:
+    def get_model(
+        self, *, timeout: float | None = None, metadata: Metadata | None = None
+    ) -> pb.GetModelResponse:
         """Return the served model, and the defaults and limits in force."""
-        model: pb.GetModelResponse = self._call(self._stub.GetModel, pb.GetModelRequest(), timeout)
+        request = pb.GetModelRequest()
+        model: pb.GetModelResponse = self._call("GetModel", request, timeout, metadata)
         return model
 
-    def health(self, service: str = "", *, timeout: float | None = None) -> bool:
+    def health(
+        self, service: str = "", *, timeout: float | None = None, metadata: Metadata | None = None
+    ) -> bool:
         """Return whether the server is ready or, for "liveness", alive.
 
         Raise `TokenwireError` if it cannot be reached.
         """
         request = health_pb2.HealthCheckRequest(service=service)
-        return _is_serving(self._call(self._health.Check, request, timeout))
+        with self._channels.call() as stubs:
+            response = stubs.health.Check(request, **self._arguments(timeout, checked(metadata)))
+        return _is_serving(response)
 
     def close(self) -> None:
-        self._closed = True
-        self._channel.close()
+        for channel in self._channels.release():
+            channel.close()
 
     def __enter__(self) -> Self:
         return self
@@ -140,31 +157,40 @@ class Client(_Connection):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _call(self, method: Any, request: object, timeout: float | None) -> Any:
-        attempts = self._attempts(timeout)
+    def _call(
+        self, method: str, request: object, timeout: float | None, metadata: Metadata | None
+    ) -> Any:
+        attempts, pairs = Attempts(self._policy, timeout), checked(metadata)
         while True:
+            arguments = self._arguments(attempts.timeout, pairs)
             try:
-                with translated_errors():
-                    return method(request, timeout=attempts.timeout, metadata=self._metadata)
+                with self._channels.call() as stubs:
+                    response = getattr(stubs.generation, method)(request, **arguments)
             except TokenwireError as error:
-                attempts.after_refusal(error)
+                pause = attempts.pause_after(error)
+            else:
+                attempts.answered()
+                return response
+            time.sleep(pause)
 
     def _stream(
-        self, request: pb.GenerateRequest, timeout: float | None
+        self, request: pb.GenerateRequest, timeout: float | None, metadata: Pairs
     ) -> Generator[pb.GenerateResponse, None, None]:
-        stream = Resumption(request, self._attempts(timeout))
+        attempts = Attempts(self._policy, timeout)
+        stream = Resumption(request, attempts)
         while True:
-            call = self._open(stream)
+            arguments = self._arguments(attempts.timeout, metadata)
             try:
-                with translated_errors():
+                with (
+                    self._channels.call() as stubs,
+                    _cancelling(stubs.generation.Generate(stream.request(), **arguments)) as call,
+                ):
                     yield from map(stream.accept, call)
                 return
             except TokenwireError as error:
                 if stream.finished:
                     return
                 pause = stream.pause_after(error)
-            finally:
-                call.cancel()
             time.sleep(pause)
 
 
@@ -183,18 +209,21 @@ class AsyncClient(_Connection):
         prompt: str | None = None,
         *,
         timeout: float | None = None,
+        metadata: Metadata | None = None,
         **options: Unpack[GenerateOptions],
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
-        return self._stream(generate_request(prompt, options), timeout)
+        return self._stream(generate_request(prompt, options), timeout, checked(metadata))
 
     async def complete(
         self,
         prompt: str | None = None,
         *,
         timeout: float | None = None,
+        metadata: Metadata | None = None,
         **options: Unpack[GenerateOptions],
     ) -> Completion:
-        response = await self._call(self._stub.Complete, generate_request(prompt, options), timeout)
+        request = generate_request(prompt, options)
+        response = await self._call("Complete", request, timeout, metadata)
         return Completion(response.choices, response.usage, options.get("json_schema"))
 
     async def tokenize(
@@ -202,10 +231,11 @@ class AsyncClient(_Connection):
         prompt: str | None = None,
         *,
         timeout: float | None = None,
+        metadata: Metadata | None = None,
         **options: Unpack[PromptOptions],
     ) -> pb.TokenizeResponse:
         request = tokenize_request(prompt, options)
-        response: pb.TokenizeResponse = await self._call(self._stub.Tokenize, request, timeout)
+        response: pb.TokenizeResponse = await self._call("Tokenize", request, timeout, metadata)
         return response
 
     async def detokenize(
@@ -214,22 +244,29 @@ class AsyncClient(_Connection):
         *,
         keep_special_tokens: bool = False,
         timeout: float | None = None,
+        metadata: Metadata | None = None,
     ) -> str:
         request = pb.DetokenizeRequest(token_ids=token_ids, keep_special_tokens=keep_special_tokens)
-        return str((await self._call(self._stub.Detokenize, request, timeout)).text)
+        return str((await self._call("Detokenize", request, timeout, metadata)).text)
 
-    async def get_model(self, *, timeout: float | None = None) -> pb.GetModelResponse:
+    async def get_model(
+        self, *, timeout: float | None = None, metadata: Metadata | None = None
+    ) -> pb.GetModelResponse:
         request = pb.GetModelRequest()
-        model: pb.GetModelResponse = await self._call(self._stub.GetModel, request, timeout)
+        model: pb.GetModelResponse = await self._call("GetModel", request, timeout, metadata)
         return model
 
-    async def health(self, service: str = "", *, timeout: float | None = None) -> bool:
+    async def health(
+        self, service: str = "", *, timeout: float | None = None, metadata: Metadata | None = None
+    ) -> bool:
         request = health_pb2.HealthCheckRequest(service=service)
-        return _is_serving(await self._call(self._health.Check, request, timeout))
+        with self._try() as stubs:
+            call = stubs.health.Check(request, **self._arguments(timeout, checked(metadata)))
+            return _is_serving(await call)
 
     async def close(self) -> None:
-        self._closed = True
-        await self._channel.close()
+        for channel in self._channels.release():
+            await channel.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -237,23 +274,46 @@ class AsyncClient(_Connection):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _call(self, method: Any, request: object, timeout: float | None) -> Any:
-        attempts = self._attempts(timeout)
+    @contextmanager
+    def _try(self) -> Iterator[Stubs]:
+        """gRPC ends the calls of a closed channel as if their tasks had been cancelled."""
+        try:
+            with self._channels.call() as stubs:
+                yield stubs
+        except asyncio.CancelledError:
+            task = asyncio.current_task()
+            if self._channels.closed and task and not task.cancelling():
+                raise client_closed() from None
+            raise
+
+    async def _call(
+        self, method: str, request: object, timeout: float | None, metadata: Metadata | None
+    ) -> Any:
+        attempts, pairs = Attempts(self._policy, timeout), checked(metadata)
         while True:
+            arguments = self._arguments(attempts.timeout, pairs)
             try:
-                with translated_errors():
-                    return await method(request, timeout=attempts.timeout, metadata=self._metadata)
+                with self._try() as stubs:
+                    response = await getattr(stubs.generation, method)(request, **arguments)
             except TokenwireError as error:
-                attempts.after_refusal(error)
+                pause = attempts.pause_after(error)
+            else:
+                attempts.answered()
+                return response
+            await asyncio.sleep(pause)
 
     async def _stream(
-        self, request: pb.GenerateRequest, timeout: float | None
+        self, request: pb.GenerateRequest, timeout: float | None, metadata: Pairs
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
-        stream = Resumption(request, self._attempts(timeout))
+        attempts = Attempts(self._policy, timeout)
+        stream = Resumption(request, attempts)
         while True:
-            call = self._open(stream)
+            arguments = self._arguments(attempts.timeout, metadata)
             try:
-                with translated_errors():
+                with (
+                    self._try() as stubs,
+                    _cancelling(stubs.generation.Generate(stream.request(), **arguments)) as call,
+                ):
                     async for response in call:
                         yield stream.accept(response)
                 return
@@ -261,9 +321,20 @@ class AsyncClient(_Connection):
                 if stream.finished:
                     return
                 pause = stream.pause_after(error)
-            finally:
-                call.cancel()
             await asyncio.sleep(pause)
+
+
+@contextmanager
+def _cancelling(call: Any) -> Iterator[Any]:
+    try:
+        yield call
+    finally:
+        # An interceptor, such as OpenTelemetry's, may hide the call in a generator. Closing that
+        # drops the call, and gRPC cancels a call that is dropped.
+        if isinstance(call, Generator):
+            call.close()
+        else:
+            call.cancel()
 
 
 def _is_serving(response: health_pb2.HealthCheckResponse) -> bool:

@@ -4,11 +4,19 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from tokenwire._chats import Message, Schema
 from tokenwire._errors import IncompleteAnswer
 from tokenwire.v1 import generation_pb2 as pb
+
+
+class _NamedFinishReason(int):
+    """A number that prints as its name, unless it comes from a newer server."""
+
+    def __repr__(self) -> str:
+        known = self in pb.FinishReason.values()
+        return pb.FinishReason.Name(self) if known else super().__repr__()
 
 
 @dataclass(frozen=True)
@@ -44,7 +52,15 @@ class Completion:
 
     @property
     def finish_reason(self) -> pb.FinishReason:
-        return self.choices[0].finish_reason
+        return cast("pb.FinishReason", _NamedFinishReason(self.choices[0].finish_reason))
+
+    @property
+    def logprobs(self) -> list[pb.Logprob]:
+        return list(self.choices[0].logprobs)
+
+    @property
+    def prompt_logprobs(self) -> list[pb.Logprob]:
+        return list(self.choices[0].prompt_logprobs)
 
     @property
     def reasoning(self) -> str:

@@ -17,6 +17,8 @@ class TokenwireError(Exception):
     fault, if there is one. `metadata` holds the reason's figures, such as `context_length`.
     """
 
+    _verdict = ""  # It is the trailer `tokenwire-retry`, which only the client's own loop may obey.
+
     def __init__(
         self,
         code: grpc.StatusCode,
@@ -49,6 +51,12 @@ class IncompleteAnswer(ValueError):
         return f"the answer is not a whole JSON value: it ended with {reason}"
 
 
+def client_closed() -> TokenwireError:
+    error = TokenwireError(grpc.StatusCode.CANCELLED, "the client is closed")
+    error._verdict = "never"
+    return error
+
+
 @contextmanager
 def translated_errors() -> Iterator[None]:
     try:
@@ -69,5 +77,7 @@ def _translate(error: Any) -> TokenwireError:
         detail.Unpack(info)
         detail.Unpack(bad_request)
     field = next((violation.field for violation in bad_request.field_violations), "")
-    reason = trailers.get("tokenwire-error", "")
-    return TokenwireError(error.code(), error.details() or "", reason, field, dict(info.metadata))
+    message, reason = error.details() or "", trailers.get("tokenwire-error", "")
+    translated = TokenwireError(error.code(), message, reason, field, dict(info.metadata))
+    translated._verdict = trailers.get("tokenwire-retry", "")
+    return translated

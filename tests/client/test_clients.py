@@ -1,6 +1,7 @@
 """The Python clients, against a real server."""
 
 import asyncio
+import json
 import pickle
 from typing import Literal
 
@@ -97,6 +98,18 @@ def test_a_schema_gives_the_parsed_object_or_an_error_if_it_was_cut(server):
     with pytest.raises(IncompleteAnswer, match="MAX_TOKENS") as caught:
         _ = server.client.complete("A pet: ", json_schema=Pet, max_tokens=2).parsed
     assert caught.value.text == '{"kind'
+
+
+def test_a_completion_names_its_finish_reason_and_has_its_logprobs(server, reference):
+    answer = server.client.complete(
+        STORY, max_tokens=2, min_tokens=2, logprobs=0, prompt_logprobs=0
+    )
+    reason = pickle.loads(pickle.dumps(answer.finish_reason))
+    assert str(reason) == f"{reason}" == "FINISH_REASON_MAX_TOKENS"
+    assert reason == json.loads(json.dumps(reason)) == pb.FINISH_REASON_MAX_TOKENS
+    assert str(Completion.join([pb.GenerateResponse(finish_reason=99)]).finish_reason) == "99"
+    assert [score.token_id for score in answer.logprobs] == answer.token_ids
+    assert [score.token_id for score in answer.prompt_logprobs] == reference.ids(STORY)
 
 
 def test_tool_call_deltas_join_into_whole_calls():

@@ -1,4 +1,4 @@
-"""The clients against a server that fails on cue."""
+"""The clients against a server that fails on cue and, like the first release, gives no verdict."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -7,10 +7,12 @@ import grpc
 import pytest
 
 from tests.support.servers import refused, text_of
-from tokenwire import AsyncClient, Client, _resume
+from tokenwire import AsyncClient, Client, _client, _retries
 from tokenwire.v1 import generation_pb2 as pb
 
 RESET = ("INTERNAL", "")
+DEAD = ("UNAVAILABLE", "ENGINE_DEAD")
+FULL = ("RESOURCE_EXHAUSTED", "QUEUE_FULL")
 DRAINED = ("UNAVAILABLE", "SHUTTING_DOWN")
 START = {"resume_token": "T", "request_id": "made"}
 HEAD = pb.GenerateResponse(start=START, text="a", token_ids=[1])
@@ -20,15 +22,13 @@ LAST = pb.GenerateResponse(start=START, text="c", token_ids=[3], finish_reason="
 
 
 @pytest.fixture(params=["sync", "async"])
-def play(request, tmp_path, monkeypatch):
+def play(request, tmp_path, pauses):
     """Give a function that streams from a server, which follows one script for each call."""
-    monkeypatch.setattr(_resume, "FIRST_PAUSE", 0.001)
     scripts, target = [], f"unix:{tmp_path}/s"
 
     def answer(message, context):
         stream.requests.append(message)
         stream.timeouts.append(context.time_remaining())
-        context.send_initial_metadata(())  # This turns off gRPC's own retries.
         for entry in scripts.pop(0):
             if isinstance(entry, tuple):
                 context.set_trailing_metadata([("tokenwire-error", entry[1])] if entry[1] else [])
@@ -61,8 +61,9 @@ def test_it_goes_on_through_each_passing_failure(play):
     chunks = play(
         [HEAD, RESET],
         [("UNAVAILABLE", "LOADING")],
-        [("RESOURCE_EXHAUSTED", "QUEUE_FULL")],
-        [MORE, ("CANCELLED", "")],
+        [FULL],
+        [MORE, DRAINED],
+        [("CANCELLED", "")],
         [("FAILED_PRECONDITION", "RESUME_INCOMPATIBLE")],
         [("NOT_FOUND", "UNKNOWN_ADAPTER")],
         [LAST],
@@ -71,7 +72,7 @@ def test_it_goes_on_through_each_passing_failure(play):
     assert text_of(chunks) == "abc"
     assert [chunk.HasField("start") for chunk in chunks] == [True, False, False]
     held = [list(request.resume.token_ids) for request in play.requests]
-    assert held == [[], [1], [1], [1], [1, 2], [1, 2], [1, 2]]
+    assert held == [[], [1], [1], [1], [1, 2], [1, 2], [1, 2], [1, 2]]
     assert {(r.resume.resume_token, r.request_id) for r in play.requests[1:]} == {("T", "made")}
     assert max(play.timeouts) < 510  # gRPC rounds a timeout up.
 
@@ -123,7 +124,7 @@ def test_the_attempts_are_bounded(play, attempts):
 
 
 def test_it_does_not_wait_past_the_deadline(play, monkeypatch):
-    monkeypatch.setattr(_resume, "FIRST_PAUSE", 10**6)
+    monkeypatch.setattr(_retries, "LONG_PAUSES", (10**6, 10**6))
     with refused(*DRAINED):
         play([HEAD, DRAINED], [LAST], timeout=500)
 
@@ -137,8 +138,26 @@ def test_closing_the_client_ends_its_streams(scripted):
         list(stream)
 
 
-def test_a_request_that_two_engines_died_on_is_not_sent_to_a_third(play):
-    dead = ("UNAVAILABLE", "ENGINE_DEAD")
-    with refused(*dead):
-        play([HEAD, dead], [MORE, dead], [LAST])
-    assert len(play.requests) == 2
+@pytest.mark.parametrize(
+    "tries",
+    [
+        ([HEAD, DEAD], [MORE, DEAD]),
+        ([HEAD, RESET], [MORE, ("CANCELLED", "")]),
+        ([DEAD], [HEAD, DRAINED], [FULL], [MORE, RESET]),
+        ([RESET], [("UNKNOWN", "")]),
+    ],
+    ids=["two deaths", "two crashes", "a death and a late crash", "before any message"],
+)
+def test_a_request_that_may_have_killed_two_replicas_is_not_sent_to_a_third(play, tries):
+    with refused(*tries[-1][-1]):
+        play(*tries, [LAST])
+    assert len(play.requests) == len(tries)
+
+
+def test_the_throttle_spares_a_call_that_has_lost_its_replica(play, monkeypatch):
+    monkeypatch.setattr(_retries, "_THROTTLE_TOKENS", 0)
+    monkeypatch.setattr(_client, "is_this_machine", lambda _: False)
+    with refused(*FULL):
+        play([FULL], [LAST])
+    for lost in ([HEAD, RESET], [HEAD, DRAINED], [RESET], [DRAINED]):
+        assert play(lost, [FULL], [FULL], [LAST])[-1].finish_reason
