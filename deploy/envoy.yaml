@@ -30,11 +30,15 @@ static_resources:
                   virtual_hosts:
                     - name: tokenwire
                       domains: ["*"]
-                      # Only a call that has sent nothing is retried. Clients resume the others.
+                      # Envoy retries only what did no harm: see docs/retries.md. With `unavailable`
+                      # or `reset`, a request that kills one replica would be sent to kill the rest.
                       retry_policy:
                         # gRPC gives `cancelled` to a call that arrives as a replica exits.
-                        retry_on: unavailable,resource-exhausted,cancelled,connect-failure,refused-stream,reset
+                        retry_on: retriable-headers,connect-failure,refused-stream,reset-before-request,cancelled
+                        retriable_headers:
+                          - { name: tokenwire-retry, string_match: { exact: safe } }
                         num_retries: 3
+                        retry_back_off: { base_interval: 0.025s, max_interval: 0.25s }
                         retry_host_predicate:
                           - name: envoy.retry_host_predicates.previous_hosts
                             typed_config:
@@ -62,11 +66,13 @@ static_resources:
             http2_protocol_options:
               # A machine that loses power closes no connection.
               connection_keepalive: { interval: 10s, timeout: 10s }
-      # By default only 3 retries may be under way at once, too few for a replica's whole queue.
-      # These hold 12 replicas with 1,024 slots and a queue of 4,096 each.
       circuit_breakers:
         thresholds:
-          - { max_retries: 16384, max_requests: 65536, max_pending_requests: 65536 }
+          # These hold 12 replicas with 1,024 slots and a queue of 4,096 each.
+          - max_requests: 65536
+            max_pending_requests: 65536
+            # The floor lets all the calls of one such replica move at once when it drains.
+            retry_budget: { budget_percent: { value: 25 }, min_retry_concurrency: 5120 }
       health_checks:
         - grpc_health_check: {}
           interval: 1s
@@ -87,7 +93,12 @@ static_resources:
               typed_config:
                 "@type": type.googleapis.com/envoy.extensions.load_balancing_policies.client_side_weighted_round_robin.v3.ClientSideWeightedRoundRobin
                 blackout_period: 1s
-                weight_expiration_period: 30s
+                # A replica reports only as an answer ends, which may take minutes.
+                weight_expiration_period: 180s
+                # Envoy rounds weights down to integers, so slow replicas would all get the same.
+                # Both terms of the divisor are a thousandth of their usual size.
+                metric_names_for_computing_utilization: [named_metrics.scaled_utilization]
+                error_utilization_penalty: 0.001
       load_assignment:
         cluster_name: tokenwire
         endpoints:
