@@ -22,13 +22,15 @@ import (
 	pb "chat/gen/tokenwire/v1"
 )
 
-// gRPC retries a call only until its first message, so nothing is printed twice.
+// gRPC retries a call only until its first message, so nothing is printed twice. It cannot tell a
+// refusal from a crash that the request has caused, so a call gets two attempts: docs/retries.md.
 const serviceConfig = `{
 	"loadBalancingConfig": [{"round_robin": {}}],
+	"retryThrottling": {"maxTokens": 10, "tokenRatio": 0.1},
 	"methodConfig": [{
 		"name": [{"service": "tokenwire.v1.GenerationService"}],
 		"retryPolicy": {
-			"maxAttempts": 5,
+			"maxAttempts": 2,
 			"initialBackoff": "0.2s",
 			"maxBackoff": "2s",
 			"backoffMultiplier": 2,

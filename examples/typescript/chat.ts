@@ -11,24 +11,11 @@ import {
   GenerationServiceClient,
   Role,
 } from "./gen/tokenwire/v1/generation.js";
-import { generate, isStatus, reasonOf } from "./resume.js";
+import { generate } from "./resume.js";
+import { isStatus, reasonOf } from "./retries.js";
 
-// gRPC retries a call only until its first message. After that, `generate` resumes it.
-const serviceConfig = {
-  loadBalancingConfig: [{ round_robin: {} }],
-  methodConfig: [
-    {
-      name: [{ service: "tokenwire.v1.GenerationService" }],
-      retryPolicy: {
-        maxAttempts: 5,
-        initialBackoff: "0.2s",
-        maxBackoff: "2s",
-        backoffMultiplier: 2,
-        retryableStatusCodes: ["UNAVAILABLE", "RESOURCE_EXHAUSTED", "CANCELLED"],
-      },
-    },
-  ],
-};
+// There is no retry policy, since `generate` owns all retries.
+const serviceConfig = { loadBalancingConfig: [{ round_robin: {} }] };
 
 const [target, question] = process.argv.slice(2);
 if (process.argv.length !== 4) {

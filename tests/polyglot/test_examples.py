@@ -1,6 +1,7 @@
 """The clients in `examples/`, as `tools.polyglot` has built them, against real servers."""
 
 import json
+import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -10,6 +11,7 @@ from unittest import mock
 import pytest
 
 from tests.support.envoy import Envoy
+from tests.support.fleet import BARE, FragileFleet, on_port, routed
 from tests.support.servers import TIMEOUT, ServerProcess, eventually, free_port, run_command
 from tests.support.snippets import commands
 from tokenwire.v1 import generation_pb2 as pb
@@ -22,9 +24,6 @@ from tools.programs import conda_program
 
 SHORT = "In one sentence: what is a café in Zürich?"
 LONG = "Write a very long story about a café in Zürich."
-# This template passes the question on as it is, so that a scripted model can be told what to
-# answer.
-BARE = "{{ messages[0].content }}"
 
 
 @pytest.fixture(params=COMMANDS)
@@ -89,7 +88,7 @@ def test_it_sets_a_deadline_and_retries_a_full_queue(ask, scripted):
     occupant = server.stub.Generate(pb.GenerateRequest(prompt="Stay"))
     server.wait_for_load(running=1)
     with (
-        # With the longest pause, five tries suffice.
+        # With the longest pause, two tries suffice.
         mock.patch.object(admission, "RETRY_SECONDS", (2, 2)),
         mock.patch.object(handlers, "Record", wraps=handlers.Record) as calls,
         ThreadPoolExecutor() as pool,
@@ -101,6 +100,20 @@ def test_it_sets_a_deadline_and_retries_a_full_queue(ask, scripted):
         assert (result.result().stdout, result.result().stderr) == ("At last\n", "")
     assert calls.call_count > 1
     assert all(0 < call.args[1] < 125 for call in calls.call_args_list)
+
+
+@pytest.mark.parametrize("route", ["direct", "envoy"])
+@pytest.mark.parametrize("fate", ["die", "freeze", "crash"])
+@pytest.mark.parametrize("language", COMMANDS)
+def test_a_request_brings_down_at_most_two_replicas(scripted, tmp_path, language, fate, route):
+    with FragileFleet(fate, scripted) as fleet, routed(route, fleet.ports, tmp_path) as target:
+        if (language, route) == ("go", "direct"):
+            target = fleet.by_name()  # Go takes no list of addresses.
+        direct = dict.fromkeys(("grpc_proxy", "http_proxy", "https_proxy", "HTTPS_PROXY"), "")
+        result = run_command(target, "Go", command=COMMANDS[language], env=direct)
+        assert (result.returncode, result.stdout) == (1, "")
+        assert result.stderr.startswith(("status 14 [ENGINE_DEAD]", "status 14 []", "status 1 []"))
+        fleet.assert_victims(1, 2)  # A policy's second attempt may meet the dying replica again.
 
 
 @pytest.mark.parametrize("route", ["direct", "envoy"])
@@ -142,6 +155,19 @@ def test_typescript_gives_up_when_its_request_has_killed_two_engines(scripted):
     result = run_command(f"ipv4:{','.join(addresses)}", "Go", command=COMMANDS["typescript"])
     assert (result.returncode, result.stdout, len(spoken)) == (1, "aa", 2)
     assert result.stderr.startswith("status 14 [ENGINE_DEAD]")
+
+
+def test_typescript_outlives_the_restart_of_its_only_replica(scripted):
+    settings = on_port(port := free_port())
+    model, first = scripted(chat_template=BARE, settings=settings)
+    model.script("Go", EngineDead("poisoned"))
+    with ThreadPoolExecutor() as pool:
+        result = pool.submit(run_command, f"127.0.0.1:{port}", "Go", command=COMMANDS["typescript"])
+        assert first.exit_status.result(TIMEOUT) == 1
+        with socket.create_server(("127.0.0.1", port)) as not_yet_a_server:
+            not_yet_a_server.accept()[0].close()
+        scripted(chat_template=BARE, settings=settings)
+    assert (result.result().returncode, result.result().stdout) == (0, "a" * 200 + "\n")
 
 
 def grpcurl(page, server):

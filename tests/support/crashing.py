@@ -3,6 +3,6 @@
 import os
 
 
-def generate(prompt):
+def generate(prompt, **options):
     os._exit(1)
     yield prompt

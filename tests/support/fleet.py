@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 from tests.support.envoy import Envoy
+from tests.support.mock_dns import MockDns
 from tests.support.servers import ServerProcess, eventually, free_port
 from tokenwire_backends import EngineDead
 
@@ -41,23 +42,36 @@ def routed(route, ports, folder, **envoy_options):
 
 
 class FragileFleet(ExitStack):
-    """Replicas that a request makes "die", "freeze" or "crash"."""
+    """Replicas that a request makes "die", "freeze" or "crash".
+
+    Each has one of `ports` on 127.0.0.1, and the shared port on a loopback address of its own.
+    """
 
     def __init__(self, fate, scripted, size=4):
         super().__init__()
-        self.ports, self._models, self._processes = free_ports(size), [], []
+        self._shared_port, *self.ports = free_ports(size + 1)
+        self._hosts = [f"127.0.1.{number + 1}" for number in range(size)]
+        self._models, self._processes = [], []
+        addresses = [
+            (f"127.0.0.1:{port}", f"{host}:{self._shared_port}")
+            for port, host in zip(self.ports, self._hosts, strict=True)
+        ]
         if fate == "crash":
             with ThreadPoolExecutor() as pool:
-                self._processes = list(pool.map(self._start_process, self.ports))
+                self._processes = list(pool.map(self._start_process, addresses))
             return
-        for port in self.ports:
-            settings = on_port(port, watchdog_seconds=1) if fate == "freeze" else on_port(port)
-            model, _ = scripted(chat_template=BARE, settings=settings)
+        for listen in addresses:
+            watchdog = {"watchdog_seconds": 1} if fate == "freeze" else {}
+            model, _ = scripted(chat_template=BARE, settings={"listen": listen, **watchdog})
             if fate == "freeze":
                 model.runner.pause()
             else:
                 model.script("Go", EngineDead("poisoned"))
             self._models.append(model)
+
+    def by_name(self):
+        """Return a target whose name stands for all the replicas, as a headless Service's does."""
+        return self.enter_context(MockDns(self._hosts)).target(self._shared_port)
 
     def assert_victims(self, *counts):
         """Assert that the number of replicas brought down is one of these."""
@@ -70,7 +84,7 @@ class FragileFleet(ExitStack):
         reached = sum(bool(runner.batches) or runner.blocked.is_set() for runner in runners)
         return reached + sum(replica.process.poll() is not None for replica in self._processes)
 
-    def _start_process(self, port):
-        arguments = ("tests.support.crashing:generate", "--backend=python", "--loop-text=delta")
-        replica = ServerProcess(*arguments, "--chat-template=chatglm", listen=f"127.0.0.1:{port}")
-        return self.enter_context(replica)
+    def _start_process(self, addresses):
+        loop = ("tests.support.crashing:generate", "--backend=python", "--loop-text=delta")
+        flags = ("--chat-template=chatglm", *(f"--listen={address}" for address in addresses))
+        return self.enter_context(ServerProcess(*loop, *flags, listen=None))

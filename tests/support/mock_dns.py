@@ -1,4 +1,4 @@
-"""A DNS server on loopback, for a name that is late to appear."""
+"""A DNS server on loopback, for a name that has several addresses or is late to appear."""
 
 import socket
 import socketserver
@@ -12,11 +12,11 @@ _FOUND, _NO_SUCH_NAME = 0x8180, 0x8183
 
 
 class MockDns(socketserver.UDPServer):
-    """It denies that any name exists for `failures` lookups, and then answers with 127.0.0.1."""
+    """It denies that any name exists for `failures` lookups, and then answers with `hosts`."""
 
-    def __init__(self, failures):
+    def __init__(self, hosts=("127.0.0.1",), failures=0):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.failures = failures
+        self.hosts, self.failures = hosts, failures
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def target(self, port):
@@ -34,9 +34,11 @@ class _Handler(socketserver.DatagramRequestHandler):
         wants_address = struct.unpack_from(">H", query, name_end) == (_TYPE_A,)
         exists = not self.server.failures
         self.server.failures -= wants_address and not exists
-        answers = int(exists and wants_address)
+        records = [
+            _RECORD.pack(_NAME_OF_QUESTION, _TYPE_A, _CLASS_IN, 0, 4, socket.inet_aton(host))
+            for host in self.server.hosts
+            if exists and wants_address
+        ]
         flags = _FOUND if exists else _NO_SUCH_NAME
-        header = _HEADER.pack(_HEADER.unpack_from(query)[0], flags, 1, answers, 0, 0)
-        address = socket.inet_aton("127.0.0.1")
-        record = _RECORD.pack(_NAME_OF_QUESTION, _TYPE_A, _CLASS_IN, 0, len(address), address)
-        self.wfile.write(header + query[_HEADER.size : name_end + 4] + record * answers)
+        header = _HEADER.pack(_HEADER.unpack_from(query)[0], flags, 1, len(records), 0, 0)
+        self.wfile.write(header + query[_HEADER.size : name_end + 4] + b"".join(records))
