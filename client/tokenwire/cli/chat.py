@@ -43,7 +43,7 @@ def chat(connection: Connection, system: str | None, **options: Any) -> None:
                 break
             if turn == "/clear":
                 history = shared.system_messages(system)
-            elif turn in ("/help", "/?"):
+            elif turn == "/help":
                 output.write_aside(_HELP)
             elif _COMMAND.fullmatch(turn):
                 output.write_error(f"{turn} is not a command; /help lists them")
