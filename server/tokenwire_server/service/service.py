@@ -78,7 +78,9 @@ class Service:
     def engine_died(self, error: Exception) -> None:
         if self.alive:
             log.critical("the engine has died: %s", error, exc_info=error.__cause__)
-        self.alive = False
+        self.alive, self._refusal = False, _ENGINE_DEAD
+        if self._engine:  # A call that got a slot now would count as a suspect.
+            self._engine.admission.refuse_waiting(*_ENGINE_DEAD)
         self._announce(ready=False)
 
     def close(self) -> None:
