@@ -54,7 +54,7 @@ async def run(server: psutil.Process, target: str, numbers: range, *, with_costl
 
 async def soak(server: psutil.Process, target: str, metrics_url: str, requests: int) -> bool:
     say(f"Warming up with {requests // 10} requests")
-    await run(server, target, range(-requests // 10, 0), with_costly=False)
+    await run(server, target, range(2 * requests, 2 * requests + requests // 10), with_costly=False)
     warm = server.memory_info().rss
     say(f"Sending {requests} requests from {_CALLERS} callers to {_SLOTS} slots")
     plain = await run(server, target, range(requests), with_costly=False)
@@ -121,7 +121,9 @@ def main() -> int:
                 time.sleep(0.2)
             url = re.findall(r"metrics on (\S+)", log.read_text())[0]
             passed = asyncio.run(soak(psutil.Process(server.pid), target, url, arguments.requests))
-            passed &= "Traceback" not in log.read_text()
+            if failure := re.search(r"(?m)^.*\n *Traceback.*(\n .*)*", log.read_text()):
+                print(failure[0])
+                passed = False
         finally:
             server.kill()
     print("passed" if passed else "FAILED")

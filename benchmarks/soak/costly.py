@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 
 Options: TypeAlias = dict[str, Any]
 
+_OPEN = {"type": "object"}
+
 
 def _closed(properties: Options) -> Options:
     return {"type": "object", "properties": properties, "additionalProperties": False}
@@ -13,12 +15,16 @@ def _closed(properties: Options) -> Options:
 
 def _any_of_four(group: int) -> Options:
     names = [f"p{group}_{branch}" for branch in range(4)]
-    return {"anyOf": [{"properties": {n: {"type": "string"}}, "required": [n]} for n in names]}
+    return {
+        "anyOf": [_OPEN | {"properties": {n: {"type": "string"}}, "required": [n]} for n in names]
+    }
 
 
 # These cannot be compiled.
 LONG_REPEAT: Options = {"regex": "-{1000000}"}
-PRODUCT: Options = {"json_schema": {"type": "object", "allOf": list(map(_any_of_four, range(6)))}}
+PRODUCT: Options = {"json_schema": {"allOf": list(map(_any_of_four, range(6)))}}
+# Nothing but the time limit stops this one.
+SLOW: Options = {"json_schema": _closed({f"key{n}": {"type": "integer"} for n in range(4000)})}
 # These fail in the middle of an answer, if it is long enough.
 AMBIGUOUS: Options = {"lark_grammar": "start: e\ne: e e | /[a-z ]/"}
 NESTED_REPEATS: Options = {"regex": "([A-Za-z, ]{1,200}[.]? ?){1,10}"}
@@ -58,6 +64,7 @@ def _grammar(constraint: Options, **options: Any) -> Callable[[int], Options]:
 REFUSED_AT_ONCE: dict[str, Callable[[int], Options]] = {
     "long repeat": _grammar(LONG_REPEAT),
     "product of anyOf": _grammar(PRODUCT),
+    "slow schema": _grammar(SLOW),
     "huge prompt": lambda _: {"prompt": _HUGE_TEXT},
     "many tool calls": lambda _: {"messages": [_MANY_CALLS] * 2},
 }
@@ -69,7 +76,7 @@ KINDS = REFUSED_AT_ONCE | {
     "anchors": _grammar(ANCHORS),
     "optional keys": _grammar(OPTIONAL_KEYS),
     "large enum": _grammar(LARGE_ENUM),
-    "abandoned grammar": _grammar(LONG_REPEAT, timeout=0.1),
+    "abandoned grammar": _grammar(SLOW, timeout=0.1),
     "abandoned prompt": lambda _: {"prompt": _HUGE_TEXT, "truncation": "keep_end", "timeout": 0.5},
     "special tokens": lambda _: {"prompt": "<|im_end|>" * 50_000},
     "many messages": lambda _: {"messages": [{"role": "user", "content": "Hi"}] * 8192},

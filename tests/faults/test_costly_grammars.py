@@ -16,6 +16,14 @@ from tokenwire import FinishReason
 from tokenwire.v1 import generation_pb2 as pb
 from tokenwire_backends.grammar import compiled, worker
 
+# Only the limits on time and memory, or llguidance's own, stop these two.
+NESTED_REPEAT = "(-{1000}){9000}"
+HIDDEN_PRODUCT = {
+    "json_schema": {
+        "allOf": [{"allOf": [union]} for union in costly.PRODUCT["json_schema"]["allOf"]]
+    }
+}
+
 
 def workers():
     """Give the grammar workers, which are the only grandchildren with this name."""
@@ -82,14 +90,14 @@ def test_masks_past_their_budget_fail_their_own_request(scripted, monkeypatch, n
         assert server.client.complete("Hi", max_tokens=200).text == "a" * 200
         with refused("INVALID_ARGUMENT", "LIMIT_EXCEEDED", "constraint.lark_grammar") as caught:
             ambiguous.result()
-    assert "limit of 0.5 s of CPU time" in caught.value.message
+    assert "limit of 0.4 s of CPU time" in caught.value.message
     assert server.client.complete("Go", max_tokens=2, **costly.AMBIGUOUS).text == "aa"
 
 
 def test_costly_compilations_are_refused_and_block_no_other_call(scripted):
     _, server = scripted()
     with ThreadPoolExecutor(8) as pool:
-        hopeless = [costly.LONG_REPEAT, costly.PRODUCT] * 4
+        hopeless = [costly.LONG_REPEAT, costly.PRODUCT, costly.SLOW, HIDDEN_PRODUCT] * 2
         calls = [pool.submit(server.client.complete, "Go", **options) for options in hopeless]
         assert server.client.complete("Hi", regex=unique("ab")).text == "ab"
         for call, [kind] in zip(calls, hopeless, strict=True):
@@ -103,7 +111,7 @@ def test_a_compilation_stops_when_its_caller_leaves(scripted, monkeypatch, new_w
     monkeypatch.setattr(compiled, "CALL_SECONDS", 1000)
     monkeypatch.setattr(worker, "MEMORY_BYTES", 2**40)
     _, server = scripted()
-    request = pb.GenerateRequest(prompt="Go", constraint={"regex": unique("-{9000000}")})
+    request = pb.GenerateRequest(prompt="Go", constraint={"regex": unique(NESTED_REPEAT)})
     call = server.stub.Generate(request)
     process = new_worker()
     eventually(lambda: sum(process.cpu_times()) > 0.06)
@@ -116,7 +124,7 @@ def test_memory_is_bounded(scripted, monkeypatch):
     monkeypatch.setattr(compiled, "CALL_SECONDS", 1000)
     monkeypatch.setattr(worker, "MEMORY_BYTES", 16 * 2**20)
     with refused("INVALID_ARGUMENT", "LIMIT_EXCEEDED") as caught:
-        scripted()[1].client.complete("Go", regex=unique(costly.LONG_REPEAT["regex"]))
+        scripted()[1].client.complete("Go", regex=unique(NESTED_REPEAT))
     assert "limit of 16 MiB of memory" in caught.value.message
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from tokenwire_backends.errors import ConstraintFailed, JobFailed
+from tokenwire_backends.errors import ConstraintFailed
 from tokenwire_backends.grammar.limits import CALL_SECONDS, TOKEN_SECONDS
 from tokenwire_backends.grammar.matcher import START, Lookahead
 from tokenwire_backends.grammar.worker import ForkServer, OutOfTime, Worker, WorkerLost
@@ -25,9 +25,11 @@ _IDLE_SECONDS = 2
 _TOKENS_PER_CALL = 256
 
 
-class TokenRejected(JobFailed):
+class TokenRejected(ConstraintFailed):
+    """A token that was sampled under a mask is rejected only if llguidance is out of steps."""
+
     def __init__(self, index: int) -> None:
-        super().__init__("a token broke the constraint")
+        super().__init__("the answer passes a limit of llguidance's lexer or parser", True)
         self.index = index
 
 
@@ -190,9 +192,10 @@ class CompiledGrammar:
         except BaseException:
             self._close_worker()
             raise
+        # The matchers share a lexer, which is of no use once it has passed a limit.
+        if isinstance(result, int) or getattr(result, "limit_exceeded", False):
+            self._close_worker()
         if isinstance(result, ConstraintFailed):
-            if result.limit_exceeded:  # The matchers share a lexer, which keeps such an error.
-                self._close_worker()
             raise result
         return result
 

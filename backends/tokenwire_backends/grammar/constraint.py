@@ -10,7 +10,8 @@ from concurrent.futures import Future
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenwire_backends.grammar.compiled import Budget, CompiledGrammar, Position, TokenRejected
+from tokenwire_backends.errors import JobFailed
+from tokenwire_backends.grammar.compiled import Budget, CompiledGrammar, Position
 from tokenwire_backends.grammar.worker import ForkServer
 from tokenwire_backends.interface import Tokenizer
 
@@ -83,7 +84,7 @@ class Constraint:
         """Advance past `token`, or raise `JobFailed`. A turn may end only on complete text."""
         allowed = self.allows(token)
         if not (allowed or self._forced):
-            raise TokenRejected(len(self._tokens))
+            raise JobFailed("a token broke the constraint")
         self.extend([token])
         if not allowed:  # It may spell the forced text in another way, which the worker can tell.
             self.forced()

@@ -1,5 +1,6 @@
 """What a grammar worker computes: the matchers of one grammar, and what each allows next."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -27,6 +28,8 @@ _LIMIT_CAUSES = {
 }
 # llguidance stops computing forced text after this many bytes.
 _ENDLESS_BYTES = 10_000
+_HUGE_REPETITION = re.compile(r"\{\d{5}")
+_LITTLE_FUEL = LLParserLimits(initial_lexer_fuel=5 * _ENDLESS_BYTES)
 _MOST_FORCED_TOKENS = 64
 
 
@@ -46,14 +49,16 @@ class Matchers:
         self._by_id: dict[int, LLMatcher] = {}
 
     def compile(self, lark: str) -> Lookahead:
+        # All the text that such a repetition forces would take most of the time limit to compute.
+        if _HUGE_REPETITION.search(lark):
+            _check_ends(lark, LLMatcher(self._tokenizer, lark, log_level=0, limits=_LITTLE_FUEL))
         matcher = LLMatcher(self._tokenizer, lark, log_level=0, limits=_LIMITS)
         cause = matcher.get_error() or next(iter(matcher.get_grammar_warnings()), "")
         if any(words in cause for words in _LIMIT_CAUSES):
             raise _failure(cause)
         if cause:
             raise ConstraintFailed(cause)
-        if not lark.endswith(NO_FORCING) and len(matcher.compute_ff_bytes()) >= _ENDLESS_BYTES:
-            raise ConstraintFailed(f"it can never end, or starts with {_ENDLESS_BYTES} fixed bytes")
+        _check_ends(lark, matcher)
         # Some errors show only when the first mask is computed.
         matcher.compute_bitmask()
         if cause := matcher.get_error():
@@ -115,6 +120,11 @@ class Matchers:
         if matcher.is_error() or mask.count(0) == len(mask):
             raise _failure(matcher.get_error())
         return bytes(mask)
+
+
+def _check_ends(lark: str, matcher: LLMatcher) -> None:
+    if not lark.endswith(NO_FORCING) and len(matcher.compute_ff_bytes()) >= _ENDLESS_BYTES:
+        raise ConstraintFailed(f"it can never end, or starts with {_ENDLESS_BYTES} fixed bytes")
 
 
 def _failure(

@@ -5,8 +5,6 @@ from array import array
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tokenwire_backends.errors import ConstraintFailed
-from tokenwire_backends.grammar.compiled import TokenRejected
 from tokenwire_backends.interface import LEAST_LOGPROB, Job, Step, TokenLogprob
 
 
@@ -33,13 +31,9 @@ async def check_constraint(step: Step, job: Job) -> None:
         constraint.extend([token])
         if token in job.ending_ids:
             break
-    try:
-        if work := constraint.prepare():
-            await asyncio.wrap_future(work)
-        constraint.forced()
-    except TokenRejected:
-        cause = "it passes vLLM's own limits on a grammar, such as 2,000 alternatives at one place"
-        raise ConstraintFailed(cause, limit_exceeded=True) from None
+    if work := constraint.prepare():
+        await asyncio.wrap_future(work)
+    constraint.forced()
 
 
 def _token_logprobs(

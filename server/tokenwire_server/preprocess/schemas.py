@@ -3,6 +3,7 @@
 A schema may be malformed anywhere. What is not understood here is left for llguidance to report.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +12,7 @@ from referencing import Registry, Resource
 from referencing.exceptions import Unresolvable
 
 from tokenwire_server.core import limits
-from tokenwire_server.core.errors import invalid
+from tokenwire_server.core.errors import CallError, Reason, invalid
 from tokenwire_server.core.workers import checkpoint
 
 # llguidance holds numbers as doubles.
@@ -30,12 +31,22 @@ def narrow(field: str, schema: dict[str, Any]) -> None:
     limits.check_size(field, parts, limits.SUBSCHEMAS, "subschemas")
     _check_references(field, schema)
     for node in parts:
+        _check_alternatives(field, node)
         _narrow_numbers(field, node)
         _narrow_format(node)
         _require_discriminator(node, schema)
         # llguidance counts a key that is written twice as two.
         if keyword(node, "minProperties", int) > max(len(keyword(node, "required", list)), 1):
             raise invalid(field, "minProperties cannot be enforced beyond the required properties")
+
+
+def _check_alternatives(field: str, node: dict[str, Any]) -> None:
+    """llguidance multiplies them out. This spares the commonest such schema the time limit."""
+    members = [each for each in keyword(node, "allOf", list) if isinstance(each, dict)]
+    unions = [n for m in members for k in ("anyOf", "oneOf") if (n := len(keyword(m, k, list)))]
+    if len(unions) > 1 and math.prod(unions) > (limit := limits.ALTERNATIVES):
+        message = f"an allOf passes the limit of {limit} combinations of its members' branches"
+        raise CallError(Reason.LIMIT_EXCEEDED, message, field=field, limit=limit)
 
 
 def _narrow_numbers(field: str, node: dict[str, Any]) -> None:
