@@ -13,10 +13,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import grpc
 import psutil
 
+from benchmarks.soak import costly
 from benchmarks.soak.load import Load
 from tokenwire import AsyncClient
+from tokenwire.v1.generation_pb2_grpc import GenerationServiceStub
 from tools.artifacts import gguf_model
 from tools.workspace import say
 
@@ -36,10 +39,14 @@ class Run:
 
 
 async def run(server: psutil.Process, target: str, numbers: range, *, with_costly: bool) -> Run:
-    # A probe has a connection of its own, as a kubelet's does.
     own_connection = [("grpc.use_local_subchannel_pool", 1)]
-    async with AsyncClient(target) as client, AsyncClient(target, options=own_connection) as probe:
-        result, started = Run(Load(client, with_costly)), time.monotonic()
+    async with (
+        AsyncClient(target) as client,
+        AsyncClient(target, options=own_connection) as probe,
+        grpc.aio.insecure_channel(target, own_connection) as channel,
+    ):
+        stub = GenerationServiceStub(channel) if with_costly else None
+        result, started = Run(Load(client, stub)), time.monotonic()
         sending = asyncio.create_task(result.load.send(numbers, _CALLERS))
         while not sending.done():
             asked = time.monotonic()
@@ -72,19 +79,30 @@ async def soak(server: psutil.Process, target: str, metrics_url: str, requests: 
     health = max(plain.slowest_health, mixed.slowest_health)
     extra_bytes, held = mixed.peak_bytes - plain.peak_bytes, _still_held(metrics_url)
     peaks = f"{plain.peak_bytes / 1e6:.0f} MB, then {mixed.peak_bytes / 1e6:.0f}"
-    refused = f"median {statistics.median(refusals):.2f} s, slowest {max(refusals):.2f}"
+    at_once, after_work = (
+        [seconds for kind in kinds for seconds in refusals[kind]] or [0.0]
+        for kinds in (costly.REFUSED_AT_ONCE, costly.REFUSED_AFTER_WORK)
+    )
     checks = {
         f"failed calls: {failures}": not failures,
         f"memory: {warm / 1e6:.0f} MB warm, then {growth:+.1%}": growth <= _MEMORY_GROWTH,
         f"peak memory with child processes: {peaks}": extra_bytes < _COSTLY_MEMORY_BYTES,
         f"worst gap: {gap:.2f} s, then {mixed_gap:.2f}": mixed_gap - gap < _EXTRA_GAP_SECONDS,
         f"slowest health check: {health:.2f} s": health < _HEALTH_SECONDS,
-        f"{len(refusals)} costly refusals: {refused}": max(refusals) < _REFUSAL_SECONDS,
+        f"refusals by form: {_spread(at_once)}": max(at_once) < _REFUSAL_SECONDS,
         f"still held: {held}": [*held.values()] == [0] * 3,
     }
     for line, passed in checks.items():
         print("ok    " if passed else "MISSED", line)
+    # These wait for each other, so that they leave the engine its cores.
+    print("      ", f"refusals after work: {_spread(after_work)}")
     return all(checks.values())
+
+
+def _spread(seconds: list[float]) -> str:
+    return (
+        f"{len(seconds)}, median {statistics.median(seconds):.2f} s, slowest {max(seconds):.2f} s"
+    )
 
 
 def _memory(server: psutil.Process) -> int:

@@ -1,10 +1,13 @@
-"""Requests that cost a server far more than an ordinary one, as options of a call."""
+"""Requests that cost a server far more than an ordinary one. A constraint is a call's option."""
 
 import json
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from tokenwire.v1 import generation_pb2 as pb
+
 Options: TypeAlias = dict[str, Any]
+Maker: TypeAlias = Callable[[int], pb.GenerateRequest]  # It takes the number of the request.
 
 _OPEN = {"type": "object"}
 
@@ -40,7 +43,8 @@ OPTIONAL_KEYS: Options = {
 LARGE_ENUM: Options = {"json_schema": {"enum": [{"id": n} for n in range(2500)]}}
 
 _HUGE_TEXT = "word " * 1_580_000
-_MANY_CALLS = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": ""}] * 8192}
+_MANY_CALLS = pb.Message(role="ROLE_ASSISTANT", tool_calls=[{}] * 8192)
+_GREETING = pb.Message(role="ROLE_USER", content="Hi")
 
 
 def _distinct(constraint: Options, number: int) -> Options:
@@ -51,24 +55,42 @@ def _distinct(constraint: Options, number: int) -> Options:
     return {kind: f"(?P<n{number}>{value})" if kind == "regex" else f"{value}\n// {number}"}
 
 
-def _grammar(constraint: Options, **options: Any) -> Callable[[int], Options]:
-    return lambda number: {
-        "prompt": "Go on:",
-        "max_tokens": 24,
-        **_distinct(constraint, number),
-        **options,
-    }
+def _grammar(constraint: Options, max_tokens: int = 24, n: int = 1) -> Maker:
+    return lambda number: pb.GenerateRequest(
+        prompt="Go on:",
+        sampling={"seed": number},
+        stopping={"max_tokens": max_tokens},
+        constraint=_distinct(constraint, number),
+        n=n,
+    )
 
 
-# Each kind makes the options of a request from its number. One with a `timeout` is abandoned.
-REFUSED_AT_ONCE: dict[str, Callable[[int], Options]] = {
+def _always(**fields: Any) -> Maker:
+    """Build the request once, since that would hold up the load generator's other calls."""
+    request = pb.GenerateRequest(**fields)
+    return lambda _: request
+
+
+# These are refused before they are queued: the first by their form, the others after real work.
+REFUSED_AT_ONCE = {
     "long repeat": _grammar(LONG_REPEAT),
     "product of anyOf": _grammar(PRODUCT),
-    "slow schema": _grammar(SLOW),
-    "huge prompt": lambda _: {"prompt": _HUGE_TEXT},
-    "many tool calls": lambda _: {"messages": [_MANY_CALLS] * 2},
+    "huge prompt": _always(prompt=_HUGE_TEXT),
+    "many tool calls": _always(chat={"messages": [_MANY_CALLS] * 2}),
 }
-KINDS = REFUSED_AT_ONCE | {
+REFUSED_AFTER_WORK = {
+    "slow schema": _grammar(SLOW),
+    "special tokens": _always(prompt="<|im_end|>" * 50_000),
+    "many messages": _always(chat={"messages": [_GREETING] * 8192}),
+}
+ABANDONED = {
+    "abandoned grammar": _grammar(SLOW),
+    "abandoned prompt": _always(prompt=_HUGE_TEXT, truncation="TRUNCATION_KEEP_END"),
+}
+KINDS = {
+    **REFUSED_AT_ONCE,
+    **REFUSED_AFTER_WORK,
+    **ABANDONED,
     "ambiguous": _grammar(AMBIGUOUS, max_tokens=64),
     "ambiguous choices": _grammar(AMBIGUOUS, n=4),
     "nested repeats": _grammar(NESTED_REPEATS),
@@ -76,8 +98,4 @@ KINDS = REFUSED_AT_ONCE | {
     "anchors": _grammar(ANCHORS),
     "optional keys": _grammar(OPTIONAL_KEYS),
     "large enum": _grammar(LARGE_ENUM),
-    "abandoned grammar": _grammar(SLOW, timeout=0.1),
-    "abandoned prompt": lambda _: {"prompt": _HUGE_TEXT, "truncation": "keep_end", "timeout": 0.5},
-    "special tokens": lambda _: {"prompt": "<|im_end|>" * 50_000},
-    "many messages": lambda _: {"messages": [{"role": "user", "content": "Hi"}] * 8192},
 }

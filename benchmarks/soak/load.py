@@ -3,15 +3,19 @@
 import asyncio
 import random
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+
+import grpc
 
 from benchmarks.soak import costly
 from tokenwire import AsyncClient, TokenwireError
+from tokenwire.v1 import generation_pb2 as pb
+from tokenwire.v1.generation_pb2_grpc import GenerationServiceStub
 
-_HANG_SECONDS = 300
+_HANG_SECONDS, _ABANDON_SECONDS = 300, 0.5
 _WORDS = ("river", "seven", "naïve", "🦩", "the", "of", "code", "野家", "why", "\n")
 _VARIETIES: list[costly.Options] = [
     {},
@@ -36,12 +40,14 @@ _KINDS = ("invalid", "left early", "left late", *["complete"] * 2, *["stream"] *
 @dataclass
 class Load:
     client: AsyncClient
-    with_costly: bool = False
+    costly_stub: GenerationServiceStub | None  # Costly requests come over another connection.
     outcomes: Counter[str] = field(default_factory=Counter)
     worst_gap: float = (
         0  # This is the longest wait for a token of an ordinary stream but its first.
     )
-    refusal_seconds: list[float] = field(default_factory=list)
+    refusal_seconds: defaultdict[str, list[float]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
 
     async def send(self, numbers: range, callers: int) -> None:
         pending = iter(numbers)
@@ -54,24 +60,46 @@ class Load:
 
     async def _until_admitted(self, number: int) -> str:
         chance, kind = random.Random(number), _KINDS[number % len(_KINDS)]
-        request = _ordinary_request(kind, chance)
-        if kind == "costly" and self.with_costly:
+        if kind == "costly" and self.costly_stub:
             kind = chance.choice(list(costly.KINDS))
-            request = costly.KINDS[kind](number)
-        request = {"seed": number, "timeout": _HANG_SECONDS} | request
-        while True:
-            sent = time.monotonic()
-            try:
-                return await self._call(kind, request)
-            except TokenwireError as error:
-                if error.reason != "QUEUE_FULL":
-                    if kind in costly.REFUSED_AT_ONCE:
-                        self.refusal_seconds.append(time.monotonic() - sent)
-                    return _outcome_of(error, kind, request)
-                self.outcomes["queue full, sent again"] += 1
-                await asyncio.sleep(int(error.metadata["retry_ms"]) / 1000 * chance.uniform(1, 20))
+            call = partial(self._costly_call, kind, costly.KINDS[kind](number))
+        else:
+            options = {"seed": number, "timeout": _HANG_SECONDS, **_ordinary_request(kind, chance)}
+            call = partial(self._ordinary_call, kind, options)
+        while isinstance(outcome := await call(), int):
+            self.outcomes["queue full, sent again"] += 1
+            await asyncio.sleep(outcome / 1000 * chance.uniform(1, 20))
+        return outcome
 
-    async def _call(self, kind: str, request: dict[str, Any]) -> str:
+    async def _costly_call(self, kind: str, request: pb.GenerateRequest) -> str | int:
+        """Return the outcome, or the milliseconds to wait if the queue is full."""
+        assert self.costly_stub
+        sent, refused = time.monotonic(), costly.REFUSED_AT_ONCE | costly.REFUSED_AFTER_WORK
+        timeout = _ABANDON_SECONDS if kind in costly.ABANDONED else _HANG_SECONDS
+        try:
+            async for _ in self.costly_stub.Generate(request, timeout=timeout):
+                pass
+        except grpc.aio.AioRpcError as error:
+            if retry_ms := error.trailing_metadata().get("grpc-retry-pushback-ms"):
+                return int(retry_ms)
+            if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED and kind in costly.ABANDONED:
+                return "costly, abandoned"
+            if error.code() is not grpc.StatusCode.INVALID_ARGUMENT:
+                return f"FAILED: {kind} got {error.code().name}"
+            self.refusal_seconds[kind].append(time.monotonic() - sent)
+            return "costly, refused"
+        return f"FAILED: {kind} was accepted" if kind in refused else "costly, answered"
+
+    async def _ordinary_call(self, kind: str, request: costly.Options) -> str | int:
+        try:
+            return await self._read(kind, request)
+        except TokenwireError as error:
+            if error.reason == "QUEUE_FULL":
+                return int(error.metadata["retry_ms"])
+            expected = kind == "invalid" and error.code.name in ("INVALID_ARGUMENT", "NOT_FOUND")
+            return "invalid" if expected else f"FAILED: {kind} got {error.code.name}"
+
+    async def _read(self, kind: str, request: costly.Options) -> str:
         if kind == "complete":
             answer = await self.client.complete(**request)
             return "answered" if answer.finish_reason else "FAILED: cut"
@@ -88,12 +116,12 @@ class Load:
                 if kind.startswith("left"):
                     return "cancelled"
                 now = time.monotonic()
-                if last and kind not in costly.KINDS and "min_chunk_tokens" not in request:
+                if last and "min_chunk_tokens" not in request:
                     self.worst_gap = max(self.worst_gap, now - last)
                 last = now
-        if kind == "invalid" or kind in costly.REFUSED_AT_ONCE or not chunk.finish_reason:
+        if kind == "invalid" or not chunk.finish_reason:
             return f"FAILED: {kind} was cut or accepted"
-        return "costly, answered" if kind in costly.KINDS else "answered"
+        return "answered"
 
 
 def _ordinary_request(kind: str, chance: random.Random) -> costly.Options:
@@ -106,11 +134,3 @@ def _ordinary_request(kind: str, chance: random.Random) -> costly.Options:
     elif kind.startswith("left"):
         request |= {"max_tokens": 200, "suppress_eos": True, "stop": None, "json_schema": None}
     return request
-
-
-def _outcome_of(error: TokenwireError, kind: str, request: costly.Options) -> str:
-    if error.code.name == "DEADLINE_EXCEEDED" and request["timeout"] < _HANG_SECONDS:
-        return "costly, abandoned"
-    if error.code.name in ("INVALID_ARGUMENT", "NOT_FOUND") and kind in ("invalid", *costly.KINDS):
-        return "invalid" if kind == "invalid" else "costly, refused"
-    return f"FAILED: {kind} got {error.code.name}"

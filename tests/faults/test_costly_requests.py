@@ -32,7 +32,7 @@ class Watched:
 
     def encode(self, text):
         self.lengths.append(len(text))
-        if len(text) > 10_000 and not self.open.is_set():
+        if len(text) > 5000 and not self.open.is_set():
             self.holding.set()
             assert self.open.wait(TIMEOUT)
         return self._encode(text)

@@ -20,6 +20,7 @@ from tokenwire_backends.errors import JobFailed
 from tokenwire_backends.grammar.limits import MEMORY_BYTES
 from tokenwire_backends.interface import Tokenizer
 from tokenwire_backends.loading.host import usable_threads
+from tokenwire_backends.runtime.pacing import SLICE_SECONDS, Pacer
 
 # A call that has used this much CPU time is costly, and is paused until it is its turn.
 _COSTLY_SECONDS = 0.02
@@ -49,6 +50,7 @@ class ForkServer:
         self.turns = {method: threading.Semaphore(turns) for method in ("compile", "advance")}
         self._lock = threading.Lock()
         self._start()
+        self.encode(b"a")  # A tokenizer's first such call can hold the GIL for a quarter second.
 
     def fork(self) -> Connection:
         ours, theirs = Pipe()
@@ -115,8 +117,9 @@ class Worker:
         try:
             self._connection.send((method, arguments))
             if not (reply := self._reply_within(_COSTLY_SECONDS, job)):
-                with self._turn(self._forks.turns[method], job):
-                    reply = self._reply_within(seconds, job)
+                self._process.suspend()
+                with _turn(self._forks.turns[method], job):
+                    reply = self._paced_reply(seconds, job)
         except (EOFError, OSError, psutil.Error) as error:
             raise WorkerLost("it is nested more deeply than llguidance can follow") from error
         if not reply:
@@ -147,17 +150,17 @@ class Worker:
             if sum(self._process.cpu_times()[:2]) - self.cpu_seconds > seconds:
                 return None
 
-    @contextmanager
-    def _turn(self, turns: threading.Semaphore, job: Future[Any]) -> Iterator[None]:
-        self._process.suspend()
-        while not turns.acquire(timeout=_POLL_SECONDS * 10):
-            if job.cancelled():
-                raise CancelledError
-        try:
+    def _paced_reply(self, seconds: float, job: Future[Any]) -> tuple[Any, float] | None:
+        """Let the suspended worker run, a slice of CPU time after another."""
+        pacer, allowed = Pacer(), _COSTLY_SECONDS
+        while allowed < seconds:
+            pacer.rest()
+            allowed = min(allowed + SLICE_SECONDS, seconds)
             self._process.resume()
-            yield
-        finally:
-            turns.release()
+            if reply := self._reply_within(allowed, job):
+                return reply
+            self._process.suspend()
+        return None
 
     def _check_memory(self) -> None:
         if self.grown_bytes > MEMORY_BYTES:
@@ -166,3 +169,14 @@ class Worker:
     def _anonymous_bytes(self) -> int:
         memory = self._process.memory_info()
         return memory.rss - getattr(memory, "shared", 0)  # Only Linux tells the mapped files apart.
+
+
+@contextmanager
+def _turn(turns: threading.Semaphore, job: Future[Any]) -> Iterator[None]:
+    while not turns.acquire(timeout=SLICE_SECONDS):
+        if job.cancelled():
+            raise CancelledError
+    try:
+        yield
+    finally:
+        turns.release()

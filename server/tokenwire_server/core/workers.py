@@ -14,18 +14,19 @@ from concurrent.futures import CancelledError, Future, InvalidStateError, Thread
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
+from tokenwire_backends.runtime.pacing import Pacer
 from tokenwire_server.core import limits
 from tokenwire_server.core.errors import CallError, Reason, overloaded
 
 T = TypeVar("T")
 
 _LARGE_REQUEST_BYTES = 64 * 2**10
-_LARGE_REQUEST_SECONDS = 0.05  # A small request that takes more CPU time joins the large ones.
+_SLOW_SECONDS = 0.05  # Work that has taken this much CPU time moves to the pool for slow work.
 _BYTES_OF_A_CALL = 16 * 2**10  # The transport and the handler hold about this much for each.
 _RETRY_SECONDS = 1
 # Work that waits keeps its turn for this long in all, which paces what it has started elsewhere.
 _WAIT_IN_TURN_SECONDS = 0.01
-_SMALL_TURNS, _LARGE_TURNS, _PAUSED_THREADS = 4, 1, 128
+_SMALL_TURNS, _PAUSED_THREADS = 4, 128
 
 _this_thread = threading.local()
 
@@ -85,12 +86,12 @@ class _Pool:
 
 
 class WorkerPools:
-    """Large requests wait only for each other, and never take more than one core."""
+    """Large requests wait only for each other, and so does work that turns out to be slow."""
 
     def __init__(self) -> None:
-        self.small, self.large = _Pool(_SMALL_TURNS), _Pool(_LARGE_TURNS)
+        self.small, self.large, self.slow = _Pool(_SMALL_TURNS), _Pool(1), _Pool(1)
         self.paused_threads = threading.Semaphore(_PAUSED_THREADS)
-        self._threads = ThreadPoolExecutor(_SMALL_TURNS + _LARGE_TURNS + _PAUSED_THREADS, "request")
+        self._threads = ThreadPoolExecutor(_SMALL_TURNS + 2 + _PAUSED_THREADS, "request")
 
     async def run(self, work: Callable[[], T], request_bytes: int, arrived: float) -> T:
         pool = self.large if request_bytes > _LARGE_REQUEST_BYTES else self.small
@@ -117,6 +118,7 @@ class _Task:
         self.work, self.result = work, Future[Any]()
         self._pools, self._arrived = pools, arrived
         self._pool: _Pool | None = pool  # This is the one whose turn it has.
+        self._pacer: Pacer | None = None  # Only slow work has one.
         self._wait_in_turn = _WAIT_IN_TURN_SECONDS
         woken = self._woken = threading.Event()
         self._wake = lambda _: woken.set()  # A method would tie the result into a reference cycle.
@@ -141,9 +143,12 @@ class _Task:
         if (spent := time.thread_time() - self._started) > (limit := limits.PREPROCESS_SECONDS):
             message = f"reading this request takes more than the limit of {limit} s of CPU time"
             raise CallError(Reason.LIMIT_EXCEEDED, message, limit=limit)
-        if spent > _LARGE_REQUEST_SECONDS and self._pool is self._pools.small:
-            with self._paused(then=self._pools.large):
-                pass
+        if self._pacer:
+            self._pacer.rest()
+        elif spent > _SLOW_SECONDS:
+            with self._paused(then=self._pools.slow):
+                pass  # It only changes pools.
+            self._pacer = Pacer()
 
     def wait(self, future: Future[Any], timeout: float | None) -> None:
         started = time.monotonic()

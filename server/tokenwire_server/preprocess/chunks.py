@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 
 from tokenwire_server.core.workers import checkpoint
 
-_CHUNK = 16 * 2**10  # These three are numbers of characters.
-_OVERLAP = 256
+_CHUNK = 8 * 2**10  # These three are numbers of characters.
+_OVERLAP = 128
 _SEARCH = 2 * 2**10
 _WORD_END = re.compile(r"\S(?= \S)")
 
