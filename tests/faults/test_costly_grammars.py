@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from benchmarks.soak import costly
+from tests.support.reference import user
 from tests.support.schemas import record
 from tests.support.servers import eventually, refused, text_of
 from tokenwire import FinishReason
@@ -84,6 +85,7 @@ def test_an_answer_outlives_its_worker(scripted, new_worker):
 @pytest.mark.parametrize("n", [1, 3])
 def test_masks_past_their_budget_fail_their_own_request(scripted, monkeypatch, n):
     monkeypatch.setattr(compiled, "TOKEN_SECONDS", 0.001)
+    monkeypatch.setattr(compiled, "CALL_SECONDS", 0.15)
     _, server = scripted(slots=16)
     with ThreadPoolExecutor(1) as pool:
         ambiguous = pool.submit(server.client.complete, "Go", n=n, **costly.AMBIGUOUS)
@@ -94,12 +96,11 @@ def test_masks_past_their_budget_fail_their_own_request(scripted, monkeypatch, n
     assert server.client.complete("Go", max_tokens=2, **costly.AMBIGUOUS).text == "aa"
 
 
-def test_costly_compilations_are_refused_and_block_no_other_call(scripted):
+def test_costly_compilations_are_refused_with_their_limit(scripted):
     _, server = scripted()
     with ThreadPoolExecutor(8) as pool:
         hopeless = [costly.LONG_REPEAT, costly.PRODUCT, costly.SLOW, HIDDEN_PRODUCT] * 2
         calls = [pool.submit(server.client.complete, "Go", **options) for options in hopeless]
-        assert server.client.complete("Hi", regex=unique("ab")).text == "ab"
         for call, [kind] in zip(calls, hopeless, strict=True):
             error = call.exception()
             assert (error.code.name, error.field) == ("INVALID_ARGUMENT", f"constraint.{kind}")
@@ -107,17 +108,43 @@ def test_costly_compilations_are_refused_and_block_no_other_call(scripted):
             assert "limit of" in error.message or "10000 fixed bytes" in error.message
 
 
-def test_a_compilation_stops_when_its_caller_leaves(scripted, monkeypatch, new_worker):
+def test_costly_compilations_block_no_other_call_and_stop_when_their_callers_leave(
+    scripted, monkeypatch
+):
     monkeypatch.setattr(compiled, "CALL_SECONDS", 1000)
-    monkeypatch.setattr(worker, "MEMORY_BYTES", 2**40)
     _, server = scripted()
-    request = pb.GenerateRequest(prompt="Go", constraint={"regex": unique(NESTED_REPEAT)})
-    call = server.stub.Generate(request)
-    process = new_worker()
-    eventually(lambda: sum(process.cpu_times()) > 0.06)
-    process.suspend()  # Now it can never end by itself.
-    call.cancel()
-    eventually(lambda: not process.is_running())
+    with monkeypatch.context() as patch:
+        patch.setattr(psutil.Process, "resume", lambda _: None)  # No costly call ever ends.
+        before = workers()
+        constraints = [{"regex": unique(NESTED_REPEAT)} for _ in range(6)]
+        calls = [
+            server.stub.Generate(pb.GenerateRequest(constraint=c, prompt="Go")) for c in constraints
+        ]
+        eventually(lambda: len(workers() - before) == 6)
+        stuck = workers() - before
+        assert server.client.complete("Hi", max_tokens=2).text == "aa"
+        assert all(call.cancel() for call in calls)
+        eventually(lambda: not any(process.is_running() for process in stuck))
+
+
+def test_checking_a_schema_takes_no_exponential_time(scripted):
+    schema = {"type": "null"}
+    for _ in range(50):
+        schema = {"type": ["object"] * 2, "required": ["a", "b"], "additionalProperties": schema}
+    with refused("INVALID_ARGUMENT", "INVALID_FIELD") as caught:
+        definitions = {"deep": schema, "endless": record(a={"$ref": "#/$defs/endless"})}
+        scripted()[1].client.complete(
+            "Go", json_schema={"$ref": "#/$defs/deep", "$defs": definitions}
+        )
+    assert "#/$defs/endless must hold another" in caught.value.message
+
+
+def test_the_one_bad_tool_among_many_is_named(scripted):
+    client = scripted(chat_template="{{ tools[0] }}", settings={"tool_format": "hermes"})[1].client
+    tools = [{"name": f"f{n}", "parameters": record(x={"const": n})} for n in range(256)]
+    tools[200]["parameters"] = record(x={"type": "strng"})
+    with refused("INVALID_ARGUMENT", "INVALID_FIELD", "chat.tools[200].parameters_json"):
+        client.complete(messages=user("Hi"), tools=tools, tool_choice="required")
 
 
 def test_memory_is_bounded(scripted, monkeypatch):

@@ -52,10 +52,10 @@ def served(scripted, watched):
     watched.open.set()
 
 
-def ended_calls(server):
-    families = server.server.telemetry.metrics.registry.collect()
-    samples = [sample for family in families for sample in family.samples]
-    return sum(each.value for each in samples if each.name == "tokenwire_requests_total")
+def was_cancelled(server):
+    labels = {"method": "Generate", "status": "CANCELLED", "reason": "", "finish_reason": ""}
+    registry = server.server.telemetry.metrics.registry
+    return registry.get_sample_value("tokenwire_requests_total", labels)
 
 
 def test_abandoned_and_refused_requests_leave_no_memory_and_no_work(served, watched):
@@ -71,8 +71,7 @@ def test_abandoned_and_refused_requests_leave_no_memory_and_no_work(served, watc
             with refused("DEADLINE_EXCEEDED", ""):
                 server.client.complete(request.prompt, truncation="keep_end", timeout=0.1)
         first.cancel()
-        server.client.get_model()
-        eventually(lambda: ended_calls(server) > 1 and not first.is_active())
+        eventually(lambda: was_cancelled(server))
         watched.open.set()
         for _ in range(10):
             with refused("INVALID_ARGUMENT", "PROMPT_TOO_LONG"):

@@ -6,6 +6,7 @@ killed for one answer's fault, and the others go on in the next.
 
 import itertools
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
@@ -17,20 +18,19 @@ from typing import Any
 from tokenwire_backends.errors import ConstraintFailed
 from tokenwire_backends.grammar.limits import CALL_SECONDS, TOKEN_SECONDS
 from tokenwire_backends.grammar.matcher import START, Lookahead
-from tokenwire_backends.grammar.worker import ForkServer, OutOfTime, Worker, WorkerLost
+from tokenwire_backends.grammar.worker import ForkServer, Worker, WorkerLost
 
 # A worker that has grown by more than this is closed once it has been idle for that long.
 _IDLE_BYTES = 16 * 2**20
 _IDLE_SECONDS = 2
 _TOKENS_PER_CALL = 256
-
-
-class TokenRejected(ConstraintFailed):
-    """A token that was sampled under a mask is rejected only if llguidance is out of steps."""
-
-    def __init__(self, index: int) -> None:
-        super().__init__("the answer passes a limit of llguidance's lexer or parser", True)
-        self.index = index
+# A refusal expires, since a busy or short-of-memory machine may have had its part in it.
+_REFUSAL_SECONDS = 10
+_SLOW_COMPILATION = f"compiling it takes more than the limit of {CALL_SECONDS:g} s of CPU time"
+_SLOW_MASKS = (
+    f"its masks take more than the limit of {CALL_SECONDS:g} s of CPU time for one token, or "
+    f"{TOKEN_SECONDS:g} s on average; make it less ambiguous"
+)
 
 
 @dataclass(slots=True)
@@ -67,14 +67,15 @@ class CompiledGrammar:
         self._worker: Worker | None = None
         self._released = deque[int]()
         self._matcher_ids = itertools.count(START + 1)
-        self._compiled: Position | ConstraintFailed | None = None
+        self._start: Position | None = None
+        self._refusal, self._refused_until = ConstraintFailed(""), 0.0
 
     def start(self) -> Future[Position]:
         """Give the position before an answer's first token, or raise `ConstraintFailed`."""
-        if self._compiled is None:
-            return self._submit(lambda job: self._known_start() or self._compile(job))
+        if not self._start:
+            return self._submit(self._first_compilation)
         done = Future[Position]()
-        _resolve(done, self._known_start)
+        done.set_result(self._start)
         return done
 
     def advance(self, known: Position, tokens: Sequence[int], budget: Budget) -> Future[Position]:
@@ -116,24 +117,29 @@ class CompiledGrammar:
                 self._has_thread = False
             return self._has_thread
 
-    def _known_start(self) -> Any:
-        if isinstance(failure := self._compiled, ConstraintFailed):
-            raise ConstraintFailed(str(failure), failure.limit_exceeded)
-        return self._compiled
+    def _first_compilation(self, job: Future[Position]) -> Position:
+        """Requests that came together share one compilation, or one refusal."""
+        if self._start:
+            return self._start
+        if time.monotonic() >= self._refused_until:
+            try:
+                with suppress(WorkerLost):  # Something else may have killed the worker.
+                    return self._compile(job)
+                return self._compile(job)
+            except ConstraintFailed as failure:
+                self._refusal, self._refused_until = failure, time.monotonic() + _REFUSAL_SECONDS
+        raise ConstraintFailed(str(self._refusal), self._refusal.limit_exceeded)
 
     def _compile(self, job: Future[Position]) -> Position:
-        """Start a worker. A refusal is remembered, unless the grammar has compiled before."""
+        """Start a worker."""
         self._worker, self._released = Worker(self._forks), deque()
         try:
-            lookahead = self._call("compile", [self.lark], CALL_SECONDS, job)
-        except (ConstraintFailed, WorkerLost, OutOfTime) as error:
+            lookahead = self._call("compile", [self.lark], CALL_SECONDS, _SLOW_COMPILATION, job)
+        except ConstraintFailed:
             self._close_worker()
-            slow = f"compiling it takes more than the limit of {CALL_SECONDS:g} s of CPU time"
-            limit_exceeded = getattr(error, "limit_exceeded", True)
-            self._compiled = self._compiled or ConstraintFailed(str(error) or slow, limit_exceeded)
-            raise ConstraintFailed(str(error) or slow, limit_exceeded) from None
-        self._compiled = Position(0, lookahead, START, self._released)
-        return self._compiled
+            raise
+        self._start = Position(0, lookahead, START, self._released)
+        return self._start
 
     def _advance(
         self,
@@ -143,15 +149,12 @@ class CompiledGrammar:
         budget: Budget,
         job: Future[Position],
     ) -> Position:
-        if self._worker:
+        if self._worker and self._start:
             # Other answers may have used up its memory, or something else may have killed it.
             with suppress(WorkerLost):
-                held = known if known.released is self._released else self._known_start()
+                held = known if known.released is self._released else self._start
                 return self._follow(held, tokens, end, budget, job)
-        try:
-            return self._follow(self._compile(job), tokens, end, budget, job)
-        except WorkerLost as error:
-            raise ConstraintFailed(str(error), limit_exceeded=True) from None
+        return self._follow(self._compile(job), tokens, end, budget, job)
 
     def _follow(
         self,
@@ -168,36 +171,25 @@ class CompiledGrammar:
             budget.seconds = min(budget.seconds + TOKEN_SECONDS * len(new), CALL_SECONDS)
             released = [self._released.popleft() for _ in range(len(self._released))]
             matcher, started = next(self._matcher_ids), worker.cpu_seconds
-            try:
-                result = self._call(
-                    "advance", [known.matcher, new, matcher, released], budget.seconds, job
-                )
-            except OutOfTime:
-                budget.seconds = 0
-                cause = (
-                    f"its masks take more than the limit of {CALL_SECONDS:g} s of CPU time for one "
-                    f"token, or {TOKEN_SECONDS:g} s on average; make it less ambiguous"
-                )
-                raise ConstraintFailed(cause, limit_exceeded=True) from None
+            arguments = [known.matcher, new, known.length, matcher, released]
+            lookahead = self._call("advance", arguments, budget.seconds, _SLOW_MASKS, job)
             budget.seconds -= worker.cpu_seconds - started
-            if isinstance(result, int):
-                raise TokenRejected(known.length + result)
-            known = Position(known.length + len(new), result, matcher, self._released)
+            known = Position(known.length + len(new), lookahead, matcher, self._released)
         return known
 
-    def _call(self, method: str, arguments: list[Any], seconds: float, job: Future[Any]) -> Any:
+    def _call(
+        self, method: str, arguments: list[Any], seconds: float, too_slow: str, job: Future[Any]
+    ) -> Lookahead:
         assert self._worker
         try:
-            result = self._worker.call(method, arguments, seconds, job)
-        except BaseException:
-            self._close_worker()
+            if lookahead := self._worker.call(method, arguments, seconds, job):
+                return lookahead
+            raise ConstraintFailed(too_slow, limit_exceeded=True)
+        except Exception as error:
+            # The matchers share a lexer, which is of no use once it has passed a limit.
+            if not isinstance(error, ConstraintFailed) or error.limit_exceeded:
+                self._close_worker()
             raise
-        # The matchers share a lexer, which is of no use once it has passed a limit.
-        if isinstance(result, int) or getattr(result, "limit_exceeded", False):
-            self._close_worker()
-        if isinstance(result, ConstraintFailed):
-            raise result
-        return result
 
     def _close_worker(self) -> None:
         if self._worker:

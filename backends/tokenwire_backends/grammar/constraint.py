@@ -50,12 +50,6 @@ class Constraint:
         work = self.prepare()
         return not (work and futures.wait([work], DRAFT_WAIT_SECONDS).not_done)
 
-    def cancel(self) -> None:
-        """Stop the work that `prepare` began."""
-        if self._pending:
-            self._pending.cancel()
-        self._pending = None
-
     def forced(self) -> int | None:
         """Return the next token if the grammar leaves no choice, or else `None`."""
         if not (self._forced or self._mask):
@@ -92,7 +86,7 @@ class Constraint:
     def extend(self, tokens: Iterable[int]) -> None:
         """Advance without waiting. A token that breaks the grammar fails what is asked next."""
         for token in tokens:
-            self.cancel()
+            self._pending = None
             self._tokens.append(token)
             if not (self._forced and self._forced.popleft() == token):
                 self._forced.clear()

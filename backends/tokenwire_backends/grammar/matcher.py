@@ -40,6 +40,12 @@ class Lookahead(NamedTuple):
     mask: bytes  # It has a bit for each token id, the lowest first, or is empty if not yet known.
 
 
+class TokenRejected(ConstraintFailed):
+    """A token that was sampled under a mask is rejected only if llguidance is out of steps."""
+
+    index = 0  # This is the token's place in the answer.
+
+
 class Matchers:
     """Each matcher stays as it is until it is released, so several answers may start from it."""
 
@@ -67,17 +73,19 @@ class Matchers:
         return self._look_ahead(matcher)
 
     def advance(
-        self, source: int, tokens: Sequence[int], target: int, released: Sequence[int]
-    ) -> Lookahead | int:
-        """Make the matcher `target`, or return the index of the token that breaks the grammar."""
+        self, source: int, tokens: Sequence[int], start: int, target: int, released: Sequence[int]
+    ) -> Lookahead:
+        """Make the matcher `target`. The first of `tokens` has the index `start`."""
         matcher = self._by_id[source].deep_copy()
         for each in released:
             self._by_id.pop(each, None)
-        for index, token in enumerate(tokens):
+        for index, token in enumerate(tokens, start):
             if not self._consume(matcher, token):
                 if (cause := matcher.get_error()) and _REJECTED not in cause:
                     raise _failure(cause)
-                return index
+                rejection = TokenRejected("the answer passes one of llguidance's own limits", True)
+                rejection.index = index
+                raise rejection
         self._by_id[target] = matcher
         return self._look_ahead(matcher)
 

@@ -12,12 +12,13 @@ from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager, suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, TypeAlias
 
 import psutil
 
-from tokenwire_backends.errors import JobFailed
+from tokenwire_backends.errors import ConstraintFailed
 from tokenwire_backends.grammar.limits import MEMORY_BYTES
+from tokenwire_backends.grammar.matcher import Lookahead
 from tokenwire_backends.interface import Tokenizer
 from tokenwire_backends.loading.host import usable_threads
 from tokenwire_backends.runtime.pacing import SLICE_SECONDS, Pacer
@@ -27,13 +28,14 @@ _COSTLY_SECONDS = 0.02
 _POLL_SECONDS = 0.01
 _SHARE_OF_CORES = 1 / 4
 
-
-class WorkerLost(Exception):
-    """The worker has crashed, or has outgrown its memory. The message says so to a caller."""
+_Reply: TypeAlias = tuple[Lookahead | ConstraintFailed, float]  # The float is the CPU time so far.
 
 
-class OutOfTime(Exception):
-    """A call has used up its CPU time."""
+class WorkerLost(ConstraintFailed):
+    """The worker has crashed or outgrown its memory, which need not be this grammar's doing."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, limit_exceeded=True)
 
 
 class ForkServer:
@@ -52,15 +54,14 @@ class ForkServer:
         self._start()
         self.encode(b"a")  # A tokenizer's first such call can hold the GIL for a quarter second.
 
-    def fork(self) -> Connection:
-        ours, theirs = Pipe()
-        with theirs, self._lock:
-            if self._process.poll() is not None:
-                self._stop()
-                self._start()
-            with suppress(ConnectionError):  # The caller will find its connection closed.
-                socket.send_fds(self._control, [b"."], [theirs.fileno()])
-        return ours
+    def fork(self) -> tuple[Connection, int]:
+        """Return the connection to a new worker, and its process id."""
+        with self._lock:
+            with suppress(EOFError, ConnectionError):
+                return self._fork()
+            self._stop()
+            self._start()
+            return self._fork()
 
     def encode(self, text: bytes) -> list[int]:
         """Spell out forced text as the model would."""
@@ -69,6 +70,12 @@ class ForkServer:
             return ids
         # The tokenizer has normalised the text, and the constraint wants it as it is.
         return [self._of_byte[byte] for byte in text if byte in self._of_byte]
+
+    def _fork(self) -> tuple[Connection, int]:
+        ours, theirs = Pipe()
+        with theirs:
+            socket.send_fds(self._control, [b"."], [theirs.fileno()])
+        return ours, ours.recv()
 
     def _start(self) -> None:
         self._control, theirs = socket.socketpair()
@@ -95,13 +102,11 @@ class Worker:
     """One worker process, for one thread to use."""
 
     def __init__(self, forks: ForkServer) -> None:
-        self._forks, self._connection = forks, forks.fork()
+        self._forks = forks
+        self._connection, pid = forks.fork()
+        self._process = psutil.Process(pid)
+        self._bytes_at_start = self._anonymous_bytes()
         self.cpu_seconds = self._weighed_at = 0.0
-        try:
-            self._process = psutil.Process(self._connection.recv())
-            self._bytes_at_start = self._anonymous_bytes()
-        except (EOFError, OSError, psutil.Error) as error:
-            raise JobFailed("a grammar worker did not start") from error
 
     @property
     def grown_bytes(self) -> int:
@@ -109,10 +114,13 @@ class Worker:
             return self._anonymous_bytes() - self._bytes_at_start
         return 0
 
-    def call(self, method: str, arguments: Sequence[Any], seconds: float, job: Future[Any]) -> Any:
-        """Call a method of `Matchers` with this much CPU time, unless `job` is cancelled first.
+    def call(
+        self, method: str, arguments: Sequence[Any], seconds: float, job: Future[Any]
+    ) -> Lookahead | None:
+        """Call a method of `Matchers`, or return `None` once it has used this much CPU time.
 
-        The method's own failure is returned. After an exception, the worker must be closed.
+        A costly call ends when `job` is cancelled. A call that has not returned leaves the worker
+        in the middle of its work.
         """
         try:
             self._connection.send((method, arguments))
@@ -123,11 +131,13 @@ class Worker:
         except (EOFError, OSError, psutil.Error) as error:
             raise WorkerLost("it is nested more deeply than llguidance can follow") from error
         if not reply:
-            raise OutOfTime
+            return None
         result, self.cpu_seconds = reply
         if self.cpu_seconds > self._weighed_at + _COSTLY_SECONDS:  # Quick calls add up too.
             self._weighed_at = self.cpu_seconds
             self._check_memory()
+        if isinstance(result, ConstraintFailed):
+            raise result
         return result
 
     def close(self) -> None:
@@ -135,22 +145,23 @@ class Worker:
         with suppress(psutil.Error):
             self._process.kill()
 
-    def _reply_within(self, seconds: float, job: Future[Any]) -> tuple[Any, float] | None:
+    def _reply_within(self, seconds: float, job: Future[Any]) -> _Reply | None:
         """Encode the texts that the worker sends, until it replies or has used the CPU time."""
         while True:
             next_check = time.monotonic() + _POLL_SECONDS
             while (left := next_check - time.monotonic()) > 0 and self._connection.poll(left):
-                message: bytes | tuple[Any, float] = self._connection.recv()
+                message: bytes | _Reply = self._connection.recv()
                 if isinstance(message, tuple):
                     return message
                 self._connection.send(self._forks.encode(message))
-            if job.cancelled():
-                raise CancelledError
             self._check_memory()
-            if sum(self._process.cpu_times()[:2]) - self.cpu_seconds > seconds:
+            spent = sum(self._process.cpu_times()[:2]) - self.cpu_seconds
+            if job.cancelled() and spent > _COSTLY_SECONDS:
+                raise CancelledError
+            if spent > seconds:
                 return None
 
-    def _paced_reply(self, seconds: float, job: Future[Any]) -> tuple[Any, float] | None:
+    def _paced_reply(self, seconds: float, job: Future[Any]) -> _Reply | None:
         """Let the suspended worker run, a slice of CPU time after another."""
         pacer, allowed = Pacer(), _COSTLY_SECONDS
         while allowed < seconds:

@@ -99,10 +99,11 @@ class Scheduler:
     def _waits_for_prefix(self, sequence: Sequence) -> bool:
         if following := self._followers.get(sequence):
             leader, length = following
-            if leader in self._running and leader.computed < length:
+            if leader in self._running and leader.computed < length and not leader.awaits_mask:
                 return True
             del self._followers[sequence]
-        leaders = [s for s in self._running if not s.decoding and s.partition == sequence.partition]
+        prefilling = (each for each in self._running if not (each.decoding or each.awaits_mask))
+        leaders = [each for each in prefilling if each.partition == sequence.partition]
         if not (leaders and self._cache.shares_with(sequence)):
             return False
         longest = self._cache.longest_prefix(sequence) + _LEAST_AWAITED_PREFIX - 1

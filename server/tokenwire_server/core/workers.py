@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from tokenwire_backends.runtime.pacing import Pacer
@@ -26,7 +27,7 @@ _BYTES_OF_A_CALL = 16 * 2**10  # The transport and the handler hold about this m
 _RETRY_SECONDS = 1
 # Work that waits keeps its turn for this long in all, which paces what it has started elsewhere.
 _WAIT_IN_TURN_SECONDS = 0.01
-_SMALL_TURNS, _PAUSED_THREADS = 4, 128
+_SMALL_TURNS, _PAUSED_THREADS, _LARGE_BEHIND_SLOW = 4, 128, 2
 
 _this_thread = threading.local()
 
@@ -70,6 +71,10 @@ class _Pool:
         self._give_turns(0)
         return turn
 
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
     def leave(self) -> None:
         self._give_turns(1)
 
@@ -99,7 +104,7 @@ class WorkerPools:
             raise overloaded("too many requests wait to be read", _RETRY_SECONDS)
         pool.backlog_bytes += request_bytes + _BYTES_OF_A_CALL
         task, turn = _Task(self, pool, arrived, work), pool.enter(arrived)
-        turn.add_done_callback(lambda done: done.cancelled() or self._threads.submit(task.run))
+        turn.add_done_callback(partial(self._start, task))
         try:
             result: T = await asyncio.wrap_future(task.result)
             return result
@@ -107,6 +112,10 @@ class WorkerPools:
             turn.cancel()
             task.work = lambda: None  # The pool's queue must not keep an abandoned request.
             pool.backlog_bytes -= request_bytes + _BYTES_OF_A_CALL
+
+    def _start(self, task: "_Task", turn: Future[None]) -> None:
+        if not turn.cancelled():
+            self._threads.submit(task.run)
 
 
 class _Task:
@@ -146,8 +155,7 @@ class _Task:
         if self._pacer:
             self._pacer.rest()
         elif spent > _SLOW_SECONDS:
-            with self._paused(then=self._pools.slow):
-                pass  # It only changes pools.
+            self._move_to_slow_pool()
             self._pacer = Pacer()
 
     def wait(self, future: Future[Any], timeout: float | None) -> None:
@@ -160,6 +168,13 @@ class _Task:
                 self._wait(future, timeout)
         self.checkpoint()
 
+    def _move_to_slow_pool(self) -> None:
+        """A large request waits there only behind a few others, since it waits in decoded form."""
+        pools = self._pools
+        if self._pool is pools.small or pools.slow.waiting < _LARGE_BEHIND_SLOW:
+            with self._paused(then=pools.slow):
+                pass
+
     def _wait(self, future: Future[Any], timeout: float | None) -> bool:
         deadline = None if timeout is None else time.monotonic() + timeout
         future.add_done_callback(self._wake)
@@ -167,16 +182,16 @@ class _Task:
             self._woken.clear()
             if self.result.cancelled():
                 raise CancelledError
-            left = deadline and deadline - time.monotonic()
+            left = None if deadline is None else deadline - time.monotonic()
             if future.done() or not self._woken.wait(left):
                 return future.done()
 
     @contextmanager
     def _paused(self, then: _Pool) -> Iterator[None]:
-        """Give up the turn, if a thread can be spared, and wait for one in `then` afterwards."""
-        if not (self._pool and self._pools.paused_threads.acquire(blocking=False)):
-            yield
-            return
+        """Give up the turn, and wait for one in `then` afterwards."""
+        assert self._pool
+        if not self._pools.paused_threads.acquire(blocking=False):
+            raise overloaded("too many requests wait for slow work", _RETRY_SECONDS)
         try:
             self._pool.leave()
             self._pool = None

@@ -51,9 +51,24 @@ def compile_grammar(
         return _compile(constraint_field(request), source + ending, compiler)
     except CallError as error:
         if error.reason is not Reason.LIMIT_EXCEEDED:
-            for field, part in parts.items():
-                _compile(field, f"start: {part}{ending}", compiler)
+            _blame_a_part(parts, ending, compiler)
         raise
+
+
+def _blame_a_part(parts: dict[str, str], ending: str, compiler: ConstraintCompiler) -> None:
+    """Raise the error of the first part that fails alone. Bisection keeps the workers few."""
+
+    def compile_together(fields: list[str]) -> None:
+        _compile(fields[0], f"start: {' '.join(parts[each] for each in fields)}{ending}", compiler)
+
+    suspects = list(parts)
+    while half := len(suspects) // 2:
+        try:
+            compile_together(suspects[:half])
+            suspects = suspects[half:]
+        except CallError:
+            suspects = suspects[:half]
+    compile_together(suspects)
 
 
 def constraint_field(request: Request) -> str:

@@ -2,7 +2,7 @@
 
 from tokenwire_backends import Capability, Job
 from tokenwire_backends.errors import ConstraintFailed
-from tokenwire_backends.grammar.compiled import TokenRejected
+from tokenwire_backends.grammar.matcher import TokenRejected
 from tokenwire_server.core.errors import CallError, Reason, invalid
 from tokenwire_server.core.model import ServedModel
 from tokenwire_server.core.types import Ending, Options, Request, Resume

@@ -126,7 +126,6 @@ def _check_references(field: str, schema: dict[str, Any]) -> None:
     # A target can end once it needs only targets that can. Those that are left need each other.
     endless, unsure = set(targets), set(targets)
     while unsure:
-        checkpoint()
         ending = {reference for reference in unsure if _can_end(targets[reference], endless)}
         endless -= ending
         unsure = endless.intersection(each for needed in ending for each in needed_by[needed])
@@ -139,6 +138,7 @@ def _references(schema: Any) -> set[str]:
 
 
 def _can_end(node: Any, endless: set[str]) -> bool:
+    checkpoint()
     if not isinstance(node, dict):
         return True
 
@@ -150,15 +150,17 @@ def _can_end(node: Any, endless: set[str]) -> bool:
     if any(branches and not any(branches) for branches in map(ends, ("anyOf", "oneOf"))):
         return False
     kinds = keyword(node, "type", list) or [node.get("type")]
-    return any(all(_can_end(part, endless) for part in _parts(node, kind)) for kind in kinds)
+    if any(kind not in ("object", "array") for kind in kinds):
+        return True
+    # A part that is needed twice is visited once, or nesting would take exponential time.
+    needs = ({id(part): part for part in _parts(node, kind)}.values() for kind in set(kinds))
+    return any(all(_can_end(part, endless) for part in parts) for parts in needs)
 
 
-def _parts(node: dict[str, Any], kind: object) -> list[Any]:
-    """Return the schemas of what the smallest value of this kind must hold."""
+def _parts(node: dict[str, Any], kind: str) -> list[Any]:
+    """Return the schemas of what the smallest object or array must hold."""
     if kind == "object":
         properties, others = keyword(node, "properties", dict), node.get("additionalProperties")
         return [properties.get(str(name), others) for name in keyword(node, "required", list)]
-    if kind == "array":
-        items = [*keyword(node, "prefixItems", list), node.get("items")]
-        return items[: keyword(node, "minItems", int)]
-    return []
+    items = [*keyword(node, "prefixItems", list), node.get("items")]
+    return items[: keyword(node, "minItems", int)]

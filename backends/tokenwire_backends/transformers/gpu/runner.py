@@ -91,7 +91,6 @@ class DeviceSamplingRunner:
                         return
                     constraint.accept(draft[length - 1])
                     if not constraint.is_ready_for_draft():
-                        constraint.cancel()
                         return
                 forced = constraint.forced()
                 allowed = constraint.allowed_bits() if forced is None else b""
