@@ -129,6 +129,16 @@ def test_the_tool_calls_of_a_chat_are_limited_in_all(served):
     assert call.details() == "chat.messages: has 8194 tool calls; the limit is 8192"
 
 
+def test_messages_are_counted_before_they_are_parsed(served):
+    payload = pb.GenerateRequest(
+        chat={"messages": [{"content": "é"}] * 200_000}
+    ).SerializeToString()
+    # Parsing a message would now fail, so the limit can only have come first.
+    broken = payload.replace("é".encode(), b"\xff\xff")
+    call = served[1].channel.unary_stream("/tokenwire.v1.GenerationService/Generate")(broken)
+    assert call.details() == "chat.messages: has 200000 entries; the limit is 8192"
+
+
 def test_a_response_fails_as_soon_as_it_is_too_large(scripted, monkeypatch):
     monkeypatch.setattr(limits, "RESPONSE_BYTES", 20_000)
     model, server = scripted(context_length=2**20)

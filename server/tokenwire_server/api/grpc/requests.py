@@ -4,9 +4,10 @@ An old replica that ignored a newer client's field would give a wrong answer in 
 """
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
-from google.protobuf import json_format
+from google.protobuf import descriptor_pb2, descriptor_pool, json_format, message_factory
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
@@ -21,6 +22,7 @@ _RENAMED = {
     **{name: f"{name}Options" for name in ("Sampling", "Stopping", "Output")},
     "Constraint": "ConstraintSpec",
 }
+_OUTLINE_ABOVE_BYTES = 2**20
 _CHAT_TAG = pb.GenerateRequest(chat={}).SerializeToString()[:1]
 _SECTION_OF = {
     name: section.name
@@ -31,6 +33,8 @@ _SECTION_OF = {
 
 def decode(kind: type[Message], payload: bytes) -> Any:
     try:
+        if len(payload) > _OUTLINE_ABOVE_BYTES and "chat" in kind.DESCRIPTOR.fields_by_name:
+            _check_lengths(_outline(kind.DESCRIPTOR.full_name).FromString(payload).chat)
         return _convert(kind.FromString(payload), "")
     except DecodeError as error:
         message = f"not a valid {kind.DESCRIPTOR.name}; is each string valid UTF-8?"
@@ -66,8 +70,7 @@ def _convert(message: Message, path: str) -> Any:
         raise _unknown(f"{path}{number}", f"field {number} of {kind}")
     # These limits come before the walk, which a million empty messages would otherwise hold up.
     if isinstance(message, pb.Chat):
-        limits.check_size(f"{path}messages", message.messages, limits.MESSAGES)
-        limits.check_size(f"{path}tools", message.tools, limits.TOOLS)
+        _check_lengths(message)
         check_tool_calls(message.messages)
     for field, value in message.ListFields():
         name = path + field.name
@@ -86,6 +89,29 @@ def _convert(message: Message, path: str) -> Any:
             value = tuple([item for item in value])  # noqa: C416
         values[field.name] = value
     return getattr(types, _RENAMED.get(kind, kind))(**values)
+
+
+def _check_lengths(chat: Any) -> None:
+    limits.check_size("chat.messages", chat.messages, limits.MESSAGES)
+    limits.check_size("chat.tools", chat.tools, limits.TOOLS)
+
+
+@cache
+def _outline(name: str) -> Any:
+    """Return a request's type, but with a chat's messages and tools left as bytes.
+
+    Parsing millions of empty messages would take 500 MB, and hold the GIL for a second.
+    """
+    pool = descriptor_pool.DescriptorPool()
+    for dependency in pb.DESCRIPTOR.dependencies:
+        pool.AddSerializedFile(dependency.serialized_pb)
+    file = descriptor_pb2.FileDescriptorProto.FromString(pb.DESCRIPTOR.serialized_pb)
+    for field in next(each for each in file.message_type if each.name == "Chat").field:
+        if field.name in ("messages", "tools"):
+            field.type = field.TYPE_BYTES
+            field.ClearField("type_name")
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName(name))
 
 
 def _unknown(field: str, what: str) -> CallError:
