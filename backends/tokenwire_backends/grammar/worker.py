@@ -52,7 +52,6 @@ class ForkServer:
         self.turns = {method: threading.Semaphore(turns) for method in ("compile", "advance")}
         self._lock = threading.Lock()
         self._start()
-        self.encode(b"a")  # A tokenizer's first such call can hold the GIL for a quarter second.
 
     def fork(self) -> tuple[Connection, int]:
         """Return the connection to a new worker, and its process id."""

@@ -4,7 +4,6 @@ import json
 import re
 import secrets
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import tokenizers
@@ -42,6 +41,8 @@ class HubTokenizer:
             named_tokens={role: text for role, text in named if isinstance(text, str)},
         )
         self._separator = f"<{secrets.token_hex(16)}>"
+        # Copying holds the GIL for a quarter of a second, so it must not wait for a request.
+        self._plain = self._plain_copy()
 
     def encode(self, text: str) -> list[int]:
         return _encode(self._tokenizer, text)
@@ -52,8 +53,7 @@ class HubTokenizer:
             return _encode(self._plain, self._separator + text)[1:]
         return _encode(self._plain, text)
 
-    @cached_property
-    def _plain(self) -> Any:
+    def _plain_copy(self) -> Any:
         """Return a copy of the tokenizer that parses no special tokens.
 
         The setting cannot be changed per call, and threads share the original.
