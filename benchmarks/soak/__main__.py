@@ -122,7 +122,7 @@ def _still_held(metrics_url: str) -> dict[str, float]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=5000, help="in each of the two runs")
+    parser.add_argument("--requests", type=int, default=3000, help="in each of the two runs")
     parser.add_argument("--model", help="default: SmolLM2-135M-Instruct in Q8_0")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -50,7 +50,10 @@ def new_worker():
     return lambda: eventually(lambda: workers() - before).pop()
 
 
-def test_a_sequence_whose_mask_is_late_sits_out_and_loses_nothing(scripted, new_worker):
+def test_a_sequence_whose_mask_is_late_sits_out_and_loses_nothing(
+    scripted, monkeypatch, new_worker
+):
+    monkeypatch.setattr(worker.Pacer, "rest_seconds", lambda _: 0)  # A rest would end the pause.
     model, server = scripted()
     model.runner.pause()
     with ThreadPoolExecutor(1) as pool:
@@ -113,6 +116,7 @@ def test_costly_compilations_block_no_other_call_and_stop_when_their_callers_lea
 ):
     monkeypatch.setattr(compiled, "CALL_SECONDS", 1000)
     _, server = scripted()
+    monkeypatch.setattr(worker.Pacer, "rest_seconds", lambda _: 0)
     with monkeypatch.context() as patch:
         patch.setattr(psutil.Process, "resume", lambda _: None)  # No costly call ever ends.
         before = workers()

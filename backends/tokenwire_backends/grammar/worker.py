@@ -21,7 +21,7 @@ from tokenwire_backends.grammar.limits import MEMORY_BYTES
 from tokenwire_backends.grammar.matcher import Lookahead
 from tokenwire_backends.interface import Tokenizer
 from tokenwire_backends.loading.host import usable_threads
-from tokenwire_backends.runtime.pacing import SLICE_SECONDS, Pacer
+from tokenwire_backends.runtime.pacing import Pacer
 
 # A call that has used this much CPU time is costly, and is paused until it is its turn.
 _COSTLY_SECONDS = 0.02
@@ -101,7 +101,7 @@ class Worker:
     """One worker process, for one thread to use."""
 
     def __init__(self, forks: ForkServer) -> None:
-        self._forks = forks
+        self._forks, self._pacer = forks, Pacer()
         self._connection, pid = forks.fork()
         self._process = psutil.Process(pid)
         self._bytes_at_start = self._anonymous_bytes()
@@ -126,7 +126,8 @@ class Worker:
             if not (reply := self._reply_within(_COSTLY_SECONDS, job)):
                 self._process.suspend()
                 with _turn(self._forks.turns[method], job):
-                    reply = self._paced_reply(seconds, job)
+                    self._process.resume()
+                    reply = self._reply_within(seconds, job)
         except (EOFError, OSError, psutil.Error) as error:
             raise WorkerLost("it is nested more deeply than llguidance can follow") from error
         if not reply:
@@ -159,18 +160,10 @@ class Worker:
                 raise CancelledError
             if spent > seconds:
                 return None
-
-    def _paced_reply(self, seconds: float, job: Future[Any]) -> _Reply | None:
-        """Let the suspended worker run, a slice of CPU time after another."""
-        pacer, allowed = Pacer(), _COSTLY_SECONDS
-        while allowed < seconds:
-            pacer.rest()
-            allowed = min(allowed + SLICE_SECONDS, seconds)
-            self._process.resume()
-            if reply := self._reply_within(allowed, job):
-                return reply
-            self._process.suspend()
-        return None
+            if rest := self._pacer.rest_seconds():
+                self._process.suspend()
+                time.sleep(rest)
+                self._process.resume()
 
     def _check_memory(self) -> None:
         if self.grown_bytes > MEMORY_BYTES:
@@ -183,7 +176,7 @@ class Worker:
 
 @contextmanager
 def _turn(turns: threading.Semaphore, job: Future[Any]) -> Iterator[None]:
-    while not turns.acquire(timeout=SLICE_SECONDS):
+    while not turns.acquire(timeout=5 * _POLL_SECONDS):
         if job.cancelled():
             raise CancelledError
     try:

@@ -153,7 +153,8 @@ class _Task:
             message = f"reading this request takes more than the limit of {limit} s of CPU time"
             raise CallError(Reason.LIMIT_EXCEEDED, message, limit=limit)
         if self._pacer:
-            self._pacer.rest()
+            if seconds := self._pacer.rest_seconds():
+                time.sleep(seconds)
         elif spent > _SLOW_SECONDS:
             self._move_to_slow_pool()
             self._pacer = Pacer()
