@@ -6,7 +6,7 @@ from functools import cache
 from tokenwire_backends.loading.host import usable_threads
 
 # All paced work rests in the same part of each period, so that the engine then has every core.
-_PERIOD_SECONDS, _REST_SECONDS = 0.08, 0.035
+_PERIOD_SECONDS, _REST_SECONDS = 0.08, 0.05
 _MEASURED_SECONDS = 0.01
 
 
