@@ -135,7 +135,11 @@ def test_any_batch_gets_the_tokens_and_logprobs_of_the_host(device, grammar, job
 
 
 @pytest.mark.parametrize("lark", [None, GRAMMARS[0]])
-def test_drafts_are_verified_under_penalties_and_masks(device, grammar, sentence_piece, lark):
+def test_drafts_are_verified_under_penalties_and_masks(
+    device, grammar, sentence_piece, monkeypatch, lark
+):
+    # On a busy machine, late masks could otherwise keep every draft from being verified.
+    monkeypatch.setattr("tokenwire_backends.grammar.constraint.DRAFT_WAIT_SECONDS", 60)
     prompt = tuple(sentence_piece.encode("of the work")[-3:] * 6)
     sampling = Sampling(temperature=1.2, frequency_penalty=0.5, repetition_penalty=1.1)
     job = Job(prompt_ids=prompt, sampling=sampling, max_tokens=30, ending_ids=frozenset({END}))

@@ -28,10 +28,9 @@ class Pacer:
             return 0
         if (elapsed := now - self._measured_at) > _MEASURED_SECONDS:
             before, self._cpu_seconds = self._cpu_seconds, _cpu_of_other_threads()
+            busy_cores = (self._cpu_seconds - before) / elapsed
             # The work itself has one core, and half of another is the margin.
-            self._cores_are_short = (self._cpu_seconds - before) / elapsed > max(
-                _cores() - 1.5, 0.25
-            )
+            self._cores_are_short = busy_cores > max(_cores() - 1.5, 0.25)
             self._measured_at = now
         return rest if self._cores_are_short else 0
 
