@@ -5,7 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from benchmarks.soak import costly
 from tests.support.reference import Reference, user
+from tests.support.servers import refused
 
 STORY = "Once upon a time"
 PROMPTS = [
@@ -45,6 +47,18 @@ def test_greedy_equals_plain_transformers_in_a_mixed_batch(client, reference):
     for (prompt, length), answer in zip(PROMPTS, answers, strict=False):
         reference.assert_greedy(prompt, answer.token_ids, length)
         assert answer.text == reference.text(answer.token_ids)
+
+
+def test_greedy_equals_plain_transformers_beside_slow_work(client, reference):
+    """An engine on a CPU loses a thread and gets it back while these answers are written."""
+    with ThreadPoolExecutor(1) as pool:
+        slow, answers = pool.submit(client.complete, "Go", **costly.SLOW), set()
+        while not (answers and slow.done()):
+            answers.add(tuple(client.complete(STORY, temperature=0, max_tokens=12).token_ids))
+    for tokens in answers:
+        reference.assert_greedy(STORY, list(tokens), 12)
+    with refused("INVALID_ARGUMENT", "LIMIT_EXCEEDED"):
+        slow.result()
 
 
 def test_a_request_joins_and_leaves_a_running_batch(client, server):

@@ -16,6 +16,7 @@ from tests.support.servers import eventually, refused, text_of
 from tokenwire import FinishReason
 from tokenwire.v1 import generation_pb2 as pb
 from tokenwire_backends.grammar import compiled, worker
+from tokenwire_backends.runtime.cores import SlowWork
 
 # Only the limits on time and memory, or llguidance's own, stop these two.
 NESTED_REPEAT = "(-{1000}){9000}"
@@ -53,7 +54,7 @@ def new_worker():
 def test_a_sequence_whose_mask_is_late_sits_out_and_loses_nothing(
     scripted, monkeypatch, new_worker
 ):
-    monkeypatch.setattr(worker.Pacer, "rest_seconds", lambda _: 0)  # A rest would end the pause.
+    monkeypatch.setattr(SlowWork, "rest_seconds", lambda _: 0)  # A rest would end the pause.
     model, server = scripted()
     model.runner.pause()
     with ThreadPoolExecutor(1) as pool:
@@ -116,7 +117,7 @@ def test_costly_compilations_block_no_other_call_and_stop_when_their_callers_lea
 ):
     monkeypatch.setattr(compiled, "CALL_SECONDS", 1000)
     _, server = scripted()
-    monkeypatch.setattr(worker.Pacer, "rest_seconds", lambda _: 0)
+    monkeypatch.setattr(SlowWork, "rest_seconds", lambda _: 0)
     with monkeypatch.context() as patch:
         patch.setattr(psutil.Process, "resume", lambda _: None)  # No costly call ever ends.
         before = workers()

@@ -12,6 +12,8 @@ import pytest
 from tests.support.reference import user
 from tests.support.servers import TIMEOUT, eventually, refused, text_of
 from tokenwire.v1 import generation_pb2 as pb
+from tokenwire_backends.loading.host import usable_threads
+from tokenwire_backends.runtime.cores import EngineThreads
 from tokenwire_server.core import limits
 
 CHATML = (
@@ -241,3 +243,15 @@ def test_an_operator_can_turn_resuming_off(scripted):
     with refused("UNIMPLEMENTED", "UNSUPPORTED", "resume"):
         resumed = {"resume_token": token, "token_ids": [model.filler]}
         server.client.complete("Go", max_tokens=2, resume=resumed)
+
+
+def test_slow_work_has_a_core_only_while_it_runs(scripted):
+    square = "{% for m in messages %}{% for n in messages %}{% endfor %}.{% endfor %}"
+    _, server = scripted(chat_template=square)
+    engine = EngineThreads(2 * usable_threads(), lambda _: None)
+    call = server.stub.Generate(
+        pb.GenerateRequest(chat={"messages": [{"role": "ROLE_USER"}] * 8192})
+    )
+    eventually(lambda: engine.make_room() < 1)
+    call.cancel()
+    eventually(lambda: engine.make_room() == 1)

@@ -32,6 +32,7 @@ def new_loop(
     options=None,
     costs=COSTS,
     paged=False,
+    threads=None,
     **kind,
 ):
     sizes = Sizes(
@@ -42,9 +43,8 @@ def new_loop(
         if paged
         else ScriptedRunner(sizes, VOCAB, model, **kind)
     )
-    return BatchLoop(
-        HostSamplingRunner(runner), LoadOptions(model="", **options or {}), costs
-    ), runner
+    options = LoadOptions(model="", **options or {})
+    return BatchLoop(HostSamplingRunner(runner), options, costs, threads), runner
 
 
 def sequence(prompt, max_tokens=1, **fields):

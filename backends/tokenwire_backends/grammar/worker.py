@@ -21,7 +21,7 @@ from tokenwire_backends.grammar.limits import MEMORY_BYTES
 from tokenwire_backends.grammar.matcher import Lookahead
 from tokenwire_backends.interface import Tokenizer
 from tokenwire_backends.loading.host import usable_threads
-from tokenwire_backends.runtime.pacing import Pacer
+from tokenwire_backends.runtime.cores import SlowWork
 
 # A call that has used this much CPU time is costly, and is paused until it is its turn.
 _COSTLY_SECONDS = 0.02
@@ -85,7 +85,9 @@ class ForkServer:
                 stdout=subprocess.DEVNULL,
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "RUST_BACKTRACE": "0"},
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C must not end the workers of a server that drains.
+                # Ctrl-C must not end the workers of a server that drains. With a session of their
+                # own, Linux would give them as much CPU time as all of the server's threads.
+                process_group=0,
             )
         self._stop = weakref.finalize(self, _hang_up, self._control, self._process)
         with Connection(os.dup(self._control.fileno())) as control:
@@ -101,7 +103,7 @@ class Worker:
     """One worker process, for one thread to use."""
 
     def __init__(self, forks: ForkServer) -> None:
-        self._forks, self._pacer = forks, Pacer()
+        self._forks, self._work = forks, SlowWork()
         self._connection, pid = forks.fork()
         self._process = psutil.Process(pid)
         self._bytes_at_start = self._anonymous_bytes()
@@ -126,10 +128,13 @@ class Worker:
             if not (reply := self._reply_within(_COSTLY_SECONDS, job)):
                 self._process.suspend()
                 with _turn(self._forks.turns[method], job):
+                    self._work.start()
                     self._process.resume()
                     reply = self._reply_within(seconds, job)
         except (EOFError, OSError, psutil.Error) as error:
             raise WorkerLost("it is nested more deeply than llguidance can follow") from error
+        finally:
+            self._work.stop()
         if not reply:
             return None
         result, self.cpu_seconds = reply
@@ -160,7 +165,7 @@ class Worker:
                 raise CancelledError
             if spent > seconds:
                 return None
-            if rest := self._pacer.rest_seconds():
+            if rest := self._work.rest_seconds():
                 self._process.suspend()
                 time.sleep(rest)
                 self._process.resume()

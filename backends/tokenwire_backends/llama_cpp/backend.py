@@ -14,6 +14,7 @@ from tokenwire_backends.loading import host
 from tokenwire_backends.loading.fingerprint import fingerprint_files
 from tokenwire_backends.loading.sources import gguf_file, gguf_parts
 from tokenwire_backends.options import LoadOptions
+from tokenwire_backends.runtime.cores import EngineThreads
 from tokenwire_backends.runtime.engine import BatchedBackend, LoadedModel
 from tokenwire_backends.runtime.host_sampling import HostSamplingRunner
 from tokenwire_backends.runtime.loop import BatchLoop, loop_capabilities
@@ -94,9 +95,9 @@ def load_model(options: LoadOptions) -> LoadedModel:
         adapters=dict.fromkeys(loras, 0),
     )
     served = LlamaCppModel(model, sizes, threads, loras, context_arguments)
-    return LoadedModel(
-        info, GgufTokenizer(model), BatchLoop.tuned(HostSamplingRunner(served), options)
-    )
+    cpu_threads = None if gpus else EngineThreads(served.threads, served.use_threads)
+    loop = BatchLoop.tuned(HostSamplingRunner(served), options, cpu_threads)
+    return LoadedModel(info, GgufTokenizer(model), loop)
 
 
 def _suits_huge_pages(path: Path) -> bool:

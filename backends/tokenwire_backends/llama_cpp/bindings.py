@@ -297,6 +297,9 @@ class Context:
         buffer = (ctypes.c_float * (rows * self._model.vocab_size)).from_address(values)
         return np.frombuffer(memoryview(buffer), np.float32).reshape(rows, -1)
 
+    def set_threads(self, for_one_token: int, for_batches: int) -> None:
+        _api.llama_set_n_threads(self._pointer, for_one_token, for_batches)
+
     def use_lora(self, handle: int | None) -> None:
         """Apply a LoRA, or none, to the whole context until the next call."""
         handles = (_api.llama_adapter_lora_p_ctypes * 1)(

@@ -47,7 +47,13 @@ class LlamaCppModel(LogitsModel):
             # Whoever serves float32 wants exact results, and both defaults round to float16.
             parameters |= {"type_k": _GGML_F32, "type_v": _GGML_F32}
             parameters |= {"flash_attn_type": _FLASH_ATTENTION_OFF}
-        self._context = Context(model, **{**parameters, **overrides})
+        parameters |= overrides
+        self._context = Context(model, **parameters)
+        self._thread_counts = (parameters["n_threads"], parameters["n_threads_batch"])
+        self.threads = max(self._thread_counts)
+
+    def use_threads(self, most: int) -> None:
+        self._context.set_threads(*(min(count, most) for count in self._thread_counts))
 
     def shortest_prefix(self, slot: int) -> int:
         """Return the shortest prefix that can be copied or kept from a slot.

@@ -15,9 +15,12 @@ _NEW_DECODE_TOKENS = 1
 
 class Batch:
     def __init__(
-        self, sequences: list[Sequence], size: int, chunk_ends: Mapping[Sequence, int]
+        self, sequences: list[Sequence], size: int, chunk_ends: Mapping[Sequence, int], speed: float
     ) -> None:
-        """Fill a batch from `sequences`, oldest first, each up to its position in `chunk_ends`."""
+        """Fill a batch from `sequences`, oldest first, each up to its position in `chunk_ends`.
+
+        An engine at a share of its usual `speed` gets less prefill, so that a step takes no longer.
+        """
         self.scheduled: list[Scheduled] = []
         self._chunk_ends = chunk_ends
         self._tokens, self._rows_left = 0, MOST_EXTRA_LOGIT_ROWS
@@ -35,8 +38,8 @@ class Batch:
             decodes_waiting = any(
                 each.sequence.generated > _NEW_DECODE_TOKENS for each in self.scheduled
             )
-            share = max(int(size * _PREFILL_BESIDE_DECODES), 1) if decodes_waiting else size
-            self._take_prefills(prefills, min(self._tokens + share, size))
+            share = speed * (_PREFILL_BESIDE_DECODES if decodes_waiting else 1)
+            self._take_prefills(prefills, min(self._tokens + max(int(size * share), 1), size))
 
     def _take_prefills(self, prefills: list[Sequence], total: int) -> None:
         """Schedule the shortest prefills first. A reserved quarter keeps the oldest moving."""

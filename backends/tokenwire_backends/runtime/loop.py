@@ -10,6 +10,7 @@ from tokenwire_backends.capabilities import TOKEN_CAPABILITIES, Capability
 from tokenwire_backends.errors import EngineDead, JobFailed, job_failure
 from tokenwire_backends.interface import EngineStats, Step
 from tokenwire_backends.options import LoadOptions
+from tokenwire_backends.runtime.cores import EngineThreads
 from tokenwire_backends.runtime.costs import StepCosts
 from tokenwire_backends.runtime.kv_cache import KvCacheManager, KvStoreFailed
 from tokenwire_backends.runtime.masks import PendingMasks
@@ -58,8 +59,14 @@ def loop_capabilities(*, float32: bool) -> frozenset[str]:
 class BatchLoop:
     """The `StepLoop` for a `Runner`."""
 
-    def __init__(self, runner: Runner, options: LoadOptions, costs: StepCosts) -> None:
-        self.runner, self.close, self._costs = runner, runner.close, costs
+    def __init__(
+        self,
+        runner: Runner,
+        options: LoadOptions,
+        costs: StepCosts,
+        threads: EngineThreads | None = None,
+    ) -> None:
+        self.runner, self.close, self._costs, self._threads = runner, runner.close, costs, threads
         caching = not options.no_prefix_cache
         self.cache = KvCacheManager(runner.kv_store, runner.sizes, prefix_caching=caching)
         self._scheduler = Scheduler(runner, self.cache)
@@ -70,12 +77,14 @@ class BatchLoop:
         self._recomputed = self._accepted = self._rejected = 0
 
     @classmethod
-    def tuned(cls, runner: Runner, options: LoadOptions) -> Self:
+    def tuned(
+        cls, runner: Runner, options: LoadOptions, threads: EngineThreads | None = None
+    ) -> Self:
         """Tune the loop to what the runner's steps cost on this machine."""
         log.info("%s", runner.sizes)
         costs = StepCosts.measure(runner)
         log.info("%s", costs)
-        return cls(runner, options, costs)
+        return cls(runner, options, costs, threads)
 
     @property
     def idle(self) -> bool:
@@ -105,7 +114,7 @@ class BatchLoop:
     def step(self) -> list[Outcome]:
         started = time.perf_counter()
         try:
-            batch = self._scheduler.schedule()
+            batch = self._scheduler.schedule(self._threads.make_room() if self._threads else 1)
         except KvStoreFailed as error:
             return [self._fail(error.sequence, error)]
         outcomes = self._run(batch) if batch else []

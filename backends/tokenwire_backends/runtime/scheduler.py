@@ -59,14 +59,16 @@ class Scheduler:
             sequence.isolated = True
         self._waiting[:0] = sequences
 
-    def schedule(self) -> list[Scheduled]:
+    def schedule(self, speed: float) -> list[Scheduled]:
         """Return the next forward pass, which is empty only if no running sequence is ready."""
         self._extend_running()
         self._admit()
         ready = [sequence for sequence in self._running if not sequence.awaits_mask]
         isolated = [sequence for sequence in ready if sequence.isolated]
         sequences = isolated[:1] or self._round_robin_group(ready)
-        return Batch(sequences, self._runner.sizes.batch_tokens, self._chunk_ends()).scheduled
+        return Batch(
+            sequences, self._runner.sizes.batch_tokens, self._chunk_ends(), speed
+        ).scheduled
 
     def _extend_running(self) -> None:
         """Allocate blocks for new tokens, preempting the newest sequences if the cache is full.

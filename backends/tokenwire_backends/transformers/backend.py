@@ -15,6 +15,7 @@ from tokenwire_backends.interface import Backend
 from tokenwire_backends.loading import host
 from tokenwire_backends.loading.checkpoint import Checkpoint
 from tokenwire_backends.options import LoadOptions
+from tokenwire_backends.runtime.cores import EngineThreads
 from tokenwire_backends.runtime.engine import BatchedBackend, LoadedModel
 from tokenwire_backends.runtime.host_sampling import HostSamplingRunner
 from tokenwire_backends.runtime.loop import BatchLoop, loop_capabilities
@@ -104,7 +105,8 @@ def load_model(options: LoadOptions, *, gpu_path: bool = False) -> LoadedModel:
     if quantized:
         identity = f"{info.fingerprint} {options.quantize}"
         info = replace(info, fingerprint=hashlib.sha256(identity.encode()).hexdigest())
-    return LoadedModel(info, tokenizer, BatchLoop.tuned(runner, options))
+    cpu_threads = EngineThreads(threads, torch.set_num_threads) if device.type == "cpu" else None
+    return LoadedModel(info, tokenizer, BatchLoop.tuned(runner, options, cpu_threads))
 
 
 def _obstacle_to_prepacking(

@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from tokenwire_backends.runtime.pacing import Pacer
+from tokenwire_backends.runtime.cores import SlowWork
 from tokenwire_server.core import limits
 from tokenwire_server.core.errors import CallError, Reason, overloaded
 
@@ -127,24 +127,27 @@ class _Task:
         self.work, self.result = work, Future[Any]()
         self._pools, self._arrived = pools, arrived
         self._pool: _Pool | None = pool  # This is the one whose turn it has.
-        self._pacer: Pacer | None = None  # Only slow work has one.
+        self._slow: SlowWork | None = None
         self._wait_in_turn = _WAIT_IN_TURN_SECONDS
         woken = self._woken = threading.Event()
         self._wake = lambda _: woken.set()  # A method would tie the result into a reference cycle.
 
     def run(self) -> None:
-        _this_thread.task, self._started = self, time.thread_time()
         self.result.add_done_callback(self._wake)
+        with suppress(InvalidStateError):
+            try:
+                self.result.set_result(self._work_in_turn())
+            except Exception as error:
+                self.result.set_exception(error)
+
+    def _work_in_turn(self) -> Any:
+        """The turn ends before the result is out, so the request's prefill has every core."""
+        _this_thread.task, self._started = self, time.thread_time()
         try:
-            with suppress(InvalidStateError):
-                try:
-                    self.result.set_result(self.work())
-                except Exception as error:
-                    self.result.set_exception(error)
+            return self.work()
         finally:
             _this_thread.task = None
-            if self._pool:
-                self._pool.leave()
+            self._leave_pool()
 
     def checkpoint(self) -> None:
         if self.result.cancelled():
@@ -152,12 +155,13 @@ class _Task:
         if (spent := time.thread_time() - self._started) > (limit := limits.PREPROCESS_SECONDS):
             message = f"reading this request takes more than the limit of {limit} s of CPU time"
             raise CallError(Reason.LIMIT_EXCEEDED, message, limit=limit)
-        if self._pacer:
-            if seconds := self._pacer.rest_seconds():
+        if spent > _SLOW_SECONDS:
+            if not self._slow:
+                self._move_to_slow_pool()
+                self._slow = SlowWork()
+            self._slow.start()
+            if seconds := self._slow.rest_seconds():
                 time.sleep(seconds)
-        elif spent > _SLOW_SECONDS:
-            self._move_to_slow_pool()
-            self._pacer = Pacer()
 
     def wait(self, future: Future[Any], timeout: float | None) -> None:
         started = time.monotonic()
@@ -176,6 +180,13 @@ class _Task:
             with self._paused(then=pools.slow):
                 pass
 
+    def _leave_pool(self) -> None:
+        if self._slow:
+            self._slow.stop()
+        if self._pool:
+            self._pool.leave()
+        self._pool = None
+
     def _wait(self, future: Future[Any], timeout: float | None) -> bool:
         deadline = None if timeout is None else time.monotonic() + timeout
         future.add_done_callback(self._wake)
@@ -190,12 +201,10 @@ class _Task:
     @contextmanager
     def _paused(self, then: _Pool) -> Iterator[None]:
         """Give up the turn, and wait for one in `then` afterwards."""
-        assert self._pool
         if not self._pools.paused_threads.acquire(blocking=False):
             raise overloaded("too many requests wait for slow work", _RETRY_SECONDS)
         try:
-            self._pool.leave()
-            self._pool = None
+            self._leave_pool()
             yield
             turn = then.enter(self._arrived)
             try:

@@ -1,0 +1,71 @@
+"""Share the cores between an engine that would use them all and the slow work beside it.
+
+An engine's threads spin at hundreds of barriers in each step. Once other work has pushed two of
+them onto one core, the step all but stops until that work does. So an engine gives up a thread
+for each piece of slow work. Where it cannot, or has not yet, that work rests most of the time.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from functools import cache
+
+from tokenwire_backends.loading.host import usable_threads
+
+# All slow work rests in the same part of each period, so that the engine then has every core.
+_PERIOD_SECONDS, _REST_SECONDS = 0.08, 0.05
+_MEASURED_SECONDS = 0.01
+
+# The cores belong to the process, and so does this state.
+_cores = cache(usable_threads)
+_running: set["SlowWork"] = set()
+_engine_has_made_room = threading.Event()
+
+
+class SlowWork:
+    """Work that may keep a core busy for long. One thread does it or supervises it."""
+
+    def __init__(self) -> None:
+        self._measured_at, self._cpu_seconds = time.monotonic(), _cpu_of_other_threads()
+        self._cores_are_short = False
+
+    def start(self) -> None:
+        """Claim a core from the engine's next step on, until `stop`."""
+        _running.add(self)
+
+    def stop(self) -> None:
+        _running.discard(self)
+
+    def rest_seconds(self) -> float:
+        """Return how long to rest now, which is 0 while there is a core to spare. Ask often."""
+        now = time.monotonic()
+        if _engine_has_made_room.is_set() or (rest := -now % _PERIOD_SECONDS) > _REST_SECONDS:
+            return 0
+        if (elapsed := now - self._measured_at) > _MEASURED_SECONDS:
+            before, self._cpu_seconds = self._cpu_seconds, _cpu_of_other_threads()
+            busy_cores = (self._cpu_seconds - before) / elapsed
+            # The work itself has one core, and half of another is the margin.
+            self._cores_are_short = busy_cores > max(_cores() - 1.5, 0.25)
+            self._measured_at = now
+        return rest if self._cores_are_short else 0
+
+
+class EngineThreads:
+    """The compute threads of an engine on a CPU. It always keeps at least half of them."""
+
+    def __init__(self, count: int, resize: Callable[[int], None]) -> None:
+        self._most = self._count = count
+        self._resize, self._spare_cores = resize, max(_cores() - count, 0)
+
+    def make_room(self) -> float:
+        """Call this between steps. It returns the share of the threads that the next step has."""
+        given_up = min(max(len(_running) - self._spare_cores, 0), self._most // 2)
+        if self._count != self._most - given_up:
+            self._count = self._most - given_up
+            self._resize(self._count)
+            (_engine_has_made_room.set if given_up else _engine_has_made_room.clear)()
+        return self._count / self._most
+
+
+def _cpu_of_other_threads() -> float:
+    return time.process_time() - time.thread_time()
