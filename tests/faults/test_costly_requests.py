@@ -15,6 +15,7 @@ from tokenwire.v1 import generation_pb2 as pb
 from tokenwire_backends.loading.host import usable_threads
 from tokenwire_backends.runtime.cores import EngineThreads
 from tokenwire_server.core import limits
+from tokenwire_server.preprocess import hook_loops
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -207,6 +208,19 @@ def test_slow_hooks_hold_up_no_other_call(moderated):
         assert text_of(server.client.generate("Hi", max_tokens=3)) == "aaa"
         state.release.set()
         assert [call.result().text for call in slow] == ["a", "slow"] * 6
+
+
+def test_output_hooks_that_never_block_share_one_thread(moderated, monkeypatch):
+    monkeypatch.setattr(hook_loops, "_BLOCKED_SECONDS", TIMEOUT)  # A busy machine must not count.
+    threads = set()
+
+    def on_output(self, text, last):
+        threads.add(threading.current_thread())
+        return text
+
+    monkeypatch.setattr(Moderator, "on_output", on_output)
+    assert moderated[1].client.complete("Hi", n=16, max_tokens=20).usage.completion_tokens == 320
+    assert len(threads) == 1
 
 
 @pytest.mark.parametrize("word", ["slow", "cancel"])

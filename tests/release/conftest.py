@@ -40,15 +40,16 @@ def real_servers(release, real_server, chat_model, engines):
 def plugin_servers(release, tmp_path_factory):
     """Give the release's server of a backend in `programs/parrot.py`, and today's."""
     site = tmp_path_factory.mktemp("site")
-    shutil.copy(PROGRAMS / "parrot.py", site)
+    for program in ("parrot.py", "audit.py"):
+        shutil.copy(PROGRAMS / program, site)
     backends = {"token-parrot": "parrot:TokenParrot", "text-parrot": "parrot:TextParrot"}
     write_metadata(site, "parrot", "1", {"tokenwire.backends": backends})
     options = ("--engine-arg", "greeting=Hi: ", "--metrics-listen", "127.0.0.1:0")
     setting = {"path": [site], "env": {"TOKENWIRE_CONTEXT_LENGTH": "200"}}
     with ExitStack() as stack:
         yield cache(
-            lambda name: [
-                stack.enter_context(source.serve("polly", "--backend", name, *options, **setting))
+            lambda *flags: [
+                stack.enter_context(source.serve("polly", "--backend", *flags, *options, **setting))
                 for source in (release, TODAY)
             ]
         )

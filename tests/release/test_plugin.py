@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.release.releases import PROGRAMS, TODAY
-from tests.support.servers import refused
+from tests.support.servers import eventually, refused
 from tokenwire import Completion, FinishReason
 
 CHAT = [{"role": "user", "content": "cracker"}]
@@ -102,3 +102,9 @@ def test_a_plugin_that_gives_text_answers_the_same(plugin_servers):
     )
     assert old.text == "Hi: [cracker] user [('max_tokens', 9), ('temperature', 0.5)]"
     assert summary(new) == summary(old)
+
+
+def test_an_output_hook_may_start_tasks(plugin_servers):
+    for server in plugin_servers("token-parrot", "--extension=audit:audit"):
+        assert server.client.complete("cracker").text == "Hi: cracker"
+        eventually(lambda client=server.client: client.tokenize("report").text == "Hi: cracker")

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Container, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
+from functools import partial
 from typing import Any, TypeVar
 
 from tokenwire_backends import JobFailed
@@ -12,6 +13,7 @@ from tokenwire_backends.loading.references import import_reference
 from tokenwire_server.core import limits
 from tokenwire_server.core.errors import CallError, Reason, StartupError
 from tokenwire_server.core.workers import wait_for
+from tokenwire_server.preprocess.hook_loops import HookLoops
 from tokenwire_server.telemetry.logs import log_failure
 
 T = TypeVar("T")
@@ -19,7 +21,6 @@ T = TypeVar("T")
 _HOOKS = ("on_input", "on_tokens", "on_output")
 # A hook may block, so each call has a thread. Those of new requests never hold up running ones.
 _FOR_NEW_REQUESTS = ThreadPoolExecutor(128, "input-hook")
-_FOR_STREAMS = ThreadPoolExecutor(128, "output-hook")
 
 
 class Hooks:
@@ -29,7 +30,7 @@ class Hooks:
     """
 
     def __init__(self, extensions: Sequence[tuple[str, Any]], classes: Container[str] = ()) -> None:
-        self._extensions, self._classes = extensions, classes
+        self._extensions, self._classes, self._loops = extensions, classes, HookLoops()
         self.see_input, self.change_tokens, self.see_output = (
             any(hasattr(found, hook) for _, found in extensions) for hook in _HOOKS
         )
@@ -62,15 +63,18 @@ class Hooks:
             _run(self._chain, "on_output", _as_text, text, last)
 
     async def on_output(self, text: str, *, last: bool) -> str:
-        call = _FOR_STREAMS.submit(self._chain, "on_output", _as_text, text, last)
+        call = partial(self._chain, "on_output", _as_text, text, last)
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(call), limits.HOOK_SECONDS)
+            async with asyncio.timeout(limits.HOOK_SECONDS):
+                return await self._loops.run(call)
         except TimeoutError:
             raise _too_slow() from None
 
     def _with_own(self, make: Callable[[Any], Any], chain: Sequence[tuple[str, Any]]) -> "Hooks":
         own = [(n, _guarded(n, make, each) if n in self._classes else each) for n, each in chain]
-        return Hooks(own, self._classes)
+        hooks = Hooks(own, self._classes)
+        hooks._loops = self._loops
+        return hooks
 
     def _chain(self, name: str, check: Callable[[Any], T], value: T, *context: object) -> T:
         for reference, extension in self._extensions:
