@@ -71,7 +71,8 @@ def test_rope_settings_saved_by_transformers_5(loading, tmp_path, sentencepiece_
 def test_attention_without_flash_attn_is_causal(loading, tiny_model):
     """The library's SDPA branch passes no mask. The stand-in forward pass would hide that."""
     config = loading.read_config(Checkpoint(LoadOptions(model=str(tiny_model()))))
-    layer = loading.exllamav2.ExLlamaV2(config).modules_dict["model.layers.0.self_attn"]
+    modules = loading.exllamav2.ExLlamaV2(config).modules
+    layer = next(each for each in modules if isinstance(each, loading.attn.ExLlamaV2Attention))
     torch.manual_seed(0)
     states = [torch.randn(1, 5, heads, config.head_dim).half() for heads in (4, 2, 2)]
     actual = layer._attn_torch(1, 5, *states, layer.Params(1, 5, 0, None, None), config)

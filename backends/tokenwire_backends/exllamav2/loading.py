@@ -96,6 +96,8 @@ def read_config(checkpoint: Checkpoint) -> Any:
     with reading(checkpoint.name, "configuration"):
         config = exllamav2.ExLlamaV2Config(str(checkpoint.folder))
     config.arch_compat_overrides(quiet=True)
+    # Without flash-attn it would use SDPA with no mask, so a prompt's tokens would see later ones.
+    config.no_sdpa = True
     # ExLlamaV2 reads the keys that transformers 4 wrote. Given a configuration that version 5
     # saved, it would use a base of 10,000 and no scaling, in silence.
     rope = getattr(checkpoint.config.get_text_config(), "rope_parameters", None) or {}
