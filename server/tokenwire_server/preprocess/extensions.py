@@ -29,8 +29,13 @@ class Hooks:
     All but `on_output` block, and are for a request's worker thread.
     """
 
-    def __init__(self, extensions: Sequence[tuple[str, Any]], classes: Container[str] = ()) -> None:
-        self._extensions, self._classes, self._loops = extensions, classes, HookLoops()
+    def __init__(
+        self,
+        extensions: Sequence[tuple[str, Any]],
+        classes: Container[str] = (),
+        loops: HookLoops | None = None,
+    ) -> None:
+        self._extensions, self._classes, self._loops = extensions, classes, loops or HookLoops()
         self.see_input, self.change_tokens, self.see_output = (
             any(hasattr(found, hook) for _, found in extensions) for hook in _HOOKS
         )
@@ -72,9 +77,7 @@ class Hooks:
 
     def _with_own(self, make: Callable[[Any], Any], chain: Sequence[tuple[str, Any]]) -> "Hooks":
         own = [(n, _guarded(n, make, each) if n in self._classes else each) for n, each in chain]
-        hooks = Hooks(own, self._classes)
-        hooks._loops = self._loops
-        return hooks
+        return Hooks(own, self._classes, self._loops)
 
     def _chain(self, name: str, check: Callable[[Any], T], value: T, *context: object) -> T:
         for reference, extension in self._extensions:
