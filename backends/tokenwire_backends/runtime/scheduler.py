@@ -60,7 +60,10 @@ class Scheduler:
         self._waiting[:0] = sequences
 
     def schedule(self, speed: float) -> list[Scheduled]:
-        """Return the next forward pass, which is empty only if no running sequence is ready."""
+        """Return the next forward pass, which is empty only if no running sequence is ready.
+
+        `speed` is the share of its threads that the engine has for this step. It scales prefill.
+        """
         self._extend_running()
         self._admit()
         ready = [sequence for sequence in self._running if not sequence.awaits_mask]
