@@ -3,10 +3,11 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from tokenwire_backends.errors import LoadError, first_line
 from tokenwire_backends.interface import ModelInfo
@@ -15,7 +16,6 @@ from tokenwire_backends.loading.templates import named_template
 from tokenwire_backends.loading.tokenizer import HubTokenizer
 from tokenwire_backends.options import LoadOptions
 
-_GENERATING_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _WINDOW_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length")
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -25,21 +25,28 @@ class Checkpoint:
         self.name = name = options.model
         trusted = options.trust_remote_code
         self.source = model_folder(name, options.revision, with_code=trusted)
+        folder = self.source.path
         with reading(name, "configuration"):
-            self.config: Any = AutoConfig.from_pretrained(self.folder, trust_remote_code=trusted)
-            self._generation = _read_json(self.folder / "generation_config.json")
-        self._refuse_other_kinds()
+            self.config: Any = AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
+            self._generation = _read_json(folder / "generation_config.json")
         with reading(name, "tokenizer"):
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(
-                self.folder, trust_remote_code=trusted
-            )
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
         # With no files to read, transformers makes a tokenizer of special tokens alone.
         if not self._tokenizer.encode("a", add_special_tokens=False):
             raise LoadError(f"{name} has no tokenizer files; add its tokenizer.json")
-        self.weights = model_weights(name, self.source)
+
+    @cached_property
+    def weights(self) -> list[Path]:
+        """Return the weights' files, which the first call downloads.
+
+        An engine first judges the configuration, so that a refusal costs no gigabytes.
+        """
+        return model_weights(self.name, self.source)
 
     @property
     def folder(self) -> Path:
+        """Return the model's folder, once the weights are in it."""
+        _ = self.weights
         return self.source.path
 
     @property
@@ -89,24 +96,14 @@ class Checkpoint:
             values["temperature"] = 0
         return {key: value for key, value in values.items() if value is not None}
 
-    def _refuse_other_kinds(self) -> None:
-        config = self.config
-        heads = config.architectures or []
-        has_own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
-        generates = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and all(
-            head.endswith(_GENERATING_HEADS) for head in heads
-        )
-        if config.is_encoder_decoder or not (generates or has_own_code):
-            kind = "an encoder-decoder" if config.is_encoder_decoder else "not a causal"
-            what = f"{kind} model ({', '.join(heads) or config.model_type})"
-            raise LoadError(f"{self.name} is {what}; serve a decoder-only language model")
-
 
 @contextmanager
 def reading(model: str, part: str) -> Iterator[None]:
     """Turn whatever the library raises into a one-line `LoadError`."""
     try:
         yield
+    except LoadError:
+        raise
     except Exception as error:
         if "trust_remote_code" in str(error):
             hint = "read it, then pass --trust-remote-code"
