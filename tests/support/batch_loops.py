@@ -2,7 +2,7 @@
 
 import zlib
 
-from tests.support.scripted import COSTS, PagedScriptedRunner, ScriptedRunner
+from tests.support.scripted import COSTS, HybridScriptedRunner, PagedScriptedRunner, ScriptedRunner
 from tokenwire_backends import Job, LoadOptions, Sampling
 from tokenwire_backends.runtime.host_sampling import HostSamplingRunner
 from tokenwire_backends.runtime.loop import BatchLoop
@@ -38,11 +38,12 @@ def new_loop(
     sizes = Sizes(
         context_length=100, slots=slots, cache_tokens=cache_tokens, batch_tokens=batch_tokens
     )
-    runner = (
-        PagedScriptedRunner(sizes, VOCAB, model)
-        if paged
-        else ScriptedRunner(sizes, VOCAB, model, **kind)
-    )
+    if not paged:
+        runner = ScriptedRunner(sizes, VOCAB, model, **kind)
+    elif kind.get("can_truncate", True):
+        runner = PagedScriptedRunner(sizes, VOCAB, model)
+    else:
+        runner = HybridScriptedRunner(sizes, VOCAB, model, spare_slots=kind.get("spare_slots", 4))
     options = LoadOptions(model="", **options or {})
     return BatchLoop(HostSamplingRunner(runner), options, costs, threads), runner
 

@@ -43,10 +43,20 @@ class ScriptedRunner(LogitsModel):
     """
 
     def __init__(
-        self, sizes, vocab_size, next_token, *, can_truncate=True, spare_slots=4, window=0
+        self,
+        sizes,
+        vocab_size,
+        next_token,
+        *,
+        can_truncate=True,
+        shares_blocks=False,
+        spare_slots=4,
+        window=0,
     ):
         self.sizes, self.can_truncate, self.spare_slots = sizes, can_truncate, spare_slots
-        self._window = window  # A copy loses the tokens that are older than the window.
+        self.shares_blocks, self.drops_old_kv = shares_blocks, bool(window)
+        self._window = window  # A slot longer than this cannot go back beyond its last step.
+        self._last_starts = {}
         self.slots = defaultdict(list)
         self._positions = defaultdict(list)  # Each token has an object, which slots may share.
         self.batches = []
@@ -86,7 +96,7 @@ class ScriptedRunner(LogitsModel):
         return sum(len(segment.token_ids) for batch in self.batches for segment in batch)
 
     def shortest_prefix(self, slot):
-        return len(self.slots[slot]) - 2 if 0 < self._window < len(self.slots[slot]) else 0
+        return self._last_starts[slot] if 0 < self._window < len(self.slots[slot]) else 0
 
     def batch_key(self, adapter):
         return adapter
@@ -118,6 +128,7 @@ class ScriptedRunner(LogitsModel):
         """Store the segment's tokens, and return all that the cache holds of its sequence."""
         ids = self.slots[segment.slot]
         self._check(segment.start == len(ids), "a slot was reused before it was freed")
+        self._last_starts[segment.slot] = segment.start
         ids += segment.token_ids
         self._positions[segment.slot] += [object() for _ in segment.token_ids]
         return ids
@@ -133,9 +144,10 @@ class ScriptedRunner(LogitsModel):
         self._check(
             whole or (self.can_truncate and length >= self.shortest_prefix(source)), "truncate"
         )
-        self.slots[target] = self.slots[source][:length]
+        self.slots[target], self._last_starts[target] = self.slots[source][:length], length
         shared = self._positions[source][:length]
-        self._positions[target] = shared if self.can_truncate else [object() for _ in shared]
+        shares = self.can_truncate or self.shares_blocks
+        self._positions[target] = shared if shares else [object() for _ in shared]
 
     def truncate(self, slot, length):
         self._check(self.can_truncate, "truncate")
@@ -166,6 +178,21 @@ class PagedScriptedRunner(ScriptedRunner):
         self._blocks[target] = list(self._blocks[source])
 
     copy, truncate, free = LogitsModel.copy, LogitsModel.truncate, LogitsModel.free
+
+
+class HybridScriptedRunner(PagedScriptedRunner):
+    """A paged runner that also has a recurrent state for each slot, which must match its blocks."""
+
+    def __init__(self, sizes, *arguments, spare_slots=4):
+        super().__init__(sizes, *arguments)
+        self.can_truncate, self.shares_blocks, self.spare_slots = False, True, spare_slots
+
+    def _write(self, segment):
+        ids = super()._write(segment)
+        self._check(ids == ScriptedRunner._write(self, segment), "state")
+        return ids
+
+    copy, truncate, free = ScriptedRunner.copy, ScriptedRunner.truncate, ScriptedRunner.free
 
 
 class _WatchedBackend(BatchedBackend):

@@ -35,6 +35,7 @@ from tokenwire_backends import JobFailed
             "cache_tokens": st.integers(100, 200),
             "batch_tokens": st.sampled_from([4, 9, 32, 512]),
             "can_truncate": st.booleans(),
+            "shares_blocks": st.booleans(),
             "paged": st.booleans(),
             "window": st.sampled_from([0, 8]),
         }

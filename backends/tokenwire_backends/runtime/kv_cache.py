@@ -5,14 +5,19 @@ not. When it leaves, its blocks stay as a cached prefix until their room is need
 are shared, so nothing is ever written to a block that has two references.
 """
 
+import logging
 from array import array
 from collections.abc import Callable, Iterable, Reversible
+from itertools import islice
 
 from tokenwire_backends.errors import EngineDead, JobFailed
+from tokenwire_backends.runtime import checkpoints
 from tokenwire_backends.runtime.prefix_index import Prefix, PrefixIndex, common_prefix
 from tokenwire_backends.runtime.runner import KvStore
-from tokenwire_backends.runtime.sequence import Sequence
+from tokenwire_backends.runtime.sequence import BlockTable, Sequence
 from tokenwire_backends.runtime.sizing import Sizes
+
+log = logging.getLogger(__name__)
 
 # A shorter prefix saves less than it costs to share.
 _LEAST_PREFIX = 4
@@ -32,11 +37,13 @@ class KvCacheManager:
     def __init__(self, store: KvStore, sizes: Sizes, *, prefix_caching: bool) -> None:
         self._store = store
         self._prefix_caching = prefix_caching
+        self._takes_checkpoints = store.drops_old_kv or not store.can_truncate
+        self._batch_tokens = sizes.batch_tokens
         self._capacity = self._blocks_for(sizes.cache_tokens)
         self._most_ids = sizes.cache_tokens * _IDS_PER_CACHE_TOKEN
         self._free_slots = list(reversed(range(sizes.slots + store.spare_slots)))
         self._running: dict[Sequence, None] = {}
-        self._cached = PrefixIndex()
+        self._cached = PrefixIndex(most_protected=sizes.slots)
         # These count all references to each block in use, and those that running sequences hold.
         self._refs: dict[int, int] = {}
         self._running_refs: dict[int, int] = {}
@@ -68,10 +75,7 @@ class KvCacheManager:
         If that would not leave room for `headroom` more tokens, change nothing and return False.
         """
         source, length = self._best_source(sequence)
-        full_blocks, rest = divmod(length, self._store.block_size)
-        shared = (
-            source.block_table[:full_blocks] if source and self._store.can_truncate else array("i")
-        )
+        shared = self._shared_blocks(source, length) if source else array("i")
         needed = self._blocks_for(len(sequence.ids)) + self._blocks_for(headroom)
         if not self._can_hold(needed - sum(block in self._running_refs for block in shared)):
             return False
@@ -79,12 +83,12 @@ class KvCacheManager:
         _add(self._running_refs, shared)
         self._running[sequence] = None
         sequence.block_table, sequence.computed = shared, length
+        self._plan_checkpoints(sequence, source)
         self._take_slot(sequence, source, length)
         self.extend(sequence, len(sequence.ids))
-        if source and rest:
+        if source:
             # The source may have been evicted by now, but no forward pass has overwritten it.
-            blocks = (source.block_table[full_blocks], shared[full_blocks])
-            _on_behalf_of(sequence, self._store.copy_block, *blocks)
+            self._copy_partial_block(sequence, source.block_table, sequence.block_table, length)
         return True
 
     def extend(self, sequence: Sequence, length: int) -> bool:
@@ -93,10 +97,8 @@ class KvCacheManager:
         if not self._can_hold(needed):
             return False
         for _ in range(needed):
-            while len(self._refs) == self._capacity:
-                self._evict(self._cached.least_recently_used())
-            block = self._freed_blocks.pop() if self._freed_blocks else len(self._refs)
-            self._refs[block] = self._running_refs[block] = 1
+            block = self._new_block()
+            self._running_refs[block] = 1
             sequence.block_table.append(block)
         return True
 
@@ -111,12 +113,27 @@ class KvCacheManager:
         _on_behalf_of(sequence, self._store.truncate, sequence.slot, sequence.computed)
         self._shrink(sequence)
 
+    def take_checkpoints(self, sequence: Sequence) -> None:
+        """Cache a copy of the sequence at each planned position that it has reached."""
+        while sequence.checkpoints and sequence.checkpoints[0] <= sequence.computed:
+            length = sequence.checkpoints.pop(0)
+            if not self._can_copy(sequence, length):
+                continue
+            if checkpoint := self._checkpoint(sequence, length):
+                sequence.last_checkpoint = length
+                # Under pressure, each recent conversation keeps the one that its next turn needs.
+                if not sequence.checkpoints:
+                    self._cached.protect(checkpoint)
+
     def free(self, sequence: Sequence, *, keep_prefix: bool) -> None:
+        if keep_prefix:
+            self.take_checkpoints(sequence)
         del self._running[sequence]
         self._shrink(sequence)
         _drop(self._running_refs, sequence.block_table)
         ids = sequence.ids[: sequence.computed]
-        prefix = Prefix(sequence.partition, ids, sequence.slot, sequence.block_table)
+        stable = len(ids) if sequence.checkpoints else sequence.last_checkpoint or len(ids)
+        prefix = Prefix(sequence.partition, ids, sequence.slot, sequence.block_table, stable)
         sequence.computed, sequence.block_table = 0, array("i")
         if keep_prefix and self._prefix_caching and len(ids) >= _LEAST_PREFIX:
             self._keep(prefix)
@@ -134,7 +151,57 @@ class KvCacheManager:
             self._evict(before)
         self._cached.add(prefix)
         while self._cached.tokens > self._most_ids:
-            self._evict(self._cached.least_recently_used())
+            self._evict(self._cached.next_to_evict())
+
+    def _plan_checkpoints(self, sequence: Sequence, source: Sequence | Prefix | None) -> None:
+        sequence.checkpoints, sequence.last_checkpoint = [], 0
+        if not (self._takes_checkpoints and self.shares_with(sequence)):
+            return
+        runs = self._cached.neighbours(sequence.partition, sequence.ids)
+        prompts = [(each.ids, each.stable) for run in runs for each in islice(run, 1)]
+        prompts += [
+            (other.ids, other.answer_start)
+            for other in self._running
+            if other is not sequence and other.partition == sequence.partition
+        ]
+        branch = 0
+        for ids, length in prompts:
+            limit = min(length, sequence.answer_start)
+            branch = common_prefix(ids, sequence.ids, limit, above=branch) or branch
+        from_checkpoint = isinstance(source, Prefix) and source.stable == sequence.computed
+        cached = sequence.computed if from_checkpoint else 0
+        sequence.checkpoints = checkpoints.plan(
+            sequence, cached=cached, branch=branch, batch_tokens=self._batch_tokens
+        )
+
+    def _checkpoint(self, sequence: Sequence, length: int) -> Prefix | None:
+        """Return a cached copy of the sequence's first `length` tokens, unless there is no room."""
+        ids, table = sequence.ids[:length], self._shared_blocks(sequence, length)
+        earlier = self._cached.leading_to(sequence.partition, ids)
+        if known := next((each for each in earlier if each.computed == length), None):
+            self._cached.touch(known)
+            return known
+        needed = self._blocks_for(length) - len(table)
+        if not (self._can_hold(needed) and (self._free_slots or self._cached.tokens)):
+            return None
+        for prefix in earlier:
+            self._cached.unprotect(prefix)
+        for prefix in checkpoints.superseded(earlier, length):
+            self._evict(prefix)
+        if not self._free_slots:
+            self._evict(self._cached.next_to_evict())
+        _add(self._refs, table)
+        table.extend(self._new_block() for _ in range(needed))
+        checkpoint = Prefix(sequence.partition, ids, self._free_slots.pop(), table, length)
+        try:
+            _on_behalf_of(sequence, self._store.copy, sequence.slot, checkpoint.slot, length)
+            self._copy_partial_block(sequence, sequence.block_table, table, length)
+        except KvStoreFailed as error:
+            log.warning("a checkpoint could not be taken (%s)", type(error.__cause__).__name__)
+            self._release(checkpoint)
+            return None
+        self._cached.add(checkpoint)
+        return checkpoint
 
     def _best_source(self, sequence: Sequence) -> tuple[Sequence | Prefix | None, int]:
         if not self.shares_with(sequence):
@@ -161,14 +228,36 @@ class KvCacheManager:
         )
 
     def _covers(self, long: Prefix, short: Prefix) -> bool:
+        if self._takes_checkpoints:
+            return long.ids == short.ids
         return long.ids[: short.computed] == short.ids and self._can_copy(long, short.computed)
+
+    def _shared_blocks(self, source: Sequence | Prefix, length: int) -> BlockTable:
+        store = self._store
+        shares = store.can_truncate or store.shares_blocks
+        return source.block_table[: length // store.block_size if shares else 0]
+
+    def _copy_partial_block(
+        self, sequence: Sequence, source: BlockTable, target: BlockTable, length: int
+    ) -> None:
+        index, rest = divmod(length, self._store.block_size)
+        if rest:
+            _on_behalf_of(sequence, self._store.copy_block, source[index], target[index])
+
+    def _new_block(self) -> int:
+        while len(self._refs) == self._capacity:
+            self._evict(self._cached.next_to_evict())
+        block = self._freed_blocks.pop() if self._freed_blocks else len(self._refs)
+        self._refs[block] = 1
+        return block
 
     def _take_slot(self, sequence: Sequence, source: Sequence | Prefix | None, length: int) -> None:
         """Give the sequence a slot that holds the first `length` tokens of `source`."""
         if isinstance(source, Prefix):
+            source.hits += 1
             self._cached.touch(source)
         if not self._free_slots:
-            oldest = self._cached.least_recently_used()
+            oldest = self._cached.next_to_evict()
             if oldest is source:
                 self._cached.remove(oldest)
                 self._freed_blocks += _drop(self._refs, oldest.block_table)

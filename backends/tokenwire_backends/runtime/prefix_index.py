@@ -1,6 +1,7 @@
 """Find the cached prefix that has the most in common with a prompt."""
 
 from bisect import bisect_left, insort
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -15,6 +16,13 @@ class Prefix:
     ids: list[int]
     slot: int
     block_table: BlockTable
+    # The next prompt of its conversation will start with this many of its ids, if not with all.
+    stable: int
+    hits: int = 0
+
+    @property
+    def is_checkpoint(self) -> bool:
+        return self.stable == len(self.ids)
 
     @property
     def computed(self) -> int:
@@ -24,9 +32,10 @@ class Prefix:
 class PrefixIndex:
     """The cached prefixes in lexicographic order, where a prompt's neighbours match it best."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_protected: int) -> None:
         self._sorted: list[Prefix] = []
         self._by_use: dict[Prefix, None] = {}  # The least recently used comes first.
+        self._protected: deque[Prefix] = deque(maxlen=most_protected)
         self.tokens = 0
 
     def add(self, prefix: Prefix) -> None:
@@ -37,13 +46,35 @@ class PrefixIndex:
     def remove(self, prefix: Prefix) -> None:
         first = bisect_left(self._sorted, _order(prefix), key=_order)
         del self._sorted[self._sorted.index(prefix, first)], self._by_use[prefix]
+        self.unprotect(prefix)
         self.tokens -= prefix.computed
 
     def touch(self, prefix: Prefix) -> None:
         self._by_use[prefix] = self._by_use.pop(prefix)
 
-    def least_recently_used(self) -> Prefix:
-        return next(iter(self._by_use))
+    def protect(self, prefix: Prefix) -> None:
+        """Have a prefix evicted last, until enough later ones are protected in its place."""
+        self.unprotect(prefix)
+        self._protected.append(prefix)
+
+    def unprotect(self, prefix: Prefix) -> None:
+        if prefix in self._protected:
+            self._protected.remove(prefix)
+
+    def next_to_evict(self) -> Prefix:
+        unprotected = (prefix for prefix in self._by_use if prefix not in self._protected)
+        return next(unprotected, None) or self._protected[0]
+
+    def leading_to(self, partition: Partition, ids: list[int]) -> list[Prefix]:
+        """Return the prefixes whose stable ids are the start of `ids`."""
+        return [
+            prefix
+            for prefix in self._by_use
+            if prefix.partition == partition
+            and common_prefix(
+                prefix.ids, ids, min(prefix.stable, len(ids)), above=prefix.stable - 1
+            )
+        ]
 
     def neighbours(self, partition: Partition, ids: list[int]) -> list[Iterator[Prefix]]:
         """Return the prefixes before `ids` and those after. Each run matches less as it goes."""

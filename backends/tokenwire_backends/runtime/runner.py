@@ -49,8 +49,12 @@ class KvStore:
     """
 
     block_size = 1
-    # A recurrent state cannot be truncated: it can be copied only whole, and shares no memory.
+    # A recurrent state cannot be truncated, and can be copied only whole.
     can_truncate = True
+    # A store that cannot truncate sets this if a copy still shares its source's attention KV.
+    shares_blocks = False
+    # A store sets this if `shortest_prefix` can rise, so that it gets checkpoints.
+    drops_old_kv = False
     # Cached prefixes may use this many slots beyond those of the running sequences.
     spare_slots = 0
 

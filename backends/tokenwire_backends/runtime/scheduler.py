@@ -64,6 +64,7 @@ class Scheduler:
 
         `speed` is the share of its threads that the engine has for this step. It scales prefill.
         """
+        self._take_checkpoints()
         self._extend_running()
         self._admit()
         ready = [sequence for sequence in self._running if not sequence.awaits_mask]
@@ -72,6 +73,12 @@ class Scheduler:
         return Batch(
             sequences, self._runner.sizes.batch_tokens, self._chunk_ends(), speed
         ).scheduled
+
+    def _take_checkpoints(self) -> None:
+        """Take those that the last step reached. Its tokens are already on their way to callers."""
+        for sequence in self._running:
+            if sequence.checkpoints:
+                self._cache.take_checkpoints(sequence)
 
     def _extend_running(self) -> None:
         """Allocate blocks for new tokens, preempting the newest sequences if the cache is full.
@@ -100,6 +107,7 @@ class Scheduler:
                 sequence.cached_tokens = sequence.prefilled
             self._waiting.remove(sequence)
             self._running.append(sequence)
+            self._cache.take_checkpoints(sequence)
 
     def _waits_for_prefix(self, sequence: Sequence) -> bool:
         if following := self._followers.get(sequence):
@@ -120,13 +128,14 @@ class Scheduler:
         return sequence in self._followers
 
     def _chunk_ends(self) -> dict[Sequence, int]:
-        """Return where prefill chunks must end so that a follower can copy a recurrent state.
+        """Return where prefill chunks must end, for a follower or a checkpoint to copy a state.
 
-        Such a state can be copied only as it stands at the end of a step.
+        A recurrent state can be copied only as it stands at the end of a step.
         """
         if self._runner.kv_store.can_truncate:
             return {}
         ahead = [(leader, end) for leader, end in self._followers.values() if leader.computed < end]
+        ahead += [(each, each.checkpoints[0]) for each in self._running if each.checkpoints]
         return dict(sorted(ahead, key=lambda pair: -pair[1]))
 
     def _round_robin_group(self, ready: list[Sequence]) -> list[Sequence]:

@@ -32,6 +32,8 @@ class Sequence:
     cached_tokens: int | None = None  # The count is known once the sequence has first run.
     slot: int = -1
     block_table: BlockTable = field(default_factory=partial(array, "i"))
+    checkpoints: list[int] = field(default_factory=list)  # These positions are yet to be cached.
+    last_checkpoint: int = 0
     # In decode, the cache holds all but the tokens that the last step added.
     decoding: bool = False
     finished: bool = False
