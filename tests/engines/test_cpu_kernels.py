@@ -4,7 +4,7 @@ import os
 import platform
 import re
 import subprocess
-from functools import cache
+from functools import cache, partial
 from unittest import mock
 
 import pytest
@@ -15,7 +15,7 @@ from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.transformers.cpu.attention import NativeKvPool
 from tokenwire_backends.transformers.cpu.compiler import KERNELS, Compiler
 from tokenwire_backends.transformers.cpu.library import Library
-from tokenwire_backends.transformers.cpu.linear import NativeLinear
+from tokenwire_backends.transformers.cpu.linear import GroupedLinear, NativeLinear
 from tokenwire_backends.transformers.cpu.memory import Arena
 from tokenwire_backends.transformers.kv_pool import AttentionInputs
 from tokenwire_backends.transformers.linear import TorchInt8Linear
@@ -68,6 +68,19 @@ def test_a_linear_layer(library, stored, quantize, tolerance, columns, depth):
     assert error(layer.weight, weight) < max(tolerance, 1e-5)
     for count in range(8):
         assert layer(rows[:count]).equal(whole[:count])
+
+
+def test_each_group_of_rows_goes_through_its_own_layer(library):
+    weights, biases, rows = torch.randn(5, 70, 33), torch.randn(5, 70), torch.randn(135, 33)
+    weights[0] = weights[0].bfloat16()  # This one alone would be stored in another format.
+    pack = partial(NativeLinear, dtype=torch.float32, library=library, arena=Arena(), quantize=None)
+    grouped = GroupedLinear(weights, biases, pack)
+    choices, counts = torch.tensor([0, 2, 4]), torch.tensor([1, 130, 4])
+    chosen = choices.repeat_interleave(counts)
+    expected = (weights[chosen].double() @ rows.double()[..., None])[..., 0] + biases[chosen]
+    assert error(grouped(rows, choices, counts.cumsum(0)), expected) < 1e-6
+    with pytest.raises(ValueError, match="a layer that is not there"):
+        grouped(rows, choices + 1, counts.cumsum(0))
 
 
 def test_an_outlier_does_not_drown_the_inputs_beside_it(library):

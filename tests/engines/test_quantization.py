@@ -108,9 +108,11 @@ def test_loras_and_soft_prompts_share_a_batch(tiny_model, tmp_path):
         ("gemma3_text", {}, "compiled", ""),
         ("gpt2", {}, "compiled", ""),
         ("olmo", {}, "compiled", ""),
-        ("mixtral", {}, "compiled-kernels", "% of the weights are not in .* the compiled path"),
+        ("mixtral", {}, "compiled-kernels", "^this model cannot take the compiled path"),
+        ("llama4_text", {}, "compiled-kernels", "% of the weights are not in .* the compiled path"),
+        ("qwen3_5_text", {}, "compiled-kernels", "cannot take the compiled path"),
         ("bloom", {}, "serial", "cannot take the compiled path"),
-        ("mamba", {}, "serial", "cannot take the compiled path"),
+        ("mamba", {}, "compiled-kernels", "cannot take the compiled path"),
         ("rwkv", {}, "serial", "cannot take the compiled path"),
         ("llama", {"CXX": "no-such-compiler"}, "uncompiled", "serving uncompiled"),
         pytest.param(
@@ -129,7 +131,10 @@ def test_any_decoder_on_any_path(
 ):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    folder = tiny_model(architecture)
+    # Each token takes both experts, since rounding could choose another in a near tie.
+    folder = tiny_model(
+        architecture, **{"num_local_experts": 2} if architecture == "mixtral" else {}
+    )
     loaded = load_model(LoadOptions(model=str(folder), quantize="int8", device="cpu"))
     assert loaded.info.execution_path == path
     warnings = " ".join(

@@ -25,7 +25,7 @@ CASES = [
     *(("transformers", name, "compiled") for name in COMPILED),
     ("transformers", "mixtral", "compiled-kernels"),
     *(("transformers", name, "uncompiled") for name in ("llama", "gemma2", "gemma3_text")),
-    *(("transformers", name, "serial") for name in ("bloom", "mamba", "rwkv")),
+    *(("transformers", name, "serial") for name in ("bloom", "rwkv")),
 ]
 # Granite's default of 1 makes attention so sharp that bfloat16's rounding changes what it picks.
 OVERRIDES = {"granite": {"attention_multiplier": 0.06}}
@@ -129,19 +129,6 @@ def test_truncate(case, assert_close):
     else:
         with pytest.raises(ValueError, match="cannot be truncated"):
             model.truncate(1, 18)
-
-
-def test_a_recurrent_state_reaches_the_next_chunk_in_16_bits(engines, tiny_model):
-    engines.require("transformers")
-    folder = tiny_model("mamba")
-    with closing(
-        load(engines, "transformers", folder, dtype="bfloat16").loop.runner.model
-    ) as model:
-        model.forward([segment(0, 0, A[:20], 0)])
-        actual = model.forward([segment(0, 20, B[:4], 4)])
-    expected = Reference(folder).logits(A[:20] + B[:4])[20:]
-    # Rounding gives up to 0.02 of the largest logit, and a dropped state more than 0.1.
-    np.testing.assert_allclose(actual, expected, atol=0.05 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize(("context_length", "length"), [(None, 20), (128, 40)])

@@ -13,9 +13,9 @@ from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.transformers.gpu.attention import TritonKvPool
 from tokenwire_backends.transformers.kv_pool import AttentionInputs
 
-# The cases are Llama 3 on an H100, and the widest heads with every option on an L4.
+# The cases are Llama 4 on an H100, and the widest heads with every option on an L4.
 CASES = [
-    (90, torch.bfloat16, 32, 128, {}),
+    (90, torch.bfloat16, 32, 128, {"chunk": 8192}),
     (89, torch.float16, 16, 256, {"window": 4096, "soft_cap": 50.0, "sinks": torch.zeros(16)}),
 ]
 run = triton.JITFunction.run

@@ -22,7 +22,7 @@ TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 STEPS = [(1, 70), (2, 71), (100, 72), (107, 140), (108, 149), (108, 150), (150, 150)]
 
 
-def formula(queries, keys, values, window, soft_cap, sinks):
+def formula(queries, keys, values, window, soft_cap, sinks, chunk):
     """Compute attention by the formula. The tensors are [token, head, size]."""
     group = queries.shape[1] // keys.shape[1]
     keys, values = (each.double().repeat_interleave(group, dim=1) for each in (keys, values))
@@ -30,7 +30,8 @@ def formula(queries, keys, values, window, soft_cap, sinks):
     if soft_cap:
         scores = soft_cap * torch.tanh(scores / soft_cap)
     age = torch.arange(LENGTH)[:, None] - torch.arange(LENGTH)
-    weights = scores.exp() * ((age >= 0) & (age < (window or LENGTH)))
+    chunks = torch.arange(LENGTH) // (chunk or LENGTH)
+    weights = scores.exp() * ((age >= 0) & (age < (window or LENGTH)) & (chunks[:, None] == chunks))
     totals = weights.sum(2, keepdim=True)
     if sinks is not None:
         totals += sinks.double().exp()[:, None, None]
@@ -39,24 +40,26 @@ def formula(queries, keys, values, window, soft_cap, sinks):
 
 @pytest.mark.parametrize("kind", [TritonKvPool, TorchKvPool])
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "key_size", "value_size", "window", "soft_cap", "has_sinks", "half"),
+    ("heads", "kv_heads", "key_size", "value_size", "limit", "soft_cap", "has_sinks", "half"),
     [
-        (4, 2, 64, 64, None, None, False, False),
-        (4, 1, 128, 128, None, None, False, True),
-        (1, 1, 24, 88, 70, None, True, False),
-        (7, 1, 8, 16, 21, 1.5, False, False),
-        (4, 2, 32, 32, None, 3.0, True, False),
+        (4, 2, 64, 64, {}, None, False, False),
+        (4, 1, 128, 128, {}, None, False, True),
+        (1, 1, 24, 88, {"window": 70}, None, True, False),
+        (7, 1, 8, 16, {"window": 21}, 1.5, False, False),
+        (4, 2, 32, 32, {}, 3.0, True, False),
+        (2, 1, 16, 16, {"chunk": 36}, None, False, False),
     ],
 )
 def test_attention_equals_the_formula(
-    device, dtype, kind, heads, kv_heads, key_size, value_size, window, soft_cap, has_sinks, half
+    device, dtype, kind, heads, kv_heads, key_size, value_size, limit, soft_cap, has_sinks, half
 ):
+    window, chunk = limit.get("window"), limit.get("chunk")
     torch.manual_seed(0)
     dtype = torch.float16 if half else dtype
     shapes = [(heads, key_size), (kv_heads, key_size), (kv_heads, value_size)]
     sequences = [[torch.randn(LENGTH, *shape).to(dtype) for shape in shapes] for _ in range(2)]
     sinks = torch.randn(heads).to(dtype) + 3 if has_sinks else None
-    expected = [formula(*tensors, window, soft_cap, sinks) for tensors in sequences]
+    expected = [formula(*tensors, window, soft_cap, sinks, chunk) for tensors in sequences]
 
     pool, tables = kind(dtype, device), torch.randperm(20).view(2, 10).tolist()
     pool.resize(320)
@@ -69,7 +72,7 @@ def test_attention_equals_the_formula(
         packed = [torch.cat([sequences[n][part][ids] for n, ids in chunks]) for part in range(3)]
         # A model passes these tensors with the heads outermost.
         packed = [each.to(device).transpose(0, 1).contiguous().transpose(0, 1) for each in packed]
-        options = (SCALE, window, soft_cap, sinks.to(device) if has_sinks else None)
+        options = (SCALE, window, soft_cap, sinks.to(device) if has_sinks else None, chunk)
         actual = pool.attend(AttentionInputs(*packed, *options)).cpu()
         wanted = torch.cat([expected[n][ids] for n, ids in chunks])
         errors = (actual - wanted).flatten(1).norm(dim=1) / wanted.flatten(1).norm(dim=1)

@@ -78,6 +78,24 @@ def test_experts_with_attention_sinks(load, tiny_model, dtype):
         assert_right_logits(loaded, tiny_model("gpt_oss"), dtype)
 
 
+@pytest.mark.parametrize(
+    ("architecture", "path", "fallbacks"),
+    [
+        ("llama4_text", "gpu", ()),
+        ("gemma4_text", "gpu", ()),
+        ("qwen3_5_text", "uncompiled", ("gpu",)),
+    ],
+)
+def test_chunks_shared_kv_and_recurrent_layers(
+    load, tiny_model, dtype, architecture, path, fallbacks
+):
+    pytest.importorskip("transformers", "5.27", reason="older releases name their cache otherwise")
+    loaded = load(tiny_model(architecture))
+    assert (loaded.info.execution_path, loaded.info.fallbacks) == (path, fallbacks)
+    if dtype == torch.float32:
+        assert_right_logits(loaded, tiny_model(architecture), dtype)
+
+
 def test_a_decode_runs_no_python_and_a_prefill_only_compiled_layers(load, tiny_model):
     model = load(tiny_model()).loop.runner.model
     uncompiled = partial(torch.compiler.set_stance, "force_eager")

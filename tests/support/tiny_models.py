@@ -5,7 +5,12 @@ import shutil
 
 import sentencepiece
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 
 from tools.workspace import ROOT
 
@@ -25,6 +30,28 @@ _ATTENTION = {
     "head_dim": 64,
     "max_position_embeddings": 256,
 }
+_HYBRID = _ATTENTION | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+}
+_DELTA_RULE = _HYBRID | {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+_MAMBA_2 = {"mamba_n_heads": 16, "mamba_d_head": 32, "mamba_d_state": 24, "mamba_chunk_size": 16}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+_CONVOLUTIONS = _HYBRID | {"layer_types": ["conv", "full_attention", "conv"]}
+# The last two layers attend to the KV of the first two.
+_SHARED_KV = _ATTENTION | {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 12,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+    "hidden_size_per_layer_input": 16,
+}
 ARCHITECTURES = {
     # The RoPE base is not 10,000, which an engine that misreads the configuration would use.
     "llama": _ATTENTION | {"rope_parameters": {"rope_type": "default", "rope_theta": 500_000.0}},
@@ -42,6 +69,51 @@ ARCHITECTURES = {
     "mamba": {"hidden_size": 64, "num_hidden_layers": 2, "state_size": 8},
     # RWKV rescales the weights of its second layer as it first runs.
     "rwkv": {"hidden_size": 64, "num_hidden_layers": 2, "context_length": 256, "rescale_every": 1},
+    # The chunk and the step of the temperature are longer than the server's own check at start.
+    "llama4_text": _ATTENTION
+    | {"attention_chunk_size": 24, "no_rope_layers": [1, 0], "floor_scale": 20, "attn_scale": 1.0}
+    | {"num_local_experts": 4, "intermediate_size_mlp": 256},
+    "gemma3n_text": _SHARED_KV | {"activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0]},
+    "gemma4_text": _SHARED_KV | {"global_head_dim": 128},
+    "qwen3_5_text": _DELTA_RULE,
+    "qwen3_5_moe_text": _DELTA_RULE | _EXPERTS,
+    "qwen3_next": _DELTA_RULE | _EXPERTS,
+    "qwen3_moe": _ATTENTION | _EXPERTS,
+    "olmo_hybrid": _DELTA_RULE | {"linear_num_key_heads": 4},
+    "kimi_linear": _HYBRID
+    | {"linear_head_dim": 16, "linear_num_heads": 4, "num_key_value_heads": 4, "kv_lora_rank": 32}
+    | {"num_experts": 4, "num_experts_per_token": 2, "moe_intermediate_size": 48},
+    "lfm2": _CONVOLUTIONS,
+    "lfm2_moe": _CONVOLUTIONS | _EXPERTS | {"num_dense_layers": 1},
+    "granitemoehybrid": _HYBRID | _MAMBA_2 | {"num_local_experts": 4, "attention_multiplier": 0.06},
+    "bamba": _ATTENTION | _MAMBA_2 | {"attn_layer_indices": [1], "mamba_n_groups": 2},
+    "falcon_h1": _ATTENTION | _MAMBA_2 | {"mamba_d_ssm": 512},
+    "nemotron_h": {key: value for key, value in _ATTENTION.items() if key != "num_hidden_layers"}
+    | {"layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"]}
+    | {"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 16, "n_groups": 2}
+    | {"moe_intermediate_size": 48, "moe_shared_expert_intermediate_size": 48, "chunk_size": 16},
+    "jamba": _ATTENTION | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 4},
+    "mamba2": {"hidden_size": 64, "num_hidden_layers": 2, "state_size": 16, "chunk_size": 16}
+    | {"num_heads": 8, "head_dim": 16, "n_groups": 2},
+    "falcon_mamba": {"hidden_size": 64, "num_hidden_layers": 2, "state_size": 8},
+}
+_VISION = {"hidden_size": 32, "intermediate_size": 32}
+_TOWER = _VISION | {"num_hidden_layers": 1, "num_attention_heads": 2}
+_QWEN_TOWER = _VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 256}
+# Each multimodal architecture has its text model, and the settings of its vision tower.
+MULTIMODAL = {
+    "mistral3": ("mistral", _TOWER | {"model_type": "pixtral"}),
+    "qwen2_5_vl": ("qwen2_5_vl_text", _QWEN_TOWER),
+    "qwen3_vl": ("qwen3_vl_text", _QWEN_TOWER),
+    "qwen3_5": ("qwen3_5_text", _QWEN_TOWER),
+    "gemma3": ("gemma3_text", _TOWER),
+    "gemma4": ("gemma4_text", _TOWER | {"num_key_value_heads": 2}),
+    "llama4": ("llama4_text", _TOWER | {"projector_input_dim": 32, "projector_output_dim": 32}),
+    "lfm2_vl": ("lfm2", _TOWER | {"model_type": "siglip2_vision_model"}),
+    "smolvlm": ("llama", _TOWER),
+}
+ARCHITECTURES["qwen2_5_vl_text"] = _ATTENTION | {
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [8, 12, 12]}
 }
 
 
@@ -67,22 +139,30 @@ def train_tokenizer(folder):
 
 def save_model(folder, tokenizer_folder, architecture, **overrides):
     tokens = {"vocab_size": VOCAB_SIZE, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
-    config = AutoConfig.for_model(
-        architecture, **ARCHITECTURES.get(architecture, _ATTENTION) | tokens | overrides
-    )
+    text, tower = MULTIMODAL.get(architecture, (architecture, None))
+    config = AutoConfig.for_model(text, **ARCHITECTURES.get(text, _ATTENTION) | tokens | overrides)
+    if tower:
+        parts = {"text_config": config.to_dict(), "vision_config": dict(tower)}
+        config = AutoConfig.for_model(architecture, **parts)
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config)
+    model = (AutoModelForImageTextToText if tower else AutoModelForCausalLM).from_config(config)
     # Fresh weights are so small that the context hardly matters, which would hide a wrong cache.
     with torch.no_grad():
-        for weight in model.parameters():
+        for name, weight in model.named_parameters():
             if weight.dim() == 2 and min(weight.shape) >= 16:
                 weight.normal_(std=1.6 / weight.shape[1] ** 0.5)
+            elif weight.dim() == 3 and "conv" in name:
+                weight.normal_(std=0.5)
+            elif weight.dim() == 3 and "experts" in name:
+                weight.normal_(std=0.1)
+            elif name.endswith("A_log"):  # A recurrent state must outlast a few tokens.
+                weight.uniform_(-4, -1)
     shutil.copytree(tokenizer_folder, folder, dirs_exist_ok=True)
     model.save_pretrained(folder)
     return folder
 
 
-def save_adapter(folder, model_folder, kind, seed):
+def save_adapter(folder, model_folder, kind, seed, targets=("q_proj", "v_proj", "down_proj")):
     """Save a PEFT adapter with random weights. `kind` is `lora` or `soft`."""
     import peft
 
@@ -92,7 +172,7 @@ def save_adapter(folder, model_folder, kind, seed):
             task_type="CAUSAL_LM",
             r=8,
             lora_alpha=16,
-            target_modules=["q_proj", "v_proj", "down_proj"],
+            target_modules=list(targets),
             init_lora_weights=False,
         )
     else:

@@ -3,8 +3,8 @@
 PEFT switches adapters for a whole row, and here one row packs the tokens of many requests.
 """
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -67,6 +67,18 @@ class Adapters:
         elif not self._lora_rows:
             self._hook_loras()
         self._lora_rows = {name: torch.tensor(rows[name], device=self._device) for name in rows}
+
+    @contextmanager
+    def narrowed_to(self, segment: Segment) -> Iterator[None]:
+        """Select for layers that get a batch of segments like this one, and not the packed row."""
+        packed, self._lora_rows = self._lora_rows, {}
+        if segment.adapter in packed:
+            rows = torch.arange(len(segment.token_ids), device=self._device)
+            self._lora_rows[segment.adapter] = rows
+        try:
+            yield
+        finally:
+            self._lora_rows = packed
 
     def _hook_loras(self) -> None:
         """Hook the LoRA layers. The hooks stay only while a LoRA is in use."""

@@ -57,7 +57,7 @@ class _Group:
         self._count = count
         self._lengths = [places.size for places in histories]
         self._device = device
-        self._masks: dict[tuple[int | None, int], torch.Tensor | None] = {}
+        self._masks: dict[tuple[int | None, int | None, int], torch.Tensor | None] = {}
         self.rows = torch.from_numpy(np.add.outer(offsets, np.arange(count)).ravel()).to(device)
         # Rows are padded with a position in use, since a masked NaN from an unwritten one would
         # still spread.
@@ -84,7 +84,7 @@ class _Group:
             folded.flatten(2, 3),
             self._read(key_pool).to(queries.dtype),
             self._read(value_pool).to(queries.dtype),
-            self._mask(inputs.window, sharing, queries.dtype),
+            self._mask(inputs, sharing),
             inputs,
         )
         unfolded: torch.Tensor = output.unflatten(2, (sharing, count)).permute(0, 3, 1, 2, 4)
@@ -94,16 +94,17 @@ class _Group:
         places = pool[self._span] if self._span else pool.index_select(0, self._places)
         return places.view(len(self._lengths), -1, *pool.shape[1:]).transpose(1, 2)
 
-    def _mask(self, window: int | None, sharing: int, dtype: torch.dtype) -> torch.Tensor | None:
-        if (window, sharing) not in self._masks:
-            self._masks[window, sharing] = self._make_mask(window, sharing, dtype)
-        return self._masks[window, sharing]
+    def _mask(self, inputs: AttentionInputs, sharing: int) -> torch.Tensor | None:
+        key = inputs.window, inputs.chunk, sharing
+        if key not in self._masks:
+            self._masks[key] = self._make_mask(*key, inputs.queries.dtype)
+        return self._masks[key]
 
     def _make_mask(
-        self, window: int | None, sharing: int, dtype: torch.dtype
+        self, window: int | None, chunk: int | None, sharing: int, dtype: torch.dtype
     ) -> torch.Tensor | None:
         longest, device = max(self._lengths), self._device
-        if self._count == 1 and min(self._lengths) == longest <= (window or longest):
+        if self._count == 1 and min(self._lengths) == longest <= (window or chunk or longest):
             return None
         lengths = torch.tensor(self._lengths, device=device)[:, None, None, None]
         query_positions = lengths + torch.arange(-self._count, 0, device=device)[:, None]
@@ -111,6 +112,8 @@ class _Group:
         hidden = key_positions > query_positions
         if window:
             hidden |= key_positions <= query_positions - window
+        if chunk:
+            hidden |= key_positions < query_positions // chunk * chunk
         mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
         return mask if self._count == 1 else mask.repeat(1, 1, sharing, 1)
 

@@ -34,6 +34,7 @@ from tokenwire_backends.transformers.execution_path import candidate_paths, choo
 from tokenwire_backends.transformers.gpu.compiler import keep_compiled_code_in
 from tokenwire_backends.transformers.gpu.startup import start_on_gpu
 from tokenwire_backends.transformers.rope import freeze_rope, settle_long_rope
+from tokenwire_backends.transformers.state_sizing import fit_states
 from tokenwire_backends.transformers.trial import Trial
 from tokenwire_backends.transformers.weights import load_weights
 
@@ -76,8 +77,13 @@ def load_model(options: LoadOptions, *, gpu_path: bool = False) -> LoadedModel:
     host.return_freed_memory()
 
     def fit_sizes(policy: GpuPolicy | None) -> Sizes:
-        memory = {"bytes_per_token": served.bytes_per_token, "free_bytes": free_memory(device)}
-        return choose_sizes(options, window=window, **memory, gpu=policy)
+        wanted, free_bytes = options, free_memory(device)
+        if not served.can_truncate:
+            slots, served.spare_slots = fit_states(options, served.bytes_per_slot, free_bytes)
+            wanted = replace(options, max_concurrent=slots)
+            free_bytes -= (slots + served.spare_slots) * served.bytes_per_slot
+        memory = {"bytes_per_token": served.bytes_per_token, "free_bytes": free_bytes}
+        return choose_sizes(wanted, window=window, **memory, gpu=policy)
 
     if gpu:
         runner = start_on_gpu(model, served, trial, options, fit_sizes, device)
@@ -86,7 +92,9 @@ def load_model(options: LoadOptions, *, gpu_path: bool = False) -> LoadedModel:
         runner = HostSamplingRunner(served)
     fallbacks = ["compiled", "compiled-kernels"] if prepack and not library else []
 
-    weights = options.quantize or checkpoint.quantization or str(model.dtype).removeprefix("torch.")
+    # The library dequantizes FP8 and MXFP4 as it loads, where it has no kernels for them.
+    stored = checkpoint.quantization if getattr(model, "is_quantized", False) else None
+    weights = options.quantize or stored or str(model.dtype).removeprefix("torch.")
     log.info("transformers: %s on %s, %d threads, on the %s path", weights, device, threads, path)
     if library:
         _advise_on_int8(library, quantized=quantized)

@@ -5,7 +5,7 @@ its final layers and adapters. The object that passes is the one that serves.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -18,21 +18,22 @@ from tokenwire_backends.transformers.cpu.attention import NativeKvPool
 from tokenwire_backends.transformers.cpu.compiled import CompiledModel
 from tokenwire_backends.transformers.cpu.library import Library
 from tokenwire_backends.transformers.gpu.model import GpuModel
+from tokenwire_backends.transformers.hybrid import HybridModel
+from tokenwire_backends.transformers.mixers import find_mixers
 from tokenwire_backends.transformers.model import TorchModel
 from tokenwire_backends.transformers.packed import PackedModel
 from tokenwire_backends.transformers.serial import SerialModel
 from tokenwire_backends.transformers.trial import FLOAT32_TOLERANCE, TRIAL_SIZES, Trial
 
-Candidate: TypeAlias = tuple[str, Callable[[], TorchModel]]
+# A path is made with a stack, on which it pushes what undoes its changes to the model.
+Candidate: TypeAlias = tuple[str, Callable[[ExitStack], TorchModel]]
 
 
 def choose_path(model: Any, paths: Iterable[Candidate], trial: Trial) -> tuple[str, TorchModel]:
     """Return the path's name and the model on it, which is yet to be given its sizes."""
-    own_attention = model.config._attn_implementation
     for name, make in paths:
         with trial.attempt(name, f"the {name} path") as undo:
-            undo.callback(model.set_attn_implementation, own_attention)
-            candidate = make()
+            candidate = make(undo)
             candidate.resize(TRIAL_SIZES)
             trial.check(candidate)
             return name, candidate
@@ -51,16 +52,20 @@ def candidate_paths(
     gpu: bool,
 ) -> Iterator[Candidate]:
     """Yield the paths that are worth a try, fastest first."""
-    packed = partial(PackedModel, model, adapters, device)
+    packed: Callable[..., TorchModel] = partial(PackedModel, model, adapters, device)
+    packed_on_kernels = packed
+    if find_mixers(model):
+        packed = partial(HybridModel, model, adapters, device)
+        packed_on_kernels = partial(packed, library=library)
     kv_dtype = torch.float16 if quantized else model.dtype
     if gpu:
         yield "gpu", partial(GpuModel, model, adapters, device)
     if library:
         pool = NativeKvPool(library, kv_dtype)
         yield "compiled", partial(CompiledModel, model, adapters, library, pool)
-        yield "compiled-kernels", partial(packed, pool)
+        yield "compiled-kernels", partial(packed_on_kernels, NativeKvPool(library, kv_dtype))
     yield "uncompiled", partial(packed, TorchKvPool(kv_dtype, device))
-    yield "serial", partial(_serial, model, adapters, device, trial)
+    yield "serial", lambda _: _serial(model, adapters, device, trial)
 
 
 def _serial(model: Any, adapters: Adapters, device: torch.device, trial: Trial) -> SerialModel:

@@ -25,6 +25,8 @@ class AttentionInputs(NamedTuple):
     soft_cap: float | None = None
     # Each head has one sink, which is the attention score of a key whose value is zero.
     sinks: torch.Tensor | None = None
+    # The positions are cut into chunks of this length, and a token sees only its own chunk.
+    chunk: int | None = None
 
 
 class KvPool(ABC):
@@ -35,11 +37,12 @@ class KvPool(ABC):
         self.blocks = 0
         self._layers: list[LayerPool] = []
         self._next_layer = 0
+        self._first_inputs: list[AttentionInputs] = []
 
     @property
     def bytes_per_token(self) -> int:
         """Return the size of one token's KV, which is known once a batch has run."""
-        return sum(tensor[0].nbytes for layer in self._layers for tensor in layer) // BLOCK_SIZE
+        return sum(tensor[0].nbytes for tensor in self._tensors()) // BLOCK_SIZE
 
     def resize(self, tokens: int) -> None:
         """Size the pool for `tokens`, and drop all that it holds."""
@@ -47,14 +50,17 @@ class KvPool(ABC):
 
     @torch.inference_mode()
     def copy_block(self, source: int, target: int) -> None:
-        pools = [tensor for layer in self._layers for tensor in layer]
-        torch._foreach_copy_([pool[target] for pool in pools], [pool[source] for pool in pools])
+        copy_rows(self._tensors(), source, target)
 
     def layer(self, index: int, inputs: AttentionInputs) -> LayerPool:
         # Shapes are learnt from the first batch, since configurations name them in too many ways.
+        if index == len(self._first_inputs):
+            self._first_inputs.append(inputs)
         if index == len(self._layers):
             _, kv_heads, key_size = inputs.keys.shape
-            self._layers.append(self._new_layer(kv_heads, key_size, inputs.values.shape[2]))
+            owner = self._owner_of_kv(index)
+            shape = kv_heads, key_size, inputs.values.shape[2]
+            self._layers.append(self._layers[owner] if owner < index else self._new_layer(*shape))
         return self._layers[index]
 
     def begin(self, segments: Sequence[Segment]) -> None:
@@ -66,6 +72,17 @@ class KvPool(ABC):
         self._next_layer += 1
         return self._attend(self.layer(self._next_layer - 1, inputs), inputs)
 
+    def _tensors(self) -> list[torch.Tensor]:
+        return list(dict.fromkeys(tensor for layer in self._layers for tensor in layer))
+
+    def _owner_of_kv(self, index: int) -> int:
+        """Return the first layer that is given this one's keys and values, and so can share a pool.
+
+        The last layers of Gemma 3n and 4 attend to the KV of earlier ones.
+        """
+        places = [(each.keys.data_ptr(), each.values.data_ptr()) for each in self._first_inputs]
+        return places.index(places[index])
+
     def _new_layer(self, kv_heads: int, key_size: int, value_size: int) -> LayerPool:
         """Allocate one layer's pool. A block is [token, head, size] unless a subclass differs."""
         shape = (self.blocks, BLOCK_SIZE, kv_heads)
@@ -76,3 +93,9 @@ class KvPool(ABC):
 
     @abstractmethod
     def _attend(self, layer: LayerPool, inputs: AttentionInputs) -> torch.Tensor: ...
+
+
+def copy_rows(tensors: Sequence[torch.Tensor], source: int, target: int) -> None:
+    """Copy one index of the first dimension to another, in each tensor."""
+    if tensors:
+        torch._foreach_copy_([each[target] for each in tensors], [each[source] for each in tensors])

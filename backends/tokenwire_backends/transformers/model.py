@@ -13,6 +13,8 @@ from tokenwire_backends.transformers.device import fatal_device_errors
 
 
 class TorchModel(LogitsModel):
+    bytes_per_slot = 0  # This is the size of a recurrent state.
+
     @property
     @abstractmethod
     def bytes_per_token(self) -> int:

@@ -5,31 +5,37 @@ attention needs to know where one sequence ends and the next begins, and only it
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from transformers import AttentionInterface
 
 from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.runtime.sizing import Sizes
 from tokenwire_backends.transformers.adapters import Adapters
 from tokenwire_backends.transformers.kv_pool import BLOCK_SIZE, AttentionInputs, KvPool
+from tokenwire_backends.transformers.mixers import find_mixers
 from tokenwire_backends.transformers.model import TorchModel
-
-_IMPLEMENTATION = "tokenwire_packed"
+from tokenwire_backends.transformers.packed_attention import replace_attention
 
 
 class PackedModel(TorchModel):
     block_size = BLOCK_SIZE
 
-    def __init__(self, model: Any, adapters: Adapters, device: torch.device, pool: KvPool) -> None:
+    def __init__(
+        self, model: Any, adapters: Adapters, device: torch.device, pool: KvPool, undo: ExitStack
+    ) -> None:
+        """Change `model` to run packed. Closing `undo` changes it back."""
+        if self.can_truncate and (find_mixers(model) or getattr(model, "_is_stateful", False)):
+            raise NotImplementedError("it has recurrent layers")
+        if self.can_truncate and not model.is_backend_compatible():
+            raise NotImplementedError("its attention cannot be replaced")
         self._model = model
         self._adapters = adapters
         self._device = device
         self._pool = pool
         self._attend: Callable[[AttentionInputs], torch.Tensor] = pool.attend
-        _mark_windows(model)
-        model.set_attn_implementation(_IMPLEMENTATION)
+        replace_attention(model, undo)
 
     @property
     def bytes_per_token(self) -> int:
@@ -38,9 +44,10 @@ class PackedModel(TorchModel):
     def resize(self, sizes: Sizes) -> None:
         self.sizes = sizes
         self._pool.resize(sizes.cache_tokens)
-        # A paged model ignores the slot. Each cached prefix has a block of its own, so with this
-        # many slots they never run out.
-        self.spare_slots = self._pool.blocks
+        if self.can_truncate:
+            # The slot is then ignored. Each cached prefix has a block of its own, so with this many
+            # slots they never run out.
+            self.spare_slots = self._pool.blocks
 
     def logits(self, segments: Sequence[Segment]) -> torch.Tensor:
         self._adapters.select(segments)
@@ -65,7 +72,8 @@ class PackedModel(TorchModel):
     def _call_model(
         self, attend: Callable[[AttentionInputs], torch.Tensor], **inputs: Any
     ) -> torch.Tensor:
-        output = self._model(**inputs, packed_attend=attend, use_cache=False)
+        packed = {"packed_attend": attend, "packed_positions": inputs["position_ids"]}
+        output = self._model(**inputs, **packed, use_cache=False)
         logits: torch.Tensor = output.logits[0]
         return logits
 
@@ -80,50 +88,3 @@ def pack(segments: Sequence[Segment]) -> tuple[list[int], list[int], list[int]]:
         positions += range(segment.start, segment.start + len(segment.token_ids))
         wanted += range(len(tokens) - segment.logit_rows, len(tokens))
     return tokens, positions, wanted
-
-
-def _packed_attention(
-    module: Any,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: torch.Tensor | None,
-    *,
-    packed_attend: Callable[[AttentionInputs], torch.Tensor],
-    scaling: float | None = None,
-    softcap: float | None = None,
-    s_aux: torch.Tensor | None = None,
-    **_: Any,
-) -> tuple[torch.Tensor, None]:
-    """Run packed attention for transformers, which passes `packed_attend` down from `forward`."""
-    if attention_mask is not None:
-        raise NotImplementedError("it has its own attention mask")
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    inputs = AttentionInputs(query, key, value, scale, module.packed_window, softcap, s_aux)
-    return packed_attend(inputs)[None], None
-
-
-AttentionInterface.register(_IMPLEMENTATION, _packed_attention)
-
-
-def _mark_windows(model: Any) -> None:
-    """Give each module its layer's sliding window, so that layers of one kind look the same.
-
-    Raise for what packing would get wrong only on a long sequence, where the startup check would
-    not see it.
-    """
-    config = model.config.get_text_config()
-    kinds = getattr(config, "layer_types", None)
-    if not model.is_backend_compatible() or getattr(model, "_is_stateful", False):
-        raise NotImplementedError("its attention cannot be replaced")
-    if set(kinds or ()) - {"full_attention", "sliding_attention"}:
-        raise NotImplementedError("it has layers other than full or sliding attention")
-    if getattr(config, "attention_chunk_size", None):
-        raise NotImplementedError("it has chunked attention")
-    window = getattr(config, "sliding_window", None) or None
-    for module in model.modules():
-        if not (window and kinds):
-            module.packed_window = window
-        elif (index := getattr(module, "layer_idx", None)) in range(len(kinds)):
-            module.packed_window = window if kinds[index] == "sliding_attention" else None

@@ -1,4 +1,4 @@
-"""Run a model that cannot be packed, such as a recurrent one.
+"""Run a model that cannot be packed, such as one whose attention cannot be replaced.
 
 Sequences take turns within a step, each with the model's own cache, so nothing is ever padded.
 """
@@ -21,10 +21,7 @@ _STATE_NAMES = ("cache", "state", "cache_params", "past_key_values")
 
 
 class SerialModel(TorchModel):
-    """A model that runs one sequence at a time.
-
-    It has no spare slots, since a state can be large and counts against no memory budget.
-    """
+    """A model that runs one sequence at a time. A slot's state includes its KV."""
 
     can_truncate = False
 
@@ -47,16 +44,11 @@ class SerialModel(TorchModel):
         self._can_skip_logits = "logits_to_keep" in parameters
         if not self._state_name:
             raise NotImplementedError("it keeps no cache")
+        self.bytes_per_slot, self._bytes_per_token = self._measure()
 
     @property
     def bytes_per_token(self) -> int:
-        """Estimate one token's KV size from the configuration, as if every layer attended."""
-        config = self._model.config.get_text_config()
-        if not (heads := getattr(config, "num_attention_heads", None)):
-            return 0
-        kv_heads = getattr(config, "num_key_value_heads", None) or heads
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-        return int(2 * config.num_hidden_layers * kv_heads * head_size * self._model.dtype.itemsize)
+        return self._bytes_per_token
 
     def resize(self, sizes: Sizes) -> None:
         self.sizes = sizes
@@ -94,3 +86,17 @@ class SerialModel(TorchModel):
 
     def close(self) -> None:
         self._states.clear()
+
+    @torch.inference_mode()
+    def _measure(self) -> tuple[int, int]:
+        """Return the bytes of a state that do not depend on its length, and those for a token."""
+        sizes = []
+        for position in range(2):
+            self._advance(Segment(0, position, [0], 0))
+            # The memo of a deep copy lists each tensor, whatever structure holds it.
+            memo: dict[int, Any] = {}
+            copy.deepcopy(self._states[0], memo)
+            sizes.append(sum(each.nbytes for each in memo.values() if torch.is_tensor(each)))
+        self.free(0)
+        per_token = sizes[1] - sizes[0]
+        return max(sizes[0] - per_token, 0), per_token

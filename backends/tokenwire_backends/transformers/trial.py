@@ -18,12 +18,13 @@ from tokenwire_backends.transformers.device import fatal_device_errors
 
 log = logging.getLogger(__name__)
 
-TRIAL_SIZES = Sizes(context_length=32, slots=2, cache_tokens=48, batch_tokens=32)
+TRIAL_SIZES = Sizes(context_length=32, slots=3, cache_tokens=64, batch_tokens=32)
 FLOAT32_TOLERANCE = 1e-3
 # The trial's sequence is fed in these chunks. It crosses from one KV block into an earlier one.
 _CHUNKS = ((0, 3), (3, 17), (17, 18))
 _LENGTH = _CHUNKS[-1][1]
 _OWN_BLOCKS, _NEIGHBOUR_BLOCKS = [2, 0], [1]
+_FIRST_BLOCK = 3  # The first chunk is computed here, and the sequence goes on from a copy.
 
 
 class Trial:
@@ -84,8 +85,13 @@ class Trial:
             rows = []
             for step, (start, stop) in enumerate(_CHUNKS):
                 neighbour = Segment(0, step, [self._ids[-1 - step]], 0, adapter, _NEIGHBOUR_BLOCKS)
-                own = Segment(1, start, self._ids[start:stop], stop - start, "", _OWN_BLOCKS)
+                slot, blocks = (1, _OWN_BLOCKS) if start else (2, [_FIRST_BLOCK])
+                own = Segment(slot, start, self._ids[start:stop], stop - start, "", blocks)
                 rows.append(model.forward([neighbour, own]).copy())
+                if not start:
+                    model.copy(slot, 1, stop)
+                    model.copy_block(_FIRST_BLOCK, _OWN_BLOCKS[0])
+                    model.free(slot)
             model.free(0)
             model.free(1)
             errors.append(self._error(np.concatenate(rows), self._expected))

@@ -17,10 +17,12 @@ from transformers.pytorch_utils import Conv1D
 from tokenwire_backends.errors import LoadError
 from tokenwire_backends.loading.checkpoint import Checkpoint, reading
 from tokenwire_backends.options import LoadOptions
+from tokenwire_backends.transformers.cpu.experts import NativeExperts
 from tokenwire_backends.transformers.cpu.library import Library
 from tokenwire_backends.transformers.cpu.linear import NativeLinear
 from tokenwire_backends.transformers.cpu.memory import Arena
 from tokenwire_backends.transformers.linear import OneDnnLinear, PrepackedLinear, TorchInt8Linear
+from tokenwire_backends.transformers.model_class import choose_model_class, drop_encoders
 from tokenwire_backends.transformers.placement import placement_arguments
 
 log = logging.getLogger(__name__)
@@ -28,6 +30,15 @@ log = logging.getLogger(__name__)
 _Packer: TypeAlias = Callable[[torch.Tensor, torch.Tensor | None, torch.dtype], PrepackedLinear]
 
 _ORDINARY = (torch.nn.Linear, Conv1D)
+# The server must know where the model is and what it computes in, so these are not passed through.
+_ARGUMENTS_WITH_FLAGS = {
+    "device_map": "--device, and --max-memory to offload",
+    "max_memory": "--max-memory",
+    "offload_folder": "--offload-folder",
+    "dtype": "--dtype",
+    "torch_dtype": "--dtype",
+    "trust_remote_code": "--trust-remote-code",
+}
 
 
 def load_weights(
@@ -46,7 +57,10 @@ def load_weights(
         return model
     compute_dtype = torch.float32 if widens_later else model.dtype
     if packer := _choose_packer(library, options.quantize, compute_dtype):
-        _prepack_linears(model, packer, compute_dtype, _MappedFiles(checkpoint.weights))
+        files = _MappedFiles(checkpoint.weights)
+        _prepack_linears(model, packer, compute_dtype, files)
+        if library:
+            _prepack_experts(model, packer, compute_dtype, files)
     if options.quantize:
         _warn_if_mostly_unquantized(model)
     if widens_later:
@@ -57,6 +71,10 @@ def load_weights(
 def _from_pretrained(
     checkpoint: Checkpoint, options: LoadOptions, dtype: torch.dtype | str, device: torch.device
 ) -> Any:
+    model_class = choose_model_class(checkpoint)
+    for name in options.engine_args:
+        if flag := _ARGUMENTS_WITH_FLAGS.get(name):
+            raise LoadError(f"--engine-arg {name} is set by the server; use {flag}")
     arguments = placement_arguments(options, device)
     # In some releases SDPA ignores a soft cap, and the plain forward pass would be the wrong one.
     if getattr(checkpoint.config.get_text_config(), "attn_logit_softcapping", None):
@@ -65,7 +83,7 @@ def _from_pretrained(
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     with reading(checkpoint.name, "weights"):
-        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = model_class.from_pretrained(
             checkpoint.folder,
             config=checkpoint.config,
             dtype=dtype,
@@ -74,7 +92,8 @@ def _from_pretrained(
             **{**arguments, **options.engine_args},
         )
     model, report = loaded
-    if missing := sorted(report["missing_keys"]):
+    dropped = drop_encoders(model)
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith(dropped)):
         # The library would fill them with random numbers and carry on.
         what = f"{len(missing)} of its weights, such as {missing[0]}"
         raise LoadError(f"{checkpoint.name} lacks {what}; download or save it again")
@@ -106,6 +125,18 @@ def _prepack_linears(
             packed.weight = weight.detach()  # A tied weight stays anyway, so reading it is free.
         model.set_submodule(name, packed)
         files.release(weight)
+
+
+@torch.no_grad()
+def _prepack_experts(
+    model: Any, packer: Callable[..., Any], dtype: torch.dtype, files: "_MappedFiles"
+) -> None:
+    for name in [name for name, module in model.named_modules() if NativeExperts.covers(module)]:
+        module = model.get_submodule(name)
+        weights = list(module.parameters())
+        model.set_submodule(name, NativeExperts(module, partial(packer, dtype=dtype)))
+        for weight in weights:
+            files.release(weight)
 
 
 def _settle_weights(model: Any, linears: list[str]) -> None:

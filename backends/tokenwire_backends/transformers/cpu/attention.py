@@ -1,7 +1,7 @@
 """Paged attention on the compiled kernel, which reads the pool in place."""
 
 from collections.abc import Sequence
-from ctypes import c_int32
+from ctypes import POINTER, c_float, c_int32
 
 import torch
 
@@ -55,15 +55,17 @@ class NativeKvPool(KvPool):
 
         `rows` are the queries, keys, values and output. `inputs` gives only their shapes.
         """
-        if inputs.sinks is not None:
-            raise NotImplementedError("it has attention sinks")
+        sinks = None if inputs.sinks is None else inputs.sinks.detach().float().numpy()
         arguments = native.Attention(
             *rows,
             *(tensor.data_ptr() for tensor in layer),
+            # This pointer keeps its array alive.
+            None if sinks is None else sinks.ctypes.data_as(POINTER(c_float)),
             inputs.queries.shape[1],
             *inputs.keys.shape[1:],
             inputs.values.shape[2],
             inputs.window or 0,
+            inputs.chunk or 0,
             inputs.scale,
             inputs.soft_cap or 0,
         )

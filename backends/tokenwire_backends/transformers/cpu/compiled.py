@@ -1,6 +1,7 @@
 """Run a whole step in one call to compiled code."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -24,9 +25,9 @@ class CompiledModel(PackedModel):
     _pool: NativeKvPool
 
     def __init__(
-        self, model: Any, adapters: Adapters, library: Library, pool: NativeKvPool
+        self, model: Any, adapters: Adapters, library: Library, pool: NativeKvPool, undo: ExitStack
     ) -> None:
-        super().__init__(model, adapters, torch.device("cpu"), pool)
+        super().__init__(model, adapters, torch.device("cpu"), pool, undo)
         self._embed = model.get_input_embeddings()
         self._program = Program(trace(model, self._call_model), library)
 

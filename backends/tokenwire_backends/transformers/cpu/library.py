@@ -49,12 +49,38 @@ class Linear(Structure):
     )
 
 
+class GroupedLinear(Structure):
+    _fields_ = (
+        ("linear", Linear),
+        ("output", Rows),
+        *_fields(c_void_p, "choices ends"),
+        ("group_count", c_int32),
+    )
+
+
 class Attention(Structure):
     _fields_ = (
         *_fields(Rows, "queries keys values output"),
         *_fields(c_void_p, "key_pool value_pool"),
-        *_fields(c_int32, "heads kv_heads key_size value_size window"),
+        ("sinks", POINTER(c_float)),
+        *_fields(c_int32, "heads kv_heads key_size value_size window chunk"),
         *_fields(c_float, "scale soft_cap"),
+    )
+
+
+class Convolution(Structure):
+    _fields_ = (
+        *_fields(Rows, "input output"),
+        *_fields(c_void_p, "states weights bias"),
+        *_fields(c_int32, "channels taps"),
+    )
+
+
+class Recurrence(Structure):
+    _fields_ = (
+        *_fields(Rows, "queries keys values decays rates output"),
+        ("states", c_void_p),
+        *_fields(c_int32, "heads key_heads key_size value_size"),
     )
 
 
@@ -62,7 +88,7 @@ class LinearKernels(Structure):
     _fields_ = (
         *_fields(c_int32, "panel group tile_bytes input_bytes"),
         *_fields(_PACK, "pack_float32 pack_bfloat16"),
-        *_fields(c_void_p, "prepare multiply"),
+        *_fields(c_void_p, "prepare multiply multiply_groups"),
     )
 
 
@@ -86,7 +112,10 @@ class Library:
         self._handle = handle = compiler.load((KERNELS / "library.cpp").read_text())
         self.run_stages = handle.run_stages
         self.run_stages.restype = None
-        self.row_function = c_void_p.in_dll(handle, "row_function").value or 0
+        self.row_function, self.convolution, self.recurrence = (
+            c_void_p.in_dll(handle, name).value or 0
+            for name in ("row_function", "convolution", "recurrence")
+        )
         # The name is empty where the int8 product is plain C++.
         self.int8_instructions = (
             c_char_p.in_dll(handle, "int8_instructions").value or b""

@@ -1,6 +1,8 @@
 """Linear layers on the compiled kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -24,9 +26,10 @@ class NativeLinear(PrepackedLinear):
         library: Library,
         arena: Arena,
         quantize: str | None,
+        exact_format: str | None = None,
     ) -> None:
         super().__init__(weight, bias, dtype)
-        self.format = quantize or _narrowest_exact_format(weight)
+        self.format = quantize or exact_format or _narrowest_exact_format(weight)
         self._library = library
         self._kernels = kernels = library.linear(self.format)
         self._groups = -(-self.in_features // kernels.group)
@@ -46,16 +49,15 @@ class NativeLinear(PrepackedLinear):
         """Return how much scratch memory the kernel needs for each row of input."""
         return int(self._groups * self._kernels.input_bytes)
 
+    def projection(self, output: Rows) -> native.Projection:
+        pointers = self._tiles.data_ptr(), self._padded_bias.data_ptr()
+        return native.Projection(*pointers, output, self.out_features)
+
     def stages(
         self, source: Rows, scratch: torch.Tensor, outputs: Sequence[tuple["NativeLinear", Rows]]
     ) -> list[Stage]:
         """Return the stages of one fused projection for layers with this format and input."""
-        projections = [
-            native.Projection(
-                layer._tiles.data_ptr(), layer._padded_bias.data_ptr(), output, layer.out_features
-            )
-            for layer, output in outputs
-        ]
+        projections = [layer.projection(output) for layer, output in outputs]
         table = (native.Projection * len(projections))(*projections)
         linear = native.Linear(source, scratch.data_ptr(), self.in_features, len(table), table)
         return [Stage(self._kernels.prepare, linear), Stage(self._kernels.multiply, linear)]
@@ -69,6 +71,48 @@ class NativeLinear(PrepackedLinear):
         return output
 
 
+class GroupedLinear(torch.nn.Module):
+    """Layers of one shape, such as a projection of each expert. A row goes through one of them."""
+
+    def __init__(
+        self,
+        weights: torch.Tensor,
+        biases: Sequence[torch.Tensor | None],
+        pack: Callable[..., NativeLinear],
+    ) -> None:
+        """`weights` is [layer, out, in]. `pack` makes a layer from a weight and a bias."""
+        super().__init__()
+        exact_format = _narrowest_exact_format(weights)
+        layers = [
+            pack(*each, exact_format=exact_format) for each in zip(weights, biases, strict=True)
+        ]
+        self.layers: Any = torch.nn.ModuleList(layers)
+        self._table = (native.Projection * len(layers))(
+            *(each.projection(Rows()) for each in layers)
+        )
+
+    def forward(
+        self, rows: torch.Tensor, choices: torch.Tensor, ends: torch.Tensor
+    ) -> torch.Tensor:
+        """Put each group of rows through the layer in `choices`. Both tensors are of int64."""
+        first = self.layers[0]
+        # The kernel checks no address, and a fault there would end the process.
+        if not all(0 <= choice < len(self._table) for choice in choices.tolist()):
+            raise ValueError("a row is routed to a layer that is not there")
+        source = rows.float().contiguous()
+        output = torch.empty(len(rows), first.out_features, dtype=torch.float32)
+        scratch = torch.empty(len(rows) * first.prepared_row_bytes, dtype=torch.uint8)
+        linear = native.Linear(
+            Rows.of(source), scratch.data_ptr(), first.in_features, len(self._table), self._table
+        )
+        groups = choices.data_ptr(), ends.data_ptr(), len(choices)
+        grouped = native.GroupedLinear(linear, Rows.of(output), *groups)
+        kernels = first._kernels
+        stages = [Stage(kernels.prepare, linear), Stage(kernels.multiply_groups, grouped)]
+        native.Pipeline(first._library, stages).run(native.Batch(tokens=len(rows)))
+        return output
+
+
 def check_linear_kernels(library: Library) -> None:
     """Compare each format with torch, on a shape that fills no tile evenly."""
     generator, arena = torch.Generator().manual_seed(0), Arena()
@@ -76,11 +120,15 @@ def check_linear_kernels(library: Library) -> None:
     for name, tolerance in _TOLERANCES.items():
         quantize = name if name == "int8" else None
         stored = weight if quantize else weight.to(getattr(torch, name))
-        layer = NativeLinear(
-            stored, weight[:, 0], torch.float32, library=library, arena=arena, quantize=quantize
+        pack = partial(
+            NativeLinear, dtype=torch.float32, library=library, arena=arena, quantize=quantize
         )
         expected = rows @ stored.float().T + weight[:, 0]
-        if not (layer(rows) - expected).norm() <= tolerance * expected.norm():
+        # The first four rows go through the negated layer.
+        pair = GroupedLinear(torch.stack([stored, -stored]), [weight[:, 0], -weight[:, 0]], pack)
+        grouped = pair(rows, torch.tensor([1, 0]), torch.tensor([4, len(rows)]))
+        results = torch.stack([pair.layers[0](rows), torch.cat([-grouped[:4], grouped[4:]])])
+        if not (results - expected).norm(dim=(1, 2)).max() <= tolerance * expected.norm():
             raise CompileError(f"the compiled {name} kernel gives wrong results")
 
 

@@ -21,7 +21,7 @@ from tokenwire_backends.transformers.cpu.graph import (
     RowOp,
     View,
 )
-from tokenwire_backends.transformers.cpu.linear import NativeLinear
+from tokenwire_backends.transformers.cpu.linear import GroupedLinear, NativeLinear
 from tokenwire_backends.transformers.kv_pool import AttentionInputs
 
 
@@ -31,6 +31,8 @@ def trace(model: Any, forward: Callable[..., torch.Tensor]) -> Graph:
     `forward` takes the attention function and the model's own arguments, and returns logits. Raise
     `NotImplementedError` if the model's control flow depends on the token.
     """
+    if any(isinstance(module, GroupedLinear) for module in model.modules()):
+        raise NotImplementedError("it has a mixture of experts")
     tracer = _Tracer()
     positions = torch.tensor([[0]])
     embeddings = model.get_input_embeddings()(positions).detach()

@@ -104,6 +104,7 @@ class TritonKvPool(KvPool):
         kernels.attend[*grid, query_tiles * splits](
             *(*_strided(queries), partial, log_totals, inputs.sinks, inputs.scale, splits, *cache),
             WINDOW=inputs.window or 0,
+            CHUNK=inputs.chunk or 0,
             SOFT_CAP=float(inputs.soft_cap or 0),
             GROUP=group,
             QUERY_TILE=query_tile,

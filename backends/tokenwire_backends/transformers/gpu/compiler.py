@@ -63,8 +63,9 @@ def _attend(
     window: int | None,
     soft_cap: float | None,
     sinks: torch.Tensor | None,
+    chunk: int | None,
 ) -> torch.Tensor:
-    inputs = AttentionInputs(queries, keys, values, scale, window, soft_cap, sinks)
+    inputs = AttentionInputs(queries, keys, values, scale, window, soft_cap, sinks, chunk)
     return _POOLS[pool].attend(inputs)
 
 

@@ -105,6 +105,7 @@ def attend(
     spans: tl.tensor,
     block_tables: tl.tensor,
     WINDOW: tl.constexpr,
+    CHUNK: tl.constexpr,
     SOFT_CAP: tl.constexpr,
     GROUP: tl.constexpr,
     QUERY_TILE: tl.constexpr,
@@ -138,6 +139,8 @@ def attend(
     oldest = 0
     if WINDOW > 0:
         oldest = tl.maximum(start + tile * QUERY_TILE // GROUP - WINDOW + 1, 0)
+    if CHUNK > 0:
+        oldest = (start + tile * QUERY_TILE // GROUP) // CHUNK * CHUNK
     end = start + tl.minimum(tl.cdiv((tile + 1) * QUERY_TILE, GROUP), count)
     share = tl.cdiv(end - oldest, splits * KEY_TILE) * KEY_TILE
     first = oldest + split * share
@@ -165,6 +168,8 @@ def attend(
         visible = written[None, :] & (age >= 0)
         if WINDOW > 0:
             visible = visible & (age < WINDOW)
+        if CHUNK > 0:
+            visible = visible & (age <= positions[:, None] % CHUNK)
         scores = tl.where(visible, scores, float("-inf"))
 
         new_best = tl.maximum(best, tl.max(scores, 1))

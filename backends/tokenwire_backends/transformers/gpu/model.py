@@ -24,9 +24,11 @@ _CHECKED_LENGTH = 2 * PREFILL_SPAN + 9
 class GpuModel(PackedModel):
     _pool: TritonKvPool
 
-    def __init__(self, model: Any, adapters: Adapters, device: torch.device) -> None:
+    def __init__(
+        self, model: Any, adapters: Adapters, device: torch.device, undo: ExitStack
+    ) -> None:
         """Wrap the model. Raise if the kernels fail, or if they disagree with plain attention."""
-        super().__init__(model, adapters, device, TritonKvPool(model.dtype, device))
+        super().__init__(model, adapters, device, TritonKvPool(model.dtype, device), undo)
         self._attend = opaque_attention(self._pool)
         self._graphs: DecodeGraphs | None = None
         self._compiling = False
@@ -103,4 +105,5 @@ class GpuModel(PackedModel):
             for pool in pools:
                 pool.begin([Segment(0, ids.start, ids, 0, block_table=table)])
             row = torch.tensor([ids], device=self._device)
-            self._call_model(attend, input_ids=row, position_ids=row, logits_to_keep=1)
+            last = torch.tensor([len(ids) - 1], device=self._device)
+            self._call_model(attend, input_ids=row, position_ids=row, logits_to_keep=last)

@@ -1,6 +1,7 @@
 // Paged attention, which reads the KV pool in place through each sequence's block table.
 #pragma once
 
+#include <cmath>
 #include <vector>
 
 #include "simd.h"
@@ -12,8 +13,10 @@ struct Attention {
   Rows queries, keys, values, output;  // Each row is [head][size].
   void* key_pool;  // Keys are [block][KV head][size][token], so that a vector holds several tokens.
   void* value_pool;  // Values are [block][KV head][token][size].
+  const float* sinks;  // Each head may have one more score, whose value is zero.
   int32_t heads, kv_heads, key_size, value_size;
   int32_t window;  // With 0, a token sees all tokens before it.
+  int32_t chunk;  // Unless this is 0, a token sees only its own chunk of this many positions.
   float scale;
   float soft_cap;  // With 0, attention scores are not capped.
 };
@@ -77,6 +80,7 @@ struct Query {
   const float* values;
   float* output;
   int begin, end;  // The query attends to the positions in [begin, end).
+  int head;
 };
 
 // Turns the scores that a query sees into weights and zeroes the rest. Returns their sum.
@@ -100,7 +104,8 @@ inline float softmax(const Query& query, const Attention& layer, int begin, int 
   }
   std::fill(scores + begin, scores + query.begin, 0.f);
   std::fill(scores + query.end, scores + end, 0.f);
-  return sum;
+  // A sink so large that this overflows rightly leaves the values no weight.
+  return layer.sinks ? sum + std::exp(layer.sinks[query.head] - most * scale) : sum;
 }
 
 // The queries are in order of position. `scratch` has room for `stride` scores for each.
@@ -170,11 +175,12 @@ void attend(const Attention& layer, const Batch& batch, int rows, Tasks& tasks) 
     queries.clear();
     for (int token = 0; token < span.tokens; ++token) {
       const int row = batch.row_of_token[span.first_token + token], end = span.position + token + 1;
-      const int begin = layer.window ? std::max(0, end - layer.window) : 0;
+      int begin = layer.window ? std::max(0, end - layer.window) : 0;
+      if (layer.chunk) begin = (end - 1) / layer.chunk * layer.chunk;
       for (int index = 0; row < rows && index < sharing; ++index) {
         const int head = history.kv_head * sharing + index;
         queries.push_back({layer.queries[row] + head * layer.key_size,
-                           layer.output[row] + head * layer.value_size, begin, end});
+                           layer.output[row] + head * layer.value_size, begin, end, head});
       }
     }
     const int stride = ((span.position + span.tokens) / kLanes + kVectors + 1) * kLanes;

@@ -2,6 +2,7 @@
 
 #include "attention.h"
 #include "linear.h"
+#include "mixers.h"
 
 template <class Stored>
 using Pack = void(const Stored* weights, int out_features, int in_features, void* tiles,
@@ -11,7 +12,7 @@ struct LinearKernels {
   int32_t panel, group, tile_bytes, input_bytes;
   Pack<float>* pack_float32;
   Pack<Bfloat16>* pack_bfloat16;
-  Kernel *prepare, *multiply;
+  Kernel *prepare, *multiply, *multiply_groups;
 };
 
 struct AttentionKernels {
@@ -31,7 +32,8 @@ constexpr LinearKernels kLinear = {kPanel,
                                    pack<Format, float>,
                                    pack<Format, Bfloat16>,
                                    kernel<Linear, prepare<Format>>,
-                                   kernel<Linear, multiply<Format>>};
+                                   kernel<Linear, multiply<Format>>,
+                                   kernel<GroupedLinear, multiply_groups<Format>>};
 
 template <class Stored>
 constexpr AttentionKernels kAttention = {kernel<Attention, store_kv<Stored>>,
@@ -51,6 +53,8 @@ AttentionKernels attention_float32 = kAttention<float>;
 AttentionKernels attention_float16 = kAttention<Float16>;
 
 Kernel* row_function = kernel<RowFunction, map_rows>;
+Kernel* convolution = kernel<Convolution, convolve>;
+Kernel* recurrence = kernel<Recurrence, recur>;
 
 // The threads are torch's own OpenMP team, so no second pool competes with it for the cores.
 void run_stages(const Stage* stages, int count, const Batch* batch, int threads) {

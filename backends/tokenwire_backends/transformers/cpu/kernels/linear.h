@@ -21,6 +21,14 @@ struct Linear {
   const Projection* projections;
 };
 
+// Each group of consecutive rows goes through one projection, as tokens go through an expert.
+struct GroupedLinear {
+  Linear linear;
+  Rows output;
+  const int64_t *choices, *ends;  // Each group has a projection's index, and ends before a row.
+  int32_t group_count;
+};
+
 // A task's sums and one tile of weights fit in the L1 cache together.
 constexpr int kRowsPerTask = 64;
 constexpr size_t kPrefetchBytes = 4096;
@@ -96,10 +104,10 @@ INLINE void multiply_tile(const typename Format::Weights& tile,
 
 template <class Format>
 void multiply_panel(const Linear& linear, const Projection& projection, int panel, int rows,
-                    int first_row) {
+                    int first_row, int end_row) {
   using Weights = typename Format::Weights;
   const int groups = ceil_div(linear.in_features, kGroup);
-  const int count = std::min(kRowsPerTask, rows - first_row);
+  const int count = std::min(kRowsPerTask, end_row - first_row);
   const auto* tile = static_cast<const Weights*>(projection.tiles) + int64_t(panel) * groups;
   const auto* inputs = static_cast<const typename Format::Inputs*>(linear.prepared) + first_row;
 
@@ -131,6 +139,20 @@ void multiply(const Linear& linear, const Batch&, int rows, Tasks& tasks) {
     while (panel * kPanel >= projection->out_features) {
       panel -= ceil_div(projection++->out_features, kPanel);
     }
-    multiply_panel<Format>(linear, *projection, panel, rows, task % row_blocks * kRowsPerTask);
+    multiply_panel<Format>(linear, *projection, panel, rows, task % row_blocks * kRowsPerTask, rows);
+  });
+}
+
+template <class Format>
+void multiply_groups(const GroupedLinear& grouped, const Batch&, int rows, Tasks& tasks) {
+  const Linear& linear = grouped.linear;
+  const int panels = ceil_div(linear.projections->out_features, kPanel);
+  tasks.share(grouped.group_count * panels, [&](int task) {
+    const int group = task / panels, end = grouped.ends[group];
+    Projection projection = linear.projections[grouped.choices[group]];
+    projection.output = grouped.output;
+    for (int row = group ? grouped.ends[group - 1] : 0; row < end; row += kRowsPerTask) {
+      multiply_panel<Format>(linear, projection, task % panels, rows, row, end);
+    }
   });
 }

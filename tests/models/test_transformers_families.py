@@ -1,0 +1,228 @@
+"""Each family on transformers, as a tiny model, against the library's own generation."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+from tests.support import tiny_models
+from tests.support.batch_loops import sequence
+from tests.support.reference import Reference, user
+from tests.support.servers import ServerProcess
+from tests.support.transformers_families import FAMILIES
+from tokenwire_backends import LoadError, LoadOptions
+from tokenwire_backends.runtime.runner import Segment
+from tokenwire_backends.transformers import backend
+from tokenwire_backends.transformers.hybrid import HybridModel
+
+OPENING = [1, *range(300, 330)]
+# The prompts share a prefix, differ in length, and outnumber the slots.
+PROMPTS = [OPENING + list(range(400 + n, 400 + 4 * n)) for n in range(5)] + [[1], [1, 500]]
+A, B = list(range(300, 360)), list(range(400, 460))
+TOKENS = 12
+NO_COMPILER = {"CXX": "no-such-compiler"}
+
+
+@pytest.fixture(autouse=True)
+def _needs_transformers(engines):
+    engines.require("transformers")
+
+
+def load(folder, **options):
+    defaults = {"device": "cpu", "threads": 1, "max_concurrent": 4, "context_length": 128}
+    return backend.load_model(LoadOptions(model=str(folder), **defaults | options))
+
+
+def reference_of(folder, *, multimodal=False):
+    """A multimodal reference is the whole model, with its vision tower."""
+    kind = AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
+    with mock.patch("tests.support.reference.AutoModelForCausalLM", kind):
+        return Reference(folder)
+
+
+def assert_own_generation(loaded, reference):
+    """Run the prompts as one batch, and then each with its answer and more, from the cache."""
+    prompts = PROMPTS
+    for _ in range(2):
+        sequences = [sequence(ids, TOKENS, ending_ids=frozenset({2})) for ids in prompts]
+        for each in sequences:
+            loaded.loop.add(each)
+        while not loaded.loop.idle:
+            loaded.loop.step()
+        for ids, each in zip(prompts, sequences, strict=True):
+            reference.assert_greedy(ids, each.ids[len(ids) :], TOKENS, eos_token_id=2)
+        prompts = [[*each.ids, 600, 601] for each in sequences[3:5]]
+    assert all(each.cached_tokens >= len(OPENING) for each in sequences)
+
+
+def interleaved_error(loaded, reference, adapter="", adapted=None):
+    """Return the error of two sequences' logits, fed as chunks and decodes side by side."""
+    model, rows = loaded.loop.runner.model, ([], [])
+    for ends in [((0, 1), (0, 29)), ((1, 30), (29, 30)), ((30, 31),) * 2, ((31, 60),) * 2]:
+        segments = [
+            Segment(n, start, (A, B)[n][start:stop], stop - start, ("", adapter)[n], range(n, 8, 2))
+            for n, (start, stop) in enumerate(ends)
+        ]
+        parts = np.split(model.forward(segments).copy(), [segments[0].logit_rows])
+        for own, part in zip(rows, parts, strict=True):
+            own.extend(part)
+    expected = np.concatenate([reference.logits(A), (adapted or reference).logits(B)])
+    return np.linalg.norm(np.concatenate(rows) - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.model_type)
+def test_a_family_takes_its_path_and_equals_its_own_generation(tiny_model, family):
+    folder = tiny_model(family.model_type)
+    loaded, reference = load(folder), reference_of(folder, multimodal=family.multimodal)
+    model = loaded.loop.runner.model
+    assert loaded.info.execution_path == family.path
+    assert (model.bytes_per_slot > 0) == family.recurrent
+    assert_own_generation(loaded, reference)
+    if family.path != "serial":
+        assert interleaved_error(loaded, reference) < 1e-4
+    if family.multimodal:
+        names = [name for name, _ in model._model.named_parameters()]
+        assert [name for name, _ in reference.model.named_parameters() if "patch_" in name]
+        assert not [name for name in names if "patch_embed" in name or "patch_conv" in name]
+
+
+@pytest.mark.parametrize(
+    "architecture",
+    ["qwen3_5_text", "granitemoehybrid", "lfm2", "jamba", "gpt_oss", "llama4_text", "gemma4_text"],
+)
+def test_on_torch_alone(tiny_model, architecture):
+    with mock.patch.dict("os.environ", NO_COMPILER):
+        loaded = load(tiny_model(architecture))
+    reference = Reference(tiny_model(architecture))
+    assert loaded.info.execution_path == "uncompiled"
+    assert_own_generation(loaded, reference)
+    assert interleaved_error(loaded, reference) < 1e-4
+
+
+@pytest.mark.parametrize("variables", [{}, NO_COMPILER], ids=["kernels", "torch"])
+@pytest.mark.parametrize("architecture", ["mamba", "mamba2", "qwen3_5_text"])
+def test_a_recurrent_state_reaches_the_next_chunk_in_16_bits(tiny_model, architecture, variables):
+    with mock.patch.dict("os.environ", variables):
+        loaded = load(tiny_model(architecture), dtype="bfloat16")
+    assert loaded.info.execution_path == ("uncompiled" if variables else "compiled-kernels")
+    assert interleaved_error(loaded, Reference(tiny_model(architecture))) < 0.03
+
+
+@pytest.mark.parametrize("variables", [{}, NO_COMPILER], ids=["kernels", "torch"])
+def test_a_lora_on_a_mixer_changes_only_its_own_sequence(tiny_model, tmp_path, variables):
+    folder = tiny_model("qwen3_5_text")
+    targets = ["in_proj_qkv", "out_proj", "down_proj"]
+    lora = tiny_models.save_adapter(tmp_path, folder, "lora", seed=0, targets=targets)
+    with mock.patch.dict("os.environ", variables):
+        loaded = load(folder, adapters={"a": str(lora)})
+    assert loaded.info.execution_path != "serial"
+    assert interleaved_error(loaded, Reference(folder), "a", Reference(folder, lora)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "architecture",
+    ["qwen3_5_text", "granitemoehybrid", "lfm2", "gpt_oss", "llama4_text", "rwkv"],
+)
+def test_chats_on_a_server_find_all_but_the_last_exchange_cached(tiny_model, architecture):
+    window = "context_length" if architecture == "rwkv" else "max_position_embeddings"
+    folder = tiny_model(architecture, **{window: 512})
+    reference = Reference(folder)
+
+    def chat(subject):
+        history, lengths = [], []
+        for turn in range(10):
+            history += user(f"{subject} {turn}")
+            answer = server.client.complete(messages=history, temperature=0, max_tokens=4)
+            lengths.append(answer.usage.prompt_tokens)
+            asked = list(history)
+            # The history differs from what was generated, as when a template drops the thinking.
+            history.append({"role": "assistant", "content": "Good morning all"})
+        return asked, answer, lengths
+
+    with (
+        ServerProcess(folder, "--device=cpu", "--threads=1") as server,
+        ThreadPoolExecutor(3) as pool,
+    ):
+        chats = list(pool.map(chat, "abc"))
+    header = len(reference.tokenizer.encode(" assistant:", add_special_tokens=False))
+    for asked, answer, lengths in chats:
+        reference.assert_greedy(asked, answer.token_ids, 4)
+        assert answer.usage.cached_tokens >= lengths[-2] - header
+
+
+@pytest.mark.parametrize(
+    ("architecture", "bytes_per_token", "bytes_per_slot"),
+    [
+        # One layer of three attends. The others hold 4 inputs of 160 channels, and 4 heads' states.
+        ("qwen3_5_text", 2 * 2 * 64 * 4, 2 * (4 * 160 + 4 * 16 * 24) * 4),
+        # Two layers of four have KV of their own, with heads of 64 and 128.
+        ("gemma4_text", 2 * 2 * (64 + 128) * 4, 0),
+        # Each of two layers has five vectors.
+        ("rwkv", 0, 2 * 5 * 64 * 4),
+        ("bloom", 2 * 2 * 64 * 4, 0),
+    ],
+)
+def test_memory_is_counted_as_it_is_needed(
+    tiny_model, architecture, bytes_per_token, bytes_per_slot
+):
+    model = load(tiny_model(architecture)).loop.runner.model
+    assert (model.sizes.bytes_per_token, model.bytes_per_slot) == (bytes_per_token, bytes_per_slot)
+
+
+def test_states_and_kv_fit_in_memory_together(tiny_model, monkeypatch):
+    folder, free = tiny_model("granitemoehybrid"), 2**22
+    monkeypatch.setattr(backend, "free_memory", lambda _: free)
+    model = load(folder, max_concurrent=None).loop.runner.model
+    states = (model.sizes.slots + model.spare_slots) * model.bytes_per_slot
+    assert 1 < model.sizes.slots <= model.spare_slots < 16
+    assert states + model.sizes.cache_tokens * model.bytes_per_token < 0.7 * free
+    with pytest.raises(LoadError, match=r"states of 64 requests need 7 MiB.* --max-concurrent"):
+        load(folder, max_concurrent=64)
+
+
+def test_a_state_that_is_not_copied_is_caught_at_start(tiny_model, monkeypatch, caplog):
+    monkeypatch.setattr(HybridModel, "copy", lambda *_: None)
+    loaded = load(tiny_model("lfm2"))
+    assert loaded.info.execution_path == "serial"
+    assert loaded.info.fallbacks == ("compiled", "compiled-kernels", "uncompiled")
+    assert "cannot take the compiled-kernels path: its logits differ" in caplog.text
+    assert_own_generation(loaded, Reference(tiny_model("lfm2")))
+
+
+def test_an_unknown_attention_argument_is_refused(tiny_model, monkeypatch, caplog):
+    """This one would matter only on a long sequence, so the logits at start would not show it."""
+    from transformers.models.llama.modeling_llama import LlamaAttention
+
+    own = LlamaAttention.forward
+    monkeypatch.setattr(LlamaAttention, "forward", lambda *a, **k: own(*a, **k, keep_only=4096))
+    assert load(tiny_model()).info.execution_path == "serial"
+    assert "its attention takes the unknown argument keep_only" in caplog.text
+
+
+def test_fp8_that_is_dequantized_at_load_is_named_by_what_it_became(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model(), tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    for name in [name for name in weights if name.endswith("_proj.weight")]:
+        weights[name] = (weights[name] * 64).to(torch.float8_e4m3fn)
+        weights[f"{name}_scale_inv"] = torch.full([n // 128 for n in weights[name].shape], 1 / 64)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    (folder / "config.json").write_text(json.dumps(config))
+    loaded = load(folder)
+    assert loaded.info.quantization == "float32"
+    assert 1e-3 < interleaved_error(loaded, Reference(tiny_model())) < 0.2
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "flag"), [("device_map", "auto", "--device"), ("dtype", "auto", "--dtype")]
+)
+def test_an_engine_argument_that_the_server_sets_names_its_flag(tiny_model, name, value, flag):
+    with pytest.raises(LoadError, match=f"^--engine-arg {name} is set by the server; use {flag}"):
+        load(tiny_model(), engine_args={name: value})

@@ -1,0 +1,64 @@
+"""The architectures that are tested on transformers, and the execution path of each on a CPU.
+
+`tests/models/test_transformers_families.py` checks each row on a tiny model with random weights.
+"""
+
+from typing import NamedTuple
+
+
+class Family(NamedTuple):
+    model_type: str  # This is the name in `config.json`.
+    name: str
+    path: str
+    recurrent: bool = False  # It has layers with a recurrent state.
+    multimodal: bool = False  # Its checkpoint has a vision tower, and only its text is served.
+
+
+FAMILIES = (
+    Family("llama", "Llama 2 and 3", "compiled"),
+    Family("mistral", "Mistral", "compiled"),
+    Family("qwen2", "Qwen 2", "compiled"),
+    Family("qwen3", "Qwen 3", "compiled"),
+    Family("gemma2", "Gemma 2", "compiled"),
+    Family("gemma3_text", "Gemma 3", "compiled"),
+    Family("phi3", "Phi-3", "compiled"),
+    Family("glm4", "GLM-4", "compiled"),
+    Family("granite", "Granite 3", "compiled"),
+    Family("olmo2", "OLMo 2", "compiled"),
+    Family("cohere", "Command R", "compiled"),
+    Family("smollm3", "SmolLM3", "compiled"),
+    Family("gpt2", "GPT-2", "compiled"),
+    Family("gpt_neox", "GPT-NeoX", "compiled"),
+    Family("gemma3n_text", "Gemma 3n", "compiled-kernels"),
+    Family("gemma4_text", "Gemma 4", "compiled-kernels"),
+    Family("mixtral", "Mixtral", "compiled-kernels"),
+    Family("qwen3_moe", "Qwen 3 MoE", "compiled-kernels"),
+    Family("gpt_oss", "gpt-oss", "compiled-kernels"),
+    Family("llama4_text", "Llama 4", "compiled-kernels"),
+    Family("qwen3_5_text", "Qwen 3.5", "compiled-kernels", recurrent=True),
+    Family("qwen3_5_moe_text", "Qwen 3.5 MoE", "compiled-kernels", recurrent=True),
+    Family("qwen3_next", "Qwen3-Next", "compiled-kernels", recurrent=True),
+    Family("granitemoehybrid", "Granite 4 H", "compiled-kernels", recurrent=True),
+    Family("lfm2", "LFM2", "compiled-kernels", recurrent=True),
+    Family("lfm2_moe", "LFM2 MoE", "compiled-kernels", recurrent=True),
+    Family("nemotron_h", "Nemotron H", "compiled-kernels", recurrent=True),
+    Family("falcon_h1", "Falcon H1", "compiled-kernels", recurrent=True),
+    Family("bamba", "Bamba", "compiled-kernels", recurrent=True),
+    Family("jamba", "Jamba", "compiled-kernels", recurrent=True),
+    Family("olmo_hybrid", "OLMo Hybrid", "compiled-kernels", recurrent=True),
+    Family("kimi_linear", "Kimi Linear", "compiled-kernels", recurrent=True),
+    Family("mamba", "Mamba", "compiled-kernels", recurrent=True),
+    Family("mamba2", "Mamba 2", "compiled-kernels", recurrent=True),
+    Family("falcon_mamba", "Falcon Mamba", "compiled-kernels", recurrent=True),
+    Family("rwkv", "RWKV-4", "serial", recurrent=True),
+    Family("bloom", "BLOOM", "serial"),
+    Family("mistral3", "Mistral 3", "compiled", multimodal=True),
+    Family("qwen2_5_vl", "Qwen2.5-VL", "compiled", multimodal=True),
+    Family("qwen3_vl", "Qwen3-VL", "compiled", multimodal=True),
+    Family("gemma3", "Gemma 3", "compiled", multimodal=True),
+    Family("smolvlm", "SmolVLM", "compiled", multimodal=True),
+    Family("gemma4", "Gemma 4", "compiled-kernels", multimodal=True),
+    Family("llama4", "Llama 4", "compiled-kernels", multimodal=True),
+    Family("qwen3_5", "Qwen 3.5", "compiled-kernels", recurrent=True, multimodal=True),
+    Family("lfm2_vl", "LFM2-VL", "compiled-kernels", recurrent=True, multimodal=True),
+)
