@@ -18,7 +18,7 @@ SLOW_PYTEST := pytest --timeout=400
 .PHONY: test-quick test-gpu-path gpu-kit test-gpu-kit bench-gpu lint bench soak stubs docs dev
 
 run:
-	@$(SETUP) $(if $(filter %.gguf %.GGUF,$(MODEL)),llama-cpp,transformers)
+	@$(SETUP) $(if $(findstring gguf,$(MODEL))$(findstring GGUF,$(MODEL)),llama-cpp,transformers)
 	@exec $(BIN)/python -m tools.demo "$(MODEL)" $(ARGS)
 
 # Lint runs beside the tests that need no model.

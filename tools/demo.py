@@ -1,5 +1,6 @@
 """`make run`: start a server, stream one answer from it, and serve until Ctrl-C."""
 
+import argparse
 import os
 import shlex
 import shutil
@@ -11,23 +12,34 @@ import termios
 import threading
 import time
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 from tokenwire import Client, TokenwireError
-from tokenwire_backends.loading.sources import is_gguf
+from tokenwire_backends import LoadError
+from tokenwire_backends.registry import default_backend
 from tools.workspace import has_nvidia_gpu, say
 
 _QUESTION = "In two sentences: why is the sky blue?"
 _DEFAULT_PORT = 50051
 # With one of these, the user has chosen how the weights are held.
 _WEIGHT_FLAGS = ("--backend", "--dtype", "--max-memory", "--quantize")
+_ENGINE_PACKAGES = {"transformers": "transformers", "llama-cpp": "llama_cpp"}
 
 
 def main(model: str, *flags: str) -> int:
     tokenwire = os.path.relpath(Path(sys.executable).with_name("tokenwire"))
     target = f"127.0.0.1:{_free_port()}"
     say(f"Starting {model}" + ("" if Path(model).exists() else " (a first download takes minutes)"))
-    if _suits_int8(model, flags):
+    try:
+        backend = _backend(model, flags)
+    except LoadError as error:
+        sys.exit(f"Error: {error}")
+    # The Makefile could only guess the engine from the model's name.
+    is_missing = backend in _ENGINE_PACKAGES and not find_spec(_ENGINE_PACKAGES[backend])
+    if is_missing and subprocess.call([sys.executable, "-m", "tools.environment", backend]):
+        return 1
+    if backend == "transformers" and _suits_int8(flags):
         say("Quantizing it to int8; ARGS='--dtype float32' serves it as it is")
         flags = (*flags, "--quantize=int8")
     # The server's log passes through here, so that it cannot break into the answer. A terminal of
@@ -62,9 +74,17 @@ def main(model: str, *flags: str) -> int:
         relay.join(timeout=5)
 
 
-def _suits_int8(model: str, flags: tuple[str, ...]) -> bool:
+def _backend(model: str, flags: tuple[str, ...]) -> str:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--backend", default=os.environ.get("TOKENWIRE_BACKEND") or "auto")
+    parser.add_argument("--revision", default=os.environ.get("TOKENWIRE_REVISION"))
+    given, _ = parser.parse_known_args(flags)
+    return default_backend(model, given.revision) if given.backend == "auto" else str(given.backend)
+
+
+def _suits_int8(flags: tuple[str, ...]) -> bool:
     on_cpu = not has_nvidia_gpu() or "--device cpu" in " ".join(flags).replace("=", " ")
-    return on_cpu and not is_gguf(model) and not any(f.startswith(_WEIGHT_FLAGS) for f in flags)
+    return on_cpu and not any(f.startswith(_WEIGHT_FLAGS) for f in flags)
 
 
 def _relay(log: int, screen: threading.Lock) -> None:

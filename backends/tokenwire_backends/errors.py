@@ -1,5 +1,9 @@
 """The ways in which a backend fails."""
 
+import textwrap
+
+_CAUSE_CHARACTERS = 300
+
 
 class LoadError(Exception):
     """The model cannot be served. The message is one line that gives the cause and a hint."""
@@ -44,6 +48,11 @@ def job_failure(cause: Exception) -> JobFailed:
 
 
 def first_line(error: BaseException) -> str:
-    """Return the first line of a library's error, to quote in a `LoadError`."""
-    lines = str(error).strip().splitlines()
-    return lines[0].strip().rstrip(".") if lines else type(error).__name__
+    """Return the first line of a library's error, to quote in a `LoadError`.
+
+    If that line only introduces the cause, the start of the rest is joined to it.
+    """
+    first, *rest = str(error).strip().splitlines() or [type(error).__name__]
+    if first.rstrip().endswith(":"):
+        first += " " + textwrap.shorten(" ".join(rest), _CAUSE_CHARACTERS)
+    return first.strip().rstrip(".")

@@ -46,10 +46,15 @@ def backend_names() -> list[str]:
     return [*_ENGINES, *sorted(entry_points(group=_PLUGINS).names - _ENGINES.keys())]
 
 
+def default_backend(model: str, revision: str | None) -> str:
+    """Return what `auto` stands for. For a hub model that is not cached, this asks the hub."""
+    return "llama-cpp" if is_gguf(model, revision) else "transformers"
+
+
 def choose_backend(name: str, options: LoadOptions) -> str:
     """Resolve `auto`, and check that the backend is installed and honours every option given."""
     if name == "auto":
-        name = "llama-cpp" if is_gguf(options.model) else "transformers"
+        name = default_backend(options.model, options.revision)
     if not (engine := _ENGINES.get(name)):
         if name not in backend_names():
             raise LoadError(f"--backend {name} is not known; use {', '.join(backend_names())}")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.mock_hub import COMMIT, TOKEN, mock_hub
+from tests.support.mock_hub import COMMIT, TOKEN, mock_hub, variables
 from tests.support.servers import TOKENWIRE, ServerProcess, eventually, run_command
 from tokenwire_backends import LoadError
 from tokenwire_backends.loading.sources import Source, model_weights
@@ -19,11 +19,6 @@ from tokenwire_backends.loading.sources import Source, model_weights
 @pytest.fixture
 def files(tiny_model, gguf):
     return {path.name: path for path in tiny_model().iterdir()} | {"quants/tiny.gguf": gguf}
-
-
-def variables(endpoint, home, **others):
-    isolated = {"HF_HOME": str(home), "HF_HUB_CACHE": str(home / "hub"), "NO_PROXY": "*"}
-    return {"HF_ENDPOINT": endpoint, "HF_TOKEN": "", "HF_HUB_OFFLINE": "0", **isolated, **others}
 
 
 @pytest.mark.parametrize("model", ["org/open", "org/open/quants/tiny.gguf"])

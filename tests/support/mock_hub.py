@@ -11,6 +11,12 @@ COMMIT = "c0ffee" + "0" * 34
 TOKEN = "a-test-token"
 
 
+def variables(endpoint, home, **others):
+    """Return the environment of a process that knows only this hub, and caches in `home`."""
+    isolated = {"HF_HOME": str(home), "HF_HUB_CACHE": str(home / "hub"), "NO_PROXY": "*"}
+    return {"HF_ENDPOINT": endpoint, "HF_TOKEN": "", "HF_HUB_OFFLINE": "0", **isolated, **others}
+
+
 @contextmanager
 def mock_hub(files, stalls=()):
     """Serve `files`, by name, as `org/open` and as `org/gated`, and yield the endpoint.

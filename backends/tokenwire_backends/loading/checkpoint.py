@@ -1,9 +1,9 @@
 """A model in the hub's folder format: its configuration, tokenizer and defaults, before weights."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,9 @@ from transformers import AutoConfig, AutoTokenizer
 
 from tokenwire_backends.errors import LoadError, first_line
 from tokenwire_backends.interface import ModelInfo
+from tokenwire_backends.loading.damage import blame_a_file, check_weights
 from tokenwire_backends.loading.sources import model_folder, model_weights
-from tokenwire_backends.loading.templates import named_template
+from tokenwire_backends.loading.templates import folder_templates
 from tokenwire_backends.loading.tokenizer import HubTokenizer
 from tokenwire_backends.options import LoadOptions
 
@@ -21,19 +22,28 @@ _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 
 
 class Checkpoint:
-    def __init__(self, options: LoadOptions) -> None:
+    def __init__(
+        self, options: LoadOptions, read_config: Callable[[Path], Any] | None = None
+    ) -> None:
+        """`read_config` is for an engine that knows more configurations than transformers."""
         self.name = name = options.model
         trusted = options.trust_remote_code
         self.source = model_folder(name, options.revision, with_code=trusted)
+        if self.source.in_mistral_format and not read_config:
+            hint = "use --backend vllm, or convert it to the hub's format"
+            raise LoadError(f"{name} has only Mistral's params.json and no config.json; {hint}")
         folder = self.source.path
-        with reading(name, "configuration"):
-            self.config: Any = AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
+        read_config = read_config or partial(AutoConfig.from_pretrained, trust_remote_code=trusted)
+        with reading(name, "configuration", folder):
+            self.config: Any = read_config(folder)
             self._generation = _read_json(folder / "generation_config.json")
-        with reading(name, "tokenizer"):
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
+        with reading(name, "tokenizer", folder):
+            self._tokenizer = _read_tokenizer(folder, trusted)
         # With no files to read, transformers makes a tokenizer of special tokens alone.
         if not self._tokenizer.encode("a", add_special_tokens=False):
             raise LoadError(f"{name} has no tokenizer files; add its tokenizer.json")
+        with reading(name, "chat template", folder):
+            self._templates = folder_templates(folder, self._tokenizer)
 
     @cached_property
     def weights(self) -> list[Path]:
@@ -41,7 +51,9 @@ class Checkpoint:
 
         An engine first judges the configuration, so that a refusal costs no gigabytes.
         """
-        return model_weights(self.name, self.source)
+        weights = model_weights(self.name, self.source)
+        check_weights(self.name, weights)
+        return weights
 
     @property
     def folder(self) -> Path:
@@ -62,8 +74,8 @@ class Checkpoint:
         """Return the model info from the files, with the fields that only the engine knows."""
         return ModelInfo(
             end_ids=self.end_ids,
-            chat_template=named_template(self._tokenizer, "default"),
-            tool_template=named_template(self._tokenizer, "tool_use"),
+            chat_template=self._templates.get("default"),
+            tool_template=self._templates.get("tool_use"),
             sampling_defaults=self.sampling_defaults,
             fingerprint=self.source.fingerprint(self.weights),
             revision=self.source.revision,
@@ -78,10 +90,11 @@ class Checkpoint:
     @property
     def end_ids(self) -> frozenset[int]:
         text = self.config.get_text_config()
-        declared = (
-            self._tokenizer.eos_token_id,
-            self._generation.get("eos_token_id", getattr(text, "eos_token_id", None)),
-        )
+        # A multimodal model may name the end of a turn only beside its text configuration.
+        configured = [getattr(each, "eos_token_id", None) for each in (text, self.config)]
+        generation = self._generation
+        declared = [generation["eos_token_id"]] if "eos_token_id" in generation else configured
+        declared.append(self._tokenizer.eos_token_id)
         ids = [token for ids in declared for token in (ids if isinstance(ids, list) else [ids])]
         return frozenset(token for token in ids if token is not None and token < text.vocab_size)
 
@@ -98,8 +111,11 @@ class Checkpoint:
 
 
 @contextmanager
-def reading(model: str, part: str) -> Iterator[None]:
-    """Turn whatever the library raises into a one-line `LoadError`."""
+def reading(model: str, part: str, folder: Path | None = None) -> Iterator[None]:
+    """Turn whatever the library raises into a one-line `LoadError`.
+
+    Given the model's `folder`, that names the damaged file.
+    """
     try:
         yield
     except LoadError:
@@ -108,12 +124,27 @@ def reading(model: str, part: str) -> Iterator[None]:
         if "trust_remote_code" in str(error):
             hint = "read it, then pass --trust-remote-code"
             raise LoadError(f"{model} runs code of its own; {hint}") from error
+        if folder:
+            blame_a_file(model, part, folder)
         hint = "check that its files are whole and that transformers supports it"
         if "out of memory" in str(error):
             hint = "free the device's memory, or serve a smaller or quantized model"
         raise LoadError(
             f"cannot load the {part} of {model} ({first_line(error)}); {hint}"
         ) from error
+
+
+def _read_tokenizer(folder: Path, trusted: bool) -> Any:
+    """Return a tokenizer with the `tokenizers` library underneath, as Mistral's own has not."""
+    if (folder / "tokenizer.json").exists() or not (tekken := folder / "tekken.json").exists():
+        return AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=trusted, mistral_format=False
+        )
+    from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+    tokenizer: Any = convert_tekken_tokenizer(str(tekken))
+    tokenizer.add_bos_token = True  # Mistral's own does, and the conversion leaves it out.
+    return tokenizer
 
 
 def _read_json(path: Path) -> dict[str, Any]:

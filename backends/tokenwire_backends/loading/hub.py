@@ -4,14 +4,16 @@ Its library is imported late: a local model should not pay its time and memory.
 """
 
 import fcntl
+import glob
 import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from tokenwire_backends.errors import LoadError, first_line
+from tokenwire_backends.loading.names import cached_snapshot
 
 log = logging.getLogger(__name__)
 
@@ -20,30 +22,57 @@ _PARTIAL_FILES = "blobs/*.*.incomplete"
 _ABANDONED_SECONDS = 60
 
 
-def files(repo: str, revision: str | None, paths: Sequence[PurePosixPath]) -> list[Path]:
+def listing(repo: str, revision: str | None) -> list[Path]:
+    """Return the paths of a repository's files, or of the cached ones if the hub will not say."""
+    from huggingface_hub import constants, errors, model_info
+
+    try:
+        with _hub_errors(repo, revision):
+            if constants.HF_HUB_OFFLINE or not _hub_answers(repo):
+                raise errors.LocalEntryNotFoundError(repo)
+            info = model_info(repo, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    except LoadError:
+        if cached := cached_listing(repo, revision):
+            log.info("the hub does not list %s, so only its cached files count", repo)
+            return cached
+        raise
+    return [Path(file.rfilename) for file in info.siblings or []]
+
+
+def cached_listing(repo: str, revision: str | None) -> list[Path]:
+    with _hub_errors(repo, revision):
+        folder = cached_snapshot(_cache_folder(repo), revision)
+    if not folder:
+        return []
+    return [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
+
+
+def files(repo: str, revision: str | None, paths: Sequence[Path]) -> list[Path]:
+    """Download files one by one, which needs no listing, and return where they are."""
     from huggingface_hub import hf_hub_download
 
-    with _hub_errors(repo, revision, paths[0]), _tidy_cache(repo):
-        return [Path(hf_hub_download(repo, str(path), revision=revision)) for path in paths]
-
-
-def snapshot(repo: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    def download(path: Path) -> Path:
+        with _hub_errors(repo, revision, path):
+            offline = not _hub_answers(repo)
+            return Path(
+                hf_hub_download(repo, str(path), revision=revision, local_files_only=offline)
+            )
 
     with _hub_errors(repo, revision), _tidy_cache(repo):
-        try:
-            folder = snapshot_download(
-                repo,
-                revision=revision,
-                allow_patterns=patterns,
-                ignore_patterns=["*/*"],
-                local_files_only=not _hub_answers(repo),
-            )
-        except errors.LocalEntryNotFoundError as error:
-            # We are offline, and another tool cached fewer files than we ask for. They may be
-            # enough.
-            if not (folder := getattr(error, "snapshot_path", "")):
-                raise
+        return list(map(download, paths))
+
+
+def snapshot(repo: str, revision: str | None, paths: Sequence[Path]) -> Path:
+    """Download files in parallel, and return their snapshot, a folder named after its commit."""
+    from huggingface_hub import snapshot_download
+
+    with _hub_errors(repo, revision), _tidy_cache(repo):
+        folder = snapshot_download(
+            repo,
+            revision=revision,
+            allow_patterns=[glob.escape(str(path)) for path in paths],
+            local_files_only=not _hub_answers(repo),
+        )
     return Path(folder)
 
 
@@ -80,14 +109,19 @@ def _tidy_cache(repo: str) -> Iterator[None]:
     _discard_abandoned_downloads(repo)
 
 
-def _discard_abandoned_downloads(repo: str) -> None:
+def _cache_folder(repo: str) -> Path:
     from huggingface_hub import constants
     from huggingface_hub.file_download import repo_folder_name
 
-    root, name = Path(constants.HF_HUB_CACHE), repo_folder_name(repo_id=repo, repo_type="model")
-    for partial in (root / name).glob(_PARTIAL_FILES):
+    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model"))
+
+
+def _discard_abandoned_downloads(repo: str) -> None:
+    folder = _cache_folder(repo)
+    locks = folder.parent / ".locks" / folder.name
+    for partial in folder.glob(_PARTIAL_FILES):
         etag = partial.name.partition(".")[0]
-        with suppress(OSError), (root / ".locks" / name / f"{etag}.lock").open("a") as lock:
+        with suppress(OSError), (locks / f"{etag}.lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             # Some network file systems grant a lock that another host holds.
             if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
@@ -100,6 +134,8 @@ def _hub_errors(repo: str, revision: str | None, file: object = "") -> Iterator[
 
     try:
         yield
+    except LoadError:
+        raise
     except errors.GatedRepoError as error:
         hint = "accept its terms on the hub, then set HF_TOKEN"
         raise LoadError(f"{repo} is gated; {hint}") from error
