@@ -138,10 +138,9 @@ def test_checking_a_schema_takes_no_exponential_time(scripted):
         schema = {"type": ["object"] * 2, "required": ["a", "b"], "additionalProperties": schema}
     with refused("INVALID_ARGUMENT", "INVALID_FIELD") as caught:
         definitions = {"deep": schema, "endless": record(a={"$ref": "#/$defs/endless"})}
-        scripted()[1].client.complete(
-            "Go", json_schema={"$ref": "#/$defs/deep", "$defs": definitions}
-        )
-    assert "#/$defs/endless must hold another" in caught.value.message
+        both = record(**{name: {"$ref": f"#/$defs/{name}"} for name in definitions})
+        scripted()[1].client.complete("Go", json_schema=both | {"$defs": definitions})
+    assert "/endless/a must hold another" in caught.value.message
 
 
 def test_the_one_bad_tool_among_many_is_named(scripted):

@@ -21,7 +21,7 @@ _WHEELS = (
     *("grpcio", "grpcio-health-checking", "grpcio-reflection", "grpcio-status"),
     *("protobuf", "googleapis-common-protos", "llguidance", "gguf", "pytest-timeout"),
     *("opentelemetry-api", "opentelemetry-sdk", "opentelemetry-semantic-conventions"),
-    *("jsonschema", "jsonschema-specifications", "referencing", "rpds-py"),
+    *("jsonschema", "jsonschema-rs", "jsonschema-specifications", "referencing", "rpds-py"),
 )
 _FOLDERS = ("benchmarks", "tests", "tools")
 # The tests train their tokenizers on the licence, and read the table of capabilities.

@@ -4,21 +4,25 @@ A worker holds nothing that cannot be rebuilt from the grammar and an answer's t
 killed for one answer's fault, and the others go on in the next.
 """
 
+import copy
 import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from tokenwire_backends.errors import ConstraintFailed
 from tokenwire_backends.grammar.limits import CALL_SECONDS, TOKEN_SECONDS
 from tokenwire_backends.grammar.matcher import START, Lookahead
+from tokenwire_backends.grammar.validator import Violation
 from tokenwire_backends.grammar.worker import ForkServer, Worker, WorkerLost
+
+T = TypeVar("T")
 
 # A worker that has grown by more than this is closed once it has been idle for that long.
 _IDLE_BYTES = 16 * 2**20
@@ -31,11 +35,12 @@ _SLOW_MASKS = (
     f"its masks take more than the limit of {CALL_SECONDS:g} s of CPU time for one token, or "
     f"{TOKEN_SECONDS:g} s on average; make it less ambiguous"
 )
+_SLOW_CHECK = f"checking the answer takes more than the limit of {CALL_SECONDS:g} s of CPU time"
 
 
 @dataclass(slots=True)
 class Budget:
-    """The CPU time that a request has left for its masks. Each token adds to it."""
+    """The CPU time that a request has left for its masks, or for its checks. Each adds to it."""
 
     seconds: float = CALL_SECONDS
 
@@ -58,9 +63,9 @@ class Position:
 class CompiledGrammar:
     """Its methods never block, and threads may share it. Cancelling a future stops its work."""
 
-    def __init__(self, lark: str, forks: ForkServer) -> None:
-        self.lark, self._forks = lark, forks
-        self._jobs: deque[tuple[Future[Position], Callable[[Future[Position]], Position]]] = deque()
+    def __init__(self, lark: str, schemas: Mapping[str, str], forks: ForkServer) -> None:
+        self.lark, self._schemas, self._forks = lark, schemas, forks
+        self._jobs: deque[tuple[Future[Any], Callable[[Future[Any]], Any]]] = deque()
         self._changed = threading.Condition()
         self._has_thread, self._cached = False, True
         # What follows belongs to the thread.
@@ -82,14 +87,19 @@ class CompiledGrammar:
         """Give the position after `tokens`, which are the whole answer so far and may grow."""
         return self._submit(partial(self._advance, known, tokens, len(tokens), budget))
 
+    def validate(
+        self, texts: Sequence[tuple[str, str]], budget: Budget
+    ) -> Future[Violation | None]:
+        return self._submit(partial(self._validate, texts, budget))
+
     def evict(self) -> None:
         """From now on, keep a worker only while answers are using it."""
         with self._changed:
             self._cached = False
             self._changed.notify()
 
-    def _submit(self, work: Callable[[Future[Position]], Position]) -> Future[Position]:
-        job = Future[Position]()
+    def _submit(self, work: Callable[[Future[T]], T]) -> Future[T]:
+        job = Future[T]()
         with self._changed:
             self._jobs.append((job, work))
             self._changed.notify()
@@ -128,13 +138,15 @@ class CompiledGrammar:
                 return self._compile(job)
             except ConstraintFailed as failure:
                 self._refusal, self._refused_until = failure, time.monotonic() + _REFUSAL_SECONDS
-        raise ConstraintFailed(str(self._refusal), self._refusal.limit_exceeded)
+        raise copy.copy(self._refusal)
 
-    def _compile(self, job: Future[Position]) -> Position:
+    def _compile(self, job: Future[Any]) -> Position:
         """Start a worker."""
         self._worker, self._released = Worker(self._forks), deque()
         try:
             lookahead = self._call("compile", [self.lark], CALL_SECONDS, _SLOW_COMPILATION, job)
+            if self._schemas:
+                self._call("load", [self._schemas], CALL_SECONDS, _SLOW_COMPILATION, job)
         except ConstraintFailed:
             self._close_worker()
             raise
@@ -177,14 +189,34 @@ class CompiledGrammar:
             known = Position(known.length + len(new), lookahead, matcher, self._released)
         return known
 
+    def _validate(
+        self, texts: Sequence[tuple[str, str]], budget: Budget, job: Future[Any]
+    ) -> Violation | None:
+        def validate() -> Violation | None:
+            assert self._worker
+            worker, started = self._worker, self._worker.cpu_seconds
+            verdict: Violation | None = self._call(
+                "validate", [texts], budget.seconds, _SLOW_CHECK, job
+            )
+            budget.seconds -= worker.cpu_seconds - started
+            return verdict
+
+        budget.seconds = min(budget.seconds + TOKEN_SECONDS, CALL_SECONDS)
+        if self._worker:
+            with suppress(WorkerLost):
+                return validate()
+        self._compile(job)
+        return validate()
+
     def _call(
         self, method: str, arguments: list[Any], seconds: float, too_slow: str, job: Future[Any]
-    ) -> Lookahead:
+    ) -> Any:
         assert self._worker
         try:
-            if lookahead := self._worker.call(method, arguments, seconds, job):
-                return lookahead
-            raise ConstraintFailed(too_slow, limit_exceeded=True)
+            return self._worker.call(method, arguments, seconds, job)
+        except TimeoutError:
+            self._close_worker()
+            raise ConstraintFailed(too_slow, limit_exceeded=True) from None
         except Exception as error:
             # The matchers share a lexer, which is of no use once it has passed a limit.
             if not isinstance(error, ConstraintFailed) or error.limit_exceeded:
@@ -197,12 +229,12 @@ class CompiledGrammar:
         self._worker = None
 
 
-def _resolve(job: Future[Position], work: Callable[[], Position]) -> None:
+def _resolve(job: Future[T], work: Callable[[], T]) -> None:
     """A job stays pending while it runs, so that it can still be cancelled."""
     with suppress(InvalidStateError):
         try:
-            position = work()
+            result = work()
         except Exception as error:
             job.set_exception(error)
         else:
-            job.set_result(position)
+            job.set_result(result)

@@ -3,7 +3,7 @@
 import copy
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent import futures
 from concurrent.futures import Future
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from tokenwire_backends.errors import JobFailed
 from tokenwire_backends.grammar.compiled import Budget, CompiledGrammar, Position
+from tokenwire_backends.grammar.validator import Violation
 from tokenwire_backends.grammar.worker import ForkServer
 from tokenwire_backends.interface import Tokenizer
 
@@ -30,7 +31,8 @@ class Constraint:
     def __init__(self, grammar: CompiledGrammar, start: Position, vocab_size: int) -> None:
         self.lark = grammar.lark
         self._grammar, self._vocab_size = grammar, vocab_size
-        self._budget = Budget()  # Copies share it, so it bounds all the choices of a request.
+        # Copies share these, so they bound all the choices of a request.
+        self._budget, self._check_budget = Budget(), Budget()
         self._tokens: list[int] = []
         self._pending: Future[Position] | None = None
         self._arrive(start)
@@ -92,6 +94,10 @@ class Constraint:
                 self._forced.clear()
                 self._mask = b""
 
+    def validate(self, texts: Sequence[tuple[str, str]]) -> Future[Violation | None]:
+        """Check JSON texts, each after the name of its schema. Any thread may call this."""
+        return self._grammar.validate(texts, self._check_budget)
+
     def _arrive(self, position: Position) -> None:
         self._position, self._pending = position, None
         self._forced, self._mask = deque(position.lookahead.forced), position.lookahead.mask
@@ -105,19 +111,25 @@ class ConstraintCompiler:
         eos = vocabulary.special_tokens().get(vocabulary.named_tokens.get("eos_token", ""))
         self._forks = ForkServer(tokenizer, sorted(end_ids, key=lambda id_: (id_ != eos, id_)))
         self._vocab_size = len(vocabulary.pieces)
-        self._cache: dict[str, CompiledGrammar] = {}  # The least recently used comes first.
+        self._cache: dict[object, CompiledGrammar] = {}  # The least recently used comes first.
         self._lock = threading.Lock()
 
     def compile(
-        self, lark: str, wait: Callable[[Future[Position]], Position] = Future.result
+        self,
+        lark: str,
+        wait: Callable[[Future[Position]], Position] = Future.result,
+        schemas: Mapping[str, str] | None = None,
     ) -> Constraint:
         """Return a new constraint for a Lark grammar, or raise `ConstraintFailed` with the cause.
 
-        `wait` blocks until the compilation is done, and may cancel it.
+        `wait` blocks until the compilation is done, and may cancel it. `schemas` are the JSON
+        Schemas, by name, that the constraint can validate against.
         """
+        schemas = schemas or {}
+        key = (lark, *schemas.items())
         with self._lock:
-            grammar = self._cache.pop(lark, None) or CompiledGrammar(lark, self._forks)
-            self._cache[lark] = grammar
+            grammar = self._cache.pop(key, None) or CompiledGrammar(lark, schemas, self._forks)
+            self._cache[key] = grammar
             if len(self._cache) > CACHED_GRAMMARS:
                 self._cache.pop(next(iter(self._cache))).evict()
         return Constraint(grammar, wait(grammar.start()), self._vocab_size)

@@ -19,6 +19,7 @@ from llguidance import LLTokenizer, TokenizerWrapper
 
 from tokenwire_backends.errors import ConstraintFailed
 from tokenwire_backends.grammar.matcher import Matchers
+from tokenwire_backends.grammar.validator import Validators
 
 # vLLM compiles the grammar again on a stack of 8 MiB, which what passes here cannot overflow.
 _STACK_BYTES = 6 * 2**20
@@ -73,11 +74,13 @@ def main() -> None:
 def _work(server: Connection, matchers: Matchers) -> NoReturn:
     """Answer each call with its result and the CPU time so far, until the server hangs up."""
     try:
+        validators = Validators()
         server.send(os.getpid())
         while True:
             method, arguments = server.recv()
+            owner = validators if method in ("load", "validate") else matchers
             try:
-                result = getattr(matchers, method)(*arguments)
+                result = getattr(owner, method)(*arguments)
             except ConstraintFailed as failure:
                 result = failure
             server.send((result, time.thread_time()))

@@ -18,7 +18,6 @@ import psutil
 
 from tokenwire_backends.errors import ConstraintFailed
 from tokenwire_backends.grammar.limits import MEMORY_BYTES
-from tokenwire_backends.grammar.matcher import Lookahead
 from tokenwire_backends.interface import Tokenizer
 from tokenwire_backends.loading.host import usable_threads
 from tokenwire_backends.runtime.cores import SlowWork
@@ -28,7 +27,9 @@ _COSTLY_SECONDS = 0.02
 _POLL_SECONDS = 0.01
 _SHARE_OF_CORES = 1 / 4
 
-_Reply: TypeAlias = tuple[Lookahead | ConstraintFailed, float]  # The float is the CPU time so far.
+_Reply: TypeAlias = tuple[
+    Any, float
+]  # It is a result or a `ConstraintFailed`, and the CPU time so far.
 
 
 class WorkerLost(ConstraintFailed):
@@ -50,6 +51,7 @@ class ForkServer:
         # Costly calls leave most cores to the engine. A mask never waits for a compilation.
         turns = max(int(usable_threads() * _SHARE_OF_CORES), 1)
         self.turns = {method: threading.Semaphore(turns) for method in ("compile", "advance")}
+        self.turns |= {"load": self.turns["compile"], "validate": self.turns["advance"]}
         self._lock = threading.Lock()
         self._start()
 
@@ -115,10 +117,8 @@ class Worker:
             return self._anonymous_bytes() - self._bytes_at_start
         return 0
 
-    def call(
-        self, method: str, arguments: Sequence[Any], seconds: float, job: Future[Any]
-    ) -> Lookahead | None:
-        """Call a method of `Matchers`, or return `None` once it has used this much CPU time.
+    def call(self, method: str, arguments: Sequence[Any], seconds: float, job: Future[Any]) -> Any:
+        """Call a method of `Matchers` or `Validators`, or raise `TimeoutError` at that CPU time.
 
         A costly call ends when `job` is cancelled. A call that has not returned leaves the worker
         in the middle of its work.
@@ -132,11 +132,11 @@ class Worker:
                     self._process.resume()
                     reply = self._reply_within(seconds, job)
         except (EOFError, OSError, psutil.Error) as error:
-            raise WorkerLost("it is nested more deeply than llguidance can follow") from error
+            raise WorkerLost("it is nested more deeply than its worker can follow") from error
         finally:
             self._work.stop()
         if not reply:
-            return None
+            raise TimeoutError
         result, self.cpu_seconds = reply
         if self.cpu_seconds > self._weighed_at + _COSTLY_SECONDS:  # Quick calls add up too.
             self._weighed_at = self.cpu_seconds

@@ -1,7 +1,7 @@
 """Why a call fails, and why the server does not start."""
 
 from enum import Enum, StrEnum, auto
-from typing import Self
+from typing import Any, Self
 
 
 class Reason(Enum):
@@ -26,6 +26,7 @@ class Reason(Enum):
     NO_CHAT_TEMPLATE = "FAILED_PRECONDITION"
     RESUME_MISMATCH = "FAILED_PRECONDITION"
     RESUME_INCOMPATIBLE = "FAILED_PRECONDITION"
+    SCHEMA_VIOLATED = "FAILED_PRECONDITION"
     RESPONSE_TOO_LARGE = "OUT_OF_RANGE"
     BAD_TOKEN = "UNAUTHENTICATED"
     QUEUE_FULL = "RESOURCE_EXHAUSTED"
@@ -51,7 +52,7 @@ _REPLICA_NOT_READY = {Reason.LOADING, Reason.SHUTTING_DOWN, Reason.QUEUE_FULL, R
 class CallError(Exception):
     """It ends a call with a status. The message may quote the request, so it is never logged."""
 
-    def __init__(self, reason: Reason, message: str, *, field: str = "", **metadata: int) -> None:
+    def __init__(self, reason: Reason, message: str, *, field: str = "", **metadata: Any) -> None:
         super().__init__(f"{field}: {message}" if field else message)
         self.reason = reason
         self.description = message

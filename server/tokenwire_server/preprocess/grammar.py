@@ -5,6 +5,7 @@ It is written in llguidance's Lark, the one form that our sampler and vLLM both 
 
 import json
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -12,13 +13,15 @@ from llguidance import regex_to_lark
 from tokenwire_backends.errors import ConstraintFailed
 from tokenwire_backends.grammar.constraint import Constraint, ConstraintCompiler
 from tokenwire_backends.grammar.matcher import NO_FORCING
+from tokenwire_backends.grammar.validator import SchemaFailed
 from tokenwire_server.core import limits
 from tokenwire_server.core.errors import CallError, Reason, invalid
 from tokenwire_server.core.types import Chat, ConstraintSpec, Request, Tool, ToolMode, given
 from tokenwire_server.core.workers import wait_for
 from tokenwire_server.formats.base import Grammar, OutputFormat
 from tokenwire_server.preprocess.json_fields import parse_object
-from tokenwire_server.preprocess.schemas import narrow
+from tokenwire_server.schemas.check import AnswerSchemas
+from tokenwire_server.schemas.schema import Schema
 
 # llguidance quotes the grammar under its message, and most of that is not the caller's.
 _QUOTED_SOURCE = re.compile(r"\n\s*\d+ \|.*|<non-verbose/>", re.DOTALL)
@@ -26,8 +29,23 @@ _POSITION = re.compile(r"at \d+\(\d+\): ")
 _UNENFORCEABLE = "Unimplemented keys:"
 
 
+def read_schemas(request: Request) -> AnswerSchemas:
+    """Return the JSON Schemas that the answer is held to."""
+    if not request.constrained:
+        return AnswerSchemas()
+    text = None
+    if request.constraint and (source := request.constraint.json_schema) is not None:
+        field = "constraint.json_schema"
+        text = Schema(field, parse_object(field, "{}" if source.strip() == "true" else source))
+    tools = _callable_tools(request.chat or Chat())
+    return AnswerSchemas(text, {tool.name: _arguments(field, tool) for field, tool in tools})
+
+
 def compile_grammar(
-    request: Request, output: OutputFormat, compiler: ConstraintCompiler | None
+    request: Request,
+    schemas: AnswerSchemas,
+    output: OutputFormat,
+    compiler: ConstraintCompiler | None,
 ) -> Constraint | None:
     """Return the constraint, or raise an error that says which field is at fault and why."""
     if not request.constrained:
@@ -36,11 +54,11 @@ def compile_grammar(
     chat, spec = request.chat or Chat(), request.constraint
     rules, parts = {"start": "answer"}, {}  # `parts` holds each expression by its field.
     if spec:
-        field, parts[field] = _body(spec, compiler)
+        field, parts[field] = _body(spec, schemas.text, compiler)
         rules |= {"answer": "body", "body": parts[field]}
     tools = {}
-    for field, tool in _callable_tools(chat):
-        parts[field] = tools[tool.name] = _arguments(field, tool)
+    for name, schema in schemas.tools.items():
+        parts[schema.field] = tools[name] = _json_value(schema.enforced, space=" ")
     grammar = Grammar(rules, tools, chat.tool_choice.name is not None, output.marker_ids)
     for each in output.formats:
         each.constrain(grammar)
@@ -48,7 +66,7 @@ def compile_grammar(
     source = "%llguidance {}\n" + "".join(f"{name}: {rule}\n" for name, rule in rules.items())
     ending = NO_FORCING if spec and spec.lark_grammar is not None else ""
     try:
-        return _compile(constraint_field(request), source + ending, compiler)
+        return _compile(constraint_field(request), source + ending, compiler, schemas.sources)
     except CallError as error:
         if error.reason is not Reason.LIMIT_EXCEEDED:
             _blame_a_part(parts, ending, compiler)
@@ -82,6 +100,7 @@ def refusal(field: str, failure: ConstraintFailed, *, positions: bool = False) -
     cause = " ".join(_QUOTED_SOURCE.sub("", str(failure)).split())
     cause = cause.replace(_UNENFORCEABLE, "these keywords cannot be enforced:")
     cause = cause.partition(" Enable 'coerce_one_of'")[0]
+    field = failure.schema if isinstance(failure, SchemaFailed) else field
     reason = Reason.LIMIT_EXCEEDED if failure.limit_exceeded else Reason.INVALID_FIELD
     return CallError(reason, cause if positions else _POSITION.sub("", cause), field=field)
 
@@ -93,12 +112,12 @@ def could_start_with(spec: ConstraintSpec | None, text: str) -> bool:
     return spec is not None and spec.json_schema is None
 
 
-def _body(spec: ConstraintSpec, compiler: ConstraintCompiler) -> tuple[str, str]:
+def _body(
+    spec: ConstraintSpec, schema: Schema | None, compiler: ConstraintCompiler
+) -> tuple[str, str]:
     """Return the constraint's field, and an expression for the right side of a rule."""
-    if spec.json_schema is not None:
-        field = "constraint.json_schema"
-        source = "{}" if spec.json_schema.strip() == "true" else spec.json_schema
-        return field, _json_value(field, parse_object(field, source), space="")
+    if schema:
+        return schema.field, _json_value(schema.enforced, space="")
     if spec.regex is not None:
         return "constraint.regex", f"/{regex_to_lark(spec.regex, 'd')}/" if spec.regex else '""'
     if spec.choices:
@@ -129,15 +148,14 @@ def _callable_tools(chat: Chat) -> list[tuple[str, Tool]]:
     return chosen
 
 
-def _arguments(field: str, tool: Tool) -> str:
+def _arguments(field: str, tool: Tool) -> Schema:
     """The schema is parsed afresh, since the template's copy has its special text disguised."""
     schema = parse_object(field, tool.parameters_json or '{"additionalProperties": false}')
-    return _json_value(field, schema | {"type": "object"}, space=" ")
+    return Schema(field, schema, is_object=True)
 
 
-def _json_value(field: str, schema: dict[str, Any], space: str) -> str:
+def _json_value(schema: dict[str, Any], space: str) -> str:
     """Allow no free whitespace, in which a model can go on for ever."""
-    narrow(field, schema)
     layout = {
         "whitespace_flexible": False,
         "item_separator": f",{space}",
@@ -145,14 +163,18 @@ def _json_value(field: str, schema: dict[str, Any], space: str) -> str:
         # With \u, an extra key could spell a declared one and escape its schema.
         "json_allowed_escapes": 'nrbtf\\"',
     }
-    # Ours replaces the schema's own, with which it could ask that keywords go unenforced.
     return f"%json {json.dumps({**schema, 'x-guidance': layout}, ensure_ascii=False)}"
 
 
 def _compile(
-    field: str, lark: str, compiler: ConstraintCompiler, *, positions: bool = False
+    field: str,
+    lark: str,
+    compiler: ConstraintCompiler,
+    schemas: Mapping[str, str] | None = None,
+    *,
+    positions: bool = False,
 ) -> Constraint:
     try:
-        return compiler.compile(lark, wait_for)
+        return compiler.compile(lark, wait_for, schemas)
     except ConstraintFailed as failure:
         raise refusal(field, failure, positions=positions) from None

@@ -17,9 +17,15 @@ from tokenwire_server.preprocess import jobs, resume, validation
 from tokenwire_server.preprocess.chat import ChatFormat
 from tokenwire_server.preprocess.defaults import with_defaults
 from tokenwire_server.preprocess.extensions import Hooks
-from tokenwire_server.preprocess.grammar import compile_grammar, constraint_field, could_start_with
+from tokenwire_server.preprocess.grammar import (
+    compile_grammar,
+    constraint_field,
+    could_start_with,
+    read_schemas,
+)
 from tokenwire_server.preprocess.prompt import LengthBudget, Prompt, PromptBuilder
 from tokenwire_server.preprocess.resume_token import ResumeTokens
+from tokenwire_server.schemas.check import AnswerCheck, AnswerSchemas
 
 AnswerT = TypeVar("AnswerT", Answer, TextAnswer)
 
@@ -29,6 +35,7 @@ class Choice(Generic[AnswerT]):
     job: Job
     answer: AnswerT
     hooks: Hooks
+    check: AnswerCheck
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -90,23 +97,28 @@ class Preprocessor:
         self._show_ids_to_hooks(request, prompt)
 
         output_format = self._output_format(request, prompt)
-        constraint = compile_grammar(request, output_format, self._compiler)
+        schemas = read_schemas(request)
+        constraint = compile_grammar(request, schemas, output_format, self._compiler)
 
         rules = jobs.answer_rules(request, options, limit, output_format, model)
         job = jobs.token_job(request, options, prompt, rules, constraint, pinned.seed, model)
         if not model.gives_tokens:
             text = prompts.text_of(prompt, keep_special_tokens=True)
             job = jobs.text_job(job, options, prompt, text, model)
-        choices = [self._choice(i, job, rules, hooks, pinned.seed) for i in range(request.n or 1)]
+        choices = [
+            self._choice(index, job, rules, hooks, schemas, pinned.seed)
+            for index in range(request.n or 1)
+        ]
         echo = ""
         if options.output.echo and not job.resumed_ids:  # It went out with the first token.
             echo = prompts.text_of(prompt, keep_special_tokens=rules.keep_special_tokens)
-        ending = resume.replay(job, choices[0].answer, hooks)
+        resumed = resume.replay(job, choices[0].answer, hooks)
         resume.follow_constraint(job, field := constraint_field(request))
+        resume.check_answer(resumed, choices[0].check, field)
         return Plan(
             job=job,
             choices=choices,
-            ending=ending,
+            ending=resumed.ending,
             priority=request.priority,
             echo=echo,
             min_chunk_tokens=options.output.min_chunk_tokens or 1,
@@ -164,16 +176,23 @@ class Preprocessor:
         return OutputFormat(formats, {m: ids[m] for f in formats for m in f.markers if m in ids})
 
     def _choice(
-        self, index: int, job: Job, rules: AnswerRules, hooks: Hooks, seed: int
+        self,
+        index: int,
+        job: Job,
+        rules: AnswerRules,
+        hooks: Hooks,
+        schemas: AnswerSchemas,
+        seed: int,
     ) -> Choice[Any]:
+        check = AnswerCheck(schemas, job.constraint)
         if not self.model.gives_tokens:
-            return Choice(job, TextAnswer(rules), hooks)
+            return Choice(job, TextAnswer(rules), hooks, check)
         if index:
             constraint = job.constraint and job.constraint.copy()
             job = replace(job, choice=index, constraint=constraint, prompt_logprobs=None)
             hooks = hooks.for_another_choice()
         # The pinned seed is random even if the request has its own, and a resumption shares it.
-        return Choice(job, Answer(rules, self.model.vocabulary, f"{seed} {index}"), hooks)
+        return Choice(job, Answer(rules, self.model.vocabulary, f"{seed} {index}"), hooks, check)
 
 
 def _with_token_hooks(prompt: Prompt, hooks: Hooks, budget: LengthBudget) -> Prompt:

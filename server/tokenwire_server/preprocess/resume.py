@@ -5,7 +5,7 @@ from tokenwire_backends.errors import ConstraintFailed
 from tokenwire_backends.grammar.matcher import TokenRejected
 from tokenwire_server.core.errors import CallError, Reason, invalid
 from tokenwire_server.core.model import ServedModel
-from tokenwire_server.core.types import Ending, Options, Request, Resume
+from tokenwire_server.core.types import Delta, Options, Request, Resume, merge
 from tokenwire_server.core.workers import checkpoint, wait_for
 from tokenwire_server.postprocess.answer import Answer
 from tokenwire_server.preprocess.extensions import Hooks
@@ -13,6 +13,7 @@ from tokenwire_server.preprocess.grammar import refusal
 from tokenwire_server.preprocess.jobs import Limit
 from tokenwire_server.preprocess.resume_token import incompatible
 from tokenwire_server.preprocess.validation import check_token_ids
+from tokenwire_server.schemas.check import AnswerCheck, violated
 
 
 def is_resumable(request: Request, options: Options, model: ServedModel) -> bool:
@@ -38,17 +39,16 @@ def check(resume: Resume, own_token: str, pinned: Limit, own: Limit, model: Serv
     return own
 
 
-def replay(job: Job, answer: Answer, hooks: Hooks) -> Ending | None:
-    """Feed the resumed tokens and drop what they release, since the caller already has it."""
-    ending = None
+def replay(job: Job, answer: Answer, hooks: Hooks) -> Delta:
+    """Feed the resumed tokens, and return what they release. The caller already has that."""
+    deltas = [Delta([], "")]
     for index, token in enumerate(job.resumed_ids):
-        if ending:
+        if deltas[-1].ending:
             raise invalid("resume.token_ids", f"go on after the answer's end, at {index} tokens")
         checkpoint()
-        delta = answer.feed(token)
+        deltas.append(delta := answer.feed(token))
         hooks.replay_output(delta.text, last=delta.ending is not None)
-        ending = delta.ending
-    return ending
+    return merge(deltas)
 
 
 def follow_constraint(job: Job, field: str) -> None:
@@ -62,5 +62,14 @@ def follow_constraint(job: Job, field: str) -> None:
     except TokenRejected as error:
         message = f"break the constraint, at {error.index} tokens"
         raise invalid("resume.token_ids", message) from None
+    except ConstraintFailed as failure:
+        raise refusal(field, failure) from None
+
+
+def check_answer(resumed: Delta, answer_check: AnswerCheck, field: str) -> None:
+    """Show the check the answer so far, and wait for its verdict if that is the whole answer."""
+    try:
+        if (work := answer_check.feed(resumed)) and (violation := wait_for(work)):
+            raise violated(violation, resumed.choice)
     except ConstraintFailed as failure:
         raise refusal(field, failure) from None

@@ -4,7 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import aclosing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 from tokenwire_backends import EngineDead, JobFailed, Step, TextStep, TokenLogprob, Unsupported
@@ -16,6 +16,7 @@ from tokenwire_server.postprocess.answer import Answer, TextAnswer
 from tokenwire_server.postprocess.buffer import OutputBuffer
 from tokenwire_server.preprocess import grammar
 from tokenwire_server.preprocess.pipeline import AnswerT, Choice, Plan
+from tokenwire_server.schemas.check import violated
 from tokenwire_server.service.admission import Admission, Ticket
 from tokenwire_server.telemetry.logs import log_failure
 from tokenwire_server.telemetry.record import Record
@@ -122,9 +123,14 @@ class Generation(ABC, Generic[StepT, AnswerT]):
                         telemetry.first_token(record)
                     record.completion_tokens += delta.token_count
                     telemetry.totals.output_tokens += delta.token_count
+                    verdict = choice.check.feed(delta)
+                    violation = await asyncio.wrap_future(verdict) if verdict else None
                     if choice.hooks.see_output:
                         last = delta.ending is not None
                         delta.text = await choice.hooks.on_output(delta.text, last=last)
+                    if violation:  # The caller gets the whole text, and an error for its ending.
+                        self._put(replace(delta, ending=None))
+                        raise violated(violation, delta.choice)
                     self._put(delta)
                     if delta.ending:
                         return
