@@ -51,6 +51,12 @@ SCHEMAS = {
     "$defs": record(a={"$ref": "#/$defs/n"}, b={"$ref": "#/$defs/n"}) | {"$defs": {"n": SMALL}},
     "definitions": {"$ref": "#/definitions/a~1b", "definitions": {"a/b": record(w=WORD)}},
     "recursive": record(v=SMALL, next={"anyOf": [{"type": "null"}, {"$ref": "#"}]}),
+    "lookahead": {"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?\d{0,2}\.?\d{0,2}$"},
+    "set": {"type": "array", "items": {"enum": ["a", "b", "c"]}, "uniqueItems": True},
+    "listed keys": {"type": "object", "propertyNames": {"enum": ["a", "b"]}}
+    | {"additionalProperties": SMALL},
+    "one of two keys": record(a=SMALL, b=SMALL)
+    | {"required": [], "oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
     "map": {"type": "object", "patternProperties": {"^k[0-9]$": SMALL}, "maxProperties": 2}
     | {"additionalProperties": False},
 }

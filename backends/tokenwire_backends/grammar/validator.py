@@ -5,11 +5,14 @@ from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import NamedTuple
 
-from jsonschema_rs import Draft202012Validator, ValidationError
+from jsonschema_rs import Draft202012Validator, FancyRegexOptions, ValidationError
 
 from tokenwire_backends.errors import ConstraintFailed
 
 _MESSAGE_CHARACTERS = 512
+# At its own limit a regex counts as not matching, which `not` would turn into a pass. The worker's
+# limit on time stops it instead.
+_NO_BACKTRACK_LIMIT = FancyRegexOptions(backtrack_limit=2**62)
 
 
 class Violation(NamedTuple):
@@ -33,7 +36,9 @@ class Validators:
         for name, source in schemas.items():
             try:
                 # Unless it is offline, it follows a `$ref` to the network and to files.
-                validator = Draft202012Validator(source, validate_formats=True, offline=True)
+                validator = Draft202012Validator(
+                    source, validate_formats=True, offline=True, pattern_options=_NO_BACKTRACK_LIMIT
+                )
             except ValueError as error:
                 raise _failure(name, str(error).partition("\n")[0]) from None
             self._by_name[name] = validator

@@ -78,3 +78,6 @@ def _key(value: Any) -> Hashable:
     """To Python, unlike to JSON, `True` equals 1."""
     is_nested = isinstance(value, dict | list)
     return type_of(value), json.dumps(value, sort_keys=True) if is_nested else value
+
+
+BOOLEANS = of_values([True, False])

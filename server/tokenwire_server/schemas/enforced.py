@@ -8,17 +8,15 @@ from collections import deque
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import permutations
 
-from tokenwire_server.core.errors import invalid
 from tokenwire_server.schemas import domains, scalars
 from tokenwire_server.schemas.alternatives import Alternative, Expander
-from tokenwire_server.schemas.dialects import TYPES, Json, Subschema
+from tokenwire_server.schemas.dialects import Json, Subschema
 from tokenwire_server.schemas.objects import ObjectMerger
 from tokenwire_server.schemas.patterns import Patterns
 
 # llguidance makes a rule for each item that an array may hold.
 _MOST_COUNTED_ITEMS = 10_000
 _MOST_ARRANGEMENTS = 400
-_SCALARS = frozenset(TYPES) - {"array", "object"}
 
 
 def build(field: str, schema: Json) -> Subschema:
@@ -61,44 +59,21 @@ class _Builder:
         domain, parts = alternative.domain, alternative.parts
         if (key := (domain.key, *map(id, parts))) in self._branches:
             return self._branches[key]
-        groups: dict[frozenset[str], list[Json]] = {}
-        if types := domain.types & _SCALARS:
-            groups[types] = [self._scalars(alternative, types)]
-        if "array" in domain.types:
-            groups[frozenset(["array"])] = self._array(parts, is_listed=domain.values is not None)
-        if "object" in domain.types:
-            merger = ObjectMerger(parts, self._child, self._expander, self._regexes)
-            groups[frozenset(["object"])] = merger.merge()
-        nodes = self._branches[key] = []
-        for types, group in groups.items():
+        nodes = self._branches[key] = scalars.merge(self._field, alternative, self._regexes)
+        for kind in ("array", "object"):
+            if kind not in domain.types:
+                continue
+            if kind == "array":
+                group = self._array(parts, is_listed=domain.values is not None)
+            else:
+                group = ObjectMerger(parts, self._child, self._expander, self._regexes).merge()
             if domain.values is None:
                 nodes += group
-                continue
-            values = [each for each in domain.values.values() if domains.type_of(each) in types]
-            if not (exact := list(filter(scalars.is_exact, values))):
-                raise invalid(self._field, scalars.INEXACT)
-            nodes += (node | {"enum": exact} for node in group)
-        return nodes
-
-    def _scalars(self, alternative: Alternative, types: frozenset[str]) -> Json:
-        rules: list[Json] = []
-        if types & {"integer", "number"}:
-            rules += scalars.number_rules(alternative)
-            if not all(map(scalars.is_exact, rules)):
-                raise invalid(self._field, scalars.INEXACT)
-        if "string" in types:
-            rules += scalars.string_rules(alternative, self._regexes)
-        flags = (alternative.domain & domains.of_values([True, False])).listed() or []
-        if len(flags) == 1 and alternative.domain.values is None:
-            rules.append({"anyOf": [{"const": flags[0]}, {"type": sorted(types - {"boolean"})}]})
-        names = [t for t in TYPES if t in types and not (t == "integer" and "number" in types)]
-        node: Json = {"type": names if names[1:] else names[0]}
-        for rule in rules:
-            if "anyOf" in rule or not node.keys().isdisjoint(rule):
-                node.setdefault("allOf", []).append(rule)
             else:
-                node |= rule
-        return node
+                values = (each for each in domain.values.values() if domains.type_of(each) == kind)
+                listed = {"enum": scalars.exact(self._field, values)}
+                nodes += (node | listed for node in group)
+        return nodes
 
     def _array(self, parts: Sequence[Json], *, is_listed: bool) -> list[Json]:
         least, most = scalars.counts(parts, "Items")

@@ -24,7 +24,9 @@ class ObjectMerger:
         self._parts, self._child, self._expander, self._regexes = parts, child, expander, regexes
         self._additional = self._gather("additionalProperties")
         # A key is evaluated if any part names it, or has a rule for all other keys.
-        self._unevaluated = [] if self._additional else self._gather("unevaluatedProperties")
+        unevaluated = self._gather("unevaluatedProperties")
+        is_clear = len(unevaluated) == 1 or all(each is False for each in unevaluated)
+        self._unevaluated = unevaluated if is_clear and not self._additional else []
 
     def merge(self) -> list[Json]:
         """Return the branches of a union."""
@@ -94,14 +96,19 @@ class ObjectMerger:
         regexes, schemas = self._regexes, list(rules.values())
         # It would also intersect a named property with a pattern's schema, which may be recursive.
         named = [n for n in names if key_pattern or (rules and regexes.matching(list(rules), n))]
-        needs = [key_pattern] * bool(key_pattern) + [patterns.none_of(named)] * bool(named)
+        needs = [
+            key_pattern or patterns.any_of(list(rules)),
+            *[patterns.none_of(named)] * bool(named),
+        ]
         if key_pattern and not (rules or named):
             return self._by_pattern({regexes.single(key_pattern): rest}, [False])
-        if needs and (regions := regexes.partition(list(rules), within=patterns.all_of(needs))):
+        if (key_pattern or named) and (
+            regions := regexes.partition(list(rules), within=patterns.all_of(needs))
+        ):
             merged = {r: [s for n in sorted(m) for s in schemas[n]] for m, r in regions.items()}
             if key_pattern:
                 return self._by_pattern({r: each or rest for r, each in merged.items()}, [False])
-            return self._by_pattern({r: each for r, each in merged.items() if each}, rest)
+            return self._by_pattern(merged, rest)
         if len(rules) < 2 or not regexes.overlap(list(rules)):
             return self._by_pattern({regexes.single(p): each for p, each in rules.items()}, rest)
         if regions := regexes.partition(list(rules), within=patterns.any_of(list(rules))):

@@ -20,6 +20,8 @@ from tokenwire_server.schemas.regex_syntax import (
 
 # Work is counted and not timed, so that every replica builds the same grammar.
 _STEPS_FOR_ONE, _STEPS_FOR_ALL = 100_000, 300_000
+# llguidance gives up on proving that long regexes have a text in common, or that they have none.
+_GENERATED_CHARACTERS = 600
 _LOOKAHEADS = ("(?=", "(?!")
 _LOOKAROUNDS = (*_LOOKAHEADS, "(?<=", "(?<!")
 _NOTHING = Group("(?:", [[]])
@@ -57,14 +59,22 @@ class Patterns:
 
     def __init__(self) -> None:
         self._steps = self._last_step = 0
-        self._plain: dict[str, list[str]] = {}
+        self._plain: dict[tuple[str, ...], list[str]] = {}
         self._automata: dict[tuple[str, ...], Automaton] = {}
 
-    def plain(self, pattern: str) -> list[str]:
-        """Return regexes that a text matches all of if it matches `pattern`, and seldom else."""
-        if pattern not in self._plain:
-            self._plain[pattern] = list(map(self._express, _conjuncts(parse(pattern))))
-        return self._plain[pattern]
+    def plain(self, patterns: Sequence[str]) -> list[str]:
+        """Return regexes that a text matches all of if it matches the patterns, and seldom else."""
+        if (key := tuple(patterns)) not in self._plain:
+            conjuncts = [each for pattern in patterns for each in _conjuncts(parse(pattern))]
+            regexes, room = [], _GENERATED_CHARACTERS
+            for regex in conjuncts:
+                text = self._express(regex)
+                if len(conjuncts) > 1 and not _is_plain(regex):
+                    text = text if len(text) <= room else _write(_loosened(regex, True, True))
+                    room -= len(text)
+                regexes.append(text)
+            self._plain[key] = [text for text in dict.fromkeys(regexes) if text not in ("", "^")]
+        return self._plain[key]
 
     def single(self, pattern: str) -> str:
         """Do the same in one regex, which is all that a key can have."""
@@ -87,14 +97,16 @@ class Patterns:
         """Divide the texts that match `within` by which patterns they match, or return nothing."""
         with suppress(*_GAVE_UP):
             dfa, last = self._automaton([*patterns, within]).determinize(), len(patterns)
-            return {each - {last}: dfa.regex(each) for each in dfa.outcomes if last in each}
+            regions = {each - {last}: dfa.regex(each) for each in dfa.outcomes if last in each}
+            if len(regions) == 1 or sum(map(len, regions.values())) <= _GENERATED_CHARACTERS:
+                return regions
         return {}
 
     def _express(self, regex: Group) -> str:
         return self._exact(regex) or _write(_loosened(regex, True, True))
 
     def _exact(self, regex: Group) -> str | None:
-        if _loosened(regex, True, True) == regex:
+        if _is_plain(regex):
             return _write(regex) or "^"
         with suppress(*_GAVE_UP):
             return self._automaton([write(regex)]).determinize().regex(frozenset([0]))
@@ -126,8 +138,13 @@ def _conjuncts(regex: Group) -> Iterator[Group]:
         if not (isinstance(item, Group) and item.opener in _LOOKAHEADS):
             break
         lookaheads.append(item._replace(opener="(?:") if item.opener == "(?=" else item)
-    yield Group("", [[start, *first[1 + len(lookaheads) :]]])
+    if (rest := first[1 + len(lookaheads) :]) or not lookaheads:
+        yield Group("", [[start, *rest]])
     yield from (Group("", [[start, each]]) for each in lookaheads)
+
+
+def _is_plain(regex: Group) -> bool:
+    return _loosened(regex, True, True) == regex
 
 
 def _loosened(node: Node, first: bool, last: bool) -> Node:

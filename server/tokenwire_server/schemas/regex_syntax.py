@@ -48,6 +48,23 @@ _SETS: dict[str, Ranges] = {
     "w": WORD,
     "s": ((9, 13), (0x2000, 0x200A), *((code, code) for code in _SPACES)),
 }
+# Pydantic's regexes are Rust's, which has these inside a class.
+_POSIX = {
+    "alnum": "0-9A-Za-z",
+    "alpha": "A-Za-z",
+    "ascii": r"\x00-\x7f",
+    "blank": r"\t ",
+    "cntrl": r"\x00-\x1f\x7f",
+    "digit": "0-9",
+    "graph": "!-~",
+    "lower": "a-z",
+    "print": " -~",
+    "punct": r"!-/:-@\[-`{-~",
+    "space": r"\t-\r ",
+    "upper": "A-Z",
+    "word": r"\w",
+    "xdigit": "0-9A-Fa-f",
+}
 _CONTROLS = {"0": 0, "a": 7, "b": 8, "t": 9, "n": 10, "v": 11, "f": 12, "r": 13, "e": 27}
 _ANCHORS = {r"\A": "^", r"\z": "$", r"\Z": "$"}
 _QUANTIFIERS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
@@ -58,7 +75,7 @@ _ESCAPE = (
     rf"\\u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}|\\u{_HEX}{{4}}|\\U{_HEX}{{8}}"
     rf"|\\x{_HEX}{{2}}|\\[ux]\{{{_HEX}{{1,6}}\}}|\\[pP](?:\{{[\w=:^ -]+\}}|[A-Z])|\\c[A-Za-z]|\\."
 )
-_NESTED_CLASS = r"\[:\^?[a-z]+:\]|&&\[[^][]*\]"
+_NESTED_CLASS = rf"\[:\^?(?:{'|'.join(_POSIX)}):\]|&&\[[^][]+\](?=\])"
 _MEMBER = re.compile(f"{_ESCAPE}|{_NESTED_CLASS}|.", re.DOTALL)
 _TOKEN = re.compile(
     rf"""(?P<special>[$^]|\\[AzZbB]|\\[1-9]\d?|\\k<\w+>|\(\?P=\w+\)|\(\?[a-zA-Z-]+\))
@@ -141,8 +158,8 @@ def _repeat(item: Node, text: str) -> Repeat:
 
 def _class(text: str) -> Characters:
     negated = text.startswith("[^")
-    spellings = _MEMBER.findall(text[1 + negated : -1])[::-1]
-    members = []
+    spellings = _MEMBER.findall(text, 1 + negated)[-2::-1]
+    members, limit = [], spellings and spellings[0].startswith("&&") and spellings.pop(0)[2:]
     while spellings:
         first = spellings.pop()
         # A hyphen beside a set such as \w is only a hyphen.
@@ -158,17 +175,23 @@ def _class(text: str) -> Characters:
             members.append(_member(first))
     if not (body := "".join(member.text for member in members)):
         return ANYTHING if negated else Characters(write_class(()), ())
-    text = f"[{'^' * negated}{body}]"
-    if any(member.ranges is None for member in members):
-        return Characters(text, None)
+    allowed = _class(limit).ranges if limit else ANYTHING.ranges
+    if allowed is None or any(member.ranges is None for member in members):
+        return Characters(text if limit else f"[{'^' * negated}{body}]", None)
     ranges = [each for member in members for each in member.ranges or ()]
-    return Characters(text, _complement(ranges) if negated else _merged(ranges))
+    outside = _merged([*_complement(ranges), *_complement(allowed)])
+    inside = outside if negated else _complement(outside)
+    return Characters(write_class(inside) if limit else f"[{'^' * negated}{body}]", inside)
 
 
 def _member(text: str) -> Characters:
     if (code := _code(text)) is not None:
         spelling = write_class(()) if code in _SURROGATES else _spell(code)
         return Characters(spelling, ((code, code),))
+    if text.startswith("[:"):
+        name = text.strip("[:^]")
+        members = _class(f"[{'^' * ('^' in text)}{_POSIX[name]}]").ranges or ()
+        return Characters(write_class(members)[1:-1], members)
     ranges = _SETS.get(text[1:].lower())
     return Characters(text, _complement(ranges) if ranges and text.isupper() else ranges)
 

@@ -1,54 +1,72 @@
-"""Merge an alternative's keywords for numbers and strings into ones that llguidance has."""
+"""Merge an alternative's keywords for numbers and strings into ones that llguidance has.
 
-from collections.abc import Sequence
+What nothing satisfies is left out here, since llguidance fails on a definition that is empty.
+"""
+
+import operator
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from itertools import pairwise
 from typing import Any
 
-from tokenwire_server.schemas import patterns, string_formats
+from tokenwire_server.core.errors import invalid
+from tokenwire_server.schemas import domains, patterns, string_formats
 from tokenwire_server.schemas.alternatives import Alternative
-from tokenwire_server.schemas.dialects import Json
-from tokenwire_server.schemas.domains import type_of
-
-INEXACT = "an integer beyond 2^53 cannot be enforced; use a string"
+from tokenwire_server.schemas.dialects import TYPES, Json
 
 _EXACT = 2**53  # llguidance holds numbers as doubles.
 _TINY = 1e-100  # It spells out a bound's digits, and its regexes can nest only so deeply.
 _LONGEST = 2**31
+_NUMBERS = frozenset({"integer", "number"})
+_SCALARS = domains.Domain(frozenset(TYPES) - {"array", "object"})
+_BOUNDS = {
+    "minimum": operator.ge,
+    "exclusiveMinimum": operator.gt,
+    "maximum": operator.le,
+    "exclusiveMaximum": operator.lt,
+}
+
+
+def merge(field: str, alternative: Alternative, regexes: patterns.Patterns) -> list[Json]:
+    """Return one node for all of the alternative's scalars, if it has any."""
+    domain = alternative.domain & _SCALARS
+    types, values, rules = set(domain.types), domain.listed(), list[Json]()
+    if types & _NUMBERS:
+        bounds = _bounds(field, alternative.parts)
+        rules += [bounds, *_other_number_rules(alternative)]
+        if values is not None:
+            values = [v for v in values if domains.type_of(v) not in _NUMBERS or _within(v, bounds)]
+        elif not _has_room(bounds):
+            types -= _NUMBERS
+    if "string" in types:
+        least, most = counts(alternative.parts, "Length")
+        longest = _LONGEST if most is None else min(most, _LONGEST)
+        needs = string_patterns(alternative)
+        if values is None:
+            types -= {"string"} if least > longest else set()
+            rules += [{"minLength": least}] * bool(least)
+            rules += [{"maxLength": longest}] * (longest < _LONGEST)
+            rules += ({"pattern": regex} for regex in regexes.plain(needs))
+        else:
+            texts = (value for value in values if isinstance(value, str))
+            unfit = {text for text in texts if not least <= len(text) <= longest}
+            values = [value for value in values if value not in unfit]
+            values, undecided = _matching(values, needs, regexes)
+            rules += ({"pattern": regex} for regex in regexes.plain(undecided))
+        names = dict.fromkeys(part.get("format") for part in alternative.parts)
+        rules += ({"format": name} for name in names if name in string_formats.BUILT_IN)
+    if values is not None:
+        types = set(map(domains.type_of, values))
+        rules += [{"enum": exact(field, values)}] * bool(domain.values or domain.excluded)
+    elif "boolean" in types and len(flags := (domain & domains.BOOLEANS).listed() or []) < 2:
+        rules.append({"anyOf": [{"enum": flags}, {"type": sorted(domain.types - {"boolean"})}]})
+    return [_joined(types, rules)] if types else []
 
 
 def counts(parts: Sequence[Json], noun: str) -> tuple[int, int | None]:
     """Return the tightest bounds, such as `minItems` and `maxItems` for `Items`."""
     least = max((part.get(f"min{noun}", 0) for part in parts), default=0)
     return least, min((part[f"max{noun}"] for part in parts if f"max{noun}" in part), default=None)
-
-
-def number_rules(alternative: Alternative) -> list[Json]:
-    rules: list[Json] = []
-    for sign, tightest, name in ((-1, max, "minimum"), (1, min, "maximum")):
-        for keyword in (name, f"exclusive{name.title()}"):
-            if bounds := [part[keyword] for part in alternative.parts if keyword in part]:
-                bound = tightest(*bounds, _EXACT * sign)
-                rules.append({keyword: -sign * _TINY if 0 < abs(bound) < _TINY else bound})
-    steps = (part["multipleOf"] for part in alternative.parts if "multipleOf" in part)
-    rules += ({"multipleOf": step} for step in steps if _has_few_digits(step))
-    excluded = alternative.domain.excluded.values()
-    if holes := sorted(v for v in excluded if type_of(v) in ("integer", "number") and is_exact(v)):
-        gaps = [{"exclusiveMinimum": a, "exclusiveMaximum": b} for a, b in pairwise(holes)]
-        ends = [{"exclusiveMaximum": holes[0]}, {"exclusiveMinimum": holes[-1]}]
-        rules.append({"anyOf": gaps + ends})
-    return rules
-
-
-def string_rules(alternative: Alternative, regexes: patterns.Patterns) -> list[Json]:
-    least, most = counts(alternative.parts, "Length")
-    rules: list[Json] = [{"minLength": least}] if least else []
-    if most is not None and most < _LONGEST:
-        rules.append({"maxLength": most})
-    names = dict.fromkeys(part["format"] for part in alternative.parts if "format" in part)
-    rules += ({"format": name} for name in names if name in string_formats.BUILT_IN)
-    plain = (regex for each in string_patterns(alternative) for regex in regexes.plain(each))
-    return rules + [{"pattern": regex} for regex in dict.fromkeys(plain)]
 
 
 def string_patterns(alternative: Alternative) -> list[str]:
@@ -66,10 +84,74 @@ def string_patterns(alternative: Alternative) -> list[str]:
     return found
 
 
-def is_exact(value: Any) -> bool:
+def exact(field: str, values: Iterable[Any]) -> list[Any]:
+    """Return the values that llguidance can write, unless that would be none of them."""
+    values = list(values)
+    if values and not (values := list(filter(_is_exact, values))):
+        raise invalid(field, "an integer beyond 2^53 cannot be enforced; use a string")
+    return list(values)
+
+
+def _is_exact(value: Any) -> bool:
     if isinstance(value, dict | list):
-        return all(map(is_exact, value.values() if isinstance(value, dict) else value))
+        return all(map(_is_exact, value.values() if isinstance(value, dict) else value))
     return not isinstance(value, int) or abs(value) <= _EXACT
+
+
+def _joined(types: set[str], rules: Iterable[Json]) -> Json:
+    names = [t for t in TYPES if t in types and not (t == "integer" and "number" in types)]
+    node: Json = {"type": names if names[1:] else names[0]}
+    for rule in rules:
+        if "anyOf" in rule or not node.keys().isdisjoint(rule):
+            node.setdefault("allOf", []).append(rule)
+        else:
+            node |= rule
+    return node
+
+
+def _matching(
+    values: list[Any], needs: list[str], regexes: patterns.Patterns
+) -> tuple[list[Any], list[str]]:
+    """Return the values that may match the patterns, and the patterns if any is still needed."""
+    kept, undecided = [], []
+    for value in values:
+        matches = regexes.matching(needs, value) if needs and isinstance(value, str) else needs
+        if matches is None:
+            undecided = needs
+        if matches is None or len(matches) == len(needs):
+            kept.append(value)
+    return kept, undecided
+
+
+def _bounds(field: str, parts: Sequence[Json]) -> Json:
+    bounds = {}
+    for keyword in _BOUNDS:
+        sign, tightest = (-1, max) if "inimum" in keyword else (1, min)
+        if given := [part[keyword] for part in parts if keyword in part]:
+            [bound] = exact(field, [tightest(*given, _EXACT * sign)])
+            bounds[keyword] = -sign * _TINY if 0 < abs(bound) < _TINY else bound
+    return bounds
+
+
+def _within(number: float, bounds: Json) -> bool:
+    return all(_BOUNDS[keyword](number, bound) for keyword, bound in bounds.items())
+
+
+def _has_room(bounds: Json) -> bool:
+    low = max((bound for keyword, bound in bounds.items() if "inimum" in keyword), default=None)
+    high = min((bound for keyword, bound in bounds.items() if "aximum" in keyword), default=None)
+    return low is None or high is None or low < high or _within(low, bounds)
+
+
+def _other_number_rules(alternative: Alternative) -> list[Json]:
+    steps = (part["multipleOf"] for part in alternative.parts if "multipleOf" in part)
+    rules: list[Json] = [{"multipleOf": step} for step in steps if _has_few_digits(step)]
+    excluded = filter(_is_exact, alternative.domain.excluded.values())
+    if holes := sorted(value for value in excluded if domains.type_of(value) in _NUMBERS):
+        gaps = [{"exclusiveMinimum": a, "exclusiveMaximum": b} for a, b in pairwise(holes)]
+        ends = [{"exclusiveMaximum": holes[0]}, {"exclusiveMinimum": holes[-1]}]
+        rules.append({"anyOf": gaps + ends})
+    return rules
 
 
 def _has_few_digits(step: float) -> bool:

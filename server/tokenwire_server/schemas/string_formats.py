@@ -44,6 +44,11 @@ def _address(letters: str, *, relative: bool) -> str:
 
 _IPV6_BLOCK = rf"{_ipv6()}/(?:12[0-8]|1[01]\d|[1-9]?\d)"
 _BEYOND_ASCII = r"\xa0-\ud7ff"
+_IDN_WORD = rf"[\w!#$%&'*+/=?^`{{|}}~{_BEYOND_ASCII}-]+"
+_IDN_LABEL = f"[a-zA-Z0-9{_BEYOND_ASCII}]+(?:-+[a-zA-Z0-9{_BEYOND_ASCII}]+)*"
+_IDN_HOST = rf"{_IDN_LABEL}(?:\.{_IDN_LABEL})*"
+_VARIABLE = r"\w+(?:\.\w+)*(?:\*|:[1-9]\d{0,3})?"
+_EXPRESSION = rf"\{{[+#./;?&]?{_VARIABLE}(?:,{_VARIABLE})*\}}"
 
 # The validator checks these too. llguidance's own dates and times follow no calendar.
 STANDARD = {
@@ -56,8 +61,9 @@ STANDARD = {
     "uri-reference": _address("", relative=True),
     "iri": _address(_BEYOND_ASCII, relative=False),
     "iri-reference": _address(_BEYOND_ASCII, relative=True),
-    "idn-email": r"[^\s@]+@[^\s@]+",
-    "idn-hostname": r"(?:[a-zA-Z0-9.-]|[^\x00-\x7f])+",
+    "idn-email": rf"{_IDN_WORD}(?:\.{_IDN_WORD})*@{_IDN_HOST}",
+    "idn-hostname": _IDN_HOST,
+    "uri-template": rf"(?:[!#$&(-;=?-\[\]_a-z~{_BEYOND_ASCII}]|%{_HEX}{{2}}|{_EXPRESSION})*",
 }
 # Pydantic and zod write these. They hold for a string that has no pattern of its own.
 BY_CONVENTION = {
