@@ -7,6 +7,7 @@ import sys
 import tarfile
 import tempfile
 from functools import cache
+from importlib.metadata import distribution
 from pathlib import Path
 
 from tools.engine_environments import openvino_programs
@@ -118,6 +119,42 @@ def llama_cpp_program(name: str) -> Path:
         run_quietly("cmake", "-S", source, "-B", build, "-DCMAKE_BUILD_TYPE=Release", *switches)
         run_quietly("cmake", "--build", build, "--target", name, "-j", str(os.cpu_count()))
     return program
+
+
+def _tiny_gguf_writer() -> Path:
+    """Return llama.cpp's `test-llama-archs`, which writes a tiny model of each architecture.
+
+    It links to the libraries of the bindings, so that little needs compiling.
+    """
+    source = llama_cpp_source()
+    program = source / "test-llama-archs"
+    if not program.exists():
+        say("Building test-llama-archs (about 15 seconds, once)")
+        partial = program.with_suffix(f".{os.getpid()}")
+        files = (
+            "tests/test-llama-archs.cpp",
+            *(f"common/{n}.cpp" for n in ("common", "json", "log")),
+        )
+        run_quietly(
+            *("c++", "-std=c++17", "-ffunction-sections", "-Wl,--gc-sections", *files),
+            *("-Iinclude", "-Iggml/include", "-Icommon", "-Ivendor", f"-L{_llama_cpp_libraries()}"),
+            *("-lllama", "-lggml", "-lggml-base", "-o", partial),
+            cwd=source,
+        )
+        partial.rename(program)
+    return program
+
+
+def _llama_cpp_libraries() -> Path:
+    return Path(str(distribution("llama-cpp-python").locate_file("llama_cpp/lib")))
+
+
+def write_tiny_ggufs(folder: Path, architectures: str = ".") -> None:
+    """Write `NAME-dense.gguf`, `NAME-moe.gguf` or both for each architecture that matches."""
+    libraries = f"LD_LIBRARY_PATH={_llama_cpp_libraries()}"
+    # With smaller weights than these, some models' logits hardly depend on the history.
+    weights = ("--seed", "0", "--stdev", "0.3")
+    run_quietly("env", libraries, _tiny_gguf_writer(), *weights, "-a", architectures, "-o", folder)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import BertConfig, T5Config
 
 from tokenwire_backends import LoadError, LoadOptions
-from tokenwire_backends.llama_cpp.bindings import gpus
+from tokenwire_backends.llama_cpp.devices import gpus
 from tokenwire_backends.transformers.backend import load_model
 
 

@@ -26,7 +26,7 @@ def save_llama(folder):
             halves = weight.reshape(-1, 2, config["head_dim"] // 2, weight.shape[1])
             weight = halves.swapaxes(1, 2).reshape(weight.shape)
         writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weight)
-    return _finish(writer)
+    return finish(writer)
 
 
 def save_rwkv6(path, tokenizer_folder, vocab_size):
@@ -65,7 +65,7 @@ def save_rwkv6(path, tokenizer_folder, vocab_size):
     for name in norms:
         writer.add_tensor(f"{name}.weight", np.ones(width, np.float32))
         writer.add_tensor(f"{name}.bias", np.zeros(width, np.float32))
-    return _finish(writer)
+    return finish(writer)
 
 
 def save_gemma3(path, tokenizer_folder, vocab_size):
@@ -90,7 +90,28 @@ def save_gemma3(path, tokenizer_folder, vocab_size):
         for name in ["attn", "post_attention", "ffn", "post_ffw", "attn_q", "attn_k"]:
             size = head if name in ("attn_q", "attn_k") else width
             writer.add_tensor(f"blk.{block}.{name}_norm.weight", np.ones(size, np.float32))
-    return _finish(writer)
+    return finish(writer)
+
+
+def save_vocabulary(path, tokenizer, pre_tokenizer):
+    """Write a byte-level `tokenizer.json` with the token types that the converter gives it."""
+    import gguf
+
+    kinds, bpe = gguf.TokenType, tokenizer["model"]
+    tokens = {id_: (text, kinds.NORMAL) for text, id_ in bpe["vocab"].items()}
+    for added in tokenizer["added_tokens"]:
+        kind = kinds.CONTROL if added["special"] else kinds.USER_DEFINED
+        tokens[added["id"]] = (added["content"], kind)
+    texts, types = zip(*(tokens[id_] for id_ in sorted(tokens)), strict=True)
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(pre_tokenizer)
+    writer.add_token_list(texts)
+    writer.add_token_types(types)
+    writer.add_token_merges([" ".join(pair) for pair in bpe["merges"]])
+    writer.add_bos_token_id(1)
+    writer.add_eos_token_id(2)
+    return finish(writer)
 
 
 def _new_writer(path, architecture, tokenizer_folder, width):
@@ -122,7 +143,7 @@ def _new_writer(path, architecture, tokenizer_folder, width):
     return writer
 
 
-def _finish(writer):
+def finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -130,12 +130,16 @@ class Scheduler:
     def _chunk_ends(self) -> dict[Sequence, int]:
         """Return where prefill chunks must end, for a follower or a checkpoint to copy a state.
 
-        A recurrent state can be copied only as it stands at the end of a step.
+        A recurrent state can be copied only as it stands at the end of a step. A sliding window
+        can go back into that step, but only for one copy, which may overwrite what others need.
         """
-        if self._runner.kv_store.can_truncate:
+        store = self._runner.kv_store
+        if store.can_truncate and not store.drops_old_kv:
             return {}
         ahead = [(leader, end) for leader, end in self._followers.values() if leader.computed < end]
-        ahead += [(each, each.checkpoints[0]) for each in self._running if each.checkpoints]
+        ahead += [(each, end) for each in self._running for end in each.checkpoints]
+        if store.can_truncate and len(ahead) == 1:
+            ahead = [(each, end) for each, end in ahead if end < store.shortest_prefix(each.slot)]
         return dict(sorted(ahead, key=lambda pair: -pair[1]))
 
     def _round_robin_group(self, ready: list[Sequence]) -> list[Sequence]:

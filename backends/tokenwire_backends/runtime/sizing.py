@@ -1,6 +1,6 @@
 """Choose a context length and a KV cache that fit in memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tokenwire_backends.errors import LoadError
 from tokenwire_backends.options import LoadOptions
@@ -16,7 +16,7 @@ _CPU_CACHE_TOKENS = 8192
 # A step cannot be interrupted, so its size bounds how long a cancellation or a neighbour waits.
 _CPU_BATCH_TOKENS = 512
 # The rest of free memory is for activations, and for the rest of the machine.
-_CPU_MEMORY_SHARE = 0.5
+CPU_MEMORY_SHARE = 0.5
 # A GPU gets a slot for this much of its cache, or for each whole context if that is shorter.
 _TOKENS_PER_SLOT = 512
 
@@ -64,36 +64,48 @@ def choose_sizes(
 
     `window` is the length that the model was trained for, or `None` if it has no limit.
     """
+    share = gpu.memory_share if gpu else CPU_MEMORY_SHARE
+    affordable = int(free_bytes * share) // max(bytes_per_token, 1)
+    sizes = sizes_within(options, window, affordable, attends=bool(bytes_per_token), gpu=gpu)
+    if (needed := sizes.cache_tokens * bytes_per_token) > free_bytes:
+        raise LoadError(
+            f"a KV cache of {sizes.cache_tokens} tokens needs {needed >> 20} MiB, but "
+            f"{free_bytes >> 20} MiB is free; lower --context-length or --cache-tokens"
+        )
+    return replace(sizes, bytes_per_token=bytes_per_token)
+
+
+def sizes_within(
+    options: LoadOptions,
+    window: int | None,
+    affordable: int,
+    *,
+    attends: bool,
+    gpu: GpuPolicy | None,
+) -> Sizes:
+    """Fit the sizes that the operator left open to a KV cache of `affordable` tokens."""
     context, cache = options.context_length, options.cache_tokens
     # With no KV cache there are no positions to run out of.
-    if bytes_per_token and context and window and context > window:
+    if attends and context and window and context > window:
         raise LoadError(f"--context-length {context} is above the model's window; use {window}")
     if context and cache and cache < context:
         raise LoadError(f"--cache-tokens {cache} cannot hold one request; use {context} or more")
 
-    share = gpu.memory_share if gpu else _CPU_MEMORY_SHARE
-    affordable = int(free_bytes * share) // max(bytes_per_token, 1)
     if not context:
         room = cache or max(affordable, _MIN_DEFAULT_CONTEXT)
         context = min(default_context(window), room)
     slots = options.slots
-    if gpu and bytes_per_token and not options.max_concurrent:
+    if gpu and attends and not options.max_concurrent:
         fitting = (cache or affordable) // min(context, _TOKENS_PER_SLOT)
         slots = min(max(fitting, slots), gpu.most_slots)
     if not cache:
         wanted = context * slots
-        if bytes_per_token:
+        if attends:
             wanted = min(wanted, affordable) if gpu else min(wanted, affordable, _CPU_CACHE_TOKENS)
         cache = max(context, wanted)
-    if cache * bytes_per_token > free_bytes:
-        raise LoadError(
-            f"a KV cache of {cache} tokens needs {cache * bytes_per_token >> 20} MiB, but "
-            f"{free_bytes >> 20} MiB is free; lower --context-length or --cache-tokens"
-        )
     return Sizes(
         context_length=context,
         slots=slots,
         cache_tokens=cache,
         batch_tokens=max(gpu.batch_tokens if gpu else _CPU_BATCH_TOKENS, slots),
-        bytes_per_token=bytes_per_token,
     )
