@@ -16,6 +16,7 @@ from typing import Any
 from jsonschema_rs import Draft202012Validator
 from transformers import AutoTokenizer
 
+from benchmarks.tables import print_table
 from tokenwire_backends import TOKEN_CAPABILITIES, ModelInfo
 from tokenwire_backends.errors import ConstraintFailed
 from tokenwire_backends.grammar.constraint import Constraint
@@ -120,17 +121,15 @@ def _cause(request: Request, instance: Any, obstacle: str) -> str:
     error = next(Draft202012Validator(schema.enforced, offline=True).iter_errors(instance), None)
     if error:
         return f"the grammar's {error.kind.name} is narrower"
-    if re.search(r"[:,\[]-?\d[\d.e+-]*[,\]}]*$|^-?\d[\d.e+-]*$", obstacle) and re.search(
-        r"\d[.e]\d*[+-]?\d*[,\]}]*$", obstacle
-    ):
+    if re.search(r"(?:^|[:,\[])-?\d+[.e][\d.e+-]*[,\]}]*$", obstacle):
         return "the spelling of a number"
-    return "an escape in a string" if re.search(r"\\u?[\da-f]*$", obstacle) else "the order of keys"
+    return "an escape in a string" if re.search(r"\\u[\da-f]*$", obstacle) else "the order of keys"
 
 
-def _row(name: str, counts: Counter[str]) -> str:
+def _row(name: str, counts: Counter[str]) -> list[str]:
     cells = [f"{counts[column]:,}" for column in COLUMNS]
     cells[1] += f" ({counts['accepted'] / counts['schemas']:.1%})"
-    return f"| {' | '.join([name, *cells])} |"
+    return [name, *cells]
 
 
 def main() -> None:
@@ -146,13 +145,11 @@ def main() -> None:
     for path in paths[:: options.every]:
         group = path.name.partition("---")[0]
         corpus.run(path, group if group in real else "others")
-    print(f"| set | {' | '.join(COLUMNS)} |\n|{'---|' * (len(COLUMNS) + 1)}")
-    rows = {name: corpus.counts[name] for name in real}
-    rows |= {"all of these": sum(rows.values(), Counter()), "others": corpus.counts["others"]}
-    print(*(_row(name, counts) for name, counts in rows.items() if counts), sep="\n")
-    print("\n| outcome | cause | count |\n|---|---|---|")
-    for (outcome, cause), count in sorted(corpus.causes.items(), key=lambda c: (c[0][0], -c[1])):
-        print(f"| {outcome} | {cause} | {count} |")
+    sets = {name: corpus.counts[name] for name in real}
+    sets |= {"all of these": sum(sets.values(), Counter()), "others": corpus.counts["others"]}
+    print_table("Sets", ("set", *COLUMNS), (_row(*each) for each in sets.items() if each[1]))
+    causes = sorted(corpus.causes.most_common(), key=lambda each: each[0][0])
+    print_table("Causes", ("outcome", "cause", "count"), ([*key, str(n)] for key, n in causes))
 
 
 if __name__ == "__main__":

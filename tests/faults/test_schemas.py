@@ -94,6 +94,11 @@ ENFORCED = {
         ["1"],
         ['"a"'],
     ),
+    "draft 4 has no if": (
+        {"$schema": "http://json-schema.org/draft-04/schema#", "if": {}, "then": False} | INTEGER,
+        ["1"],
+        ['"a"'],
+    ),
     "draft 3 required": (open_object(a=INTEGER | {"required": True}), ['{"a":1}'], ["{}"]),
     "meta-schema": (
         {"$ref": "http://json-schema.org/draft-07/schema#/definitions/nonNegativeInteger"},

@@ -46,7 +46,7 @@ def chain(length, link):
         ("json_schema", {"$id": "urn:a", "$ref": "file:///absent.json"}, "is remote"),
         ("json_schema", record(a={"pattern": "(a"}), "#/properties/a/pattern has a malformed"),
         ("json_schema", {"not": {}, "x-guidance": {"lenient": True}}, "no value satisfies"),
-        ("json_schema", {"type": "integer", "minimum": 3, "maximum": 1}, "Unsatisfiable"),
+        ("json_schema", {"type": "integer", "minimum": 3, "maximum": 1}, "no value satisfies"),
         ("json_schema", chain(500, lambda ref: record(a=ref)), ""),
         ("regex", "(a", "unclosed group"),
         ("regex", "(?=a)", "look-around"),

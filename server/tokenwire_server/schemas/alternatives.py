@@ -18,6 +18,7 @@ from tokenwire_server.schemas.domains import ANY, EMPTY, Domain
 # properties in all of them, or once conditions have taken that many steps.
 _MOST_CASES, _MOST_PROPERTIES, _CONDITION_STEPS = 64, 512, 10_000
 _MOST_EXCLUSIVE_BRANCHES = 16
+_PER_STEP = 32  # A step covers this many values or parts.
 _NO_OBJECT = ~domains.of_keywords({"type": ["object"]})
 
 
@@ -126,7 +127,7 @@ class Expander:
         return product
 
     def _both(self, left: Alternative, right: Alternative) -> Alternative | None:
-        self.spend(1)
+        self.spend(1 + (min(left.domain.size, right.domain.size) + len(left.parts)) // _PER_STEP)
         domain, held = left.domain & right.domain, set(map(id, left.parts))
         parts = (*left.parts, *(part for part in right.parts if id(part) not in held))
         if left.parts and right.parts and "object" in domain.types and self._clash(parts):
@@ -136,6 +137,7 @@ class Expander:
     def _clash(self, parts: Sequence[Json]) -> bool:
         """Tell whether the parts disagree on a required property, such as a union's tag."""
         for name in {name for part in parts for name in part.get("required", ())}:
+            checkpoint()
             domain = ANY
             for part in parts:
                 others = "patternProperties" in part or part.get("additionalProperties", True)

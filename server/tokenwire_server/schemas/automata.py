@@ -83,7 +83,7 @@ class Automaton:
             raise Inexpressible
         edges = {edge for ranges in known for low, high in ranges for edge in (low, high + 1)}
         self._cuts = sorted(edges | {0, sys.maxunicode + 1})
-        self._spend(len(nodes) + len(edges) * len(known) // 4)
+        self._spend(len(nodes) + len(edges) * sum(map(len, known)) // 8)
         numbers: dict[frozenset[Ranges], int] = {}
         self._symbols: dict[int, list[tuple[int, int]]] = defaultdict(list)
         self._symbols_of: dict[Ranges | None, int] = defaultdict(int)  # It has a bit for each.

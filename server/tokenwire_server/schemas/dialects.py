@@ -1,7 +1,7 @@
 """Rewrite a schema of any draft, or of OpenAPI, in draft 2020-12 with no annotations.
 
-Each keyword counts, whichever draft the schema names. The result is well formed, its keywords keep
-their order, and each `$ref` in it is `#` or a key of its `$defs`.
+The result is well formed, its keywords keep their order, and each `$ref` in it is `#` or a key of
+its `$defs`.
 """
 
 import json
@@ -42,6 +42,18 @@ _SINGLES = (
     *("additionalProperties", "unevaluatedProperties"),
 )
 _KEYWORDS = {"type", "const", "enum", *TYPE_OF, *_REFERENCES, *_LISTS, *_SINGLES}
+# A schema that names a draft has none of the keywords that came later. `const` counts even in draft
+# 4, as do the keywords beside a `$ref`, since their authors mean them and llguidance enforces them.
+_AFTER_DRAFT_7 = (
+    *("dependentRequired", "dependentSchemas", "minContains", "maxContains", "prefixItems"),
+    *("unevaluatedItems", "unevaluatedProperties", "$recursiveRef", "$dynamicRef"),
+)
+_LATER_KEYWORDS = {
+    "draft-04": ("contains", "propertyNames", "if", "then", "else", *_AFTER_DRAFT_7),
+    "draft-06": ("if", "then", "else", *_AFTER_DRAFT_7),
+    "draft-07": _AFTER_DRAFT_7,
+    "2019-09": ("prefixItems", "$dynamicRef"),
+}
 # OpenAI's `response_format` and the definition of a tool hold their schema under one of these.
 _WRAPPED = ("json_schema", "schema", "function", "parameters", "input_schema")
 _BESIDE_WRAPPED = {"type", "name", "description", "strict"}
@@ -65,6 +77,8 @@ def normalize(field: str, schema: Json) -> Json:
 class _Normalizer:
     def __init__(self, field: str, root: Json) -> None:
         self._field, self._root, self._references = field, root, References(field, root)
+        draft = str(root.get("$schema"))
+        self._ignored = next((each for name, each in _LATER_KEYWORDS.items() if name in draft), ())
         self._done: dict[int, Json] = {}
         self._addresses = {id(root): "#"}
         self._targets: list[tuple[Any, str]] = []
@@ -92,7 +106,8 @@ class _Normalizer:
         types = self._types(node.get("type", "any"), f"{path}/type")
         # A keyword that is of no use to any of the types may be malformed, and has been allowed.
         kinds = {None, *("number" if each == "integer" else each for each in types)}
-        for keyword, value in _modernized(node).items():
+        known = {keyword: value for keyword, value in node.items() if keyword not in self._ignored}
+        for keyword, value in _modernized(known).items():
             if keyword in _REFERENCES:
                 self._expect(str, "a string", value, f"{path}/{keyword}")
                 address = self._address(self._references.target(node, keyword), value)
@@ -209,9 +224,8 @@ def _add(node: Json, keyword: str, value: Any) -> None:
         node[keyword] = value
 
 
-def _modernized(original: Json) -> Json:
-    """Replace the keywords of drafts 3 to 7, and OpenAPI's `discriminator`."""
-    node = dict(original)
+def _modernized(node: Json) -> Json:
+    """Replace the keywords of drafts 3 to 7 and OpenAPI's `discriminator`, and return the node."""
     for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
         if isinstance(node.get(exclusive), bool) and node.pop(exclusive) and bound in node:
             node[exclusive] = node.pop(bound)

@@ -3,11 +3,13 @@
 import json
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from tokenwire_server.schemas.dialects import TYPES, Json
 
 KEYWORDS = frozenset({"type", "const", "enum"})
+
+_Key: TypeAlias = tuple[str, Hashable]  # It starts with the value's type.
 
 _TYPE_NAMES = {type(None): "null", bool: "boolean", str: "string", list: "array", dict: "object"}
 
@@ -22,8 +24,8 @@ class Domain:
     """It is false if it is empty."""
 
     types: frozenset[str] = frozenset(TYPES)
-    values: Mapping[Hashable, Any] | None = None  # If it is set, there are no others.
-    excluded: Mapping[Hashable, Any] = field(default_factory=dict)
+    values: Mapping[_Key, Any] | None = None  # If it is set, there are no others.
+    excluded: Mapping[_Key, Any] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return bool(self.types)
@@ -35,14 +37,19 @@ class Domain:
         listed = sorted((d.values for d in (self, other) if d.values is not None), key=len)
         if not listed:
             return Domain(types, None, excluded)
-        shared = (v for k, v in listed[0].items() if k in listed[-1] and k not in excluded)
-        return of_values(value for value in shared if type_of(value) in types)
+        shared = (k for k in listed[0] if k[0] in types and k in listed[-1] and k not in excluded)
+        values = {key: listed[0][key] for key in shared}
+        return Domain(frozenset(kind for kind, _ in values), values)
 
     def __invert__(self) -> "Domain":
         """Return the complement of a domain that excludes no single values."""
         if self.values is None:
             return Domain(ANY.types - self.types)
         return Domain(ANY.types - (self.types & {"null"}), None, self.values)
+
+    @property
+    def size(self) -> int:
+        return len(self.values or ()) + len(self.excluded)
 
     @property
     def key(self) -> Hashable:
@@ -74,7 +81,7 @@ def of_keywords(node: Json) -> Domain:
     return domain & of_values([node["const"]]) if "const" in node else domain
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: Any) -> _Key:
     """To Python, unlike to JSON, `True` equals 1."""
     is_nested = isinstance(value, dict | list)
     return type_of(value), json.dumps(value, sort_keys=True) if is_nested else value

@@ -16,7 +16,8 @@ from tokenwire_server.schemas.patterns import Patterns
 
 # llguidance makes a rule for each item that an array may hold.
 _MOST_COUNTED_ITEMS = 10_000
-_MOST_ARRANGEMENTS = 400
+_MOST_ARRANGEMENTS, _MOST_ARRANGED_CHARACTERS = 400, 1024
+_CHARACTERS_PER_STEP = 64
 
 
 def build(field: str, schema: Json) -> Subschema:
@@ -73,6 +74,7 @@ class _Builder:
                 values = (each for each in domain.values.values() if domains.type_of(each) == kind)
                 listed = {"enum": scalars.exact(self._field, values)}
                 nodes += (node | listed for node in group)
+        self._expander.spend(sum(map(_characters, nodes)) // _CHARACTERS_PER_STEP)
         return nodes
 
     def _array(self, parts: Sequence[Json], *, is_listed: bool) -> list[Json]:
@@ -102,6 +104,12 @@ class _Builder:
         return domains.of_values(value for each in lists for value in each or ()).listed()
 
 
+def _characters(node: Json) -> int:
+    """Measure a node's own text. Many nodes may repeat one long name or `enum`."""
+    names = [*node.get("properties", ()), *node.get("patternProperties", ())]
+    return len(str([names, *map(node.get, ("enum", "pattern", "allOf"))]))
+
+
 def _item(part: Json, index: int) -> Subschema:
     prefix = part.get("prefixItems", ())
     item: Subschema = prefix[index] if index < len(prefix) else part.get("items", True)
@@ -110,6 +118,8 @@ def _item(part: Json, index: int) -> Subschema:
 
 def _arrangements(values: Sequence[object], sizes: range) -> Json:
     """A grammar has no memory of earlier items, but it can list every array of a few values."""
+    if len(str(values)) > _MOST_ARRANGED_CHARACTERS:
+        return {}
     total = 0
     for size in sizes:
         if (total := total + math.perm(len(values), size)) > _MOST_ARRANGEMENTS:

@@ -19,7 +19,7 @@ from tokenwire_server.schemas.regex_syntax import (
 )
 
 # Work is counted and not timed, so that every replica builds the same grammar.
-_STEPS_FOR_ONE, _STEPS_FOR_ALL = 100_000, 300_000
+_STEPS_FOR_ONE, _STEPS_FOR_ALL = 50_000, 150_000
 # llguidance gives up on proving that long regexes have a text in common, or that they have none.
 _GENERATED_CHARACTERS = 600
 _LOOKAHEADS = ("(?=", "(?!")
