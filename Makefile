@@ -15,7 +15,7 @@ BIN := .venv/bin
 SLOW_PYTEST := pytest --timeout=400
 
 .PHONY: run check test test-vllm test-exllamav2 test-gpu test-polyglot test-deploy test-image
-.PHONY: test-quick test-gpu-path gpu-kit test-gpu-kit bench-gpu lint bench soak stubs docs dev
+.PHONY: test-quick test-models test-agent test-gpu-path gpu-kit test-gpu-kit bench-gpu lint bench soak stubs docs dev
 
 run:
 	@$(SETUP) $(if $(findstring gguf,$(MODEL))$(findstring GGUF,$(MODEL)),llama-cpp,transformers)
@@ -32,6 +32,15 @@ test: dev
 	@$(BIN)/python -m tools.artifacts
 	@echo "==> Running the tests (about 10 minutes on 2 cores)"
 	$(BIN)/pytest $(ARGS)
+
+test-models: dev
+	@$(BIN)/python -m tools.artifacts
+	@echo "==> Running every family of templates and architectures (about 6 minutes on 2 cores)"
+	$(BIN)/$(SLOW_PYTEST) tests/models $(ARGS)
+
+# This downloads SmolLM3-3B, which takes 10 GB of disk with its GGUF.
+test-agent: dev
+	$(BIN)/pytest --timeout=1800 tests/agent $(ARGS)
 
 test-vllm: dev
 	@$(BIN)/python -m tools.engine_environments vllm

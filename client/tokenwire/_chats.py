@@ -14,8 +14,12 @@ class _PydanticModel(Protocol):
 Schema: TypeAlias = Mapping[str, Any] | str | _PydanticModel
 
 
+# These repeat or describe a message's content, and tell a model nothing.
+_DERIVED_KEYS = ("annotations", "parsed", "provider_specific_fields")
+
+
 class Message(TypedDict):
-    role: Literal["system", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str
     name: NotRequired[str]
     reasoning: NotRequired[str]
@@ -27,6 +31,7 @@ class Tool(TypedDict):
     name: str
     description: NotRequired[str]
     parameters: NotRequired[Schema]
+    strict: NotRequired[bool]
 
 
 def json_text(value: Any) -> str:
@@ -39,18 +44,23 @@ def json_text(value: Any) -> str:
 def to_message(message: object) -> pb.Message:
     fields = _fields(message, "role and content")
     fields["role"] = enum_value(pb.Role, "ROLE_", fields.get("role"))
-    if not isinstance(fields.get("content") or "", str):
-        raise TypeError(f"content must be a string, not {type(fields['content']).__name__}")
-    fields["tool_calls"] = [_to_call(call) for call in fields.get("tool_calls") or ()]
+    for key in _DERIVED_KEYS:
+        fields.pop(key, None)
+    texts = (_text(fields.get("content", "")), fields.pop("refusal", ""))
+    fields["content"] = "\n".join(filter(None, texts))
+    if thought := fields.pop("reasoning_content", ""):
+        if fields.get("reasoning") not in (None, "", thought):
+            raise ValueError("reasoning and reasoning_content differ; give one of them")
+        fields["reasoning"] = thought
+    calls = [*fields.get("tool_calls", ()), *filter(None, [fields.pop("function_call", None)])]
+    fields["tool_calls"] = list(map(_to_call, calls))
     return pb.Message(**fields)
 
 
 def to_tool(tool: object) -> pb.Tool:
     fields = _fields(tool, "name and parameters")
-    if fields.pop("strict", False):
-        raise ValueError(
-            'strict is not offered; tool_choice "required" or a name enforces a schema'
-        )
+    if fields.pop("type", "function") != "function":
+        raise ValueError("a tool's type must be function")
     schema = fields.pop("parameters", None)
     return pb.Tool(**fields, parameters_json=None if schema is None else json_text(schema))
 
@@ -68,18 +78,42 @@ def enum_value(enum: Any, prefix: str, word: object) -> int:
     return int(values[word])
 
 
+def _text(content: object) -> str:
+    """Join a list of parts as lines."""
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list | tuple):
+        kind = type(content).__name__
+        raise TypeError(f"content must be a string or a list of text parts, not {kind}")
+    lines = []
+    for part in content:
+        fields = {"text": part} if isinstance(part, str) else _fields(part, "type and text")
+        if not isinstance(line := fields.get("text", fields.get("refusal")), str):
+            raise ValueError(
+                f"content has a part of type {fields.get('type')!r}; only text is taken"
+            )
+        lines.append(line)
+    return "\n".join(lines)
+
+
 def _to_call(call: object) -> pb.ToolCall:
     if isinstance(call, pb.ToolCall):
         return call
     fields = _fields(call, "name and arguments")
+    fields.pop("parsed_arguments", None)
     fields["arguments"] = json_text(fields.get("arguments") or {})
     return pb.ToolCall(**fields)
 
 
 def _fields(value: object, expected: str) -> dict[str, Any]:
+    """Return the fields that are set, with those of a `function` among them."""
+    if hasattr(value, "model_dump") and not isinstance(value, type):
+        value = value.model_dump()
     if not isinstance(value, Mapping):
         raise TypeError(f"expected a dict with {expected}, not {type(value).__name__}")
-    if "function" not in value:
-        return dict(value)
-    outer = {key: item for key, item in value.items() if key not in ("type", "function")}
-    return outer | _fields(value["function"], expected)
+    fields = {key: item for key, item in value.items() if item is not None}
+    if "function" not in fields:
+        return fields
+    fields.pop("type", None)
+    inner = _fields(fields.pop("function"), expected)
+    return fields | inner

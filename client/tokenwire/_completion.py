@@ -120,4 +120,5 @@ def _whole_calls(messages: list[pb.GenerateResponse]) -> list[pb.ToolCall]:
             arguments="".join(part.arguments for part in parts),
         )
         for index, parts in sorted(deltas.items())
+        if not parts[-1].withdrawn
     ]

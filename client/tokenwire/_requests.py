@@ -11,7 +11,7 @@ from tokenwire.v1 import generation_pb2 as pb
 class PromptOptions(TypedDict, total=False):
     """The options of `tokenize`. An option that is `None` is left unset."""
 
-    messages: Sequence[Message] | None
+    messages: Sequence[Message | Mapping[str, Any]] | None
     add_generation_prompt: bool | None
     continue_final_message: bool | None
     allow_special_tokens: bool | None
@@ -41,11 +41,13 @@ class GenerateOptions(PromptOptions, total=False):
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
     suppress_eos: bool | None
+    max_reasoning_tokens: int | None
     echo: bool | None
     keep_special_tokens: bool | None
     min_chunk_tokens: int | None
     logprobs: int | None
     prompt_logprobs: int | None
+    stream_tool_calls: bool | None
     json_schema: Schema | None
     regex: str | None
     choices: Sequence[str] | None

@@ -33,10 +33,16 @@ class Settings(LoadOptions):
         None, "A Jinja file or a built-in template, in place of the model's own.", "FILE|NAME"
     )
     tool_format: str = option(
-        "auto", "How the model writes tool calls.", choices=("auto", "none", *TOOL_FORMATS)
+        "auto",
+        "How the model writes tool calls: auto, none or a format.",
+        "NAME",
+        choices=("auto", "none", *TOOL_FORMATS),
     )
     reasoning_format: str = option(
-        "auto", "How the model marks its thinking.", choices=("auto", "none", *REASONING_FORMATS)
+        "auto",
+        "How the model marks its thinking: auto, none or a format.",
+        "NAME",
+        choices=("auto", "none", *REASONING_FORMATS),
     )
 
     default: tuple[str, ...] = option(

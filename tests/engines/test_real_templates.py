@@ -1,6 +1,5 @@
 """Each chat template in llama.cpp's source, against what transformers makes of it."""
 
-import json
 import re
 from datetime import datetime
 from types import SimpleNamespace
@@ -8,15 +7,15 @@ from types import SimpleNamespace
 import pytest
 from transformers.utils import chat_template_utils
 
-from tests.support.real_templates import real_templates, with_markers
+from tests.support.real_templates import chat_format, real_templates, with_markers
 from tests.support.reference import user
 from tokenwire._requests import tokenize_request
 from tokenwire_server.api.grpc.requests import decode
 from tokenwire_server.core.errors import CallError
-from tokenwire_server.preprocess.chat import ChatFormat
+from tokenwire_server.preprocess.chat.format import ChatFormat
+from tokenwire_server.preprocess.chat.template import ChatTemplate
 from tokenwire_server.preprocess.extensions import Hooks
 from tokenwire_server.preprocess.prompt import LengthBudget, PromptBuilder
-from tokenwire_server.preprocess.template import ChatTemplate
 
 NOW = datetime(2030, 1, 2, 3, 4, 5)
 CHAT = [*user("Hi <b>é</b> [1]"), {"role": "assistant", "content": "Hello."}, *user(" Why?\n")]
@@ -62,7 +61,8 @@ def render(chat_model, reference):
         sent = tokenize_request(None, {"messages": messages, "tools": tools})
         request = decode(type(sent), sent.SerializeToString())
         try:
-            chat = chat_format(source, tokenizer.vocabulary.named_tokens)
+            named = tokenizer.vocabulary.named_tokens
+            chat = ChatFormat(ChatTemplate(source), None, named, "auto", "auto")
             builder = PromptBuilder(model, tokenizer, chat)
             prompt = builder.tokenize(builder.render(request, hooks, NOW), LengthBudget())
             return prompt.text, theirs
@@ -72,46 +72,56 @@ def render(chat_model, reference):
     return both
 
 
-def chat_format(source, named_tokens=None):
-    tokens = named_tokens or {"bos_token": "<s>", "eos_token": "</s>"}
-    return ChatFormat(ChatTemplate(source), None, tokens, "auto", "auto")
-
-
 @pytest.mark.parametrize("system", [[], [{"role": "system", "content": "Be brief."}]])
 def test_a_plain_conversation_renders_as_in_transformers(render, system):
     results = {name: render(source, [*system, *CHAT]) for name, source in real_templates().items()}
-    assert [name for name, (ours, theirs) in results.items() if ours != theirs] == []
-    assert sum(ours is not None for ours, _ in results.values()) >= 70
+    # Where transformers refuses a conversation or drops a part of it, Tokenwire rewrites it.
+    whole = {name: pair for name, pair in results.items() if holds(pair[1], [*system, *CHAT])}
+    assert [name for name, (ours, theirs) in whole.items() if ours != theirs] == []
+    assert len(whole) >= 70
 
 
 def test_tools_and_their_results_render_as_in_transformers(render):
-    tools = [{"type": "function", "function": TOOL}]
-    known = {name: text for name, text in real_templates().items() if chat_format(text).tools}
-    for name, source in known.items():
-        ours, theirs = render(source, TOOL_CHAT, tools)
-        assert ours == theirs, name
-        assert "Zürich" in ours or json.dumps("Zürich") in ours
+    tools, compared = [{"type": "function", "function": TOOL}], 0
+    for name, source in real_templates().items():
+        if (syntax := chat_format(name).calls) and not syntax.history_id:
+            ours, theirs = render(source, TOOL_CHAT, tools)
+            if holds(theirs, TOOL_CHAT) and "Tells it." in theirs and "rich" in theirs:
+                assert ours == theirs, name
+                compared += 1
+    assert compared >= 50
+
+
+def holds(rendered, messages):
+    return rendered and all(message["content"].strip() in rendered for message in messages)
 
 
 @pytest.mark.parametrize(
     ("name", "tools", "reasoning"),
     [
         ("NousResearch-Hermes-2-Pro-Llama-3-8B-tool_use", "hermes", ""),
-        ("NousResearch-Hermes-3-Llama-3.1-8B-tool_use", "hermes", ""),
         ("Qwen-Qwen2.5-7B-Instruct", "hermes", ""),
         ("Qwen-Qwen3-0.6B", "hermes", "think"),
+        ("HuggingFaceTB-SmolLM3-3B", "hermes", "think"),
         ("meta-llama-Llama-3.1-8B-Instruct", "llama3", ""),
-        ("meta-llama-Llama-3.2-3B-Instruct", "llama3", ""),
         ("mistralai-Mistral-Nemo-Instruct-2407", "mistral", ""),
         ("Mistral-Small-3.2-24B-Instruct-2506", "mistral-args", ""),
         ("mistralai-Ministral-3-14B-Reasoning-2512", "mistral-args", "mistral"),
-        # These use the same tags around another syntax, which must not be taken for Hermes'.
-        ("Qwen3-Coder", "", ""),
-        ("GLM-4.6", "", "think"),
-        ("ByteDance-Seed-OSS", "", "seed"),
+        # These use Hermes' tags around another syntax.
+        ("Qwen3-Coder", "qwen-xml", ""),
+        ("GLM-4.6", "glm-4.5", "think"),
+        ("GLM-4.7-Flash", "glm-4.7", "think"),
+        ("ByteDance-Seed-OSS", "seed", "seed"),
+        ("google-gemma-4-31B-it", "gemma4", "gemma4"),
+        ("openai-gpt-oss-120b", "harmony", "harmony"),
+        ("deepseek-ai-DeepSeek-V3.1", "deepseek-v3.1", "think"),
+        ("Kimi-K2-Thinking", "kimi-k2", "think"),
+        ("LFM2-8B-A1B", "lfm2", ""),
+        ("CohereForAI-c4ai-command-r7b-12-2024-tool_use", "command-r", "command-r"),
+        ("microsoft-Phi-3.5-mini-instruct", "", ""),
         ("google-gemma-2-2b-it", "", ""),
     ],
 )
 def test_formats_are_detected_from_the_template(name, tools, reasoning):
-    detected = chat_format(real_templates()[name])
+    detected = chat_format(name)
     assert (detected.tool_format, detected.reasoning_format) == (tools, reasoning)

@@ -12,7 +12,7 @@ from tests.support.servers import ServerThread, refused
 from tokenwire.v1 import generation_pb2 as pb
 
 TEMPLATE = (
-    "{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('no system role') }}"
+    "{% for m in messages %}{% if m.role == 'assistant' %}{{ raise_exception('no such role') }}"
     "{% endif %}{{ m.content }}{% endfor %}"
 )
 
@@ -163,8 +163,8 @@ def test_detokenize_checks_its_ids(server):
 
 def test_a_conversation_that_the_template_refuses(server):
     with refused("INVALID_ARGUMENT", "TEMPLATE_REJECTED", "chat.messages") as caught:
-        server.client.complete(messages=[{"role": "system", "content": "Hi"}])
-    assert "no system role" in caught.value.message
+        server.client.complete(messages=[{"role": "assistant", "content": "Hi"}])
+    assert "no such role" in caught.value.message
 
 
 @pytest.mark.parametrize("template", [None, "{% broken"])

@@ -1,15 +1,17 @@
 """Tool calls and thinking through the server, with real templates and exact answers."""
 
 import json
+import re
 from functools import cache
 
 import jsonschema
+import pydantic
 import pytest
 
 from tests.support.real_templates import real_templates, with_markers
 from tests.support.reference import user
 from tests.support.schemas import SMALL, record
-from tests.support.servers import refused
+from tests.support.servers import refused, run_command, tokens_of
 from tokenwire import Completion, FinishReason
 
 END = 2
@@ -251,3 +253,173 @@ def test_thinking_that_a_regex_took_for_its_text_stays_text(serve, markers):
 def test_on_llama_3_a_schema_beside_tools_can_still_be_answered(serve):
     ask = serve("meta-llama-Llama-3.1-8B-Instruct")
     assert ask('{"b":1}', tools=TOOLS, json_schema=record(b=SMALL)).parsed == {"b": 1}
+
+
+def call_deltas(ask, answer, **options):
+    ask(answer, **options)
+    chunks = list(ask.client.generate(messages=user("Hi"), **{"max_tokens": 400} | options))
+    return [delta for chunk in chunks for delta in chunk.tool_calls], Completion.join(chunks)
+
+
+def test_arguments_stream_if_the_caller_asks_or_a_grammar_guarantees_a_long_call(serve):
+    ask, tools = serve(QWEN, "added"), [{"name": "say", "parameters": record(a={"type": "string"})}]
+    for words, options, streams in [
+        (60, {}, False),
+        (60, {"stream_tool_calls": True}, True),
+        (60, {"tool_choice": "say"}, True),
+        (60, {"tool_choice": "say", "stream_tool_calls": False}, False),
+        (9, {"tool_choice": "say"}, False),
+    ]:
+        arguments = json.dumps({"a": " word" * words})
+        call = f'<tool_call>\n{{"name": "say", "arguments": {arguments}}}\n</tool_call>'
+        deltas, answer = call_deltas(ask, call, tools=tools, **options)
+        assert calls_of(answer) == [("say", arguments)]
+        assert len(deltas) > 20 if streams else len(deltas) == 1
+        assert [bool(delta.id and delta.name) for delta in deltas].count(True) == 1
+
+
+def test_a_streamed_call_that_is_cut_is_withdrawn_and_comes_back_as_text(serve):
+    ask, options = serve(QWEN, "added"), {"tools": TOOLS, "max_tokens": 15}
+    deltas, answer = call_deltas(ask, CALL, stream_tool_calls=True, **options)
+    assert (deltas[0].name, deltas[-1].withdrawn) == ("add", True)
+    whole = ask.client.complete(messages=user("Hi"), stream_tool_calls=True, **options)
+    assert answer.message == whole.message == ask(CALL, **options).message
+    assert CALL.startswith(answer.text)
+    with refused("INVALID_ARGUMENT", "INVALID_FIELD", "chat.messages[0].tool_calls[0]"):
+        ask("", [{"role": "assistant", "tool_calls": [{"name": "add", "withdrawn": True}]}])
+
+
+def test_a_streamed_call_resumes_after_any_message(serve):
+    ask, options = serve(QWEN, "added"), {"tools": TOOLS, "stream_tool_calls": True}
+    ask(f"<think>\nHm\n</think>\n\nOn it.\n\nNow.\n{CALL}", **options)
+    chunks = list(ask.client.generate(messages=user("Hi"), **options))
+    for cut in range(1, len(chunks)):
+        held = {"resume_token": chunks[0].start.resume_token, "token_ids": tokens_of(chunks[:cut])}
+        rest = ask.client.generate(messages=user("Hi"), resume=held, **options)
+        assert Completion.join([*chunks[:cut], *rest]).message == Completion.join(chunks).message
+    assert calls_of(Completion.join(chunks)) == [("add", '{"a": 1}')]
+
+
+def test_a_strict_tool_is_enforced_though_the_model_need_not_call(serve, markers):
+    ask, tools = serve(QWEN, markers), [TOOLS[0] | {"strict": True}, TOOLS[1]]
+    wrong = CALL.replace('"a": 1', '"b": 1')
+    assert calls_of(ask(wrong, tools=TOOLS)) == [("add", '{"b": 1}')]
+    answer = ask(f"On it.\n{wrong}", tools=tools)
+    [(name, arguments)] = calls_of(answer)
+    assert (answer.text, name) == ("On it.", "add")
+    jsonschema.validate(json.loads(arguments), record(a=SMALL))
+    answer = ask("<think>Hm</think>\n\nNo need for {any} <b>call</b>.", tools=tools)
+    assert (answer.reasoning, answer.text) == ("Hm", "No need for {any} <b>call</b>.")
+    assert answer.finish_reason == FinishReason.FINISH_REASON_EOS
+
+
+def test_a_budget_closes_the_thinking_block(serve, markers):
+    ask, endless = serve(QWEN, markers), "<think>" + " one" * 20
+    if markers == "spelled":
+        with refused("UNIMPLEMENTED", "UNSUPPORTED", "stopping.max_reasoning_tokens"):
+            ask(endless, max_reasoning_tokens=3)
+        return
+    answer = ask(endless, max_reasoning_tokens=3, max_tokens=9)
+    assert (answer.reasoning, answer.text) == (" one one one", " one one")
+    answer = ask("<think> one</think>\n\nYes", max_reasoning_tokens=3)
+    assert (answer.reasoning, answer.text) == (" one", "Yes")
+    assert ask("No thought", max_reasoning_tokens=0).text == "No thought"
+    assert ask(endless, max_reasoning_tokens=1, choices=["yes"]).text == "yes"
+    with refused("INVALID_ARGUMENT", "INVALID_FIELD", "stopping.max_reasoning_tokens"):
+        ask("", max_reasoning_tokens=-1)
+
+
+@pytest.mark.parametrize("template", [QWEN, "deepseek-ai-DeepSeek-R1-Distill-Llama-8B"])
+def test_the_command_line_turns_thinking_off_whether_or_not_the_template_can(
+    scripted, tokenizers, template
+):
+    model, server = scripted(tokenizers("added"), chat_template=real_templates()[template])
+    model.script(server.client.tokenize(messages=user("Hi")).text, "<think>" * (template == QWEN))
+    command = ("generate", "--chat", "Hi", "--max-tokens", 6, "--target", server.target)
+    thinking, plain = run_command(*command), run_command(*command, "--no-thinking")
+    assert (thinking.stdout.strip(), set(thinking.stderr)) == ("", {"a"})
+    assert (set(plain.stdout.strip()), plain.stderr) == ({"a"}, "")
+
+
+@pytest.mark.parametrize(
+    ("template", "value"),
+    [
+        ("meta-llama-Llama-3.1-8B-Instruct", {"name": "add"}),
+        (QWEN, {"name": "<tool_call>[]</tool_call>"}),
+        (QWEN, {"name": "<tool_call>{'name': 'now'}</tool_call>"}),
+    ],
+)
+def test_constrained_text_is_never_taken_for_a_call(serve, markers, template, value):
+    ask, text = serve(template, markers), json.dumps(value, separators=(",", ":"))
+    answer = ask(text, tools=TOOLS, json_schema={"const": value})
+    assert (answer.text, answer.finish_reason) == (text, FinishReason.FINISH_REASON_EOS)
+    inner = 'See <tool_call>{"name": "now"}</tool_call>\n'
+    assert ask(inner, tools=TOOLS, choices=[inner]).message["content"] == inner
+
+
+CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}END\n{% endfor %}"
+
+
+@pytest.mark.parametrize("end", ["<|im_end|>", "<|turn_ends|>"], ids=["a token", "spelled out"])
+def test_a_chat_ends_where_the_template_ends_a_turn_though_the_eos_is_another(scripted, end):
+    model, server = scripted(chat_template=CHATML.replace("END", end), end_ids=frozenset({0}))
+    prompt = server.client.tokenize(messages=user("Hi")).text
+    model.script(prompt, f"Hello{end}\nuser: Bye", 0)
+    answer = server.client.complete(messages=user("Hi"))
+    assert (answer.text, answer.finish_reason) == ("Hello", FinishReason.FINISH_REASON_EOS)
+    assert server.client.complete(messages=user("Hi"), regex="[A-Z]el+o+").text == "Hello"
+    assert server.client.complete(prompt).text.endswith("user: Bye")
+
+
+def test_a_part_that_no_rewrite_can_save_is_refused_by_name(scripted):
+    _, server = scripted(chat_template="{{ messages[-1].content }}")
+    with refused("INVALID_ARGUMENT", "TEMPLATE_REJECTED", "chat.messages[0]") as caught:
+        server.client.tokenize(messages=[*user("Hi"), {"role": "assistant", "content": "Yes?"}])
+    assert "would drop this user message's content" in caught.value.message
+
+
+def test_a_template_that_drops_calls_gets_them_spelled_out(scripted):
+    template = "{{ tools | tojson }}" + CHATML.replace("END", "<|im_end|>")
+    _, server = scripted(settings={"tool_format": "hermes"}, chat_template=template)
+    call = {"role": "assistant", "tool_calls": [{"name": "add", "arguments": {"a": 1}}]}
+    chat = [*user("Hi"), call, {"role": "tool", "content": "1"}]
+    assert f"assistant\n{CALL}<|im_end|>" in server.client.tokenize(messages=chat, tools=TOOLS).text
+
+
+def test_ids_and_schemas_that_a_template_cannot_take_are_rewritten(serve):
+    calls = [{"id": each, "name": "now"} for each in ("call_abc123", "call_def456")]
+    results = [{"role": "tool", "tool_call_id": c["id"], "content": c["id"][-3:]} for c in calls]
+    chat = [*user("Hi"), {"role": "assistant", "tool_calls": calls}, *reversed(results)]
+    text = serve("mistralai-Mistral-Nemo-Instruct-2407").client.tokenize(messages=chat).text
+    first, second = re.findall(r'"id": "(\w{9})"', text)
+    assert re.findall(r'"content": (\d+), "call_id": "(\w+)"', text) == [
+        ("456", second),
+        ("123", first),
+    ]
+
+    tools = [{"name": "f", "parameters": record(note={"type": ["string", "null"]})}]
+    client = serve("NousResearch-Hermes-3-Llama-3.1-8B-tool_use").client
+    assert "f(note: str)" in client.tokenize(messages=user("Hi"), tools=tools).text
+
+
+def test_messages_and_tools_as_openai_writes_them(serve):
+    class Dumped(pydantic.BaseModel, extra="allow"):
+        role: str = "assistant"
+
+    call = {"id": "c1", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
+    empty = {"content": None, "refusal": None, "annotations": [], "audio": None}
+    answer = Dumped(**empty, function_call=None, tool_calls=[call], reasoning_content="Hm")
+    parts = [{"type": "text", "text": "Add"}, {"type": "text", "text": "one."}]
+    chat = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": parts}]
+    result = {"role": "tool", "tool_call_id": "c1", "content": [{"type": "text", "text": "2"}]}
+    tools = [{"type": "function", "function": {**TOOLS[0], "strict": True, "description": None}}]
+    client = serve(QWEN).client
+    for message in (answer, answer.model_dump()):
+        text = client.tokenize(messages=[*chat, message, result], tools=tools).text
+        assert text.startswith("<|im_start|>system\nBe brief.")
+        assert (
+            f"Add\none.<|im_end|>\n<|im_start|>assistant\n<think>\nHm\n</think>\n\n{CALL}" in text
+        )
+        assert "<tool_response>\n2\n" in text
+    with pytest.raises(ValueError, match="a part of type 'image_url'"):
+        client.tokenize(messages=[{"role": "user", "content": [{"type": "image_url"}]}])

@@ -13,7 +13,7 @@ from tests.support.engines import documented_capabilities
 from tests.support.reference import user
 from tests.support.servers import ServerProcess, refused, run_command
 from tokenwire import messages_from_transcript
-from tokenwire_server.preprocess.template import load_template
+from tokenwire_server.preprocess.chat.template import load_template
 from tools.engine_environments import engine_python
 
 CHAT = [*user("你好"), {"role": "assistant", "content": "Hello"}, *user("Bye")]

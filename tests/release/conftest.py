@@ -49,7 +49,7 @@ def plugin_servers(release, tmp_path_factory):
     with ExitStack() as stack:
         yield cache(
             lambda *flags: [
-                stack.enter_context(source.serve("polly", "--backend", *flags, *options, **setting))
+                stack.enter_context(source.serve("polly", *options, "--backend", *flags, **setting))
                 for source in (release, TODAY)
             ]
         )

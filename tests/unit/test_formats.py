@@ -6,28 +6,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenwire_server.formats.base import Reasoning
+from tests.support import parsing
+from tests.support.parsing import cuts, output_format, pieces_of
+from tokenwire_server.core.types import ToolCall
 from tokenwire_server.formats.registry import REASONING_FORMATS, TOOL_FORMATS
 
 TRICKY = '{"q": "} </tool_call> \\" \\\\", "n": [1.10, 1e400, {}]}'
 
 
-def cuts(text):
-    """Give the text whole, one character at a time, and cut in two at every place."""
-    yield [text]
-    yield list(text)
-    yield from ([text[:place], text[place:]] for place in range(len(text)))
-
-
-def parse(name, parts):
-    parser = replace(TOOL_FORMATS[name], tools=frozenset("fg")).parser("seed")
-    pieces = [piece for part in parts for piece in parser.feed(part, last=False)]
-    pieces += parser.feed("", last=True)
-    calls = [piece for piece in pieces if not isinstance(piece, str)]
-    assert [call.index for call in calls] == list(range(len(calls)))
-    assert len({call.id for call in calls}) == len(calls)
-    text = "".join(piece for piece in pieces if isinstance(piece, str))
-    return text, [(call.name, call.arguments) for call in calls]
+def parse(name, parts, **options):
+    """Streaming the calls must not change what a caller has in the end."""
+    whole = parsing.parse(output_format(name, **options), parts)
+    assert parsing.parse(output_format(name, stream_from=0, **options), parts) == whole
+    return whole.text, whole.calls
 
 
 @pytest.mark.parametrize(
@@ -83,6 +74,14 @@ def test_calls_are_found_at_every_cut(name, written, text):
         ("smollm2", '<tool_call>[{"name": "f"}, 7]</tool_call>'),
         ("mistral-args", "[TOOL_CALLS]f {}"),
         ("llama3", ' {"name": "Ada", "age": 36}'),
+        ("qwen-xml", "<tool_call>\n<function=f>\n<parameter=a>\ncut\n</parameter>\n</func"),
+        ("qwen-xml", "See <function=unknown>\n</function> and <function="),
+        ("glm-4.7", "<tool_call>f<arg_key>a</arg_key></tool_call>"),
+        ("gemma4", "<|tool_call>call:f{a:unquoted}<tool_call|>"),
+        ("gemma4", "<|tool_call>call:f{a:" + "[" * 70 + "]" * 70 + "}<tool_call|>"),
+        ("lfm2", "<|tool_call_start|>[f(a=1), g(a=1+1)]<|tool_call_end|>"),
+        ("llama4", "[1] is a note, and [f] is not a call"),
+        ("harmony", "<|channel|>commentary to=functions.f json<|message|>{"),
         ("llama3", 'Use {"name": "f", "parameters": {}}'),
     ],
 )
@@ -93,44 +92,82 @@ def test_a_malformed_call_comes_back_as_it_was_written(name, written):
 
 @pytest.mark.parametrize("cut", ['{"name": "f"', '{"name": "f}'])
 def test_a_good_call_after_a_malformed_one_is_found(cut):
-    bad = f"<tool_call>{cut}\n</tool_call>\n"
-    assert parse("hermes", [bad + '<tool_call>{"name": "g"}</tool_call>']) == (bad, [("g", "{}")])
-
-
-FRAGMENTS = [
-    "<tool_call>",
-    "</tool_call>",
-    "[TOOL_CALLS]",
-    "[ARGS]",
-    '{"name":"f"}',
-    *'f{}[]"\\< ;',
-]
-
-
-@given(st.sampled_from(list(TOOL_FORMATS)), st.lists(st.sampled_from(FRAGMENTS), max_size=14))
-def test_any_text_parses_the_same_at_every_cut_and_is_kept_unless_it_is_a_call(name, fragments):
-    written = "".join(fragments)
-    text, calls = whole = parse(name, [written])
-    assert parse(name, fragments) == parse(name, list(written)) == whole
-    assert calls or text == written or "[]" in written.replace(" ", "")
+    bad = f"<tool_call>{cut}\n</tool_call>"
+    assert parse("hermes", [bad + '\n<tool_call>{"name": "g"}</tool_call>']) == (bad, [("g", "{}")])
 
 
 @pytest.mark.parametrize(
-    ("opened", "written", "expected"),
+    ("schema", "written", "expected"),
     [
-        (False, "<think>\na < b\n</think>\n\n\nYes <think>", ("a < b\n", "\nYes <think>")),
-        (False, "\n<think></think>Yes", ("", "Yes")),
-        (True, "Hm </thin</think>\nYes</think>", ("Hm </thin", "Yes</think>")),
-        (True, "Cut at </thi", ("Cut at </thi", "")),
-        (False, " <thin", ("", " <thin")),
-        (False, "No <think>x</think>", ("", "No <think>x</think>")),
+        ({"type": "string"}, "2", '"2"'),
+        ({"type": "integer"}, " 2", "2"),
+        ({"type": "integer"}, "two", '"two"'),
+        ({"type": "number"}, "1.10", "1.10"),
+        ({"type": "boolean"}, "True", "true"),
+        ({"type": ["string", "null"]}, "null", "null"),
+        ({"type": "string", "nullable": True}, "None", "null"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "[1]", '"[1]"'),
+        ({"enum": ["1", "2"]}, "1", '"1"'),
+        ({"$ref": "#/$defs/text"}, "true", '"true"'),
+        ({"$ref": "#/properties/a"}, "true", "true"),
+        ({"type": "object"}, "{'k': (None, 'it\\'s \\xe9')}", '{"k": [null, "it\'s \\u00e9"]}'),
+        ({}, '["a"]', '["a"]'),
+        ({}, "[a] " * 30, f'"{"[a] " * 30}"'),
+        ({"type": "string"}, "\n a\n</parameter> b\n", '"\\n a\\n</parameter> b\\n"'),
     ],
 )
-def test_thinking_is_split_off_at_every_cut(opened, written, expected):
+def test_the_schema_gives_a_tagged_value_its_type(schema, written, expected):
+    tools = {"f": {"properties": {"a": schema}, "$defs": {"text": {"type": "string"}}}}
+    call = f"<tool_call>\n<function=f>\n<parameter=a>\n{written}\n</parameter>\n</function>"
+    for parts in cuts(call):
+        assert parse("qwen-xml", parts, tools=tools) == ("", [("f", f'{{"a": {expected}}}')])
+
+
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+def test_arguments_stream_as_they_are_written_and_a_cut_call_is_withdrawn(name):
+    tools = {"f": {"properties": {"a": {"type": "string"}}}}
+    written = TOOL_FORMATS[name].write([{"name": "f", "arguments": {"a": "x" * 50}}])
+    begun = written[: written.index("x" * 50) + 40]
+    pieces = pieces_of(output_format(name, tools=tools, stream_from=0), begun)
+    *deltas, last = (piece for piece in pieces if isinstance(piece, ToolCall))
+    assert "".join(delta.arguments for delta in deltas) == '{"a": "' + "x" * 40
+    assert len(deltas) > 40
+    assert last == ToolCall(0, withdrawn=True)
+    assert "".join(piece for piece in pieces if isinstance(piece, str)) == begun
+
+
+@given(st.sampled_from(list(TOOL_FORMATS)), st.data())
+def test_any_text_parses_the_same_at_every_cut_and_is_kept_unless_it_is_a_call(name, data):
+    call = TOOL_FORMATS[name].write([{"name": "f", "arguments": {"a": ["b", 1]}}])
+    spans = st.tuples(*[st.integers(0, len(call))] * 2).map(lambda ends: call[slice(*ends)])
+    starts = st.integers(0, len(call)).map(lambda end: call[:end])
+    fragments = data.draw(st.lists(spans | starts | st.sampled_from('f{}[]"\\< ;\n'), max_size=6))
+    written = "".join(fragments)
+    text, calls = whole = parse(name, [written])
+    assert parse(name, fragments) == parse(name, list(written)) == whole
+    assert calls or text == written or "[]" in "".join(written.split())
+
+
+HARMONY = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
+
+
+@pytest.mark.parametrize(
+    ("name", "opened", "written", "expected"),
+    [
+        ("think", False, "<think>\na < b\n</think>\n\n\nYes <think>", ("a < b", "\nYes <think>")),
+        ("think", False, "\n<think></think>Yes", ("", "Yes")),
+        ("think", True, "Hm </thin</think>\nYes</think>", ("Hm </thin", "Yes</think>")),
+        ("think", True, "Cut at </thi", ("Cut at </thi", "")),
+        ("think", False, " <thin", ("", " <thin")),
+        ("think", False, "No <think>x</think>", ("", "No <think>x</think>")),
+        ("gemma4", False, "<|channel>thought\nHm\n<channel|>Yes", ("Hm", "Yes")),
+        ("harmony", False, f"{HARMONY}{HARMONY}<|channel|>final<|message|>Yes", ("HmHm", "Yes")),
+        ("harmony", False, f"{HARMONY}<|channel|>fin", ("Hm", "")),
+        ("harmony", False, "<|channel|>analysis<|message|>Hm<|end|><|start|>", ("Hm", "")),
+        ("command-r", True, "Hm<|END_THINKING|><|START_RESPONSE|>A<|END_RESPONSE|>", ("Hm", "A")),
+    ],
+)
+def test_thinking_is_split_off_at_every_cut(name, opened, written, expected):
+    output = output_format(thinking=replace(REASONING_FORMATS[name], in_block=opened))
     for parts in cuts(written):
-        parser = replace(REASONING_FORMATS["think"], opened=opened).parser("seed")
-        pieces = [piece for part in parts for piece in parser.feed(part, last=False)]
-        pieces += parser.feed("", last=True)
-        reasoning = "".join(piece.text for piece in pieces if isinstance(piece, Reasoning))
-        text = "".join(piece for piece in pieces if isinstance(piece, str))
-        assert (reasoning, text) == expected
+        assert parsing.parse(output, parts) == (*expected, [])

@@ -1,13 +1,15 @@
 """Chat templates, and the guard that keeps special tokens out of messages."""
 
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.reference import user
 from tokenwire_server.core.errors import CallError, StartupError
+from tokenwire_server.preprocess.chat.template import ChatTemplate, load_template
 from tokenwire_server.preprocess.guard import SpecialTokenGuard
-from tokenwire_server.preprocess.template import ChatTemplate, load_template
 
 LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 
@@ -46,10 +48,32 @@ def test_the_environment_is_that_of_transformers(reference_tokenizer):
     assert render(ChatTemplate(source), chat) == expected
 
 
-@pytest.mark.parametrize("source", ["{{ messages.__class__.__mro__ }}", "{{ messages.clear() }}"])
-def test_a_template_runs_in_the_sandbox(source):
+def test_a_template_runs_in_the_sandbox_and_on_a_copy_of_the_messages():
     with pytest.raises(CallError, match="unsafe"):
-        render(ChatTemplate(source), user("Hi"))
+        render(ChatTemplate("{{ messages.__class__.__mro__ }}"), user("Hi"))
+    chat = user("Hi")
+    assert render(ChatTemplate("{{ messages.pop().pop('content') }}"), chat) == "Hi"
+    assert chat == user("Hi")
+
+
+def test_a_template_for_content_parts_gets_them():
+    source = (
+        "{% for m in messages %}{% for part in m.content %}"
+        "{% if part.type == 'text' %}{{ m.role }}: {{ part.text }}{% endif %}"
+        "{% endfor %}{% endfor %}"
+    )
+    assert render(ChatTemplate(source), user("Hi")) == "user: Hi"
+    assert render(ChatTemplate(source), user("Hi"), continue_final_message=True) == "user: Hi"
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_template_inside_a_json_file(tmp_path, named):
+    source = "{{ messages[0].content }}"
+    listed = [{"name": "rag", "template": "x"}, {"name": "default", "template": source}]
+    (tmp_path / "t").write_text(
+        json.dumps({"chat_template": listed if named else source}, indent=2)
+    )
+    assert load_template(str(tmp_path / "t")).hash == ChatTemplate(source).hash
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -65,6 +89,8 @@ def test_a_template_file_as_windows_saves_it(tmp_path, encoding):
         (None, "No such file.*llama-2"),
         (b"{{ messages }}\n{% if %}", "line 2"),
         (b"\xe9{{ messages }}", "not UTF-8"),
+        (b'{"messages": []}', "is JSON, but holds no default `chat_template`"),
+        (b'{"chat_template": "{{ messages }}"', "Expecting ',' delimiter: line 1"),
         (b"", "never uses `messages`"),
     ],
 )

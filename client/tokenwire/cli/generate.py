@@ -50,6 +50,8 @@ def generate(
         options["messages"] = [*shared.system_messages(system), *history, *question]
     else:
         options |= shared.read_input(text, chat, system)
+    if options["template_args"] and "messages" not in options:
+        raise click.UsageError("--thinking and --no-thinking are for a chat; add --chat")
     with connection.open() as client:
         started = False
         try:

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections.abc import Container
 from importlib.metadata import version
 from math import inf
 
@@ -13,11 +14,11 @@ from tokenwire_server.api.grpc.requests import operator_defaults
 from tokenwire_server.core.errors import CallError, StartupError
 from tokenwire_server.core.model import ServedModel
 from tokenwire_server.preprocess import validation
-from tokenwire_server.preprocess.chat import ChatFormat
+from tokenwire_server.preprocess.chat.format import ChatFormat
+from tokenwire_server.preprocess.chat.template import ChatTemplate, built_in, load_template
 from tokenwire_server.preprocess.defaults import defaults_in_force
 from tokenwire_server.preprocess.extensions import Hooks
 from tokenwire_server.preprocess.pipeline import Preprocessor
-from tokenwire_server.preprocess.template import ChatTemplate, built_in, load_template
 from tokenwire_server.settings import Settings, parse_pairs
 
 log = logging.getLogger(__name__)
@@ -38,15 +39,17 @@ class ModelSetup:
 
     def preprocessor(self, info: ModelInfo, tokenizer: Tokenizer, hooks: Hooks) -> Preprocessor:
         settings, gives_tokens = self._settings, Capability.TOKEN_IDS in info.capabilities
-        chat = compiler = None
+        chat = compiler = end_of_turn = None
         if template := self._template or _own_template(info.chat_template):
             tool_template = None if self._template else _own_template(info.tool_template)
             chosen = (settings.tool_format, settings.reasoning_format)
-            formats = chosen if gives_tokens else ("none", "none")
-            chat = ChatFormat(template, tool_template, tokenizer.vocabulary.named_tokens, *formats)
+            names = chosen if gives_tokens else ("none", "none")
+            chat = ChatFormat(template, tool_template, tokenizer.vocabulary.named_tokens, *names)
+            end_of_turn = chat.end_of_turn(tokenizer, info.end_ids) if gives_tokens else None
+        end_ids = info.end_ids | ({end_of_turn} if isinstance(end_of_turn, int) else set())
         # A constrained answer needs a token to end with.
-        if Capability.CONSTRAINTS in info.capabilities and info.end_ids:
-            compiler = ConstraintCompiler(tokenizer, info.end_ids)
+        if Capability.CONSTRAINTS in info.capabilities and end_ids:
+            compiler = ConstraintCompiler(tokenizer, end_ids)
         derived = {
             Capability.CHAT: chat,
             Capability.TOOLS: chat and chat.tool_format,
@@ -56,14 +59,15 @@ class ModelSetup:
         if settings.no_resume:
             derived |= dict.fromkeys((Capability.RESUME, Capability.EXACT_RESUME))
         present = {capability for capability, source in derived.items() if source}
-        identity = " ".join((info.fingerprint, *(chat.identity if chat else ())))
+        formats = (Capability.TOOLS, Capability.REASONING)
+        fewer = map(frozenset, ([], formats[:1], formats[1:]))
         model = ServedModel(
             name=settings.model_name,
             backend_name=self._backend_name,
             info=info,
             vocabulary=tokenizer.vocabulary,
             capabilities=frozenset(info.capabilities).difference(derived) | present,
-            fingerprint=hashlib.sha256(identity.encode()).hexdigest()[:32],
+            fingerprint=_fingerprint(info, chat, formats),
             versions={"tokenwire": version("tokenwire"), **info.versions},
             defaults=defaults_in_force(self._defaults, info),
             max_tokens_cap=settings.max_tokens,
@@ -72,6 +76,8 @@ class ModelSetup:
             template_hash=template.hash if template else "",
             tool_format=chat.tool_format if chat else "",
             reasoning_format=chat.reasoning_format if chat else "",
+            end_of_turn=end_of_turn,
+            earlier_fingerprints={_fingerprint(info, chat, each): each for each in fewer},
         )
         self._check_defaults(model.vocab_size)
         self._check_settings(model, hooks)
@@ -102,6 +108,16 @@ class ModelSetup:
                 raise StartupError(f"{flag} needs a chat template and a backend that gives tokens")
         if hooks.change_tokens and not model.gives_tokens:
             raise StartupError(f"the {backend} takes text; drop the on_tokens hook")
+
+
+def _fingerprint(info: ModelInfo, chat: ChatFormat | None, formats: Container[str]) -> str:
+    """Cover all that decides how a conversation is written, and how its answer is read."""
+    parts = [info.fingerprint]
+    if chat:
+        names = {Capability.TOOLS: chat.tool_format, Capability.REASONING: chat.reasoning_format}
+        parts += chat.template_hashes
+        parts += (name if name and kind in formats else "none" for kind, name in names.items())
+    return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:32]
 
 
 def _own_template(source: str | None) -> ChatTemplate | None:

@@ -29,6 +29,9 @@ class ServedModel:
     template_hash: str
     tool_format: str
     reasoning_format: str
+    end_of_turn: int | str | None  # A chat's turn also ends with this token, or this text.
+    # An earlier release may not have known a format. Its fingerprints map to those that it knew.
+    earlier_fingerprints: Mapping[str, frozenset[str]]
 
     @property
     def gives_tokens(self) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from tokenwire_backends import TokenLogprob
 
-Role = IntEnum("Role", ["UNSPECIFIED", "SYSTEM", "USER", "ASSISTANT", "TOOL"], start=0)
+Role = IntEnum("Role", ["UNSPECIFIED", "SYSTEM", "USER", "ASSISTANT", "TOOL", "DEVELOPER"], start=0)
 ToolMode = IntEnum("ToolMode", ["UNSPECIFIED", "AUTO", "NONE", "REQUIRED"], start=0)
 Truncation = IntEnum("Truncation", ["UNSPECIFIED", "KEEP_END"], start=0)
 
@@ -36,6 +36,7 @@ class StoppingOptions:
     sequences: Sequence[str] = ()
     token_ids: Sequence[int] = ()
     suppress_eos: bool | None = None
+    max_reasoning_tokens: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +46,7 @@ class OutputOptions:
     min_chunk_tokens: int | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    stream_tool_calls: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +71,7 @@ class ToolCall:
     id: str = ""
     name: str = ""
     arguments: str = ""
+    withdrawn: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +89,7 @@ class Tool:
     name: str = ""
     description: str = ""
     parameters_json: str = ""
+    strict: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +111,14 @@ class Chat:
     @property
     def must_call(self) -> bool:
         return self.tool_choice.name is not None or self.tool_choice.mode is ToolMode.REQUIRED
+
+    @property
+    def may_call(self) -> bool:
+        return bool(self.tools) and self.tool_choice.mode is not ToolMode.NONE
+
+    @property
+    def enforces_tools(self) -> bool:
+        return self.must_call or (self.may_call and any(tool.strict for tool in self.tools))
 
 
 @dataclass(frozen=True)
@@ -159,7 +171,7 @@ class Request(Options):
 
     @property
     def constrained(self) -> bool:
-        return bool(self.constraint or (self.chat and self.chat.must_call))
+        return bool(self.constraint or (self.chat and self.chat.enforces_tools))
 
 
 @dataclass(frozen=True, kw_only=True)

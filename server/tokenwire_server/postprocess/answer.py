@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from tokenwire_backends import TextStep, Vocabulary
 from tokenwire_server.core.stops import StopMatcher
 from tokenwire_server.core.types import Delta, Ending, FinishReason, ToolCall, merge
-from tokenwire_server.formats.base import OutputFormat, Parser, Piece, Reasoning
+from tokenwire_server.formats.output import OutputFormat
+from tokenwire_server.formats.parser import AnswerParser, Reasoning
 from tokenwire_server.postprocess.detokenizer import Detokenizer
 
 
@@ -16,6 +17,7 @@ class AnswerRules:
     at_max_tokens: FinishReason = FinishReason.MAX_TOKENS  # It names the limit that applies.
     min_tokens: int = 0
     stop_sequences: tuple[str, ...] = ()
+    end_of_turn: str = ""  # A model that has no token for the end of its turn spells this out.
     ending_tokens: Mapping[int, Ending] = field(default_factory=dict)
     keep_special_tokens: bool = False
     constrained: bool = False
@@ -29,16 +31,15 @@ class Answer:
         """The ids of tool calls derive from `id_seed`."""
         self._rules, output = rules, rules.output_format
         self._special_ids = vocabulary.special_ids
+        self._markers = {token: marker for marker, token in output.marker_ids.items()}
         self._detokenizer = Detokenizer(
-            vocabulary,
-            keep_special_tokens=rules.keep_special_tokens,
-            markers=set(output.marker_ids.values()),
+            vocabulary, keep_special_tokens=rules.keep_special_tokens, markers=self._markers
         )
-        self._parsers = {each: each.parser(id_seed) for each in output.formats}
-        self._stops = StopMatcher(rules.stop_sequences)
-        self._plain = not (output.formats or rules.stop_sequences)
-        self._length = 0
-        self._has_called = False
+        self._parser = AnswerParser(output, id_seed) if output else None
+        stops = [*rules.stop_sequences, *filter(None, [rules.end_of_turn])]
+        self._stops = StopMatcher(stops)
+        self._plain = not (output or stops)
+        self._length = self._calls = 0
 
     def feed_all(self, tokens: Sequence[int]) -> Delta:
         """Feed the tokens up to the answer's ending, and return what they released as one delta."""
@@ -57,8 +58,6 @@ class Answer:
     def feed(self, token: int) -> Delta:
         rules = self._rules
         self._length += 1
-        if self._length == 1 and rules.constrained:
-            self._drop_formats_not_opened_by(token)
         ending = rules.ending_tokens.get(token)
         # A token that ends the answer is a signal, not content. It shows only if it is a special
         # token, which the caller may ask to keep, and then not if a stop sequence spells it or a
@@ -72,41 +71,29 @@ class Answer:
             text += self._detokenizer.finish()
         return self._release(Delta([token], "", ending), text)
 
-    def _drop_formats_not_opened_by(self, first_token: int) -> None:
-        """To the grammar, other tokens that spell a leading marker are the start of the text."""
-        output = self._rules.output_format
-        for each in output.formats:
-            if output.marker_ids.get(each.leading_marker, first_token) != first_token:
-                del self._parsers[each]
-
     def _release(self, delta: Delta, text: str) -> Delta:
-        ending, armed = delta.ending, self._length > self._rules.min_tokens
-        pieces: list[Piece] = [text]
-        for parser in self._parsers.values():
-            pieces = _parse(parser, pieces, last=ending is not None)
-        for piece in pieces:
+        rules, last = self._rules, delta.ending is not None
+        marker = self._markers.get(delta.token_ids[0], "") if text else ""
+        for piece in self._parser.feed(text, last=last, marker=marker) if self._parser else [text]:
             if isinstance(piece, Reasoning):
                 delta.reasoning += piece.text
             elif isinstance(piece, ToolCall):
-                delta.tool_calls, self._has_called = (*delta.tool_calls, piece), True
+                delta.tool_calls = (*delta.tool_calls, piece)
+                self._calls += bool(piece.name) - piece.withdrawn
             else:
-                released, matched = self._stops.feed(piece, armed=armed)
+                released, matched = self._stops.feed(piece, armed=self._length > rules.min_tokens)
                 delta.text += released
-                if matched:
+                if matched in rules.stop_sequences:
                     delta.ending = Ending(FinishReason.STOP_SEQUENCE, matched)
                     return delta
-        if ending:
+                if matched:
+                    delta.ending = Ending(FinishReason.EOS)
+                    break
+        if delta.ending:
             delta.text += self._stops.finish()
-            if ending.reason is FinishReason.EOS and self._has_called:
+            if delta.ending.reason is FinishReason.EOS and self._calls:
                 delta.ending = Ending(FinishReason.TOOL_CALLS)
         return delta
-
-
-def _parse(parser: Parser, pieces: list[Piece], *, last: bool) -> list[Piece]:
-    parsed: list[Piece] = []
-    for piece in pieces:
-        parsed += parser.feed(piece, last=False) if isinstance(piece, str) else [piece]
-    return parsed + parser.feed("", last=True) if last else parsed
 
 
 class TextAnswer:

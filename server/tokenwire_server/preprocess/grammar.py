@@ -3,10 +3,8 @@
 It is written in llguidance's Lark, the one form that our sampler and vLLM both take.
 """
 
-import json
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Container, Mapping
 
 from llguidance import regex_to_lark
 
@@ -16,9 +14,12 @@ from tokenwire_backends.grammar.matcher import NO_FORCING
 from tokenwire_backends.grammar.validator import SchemaFailed
 from tokenwire_server.core import limits
 from tokenwire_server.core.errors import CallError, Reason, invalid
-from tokenwire_server.core.types import Chat, ConstraintSpec, Request, Tool, ToolMode, given
+from tokenwire_server.core.types import Chat, ConstraintSpec, Request, Tool, given
 from tokenwire_server.core.workers import wait_for
-from tokenwire_server.formats.base import Grammar, OutputFormat
+from tokenwire_server.formats.arguments.shapes import Shape
+from tokenwire_server.formats.grammar import AnswerGrammar
+from tokenwire_server.formats.lark import Lark, json_value
+from tokenwire_server.formats.output import OutputFormat
 from tokenwire_server.preprocess.json_fields import parse_object
 from tokenwire_server.schemas.check import AnswerSchemas
 from tokenwire_server.schemas.schema import Schema
@@ -37,7 +38,7 @@ def read_schemas(request: Request) -> AnswerSchemas:
     if request.constraint and (source := request.constraint.json_schema) is not None:
         field = "constraint.json_schema"
         text = Schema(field, parse_object(field, "{}" if source.strip() == "true" else source))
-    tools = _callable_tools(request.chat or Chat())
+    tools = _enforced_tools(request)
     return AnswerSchemas(text, {tool.name: _arguments(field, tool) for field, tool in tools})
 
 
@@ -48,38 +49,42 @@ def compile_grammar(
     compiler: ConstraintCompiler | None,
 ) -> Constraint | None:
     """Return the constraint, or raise an error that says which field is at fault and why."""
-    if not request.constrained:
+    if not has_grammar(request, output):
         return None
-    assert compiler  # Validation has refused a constraint on a model that cannot take one.
-    chat, spec = request.chat or Chat(), request.constraint
-    rules, parts = {"start": "answer"}, {}  # `parts` holds each expression by its field.
-    if spec:
-        field, parts[field] = _body(spec, schemas.text, compiler)
-        rules |= {"answer": "body", "body": parts[field]}
-    tools = {}
-    for name, schema in schemas.tools.items():
-        parts[schema.field] = tools[name] = _json_value(schema.enforced, space=" ")
-    grammar = Grammar(rules, tools, chat.tool_choice.name is not None, output.marker_ids)
-    for each in output.formats:
-        each.constrain(grammar)
-    # The first line is how vLLM tells Lark from GBNF.
-    source = "%llguidance {}\n" + "".join(f"{name}: {rule}\n" for name, rule in rules.items())
+    assert compiler  # A model that cannot take a grammar has been refused one.
+    chat, spec, field = request.chat or Chat(), request.constraint, constraint_field(request)
+    text = _text_rule(spec, schemas.text, compiler) if spec else None
     ending = NO_FORCING if spec and spec.lark_grammar is not None else ""
+
+    def source(fields: Container[str]) -> str:
+        """Write the grammar with only these fields' parts of it."""
+        lark = Lark(output.marker_ids)
+        tools = {n: Shape.of(s.enforced) for n, s in schemas.tools.items() if s.field in fields}
+        if text and field in fields:
+            answer = AnswerGrammar(lark, output, tools).text_or_calls(lark.rule(text))
+        elif spec or chat.must_call:
+            one = chat.tool_choice.name is not None
+            answer = AnswerGrammar(lark, output, tools).only_calls(one=one)
+        else:
+            tools = dict.fromkeys(output.tools if output.calls else (), Shape.of({})) | tools
+            answer = AnswerGrammar(lark, output, tools).free_text_and_calls()
+        return lark.source(answer) + ending
+
+    parts = [*([field] if spec else []), *(each.field for each in schemas.tools.values())]
     try:
-        return _compile(constraint_field(request), source + ending, compiler, schemas.sources)
+        return _compile(field, source({*parts}), compiler, schemas.sources)
     except CallError as error:
-        if error.reason is not Reason.LIMIT_EXCEEDED:
-            _blame_a_part(parts, ending, compiler)
+        if parts and error.reason is not Reason.LIMIT_EXCEEDED:
+            _blame_a_part(parts, lambda some: _compile(some[0], source({*some}), compiler))
         raise
 
 
-def _blame_a_part(parts: dict[str, str], ending: str, compiler: ConstraintCompiler) -> None:
+def has_grammar(request: Request, output: OutputFormat) -> bool:
+    return request.constrained or output.max_reasoning_tokens is not None
+
+
+def _blame_a_part(suspects: list[str], compile_together: Callable[[list[str]], object]) -> None:
     """Raise the error of the first part that fails alone. Bisection keeps the workers few."""
-
-    def compile_together(fields: list[str]) -> None:
-        _compile(fields[0], f"start: {' '.join(parts[each] for each in fields)}{ending}", compiler)
-
-    suspects = list(parts)
     while half := len(suspects) // 2:
         try:
             compile_together(suspects[:half])
@@ -93,7 +98,7 @@ def constraint_field(request: Request) -> str:
     """Name the field that stands for a request's whole grammar."""
     if request.constraint:
         return f"constraint.{next(iter(given(request.constraint)))}"
-    return "chat.tools"
+    return "chat.tools" if request.constrained else "stopping.max_reasoning_tokens"
 
 
 def refusal(field: str, failure: ConstraintFailed, *, positions: bool = False) -> CallError:
@@ -105,43 +110,36 @@ def refusal(field: str, failure: ConstraintFailed, *, positions: bool = False) -
     return CallError(reason, cause if positions else _POSITION.sub("", cause), field=field)
 
 
-def could_start_with(spec: ConstraintSpec | None, text: str) -> bool:
-    """Tell whether a constrained answer might start with a marker's text. JSON never does."""
-    if spec and spec.choices:
-        return any(text in value for value in spec.choices.values)
-    return spec is not None and spec.json_schema is None
-
-
-def _body(
-    spec: ConstraintSpec, schema: Schema | None, compiler: ConstraintCompiler
-) -> tuple[str, str]:
-    """Return the constraint's field, and an expression for the right side of a rule."""
+def _text_rule(spec: ConstraintSpec, schema: Schema | None, compiler: ConstraintCompiler) -> str:
+    """Return an expression for the right side of a rule."""
     if schema:
-        return schema.field, _json_value(schema.enforced, space="")
+        return json_value(schema.enforced, space="")
     if spec.regex is not None:
-        return "constraint.regex", f"/{regex_to_lark(spec.regex, 'd')}/" if spec.regex else '""'
+        return f"/{regex_to_lark(spec.regex, 'd')}/" if spec.regex else '""'
     if spec.choices:
         # This is one token of the grammar, however many choices there are.
-        return "constraint.choices", f"/({'|'.join(map(_escape, spec.choices.values))})/"
+        return f"/({'|'.join(map(_escape, spec.choices.values))})/"
     field, source = "constraint.lark_grammar", (spec.lark_grammar or "").removeprefix("\ufeff")
     if source.lstrip().startswith("{"):
         raise invalid(field, "is JSON; send a schema as json_schema")
     # It is compiled alone first, so that an error has the caller's line numbers, and so that no
     # brace in it can close the nested grammar.
     _compile(field, source + NO_FORCING, compiler, positions=True)
-    return field, f"%lark {{\n{source}\n}}"
+    return f"%lark {{\n{source}\n}}"
 
 
 def _escape(text: str) -> str:
     return "".join(c if c.isalnum() else f"\\x{{{ord(c):x}}}" for c in text)
 
 
-def _callable_tools(chat: Chat) -> list[tuple[str, Tool]]:
-    """Return each tool that the answer may call, with the field of its schema."""
+def _enforced_tools(request: Request) -> list[tuple[str, Tool]]:
+    """Return each tool whose calls must match its schema, with the field of that schema."""
+    chat = request.chat or Chat()
+    enforces_all = chat.must_call or request.constraint
     chosen = [
         (f"chat.tools[{index}].parameters_json", tool)
-        for index, tool in enumerate(chat.tools)
-        if chat.tool_choice.name in (None, tool.name) and chat.tool_choice.mode is not ToolMode.NONE
+        for index, tool in enumerate(chat.tools if chat.may_call else ())
+        if chat.tool_choice.name in (None, tool.name) and (enforces_all or tool.strict)
     ]
     sources = "".join(tool.parameters_json for _, tool in chosen).encode()
     limits.check_size("chat.tools", sources, limits.CONSTRAINT_BYTES, "bytes of schemas")
@@ -152,18 +150,6 @@ def _arguments(field: str, tool: Tool) -> Schema:
     """The schema is parsed afresh, since the template's copy has its special text disguised."""
     schema = parse_object(field, tool.parameters_json or '{"additionalProperties": false}')
     return Schema(field, schema, is_object=True)
-
-
-def _json_value(schema: dict[str, Any], space: str) -> str:
-    """Allow no free whitespace, in which a model can go on for ever."""
-    layout = {
-        "whitespace_flexible": False,
-        "item_separator": f",{space}",
-        "key_separator": f":{space}",
-        # With \u, an extra key could spell a declared one and escape its schema.
-        "json_allowed_escapes": 'nrbtf\\"',
-    }
-    return f"%json {json.dumps({**schema, 'x-guidance': layout}, ensure_ascii=False)}"
 
 
 def _compile(

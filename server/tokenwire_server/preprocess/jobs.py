@@ -7,9 +7,10 @@ from tokenwire_backends import Job, Sampling, TextJob
 from tokenwire_backends.grammar.constraint import Constraint
 from tokenwire_server.core.errors import invalid
 from tokenwire_server.core.model import ServedModel
-from tokenwire_server.core.types import Defaults, Ending, FinishReason, Request, ToolMode, given
-from tokenwire_server.formats.base import OutputFormat
+from tokenwire_server.core.types import Defaults, Ending, FinishReason, Request, given
+from tokenwire_server.formats.output import OutputFormat
 from tokenwire_server.postprocess.answer import AnswerRules
+from tokenwire_server.preprocess.chat.rewrites import developer_as_system
 from tokenwire_server.preprocess.prompt import Prompt
 
 Limit: TypeAlias = tuple[int, FinishReason]  # An answer ends at this length, for this reason.
@@ -26,27 +27,33 @@ def length_limit(max_tokens: int | None, room: int) -> Limit:
 def answer_rules(
     request: Request, options: Defaults, limit: Limit, output: OutputFormat, model: ServedModel
 ) -> AnswerRules:
-    stopping, chat = options.stopping, request.chat
+    stopping, chat, turn_end = options.stopping, request.chat, output.end_of_turn
     sequences = (*stopping.sequences, *options.added_stop_sequences)
     # Later entries overwrite earlier ones, which gives the order of precedence.
-    end_of_turn = dict.fromkeys(model.info.end_ids, Ending(FinishReason.EOS))
+    end_of_turn = dict.fromkeys(_end_ids(model, turn_end), Ending(FinishReason.EOS))
     endings = end_of_turn | dict.fromkeys(stopping.token_ids, Ending(FinishReason.STOP_TOKEN))
     for sequence in sequences:
         if (token := model.special_tokens.get(sequence)) is not None:
             endings[token] = Ending(FinishReason.STOP_SEQUENCE, sequence)
     # A whole value or call must not look cut because the caller also named the end of the turn.
-    if request.constrained or (chat and chat.tools and chat.tool_choice.mode is not ToolMode.NONE):
+    if request.constrained or (chat and chat.may_call):
         endings |= end_of_turn
+    spelled = isinstance(turn_end, str) and not (request.constrained or stopping.suppress_eos)
     return AnswerRules(
         max_tokens=limit[0],
         at_max_tokens=limit[1],
         min_tokens=stopping.min_tokens or 0,
         stop_sequences=sequences,
+        end_of_turn=str(turn_end) if spelled else "",
         ending_tokens=endings,
         keep_special_tokens=bool(options.output.keep_special_tokens),
         constrained=request.constrained,
         output_format=output,
     )
+
+
+def _end_ids(model: ServedModel, turn_end: int | str | None) -> frozenset[int]:
+    return model.info.end_ids | ({turn_end} if isinstance(turn_end, int) else set())
 
 
 def token_job(
@@ -62,7 +69,8 @@ def token_job(
     sampling = replace(Sampling(seed=seed), **given(options.sampling))
     if sampling.temperature < _GREEDY_BELOW:
         sampling = replace(sampling, temperature=0.0)
-    suppressed = model.info.end_ids if options.stopping.suppress_eos else frozenset()
+    end_ids = _end_ids(model, rules.output_format.end_of_turn)
+    suppressed = end_ids if options.stopping.suppress_eos else frozenset()
     banned = suppressed.difference(options.stopping.token_ids)
     if len(banned.union(rules.ending_tokens) if rules.min_tokens else banned) >= model.vocab_size:
         raise invalid("stopping", "leaves no token that could be sampled")
@@ -101,6 +109,7 @@ def text_job(job: Job, options: Defaults, prompt: Prompt, text: str, model: Serv
     values = given(options.sampling) | {name: value for name, value in endings.items() if value}
     accepted = model.capabilities | {"max_tokens", "stop"}
     taken = {name: value for name, value in values.items() if name in accepted}
-    messages = prompt.chat.messages if prompt.chat else [{"role": "user", "content": text}]
+    chat = prompt.chat and developer_as_system(prompt.chat)
+    messages = chat.messages if chat else [{"role": "user", "content": text}]
     added = TextJob(prompt=text, messages=messages, options=taken)
     return replace(job, text=added, repeatable="seed" in taken)

@@ -10,19 +10,19 @@ from tokenwire_backends.grammar.constraint import ConstraintCompiler
 from tokenwire_server.core import limits
 from tokenwire_server.core.model import ServedModel
 from tokenwire_server.core.types import DetokenizeRequest, Ending, Request
-from tokenwire_server.formats.base import OutputFormat
 from tokenwire_server.postprocess.answer import Answer, AnswerRules, TextAnswer
 from tokenwire_server.postprocess.detokenizer import detokenize
 from tokenwire_server.preprocess import jobs, resume, validation
-from tokenwire_server.preprocess.chat import ChatFormat
+from tokenwire_server.preprocess.chat.format import ChatFormat
 from tokenwire_server.preprocess.defaults import with_defaults
 from tokenwire_server.preprocess.extensions import Hooks
 from tokenwire_server.preprocess.grammar import (
     compile_grammar,
     constraint_field,
-    could_start_with,
+    has_grammar,
     read_schemas,
 )
+from tokenwire_server.preprocess.output import OutputFormats
 from tokenwire_server.preprocess.prompt import LengthBudget, Prompt, PromptBuilder
 from tokenwire_server.preprocess.resume_token import ResumeTokens
 from tokenwire_server.schemas.check import AnswerCheck, AnswerSchemas
@@ -66,8 +66,7 @@ class Preprocessor:
     ) -> None:
         self.model, self._compiler, self._extensions = model, compiler, extensions
         self._prompts = PromptBuilder(model, tokenizer, chat)
-        self._formats = chat.formats if chat else []
-        self._marker_ids = chat.marker_ids(tokenizer) if chat else {}
+        self._output_formats = OutputFormats(model, tokenizer, chat)
         self._resume_tokens = ResumeTokens(model)
 
     def plan(self, request: Request) -> Plan:
@@ -88,7 +87,10 @@ class Preprocessor:
         validation.check_prompt_ids(request.input_field, prompt.ids, model)
 
         limit = jobs.length_limit(budget.max_tokens, context - len(prompt.ids))
-        resumable = resume.is_resumable(request, options, model)
+        output_format = self._output_formats.of(request, options, prompt, pinned)
+        resumable = resume.is_resumable(
+            request, options, has_grammar(request, output_format), model
+        )
         token = self._resume_tokens.token(pinned, request, prompt.ids) if resumable else ""
         if request.resume:
             room = model.info.context_length - soft_tokens - len(prompt.ids)
@@ -96,7 +98,6 @@ class Preprocessor:
             limit = resume.check(request.resume, token, limit, own_limit, model)
         self._show_ids_to_hooks(request, prompt)
 
-        output_format = self._output_format(request, prompt)
         schemas = read_schemas(request)
         constraint = compile_grammar(request, schemas, output_format, self._compiler)
 
@@ -162,18 +163,6 @@ class Preprocessor:
             hooks.on_input(text, "assistant" if request.chat else None)
         if resumed:
             hooks.on_tokens([*prompt.ids, *resumed])
-
-    def _output_format(self, request: Request, prompt: Prompt) -> OutputFormat:
-        if not request.chat:
-            return OutputFormat()
-        formats, ids = [], self._marker_ids
-        for each in self._formats:
-            if applied := each.for_chat(request.chat, prompt.text or ""):
-                # A constraint could take a marker that is spelled out for its own text.
-                marker = applied.leading_marker
-                if not marker or marker in ids or not could_start_with(request.constraint, marker):
-                    formats.append(applied)
-        return OutputFormat(formats, {m: ids[m] for f in formats for m in f.markers if m in ids})
 
     def _choice(
         self,

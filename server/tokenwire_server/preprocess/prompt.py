@@ -13,7 +13,8 @@ from tokenwire_server.core.errors import CallError, Reason
 from tokenwire_server.core.model import ServedModel
 from tokenwire_server.core.types import Request
 from tokenwire_server.postprocess.detokenizer import detokenize
-from tokenwire_server.preprocess.chat import ChatFormat, Conversation
+from tokenwire_server.preprocess.chat.conversation import Conversation, opening_length
+from tokenwire_server.preprocess.chat.format import ChatFormat
 from tokenwire_server.preprocess.extensions import Hooks
 from tokenwire_server.preprocess.guard import SpecialTokenGuard
 
@@ -139,9 +140,9 @@ class PromptBuilder:
         return Prompt("chat", add_bos, self._chat_format.render(chat), chat)
 
     def _last_turns(self, chat: Conversation, add_bos: bool, target: int, context: int) -> Prompt:
-        """Keep the system messages and as many of the last turns as fit, but at least one."""
+        """Keep the opening instructions and as many of the last turns as fit, but at least one."""
         messages = chat.messages
-        opening = next((i for i, m in enumerate(messages) if m["role"] != "system"), 0)
+        opening = opening_length(messages) % len(messages)
         turns = [i for i, m in enumerate(messages) if m["role"] == "user"] or [opening]
 
         def last(count: int) -> Prompt:

@@ -16,12 +16,12 @@ from tokenwire_server.preprocess.validation import check_token_ids
 from tokenwire_server.schemas.check import AnswerCheck, violated
 
 
-def is_resumable(request: Request, options: Options, model: ServedModel) -> bool:
+def is_resumable(request: Request, options: Options, has_grammar: bool, model: ServedModel) -> bool:
     if Capability.RESUME not in model.capabilities or (request.n or 1) > 1:
         return False
     penalizes = options.sampling.frequency_penalty or options.sampling.presence_penalty
     # These tell the answer from the prompt, which an engine with its own sampler may not.
-    return model.info.replays_sampler or not (penalizes or request.constrained)
+    return model.info.replays_sampler or not (penalizes or has_grammar)
 
 
 def check(resume: Resume, own_token: str, pinned: Limit, own: Limit, model: ServedModel) -> Limit:

@@ -25,8 +25,10 @@ from tokenwire_server.preprocess import validation
 from tokenwire_server.preprocess.defaults import NEUTRAL, overlay
 
 _FIELD = "resume.resume_token"
-# Replicas of different releases read each other's tokens, so a new layout needs a new version.
-_VERSION = 1
+# Replicas of different releases read each other's tokens. Both versions have one layout, but differ
+# in what each token of a chat's answer releases. See `PinnedSettings.is_first_version`.
+_VERSIONS = (1, 2)
+_ALL_FORMATS = frozenset({Capability.TOOLS, Capability.REASONING})
 # These are the version, fingerprint, seed, clock, context and cap. The defaults and a hash follow.
 _HEAD = struct.Struct("<B16sQqII")
 _HASH_BYTES = 16
@@ -42,12 +44,21 @@ _UNPINNED = ("resume", "request_id", "priority", "model", "prompt", "chat", "tok
 class PinnedSettings:
     """All that shapes an answer, besides the request and the model."""
 
+    version: int
+    fingerprint: str
+    formats: frozenset[str]  # The stream began with these of the model's formats.
     seed: int  # It serves a request that has none.
     now: datetime
     context_length: int
     max_tokens_cap: int | None
     defaults: Defaults
     encoded_defaults: bytes
+
+    @property
+    def is_first_version(self) -> bool:
+        """Such a stream keeps the newlines before markers, sends each call whole, and ends only
+        with the model's own tokens."""
+        return self.version == 1
 
 
 class ResumeTokens:
@@ -67,18 +78,27 @@ class ResumeTokens:
             validation.require(Capability.RESUME, "resume", self._model)
             return self._read(request.resume.resume_token)
         now = datetime.now().replace(microsecond=0)
-        return PinnedSettings(secrets.randbits(_SEED_BITS), now, *self._own)
+        model, chat = self._model, request.chat
+        # Where the versions agree, the first lets a replica of any release go on with the stream.
+        differs = chat and (
+            chat.may_call or model.reasoning_format or model.end_of_turn is not None
+        )
+        version, seed = 2 if differs else 1, secrets.randbits(_SEED_BITS)
+        return PinnedSettings(version, model.fingerprint, _ALL_FORMATS, seed, now, *self._own)
 
     def token(self, pinned: PinnedSettings, request: Request, prompt_ids: Sequence[int]) -> str:
         """A request and its resumption get equal tokens if, and only if, they ask for the same."""
         clock = (pinned.now - _EPOCH) // timedelta(seconds=1)
         numbers = (pinned.seed, clock, pinned.context_length, pinned.max_tokens_cap or 0)
-        head = _HEAD.pack(_VERSION, bytes.fromhex(self._model.fingerprint), *numbers)
+        head = _HEAD.pack(pinned.version, bytes.fromhex(pinned.fingerprint), *numbers)
         data = head + pinned.encoded_defaults
         digest = hashlib.sha256(data + struct.pack(f"<{len(prompt_ids)}i", *prompt_ids))
         fields = pb.GenerateRequest(**given(request, without=_UNPINNED)).ListFields()
         if request.chat:
             fields = [*fields, *pb.Chat(tool_choice=given(request.chat.tool_choice)).ListFields()]
+            # The prompt does not show which tools are strict.
+            if strict := [tool.name for tool in request.chat.tools if tool.strict]:
+                digest.update(ascii(strict).encode())
         digest.update(ascii(_canonical_fields(fields)).encode())
         return base64.urlsafe_b64encode(data + digest.digest()[:_HASH_BYTES]).decode()
 
@@ -89,7 +109,9 @@ class ResumeTokens:
             now = _EPOCH + timedelta(seconds=clock)
         except (ValueError, OverflowError, struct.error) as error:
             raise _malformed() from error
-        if (version, fingerprint.hex()) != (_VERSION, self._model.fingerprint):
+        known = {**self._model.earlier_fingerprints} if version == 1 else {}
+        known[self._model.fingerprint] = _ALL_FORMATS
+        if version not in _VERSIONS or fingerprint.hex() not in known:
             raise incompatible("the stream began on another model, or on a newer release")
         defaults = _decode_defaults(encoded := data[_HEAD.size :])
         try:
@@ -100,7 +122,8 @@ class ResumeTokens:
         # A new stop would hold back text that the caller may already have.
         if not {*self._model.defaults.added_stop_sequences} <= {*defaults.added_stop_sequences}:
             raise incompatible("this server adds a stop sequence that the stream began without")
-        return PinnedSettings(seed, now, context, cap or None, defaults, encoded)
+        began = (version, fingerprint.hex(), known[fingerprint.hex()])
+        return PinnedSettings(*began, seed, now, context, cap or None, defaults, encoded)
 
 
 def incompatible(why: str) -> CallError:

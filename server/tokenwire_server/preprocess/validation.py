@@ -22,7 +22,7 @@ _RANGES: dict[str, dict[str, tuple[float, float]]] = {
         "frequency_penalty": (-100, 100),
         "presence_penalty": (-100, 100),
     },
-    "stopping": {"max_tokens": (1, inf), "min_tokens": (0, inf)},
+    "stopping": {"max_tokens": (1, inf), "min_tokens": (0, inf), "max_reasoning_tokens": (0, inf)},
     "output": {
         "min_chunk_tokens": (0, inf),
         "logprobs": (0, limits.LOGPROBS),
@@ -173,6 +173,7 @@ def _request_needs(request: Request) -> Iterator[tuple[Capability, str]]:
         ((request.n or 1) > 1, Capability.N, "n"),
         (chat.must_call, Capability.TOOLS, "chat.tool_choice"),
         (chat.must_call, Capability.CONSTRAINTS, "chat.tool_choice"),
+        (chat.enforces_tools, Capability.CONSTRAINTS, "chat.tools"),
         (chat.continue_final_message, leaves_open, "chat.continue_final_message"),
         (chat.add_generation_prompt is False, leaves_open, "chat.add_generation_prompt"),
     ]
@@ -212,6 +213,8 @@ def _check_chat(chat: Chat, model: ServedModel) -> None:
                 raise invalid(f"{field}.{name}", f"is only for ROLE_{owner.name}")
         for place, call in enumerate(message.tool_calls):
             _check_tool_name(f"{field}.tool_calls[{place}].name", call.name)
+            if call.withdrawn:
+                raise invalid(f"{field}.tool_calls[{place}]", "was withdrawn; leave it out")
     _check_tools(chat)
     if Capability.CHAT not in model.capabilities:
         hint = "this model has no chat template; send `prompt`, or set --chat-template"

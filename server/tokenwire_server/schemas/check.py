@@ -42,6 +42,8 @@ class AnswerCheck:
             self._text.append(delta.text)
         for call in delta.tool_calls:
             self._calls.setdefault(call.index, (call.name, []))[1].append(call.arguments)
+            if call.withdrawn:
+                del self._calls[call.index]
         reason, texts = delta.ending and delta.ending.reason, []
         if reason is FinishReason.EOS and self._text_field:
             texts = [(self._text_field, "".join(self._text))]

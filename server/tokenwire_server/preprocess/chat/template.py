@@ -2,25 +2,35 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from importlib import resources
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jinja2
 from jinja2 import meta, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 from tokenwire.text_files import decode
 from tokenwire_server.core.errors import CallError, Reason, StartupError, invalid
 from tokenwire_server.core.workers import checkpoint
-from tokenwire_server.formats.base import Entry
+from tokenwire_server.preprocess.chat.conversation import Entry
 
 _BUILT_IN = resources.files(__package__) / "templates"
 # This marks where the final message ends. No request can hold it, since it is a lone surrogate.
 _END_OF_CONTENT = "\udfff"
+
+
+class _Style(NamedTuple):
+    takes_parts: bool = False  # A template for images may drop a content that is not a list.
+    needs_tools: bool = False  # A template for tools may fail unless they are a list.
+
+
+_STYLES = (_Style(), _Style(takes_parts=True), _Style(needs_tools=True))
 
 
 class ChatTemplate:
@@ -31,6 +41,7 @@ class ChatTemplate:
         environment = _environment()
         self._template = environment.from_string(source)
         self.variables = frozenset(meta.find_undeclared_variables(environment.parse(source)))
+        self._style = next(filter(self._shows_content, _STYLES), _STYLES[0])
 
     def render(
         self,
@@ -41,10 +52,10 @@ class ChatTemplate:
         continue_final_message: bool = False,
     ) -> str:
         if not continue_final_message:
-            return self._render(messages, variables, add_generation_prompt)
+            return self._render(messages, variables, add_generation_prompt, self._style)
         *earlier, final = messages
         marked = {**final, "content": f"{final['content']}{_END_OF_CONTENT} "}
-        rendered = self._render([*earlier, marked], variables, add_generation_prompt)
+        rendered = self._render([*earlier, marked], variables, add_generation_prompt, self._style)
         text, found, rest = rendered.rpartition(_END_OF_CONTENT)
         if not found:
             raise invalid("chat.continue_final_message", "the template drops the final message")
@@ -52,12 +63,29 @@ class ChatTemplate:
         # If the space after the mark is gone, the template trims messages.
         return text if rest.startswith(" ") else text.rstrip()
 
+    def _shows_content(self, style: _Style) -> bool:
+        question, tokens = "Is it here?", dict.fromkeys(("bos_token", "eos_token"), "")
+        with suppress(CallError):
+            return question in self._render(
+                [{"role": "user", "content": question}], tokens, True, style
+            )
+        return False
+
     def _render(
-        self, messages: Sequence[Entry], variables: Mapping[str, Any], add_generation_prompt: bool
+        self,
+        messages: Sequence[Entry],
+        variables: Mapping[str, Any],
+        add_generation_prompt: bool,
+        style: _Style,
     ) -> str:
+        # Some templates change their messages in place.
+        copies = [dict(message) for message in messages]
+        for message in copies if style.takes_parts else ():
+            message["content"] = [{"type": "text", "text": message["content"] or ""}]
         pieces = self._pieces(
-            {"tools": None, "documents": None, **variables},
-            messages=messages,
+            {"documents": None, **variables},
+            tools=variables.get("tools") or ([] if style.needs_tools else None),
+            messages=copies,
             add_generation_prompt=add_generation_prompt,
         )
         rendered = []
@@ -91,7 +119,7 @@ def load_template(name_or_path: str) -> ChatTemplate:
     where = f"--chat-template {name_or_path}"
     try:
         # Replicas must agree on the hash, however the file was saved.
-        source = decode(Path(name_or_path).expanduser().read_bytes())
+        source = _unwrapped(decode(Path(name_or_path).expanduser().read_bytes()))
         template = ChatTemplate(source)
     except OSError as error:
         choices = ", ".join(built_in_names())
@@ -105,6 +133,21 @@ def load_template(name_or_path: str) -> ChatTemplate:
     return template
 
 
+def _unwrapped(text: str) -> str:
+    """Take the template out of a `chat_template.json` or a `tokenizer_config.json`."""
+    if not re.match(r'\s*\{\s*"', text):
+        return text
+    source = json.loads(text).get("chat_template")
+    if isinstance(source, list):
+        named = (each for each in source if isinstance(each, dict))
+        source = next(
+            (each.get("template") for each in named if each.get("name") == "default"), None
+        )
+    if not isinstance(source, str):
+        raise ValueError("it is JSON, but holds no default `chat_template`")
+    return source
+
+
 class _GenerationTag(Extension):
     """`{% generation %}` marks the text that training should score. Here it is only its body."""
 
@@ -116,7 +159,8 @@ class _GenerationTag(Extension):
 
 
 def _environment() -> jinja2.Environment:
-    environment = ImmutableSandboxedEnvironment(
+    # Unlike in transformers, a template may change a list, as Kimi's does.
+    environment = SandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
     )
     environment.filters["tojson"] = _to_json
@@ -126,7 +170,14 @@ def _environment() -> jinja2.Environment:
 
 def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
     """Jinja's own filter escapes for HTML and sorts keys; models were trained on neither."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+    return json.dumps(value, ensure_ascii=ensure_ascii, default=_items, **layout)
+
+
+def _items(value: object) -> list[Any]:
+    """Filters such as `map` give an iterator."""
+    if not isinstance(value, Iterator):
+        raise TypeError(f"{type(value).__name__} is not JSON")
+    return list(value)
 
 
 def _refuse(message: str) -> NoReturn:

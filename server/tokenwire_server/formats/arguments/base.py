@@ -1,0 +1,26 @@
+"""What each way to write arguments must be able to do."""
+
+import json
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, Protocol
+
+from tokenwire_server.formats.arguments.shapes import Shape
+from tokenwire_server.formats.lark import Lark
+from tokenwire_server.formats.reader import Emit, Reader, Reading
+
+dumps = partial(json.dumps, ensure_ascii=False)
+
+
+class Arguments(Protocol):
+    @property
+    def literals(self) -> tuple[str, ...]:
+        """These texts hold all the markers."""
+
+    def write(self, arguments: Mapping[str, Any]) -> str: ...
+
+    def read(self, reader: Reader, shape: Shape, emit: Emit) -> Reading[None]:
+        """Emit the arguments as JSON while they arrive, or raise `Malformed`."""
+
+    def rule(self, lark: Lark, shape: Shape) -> str:
+        """Return an expression for the arguments. It may allow more than their schema does."""

@@ -1,0 +1,155 @@
+"""Arguments as a tag for each key, as Qwen, GLM, DeepSeek, MiniMax and Kimi write them.
+
+A string stands in its tag as it is, and any other value as JSON or Python. So `2` may be a number
+or a string: the tag says which, or else the schema does.
+"""
+
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import dataclass, field
+from string import Template
+from typing import Any
+
+from tokenwire_server.formats.arguments.base import Arguments, dumps
+from tokenwire_server.formats.arguments.literals import PYTHON, escaping, scalar
+from tokenwire_server.formats.arguments.shapes import NESTED, Shape, type_of
+from tokenwire_server.formats.arguments.values import python_constants, raw_string
+from tokenwire_server.formats.lark import Lark
+from tokenwire_server.formats.reader import PLACEHOLDERS, Emit, Malformed, Reader, Reading
+
+_LONGEST_SCALAR = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaggedArguments(Arguments):
+    """Each argument is `opener`, its value and `closer`, and `end` follows the last.
+
+    A newline that `opener` ends with, or `closer` starts with, is no part of the value.
+    """
+
+    opener: str
+    closer: str
+    end: str
+    # If the opener has a `$type`, this gives its word for each of JSON Schema's types.
+    type_words: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def literals(self) -> tuple[str, ...]:
+        return self.opener, self.closer, self.end
+
+    def write(self, arguments: Mapping[str, Any]) -> str:
+        tags = (
+            self._opener(key, type_of(value)) + (value if isinstance(value, str) else dumps(value))
+            for key, value in arguments.items()
+        )
+        return "".join(tag + self.closer for tag in tags) + self.end
+
+    def read(self, reader: Reader, shape: Shape, emit: Emit) -> Reading[None]:
+        emit("{")
+        comma = ""
+        while tag := (yield from reader.match(self.opener)):
+            if self.opener.endswith("\n"):
+                yield from reader.take("\n")
+            emit(f"{comma}{dumps(tag['key'])}: ")
+            named = {kind for kind, word in self.type_words.items() if word == tag.get("type")}
+            yield from self._value(reader, named or shape.types_of(tag["key"]), emit)
+            comma = ", "
+        yield from reader.expect(self.end)
+        emit("}")
+
+    def rule(self, lark: Lark, shape: Shape) -> str:
+        objects = (each for each in shape.alternatives if each.type == "object")
+        members = (" ".join(self._members(lark, each)) for each in objects)
+        return f"{lark.one_of(members)} {lark.literal(self.end)}"
+
+    def _opener(self, key: str, kind: str) -> str:
+        return Template(self.opener).substitute(key=key, type=self.type_words.get(kind))
+
+    def _value(self, reader: Reader, types: Set[str], emit: Emit) -> Reading[None]:
+        if "string" not in types and types & NESTED and (yield from reader.sees("{", "[")):
+            yield from PYTHON.read(reader, emit)
+            yield from reader.expect(self.closer)
+            return
+        value = _UntypedValue(types, emit)
+        closers = (self.closer.rstrip(), self.closer.strip())
+        # A closer inside a value shows by what follows it.
+        while closer := (yield from reader.until(closers, value.add)):
+            if (yield from reader.sees(self.opener, self.end)):
+                value.finish()
+                return
+            value.add(closer)
+        raise Malformed
+
+    def _members(self, lark: Lark, shape: Shape) -> Iterator[str]:
+        for key, value, required in shape.properties:
+            if PLACEHOLDERS["key"].fullmatch(key) and (tags := [*self._tags(lark, key, value)]):
+                yield lark.one_of(tags) + ("" if required else "?")
+        if others := shape.other_values:
+            # The lexer takes the key and the end of its tag as one terminal.
+            before, _, after = self.opener.partition("$key")
+            key = lark.terminal(r'/[^<>"\n]{1,256}/')
+            tags = [
+                f"{lark.literal(before)} {lark.followed_by(key, rest)} {value}"
+                for kind, value in self._values(lark, others)
+                for rest in [Template(after).substitute(type=self.type_words.get(kind))]
+            ]
+            yield f"{lark.one_of(tags)}*"
+
+    def _tags(self, lark: Lark, key: str, shape: Shape) -> Iterator[str]:
+        for kind, value in self._values(lark, shape):
+            yield f"{lark.literal(self._opener(key, kind))} {value}"
+
+    def _values(self, lark: Lark, shape: Shape) -> Iterator[tuple[str, str]]:
+        """Yield each type that a value may have, and an expression for it and its closer."""
+        closer = lark.literal(self.closer)
+        for each in shape.alternatives:
+            if each.type == "string":
+                text = raw_string(lark, each, self.closer.strip())
+                yield each.type, lark.followed_by(text, self.closer)
+            else:
+                forms = [lark.json(each.standalone), *python_constants(each)]
+                yield each.type, f"{lark.one_of(forms)} {closer}"
+
+
+class _UntypedValue:
+    """It holds a value back until that can only be a string, or has ended."""
+
+    def __init__(self, types: Set[str], emit: Emit) -> None:
+        self._types, self._emit = types, emit
+        self._held: str | None = ""
+
+    def add(self, text: str) -> None:
+        if self._held is not None:
+            self._held += text
+            start = self._held.lstrip()[: _LONGEST_SCALAR + 1]
+            may_nest = self._types & NESTED and start.startswith(("{", "["))
+            if self._types != {"string"} and (may_nest or len(start) <= _LONGEST_SCALAR):
+                return
+            text, self._held = self._held, None
+            self._emit('"')
+        escaping(self._emit)(text)
+
+    def finish(self) -> None:
+        """A text that is no value of another allowed type is a string, whatever the schema says."""
+        if self._held is None:
+            self._emit('"')
+        elif (value := _as_json(self._held.strip())) and _type(value) & self._types:
+            self._emit(value)
+        else:
+            self._emit(dumps(self._held))
+
+
+def _as_json(text: str) -> str | None:
+    if not text.startswith(("{", "[")):
+        return scalar(text)
+    reader, parts = Reader(), list[str]()
+    reader.append(text, last=True)
+    try:
+        next(PYTHON.read(reader, parts.append), None)
+    except Malformed:
+        return None
+    return "".join(parts) if reader.position == len(text) else None
+
+
+def _type(value: str) -> set[str]:
+    kinds = {"{": "object", "[": "array", "t": "boolean", "f": "boolean", "n": "null"}
+    return {kinds[value[0]]} if value[0] in kinds else {"number", "integer"}

@@ -1,0 +1,97 @@
+"""How a family of models writes tool calls."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from string import Template
+from typing import Any
+
+from tokenwire_server.formats.arguments.base import Arguments
+from tokenwire_server.formats.arguments.plain_json import JsonArguments
+from tokenwire_server.formats.arguments.shapes import Shape
+from tokenwire_server.formats.lark import Lark
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallFormat:
+    """A block is `opener`, `before`, one call or more, `after` and `closer`.
+
+    A call is `head`, its arguments and `tail`. A head has the tool's `$name`, and may have the
+    call's `$index` or `$id`. The grammar and `write` are exact; the parser takes any whitespace.
+    """
+
+    opener: str
+    before: str = ""
+    head: str
+    arguments: Arguments = field(default_factory=JsonArguments)
+    tail: str = ""
+    after: str = ""
+    closer: str = ""
+    joint: str | None = None  # It joins two calls, unless each has a block of its own.
+    between: str | None = None  # It joins two blocks, unless an answer has only one.
+    listed: bool = False  # The calls stand in square brackets.
+    last_bracket: str = "]"
+    is_json: bool = False  # A call is one JSON object, whose keys the parser takes in any order.
+    other_heads: tuple[str, ...] = ()  # The parser takes these too.
+    bare: bool = False  # A block that starts a message needs no opener or closer.
+    inner_opener: str = ""  # A block whose opener the model has left out starts with this.
+    first_index: int = 0
+    history_id: str = ""  # The model expects each call of a history to have an id of this form.
+    # A template that shows no call of its own is known by one of these texts, or by its hash.
+    signs: tuple[str, ...] = ()
+
+    @property
+    def literals(self) -> tuple[str, ...]:
+        """These texts hold all the markers."""
+        block = (self.opener, self.before, self.after, self.closer)
+        return (*block, *self.heads, self.tail, *self.arguments.literals)
+
+    @property
+    def heads(self) -> tuple[str, ...]:
+        return self.head, *self.other_heads
+
+    def write(self, functions: Sequence[Mapping[str, Any]]) -> str:
+        """Write calls, each of which has a `name` and `arguments`."""
+        start, joint, end = self._delimiters(self.bare)
+        calls = (
+            self._head(each["name"], index) + self.arguments.write(each["arguments"]) + self.tail
+            for index, each in enumerate(functions)
+        )
+        return start + ("\n" if joint is None else joint).join(calls) + end
+
+    def first_texts(self, names: Sequence[str]) -> list[str]:
+        """Return what a bare block starts with, for each tool."""
+        return [self._delimiters(bare=True)[0] + self._head(name, 0) for name in names]
+
+    def rule(self, lark: Lark, tools: Mapping[str, Shape], *, bare: bool, one: bool) -> str:
+        """Return an expression for the calls of an answer, from after their first opener."""
+        start, joint, end = self._delimiters(bare)
+        arguments = {name: lark.rule(self.arguments.rule(lark, tools[name])) for name in tools}
+
+        def call(lead: str) -> str:
+            heads = ((self._head_rule(lark, lead, name), name) for name in tools)
+            return lark.one_of(f"{head} {arguments[name]}" for head, name in heads)
+
+        first = call(start if bare else start.removeprefix(self.opener))
+        more = "" if one or joint is None else f"{call(self.tail + joint)}*"
+        return lark.rule(f"{first} {more} {lark.literal(self.tail + end)}")
+
+    def _delimiters(self, bare: bool) -> tuple[str, str | None, str]:
+        """Return what stands before the first call, between two calls, and after the last."""
+        opener, closer = ("", "") if bare else (self.opener, self.closer)
+        start, end = opener + self.before, self.after + closer
+        if self.listed:
+            return f"{start}[", self.joint or ", ", self.last_bracket + end
+        if self.between is None:
+            return start, self.joint, end
+        return start, end + self.between + start, end
+
+    def _head(self, name: str, place: int) -> str:
+        index = self.first_index + place
+        return Template(self.head).substitute(name=name, index=index, id=f"call{index}")
+
+    def _head_rule(self, lark: Lark, lead: str, name: str) -> str:
+        text = lead + Template(self.head).safe_substitute(name=name)
+        free = {"$index": "/[0-9]{1,3}/", "$id": "/[a-zA-Z0-9_-]{1,64}/"}
+        parts = re.split(r"(\$index|\$id)", text)
+        return " ".join(free.get(part) or lark.literal(part) for part in parts)

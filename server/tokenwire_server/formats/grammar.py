@@ -1,0 +1,92 @@
+"""The grammar of a whole answer: its thinking block, and then its text or its calls."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tokenwire_server.formats.arguments.shapes import Shape
+from tokenwire_server.formats.lark import ANYTHING, Lark, quoted
+from tokenwire_server.formats.output import OutputFormat
+
+_SPACE = r"/[ \n]{0,2}/"
+
+
+@dataclass(frozen=True)
+class AnswerGrammar:
+    """Each method returns an expression for the part of an answer that follows its thinking."""
+
+    lark: Lark
+    output: OutputFormat
+    tools: Mapping[str, Shape]  # These may be called.
+
+    def only_calls(self, *, one: bool) -> str:
+        return self._after_thinking(self._calls(may_be_bare=True, one=one))
+
+    def text_or_calls(self, text: str) -> str:
+        # Beside a text, a call needs its opener, or its "{" would commit the lexer to a call.
+        calls = [self._calls(may_be_bare=False)] if self.tools else []
+        text = f"{self.lark.literal(self._text_openers[0])} {text}"
+        return self._after_thinking(self.lark.one_of([text, *calls]))
+
+    def free_text_and_calls(self) -> str:
+        """Allow any text, but no call or thinking block that the grammar has not followed."""
+        lark, thinking, calls = self.lark, self.output.thinking, self.output.calls
+        closers = thinking.text_closers if thinking else ()
+        starts = [thinking.opener.strip()] if thinking and thinking.may_open else []
+        openers: tuple[str, ...] = ()
+        if calls and self.tools:
+            openers = (calls.opener, calls.inner_opener)
+            starts += calls.first_texts([*self.tools]) if calls.bare else []
+        text = lark.text_without(*openers, *closers)
+        if starts:
+            alternatives = " | ".join(map(quoted, starts))
+            text = lark.terminal(rf"{text} & ~(/\s*/ ({alternatives}) {ANYTHING})")
+
+        closed = [lark.followed_by(text, closer) for closer in closers[:1]]
+        if closers:
+            # Kimi closes its text and then its message.
+            closed[0] += "".join(f" ({lark.literal(closer)})?" for closer in closers[1:])
+        bodies = [text, *closed]
+        if calls and self.tools:
+            rest = calls.rule(lark, self.tools, bare=False, one=False)
+            bodies += [f"{lark.followed_by(text, calls.opener)} {rest}"] if calls.opener else []
+            if thinking and closers and not thinking.calls_end_text:
+                next_message = f"{lark.literal(thinking.gap + calls.opener)} {rest}"
+                bodies += [f"{each} {next_message}" for each in closed]
+        opener = lark.one_of(map(lark.literal, self._text_openers))
+        answers = [f"{opener} {lark.one_of(bodies)}"]
+        if calls and self.tools and (calls.bare or any(self._text_openers)):
+            answers.append(self._calls(may_be_bare=True))
+        return self._after_thinking(lark.one_of(answers), space=_SPACE)
+
+    @property
+    def _text_openers(self) -> tuple[str, ...]:
+        thinking = self.output.thinking
+        return (thinking and not thinking.in_text and thinking.text_openers) or ("",)
+
+    def _calls(self, *, may_be_bare: bool, one: bool = False) -> str:
+        thinking, calls = self.output.thinking, self.output.calls
+        assert calls
+        lead, bare = "", may_be_bare and calls.bare
+        if thinking and thinking.calls_end_text:
+            lead = self._text_openers[0]
+        elif thinking and thinking.in_text and thinking.text_openers:
+            lead = thinking.text_closers[0] + thinking.gap
+        lead += "" if bare else calls.opener
+        return f"{self.lark.literal(lead)} {calls.rule(self.lark, self.tools, bare=bare, one=one)}"
+
+    def _after_thinking(self, answer: str, space: str = "") -> str:
+        """End the block where the text first spells the closer, as the parser does."""
+        lark, thinking, budget = self.lark, self.output.thinking, self.output.max_reasoning_tokens
+        if not thinking or thinking.after_block:
+            return answer
+        text, ending = lark.text_without(thinking.closer), thinking.closer + thinking.gap
+        if budget is None:
+            block = lark.followed_by(text, ending)
+        else:
+            thought = lark.rule(text, f"[max_tokens={budget}]") if budget else ""
+            block = f"{thought} {lark.literal(ending)}"
+        if thinking.may_open:
+            opener = lark.literal(thinking.opener)
+            opener = lark.followed_by(space, thinking.opener) if space else opener
+            block = f"({opener} {block})?"
+        return f"{block} {answer}"

@@ -1,0 +1,88 @@
+"""A chat in the shape that transformers gives to templates."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Self, TypeAlias
+
+from tokenwire_server.core.errors import invalid
+from tokenwire_server.core.types import Chat, Message, Tool, ToolCall
+from tokenwire_server.preprocess.json_fields import parse_object
+
+Entry: TypeAlias = dict[str, Any]  # This is a message, a call or a tool.
+
+INSTRUCTION_ROLES = ("system", "developer")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # Templates do not agree on one.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Conversation:
+    messages: Sequence[Entry]
+    now: datetime  # The template's clock shows this.
+    tools: Sequence[Entry] = ()
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    @classmethod
+    def of(cls, chat: Chat, now: datetime) -> Self:
+        called: dict[str, str] = {}
+        messages = [_message(f"chat.messages[{i}]", m, called) for i, m in enumerate(chat.messages)]
+        tools = [_tool(f"chat.tools[{i}].parameters_json", t) for i, t in enumerate(chat.tools)]
+        opens_turn = chat.add_generation_prompt is not False and not chat.continue_final_message
+        return cls(
+            messages=messages,
+            now=now,
+            tools=tools if chat.may_call else [],
+            variables=parse_object("chat.template_args_json", chat.template_args_json or "{}"),
+            add_generation_prompt=opens_turn,
+            continue_final_message=chat.continue_final_message,
+        )
+
+    @property
+    def uses_tools(self) -> bool:
+        return bool(self.tools) or any(
+            m["role"] == "tool" or "tool_calls" in m for m in self.messages
+        )
+
+
+def opening_length(messages: Sequence[Entry]) -> int:
+    """Count the instructions that the messages start with."""
+    others = (i for i, message in enumerate(messages) if message["role"] not in INSTRUCTION_ROLES)
+    return next(others, len(messages))
+
+
+def call_entry(call_id: str, name: str, arguments: Mapping[str, Any]) -> Entry:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def tool_entry(name: str, description: str, schema: Mapping[str, Any]) -> Entry:
+    function = {"name": name, "description": description, "parameters": schema}
+    return {"type": "function", "function": function}
+
+
+def _message(field: str, message: Message, called: dict[str, str]) -> Entry:
+    """`called` holds the tool of each call so far, by id."""
+    calls = [_call(f"{field}.tool_calls[{i}]", call) for i, call in enumerate(message.tool_calls)]
+    called |= {call.id: call.name for call in message.tool_calls if call.id}
+    optional = {
+        "name": message.name or called.get(message.tool_call_id),
+        "tool_calls": calls,
+        "tool_call_id": message.tool_call_id,
+        **dict.fromkeys(REASONING_KEYS, message.reasoning),
+    }
+    # Templates test whether a key is defined, so what is unset must be absent.
+    present = {key: value for key, value in optional.items() if value}
+    return {"role": message.role.name.lower(), "content": message.content} | present
+
+
+def _call(field: str, call: ToolCall) -> Entry:
+    arguments = parse_object(f"{field}.arguments", call.arguments or "{}")
+    return call_entry(call.id, call.name, arguments)
+
+
+def _tool(field: str, tool: Tool) -> Entry:
+    schema = parse_object(field, tool.parameters_json or "{}")
+    if schema.get("type", "object") != "object":
+        raise invalid(field, "must describe an object")
+    return tool_entry(tool.name, tool.description, schema or {"type": "object", "properties": {}})
