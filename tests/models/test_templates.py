@@ -88,7 +88,7 @@ def tokenizers(tokenizer_folder, byte_level):
 def speaker(scripted, tokenizers):
     def start(name, markers="special"):
         template = real_templates()[name]
-        return Speaker(*scripted(tokenizers(markers), chat_template=template, context_length=8192))
+        return Speaker(*scripted(tokenizers(markers), chat_template=template, context_length=2**16))
 
     return start
 
@@ -167,6 +167,34 @@ def test_a_grammar_admits_the_calls_that_the_template_writes(speaker, name):
     # Beside a constraint, only the grammar's own whitespace comes before a call.
     text = re.sub(r"</think>\s+", "</think>", text.lstrip())
     assert calls_of(model.ask(text, tools=TOOLS, choices=["no"])) == CALLS
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_with_strict_tools_the_model_may_answer_or_call(speaker, name):
+    model, formats = speaker(name), chat_format(name)
+    prompt = model.client.tokenize(messages=user("Hi"), tools=TOOLS).text
+    start = text_opener = ""
+    if thinking := formats.thinking:
+        start = (thinking.closer + thinking.gap) * prompt.rstrip().endswith(thinking.opener)
+        text_opener = "".join(thinking.text_openers[:1])
+    answer = model.ask(f"{start}{text_opener}[A] plan: no.", tools=STRICT_TOOLS)
+    assert (answer.text, answer.finish_reason) == ("[A] plan: no.", FinishReason.FINISH_REASON_EOS)
+
+    start += text_opener * bool(thinking and thinking.calls_end_text)
+    for arguments in ({"to": "Oslo"}, {"from": 1}):
+        call = formats.calls.write([{"name": "plan_b", "arguments": arguments}])
+        tools = [{"name": "plan_b", "parameters": record(to={"enum": ["Oslo"]}), "strict": True}]
+        first, *others = calls_of(model.ask(start + call, tools=tools, temperature=1, seed=0))
+        assert [first, *others] == CALLS[1:] * (1 + len(others))
+
+
+def test_rules_that_outgrow_their_schemas_are_refused(speaker):
+    wide = {"enum": [[f"value {i}"] for i in range(2000)]}
+    lists = {f"k{i}": few({"$ref": "#/$defs/wide"}) | {"maxItems": i + 1} for i in range(200)}
+    tools = [{"name": "f", "parameters": record(**lists) | {"$defs": {"wide": wide}}}]
+    with refused("INVALID_ARGUMENT", "LIMIT_EXCEEDED", "chat.tools") as caught:
+        speaker("Qwen3-Coder").ask("", tools=tools, tool_choice="f")
+    assert "characters of grammar" in caught.value.message
 
 
 KINDS = ["boolean", "bare integer", "length", "pattern", "date", "enum", "mixed enum", "nested"]

@@ -21,8 +21,9 @@ class Parsed(NamedTuple):
 
 
 def output_format(calls=None, thinking=None, tools=None, **options):
-    shapes = {name: Shape.of(schema) for name, schema in (tools or {"f": {}, "g": {}}).items()}
-    return OutputFormat(calls=TOOL_FORMATS.get(calls), thinking=thinking, tools=shapes, **options)
+    schemas = tools or {"f": {}, "g": {}}
+    types = {name: Shape.of(schema).member_types for name, schema in schemas.items()}
+    return OutputFormat(calls=TOOL_FORMATS.get(calls), thinking=thinking, tools=types, **options)
 
 
 def cuts(text):

@@ -26,6 +26,7 @@ CONSTRAINT_BYTES = 256 * 2**10  # Bytes in a constraint, or in all schemas of en
 SUBSCHEMAS = 4096  # Subschemas in an enforced schema.
 ALTERNATIVES = 2048  # Combinations of the `anyOf` or `oneOf` branches that an `allOf` joins.
 SCHEMA_STEPS = 100_000  # Steps to multiply out the references and unions of an enforced schema.
+GRAMMAR_CHARACTERS = 4_000_000  # Characters in the grammar that is made of enforced tools.
 REGEX_CHARACTERS = 8192  # Characters in `constraint.regex`.
 BACKLOG_BYTES = 256 * 2**20  # Bytes of all requests that wait for one pool to preprocess them.
 PREPROCESS_SECONDS = 30  # Seconds of CPU time to render and tokenize a prompt.

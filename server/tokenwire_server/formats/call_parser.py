@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 
 from tokenwire_server.formats.arguments import plain_json
-from tokenwire_server.formats.arguments.shapes import Shape
+from tokenwire_server.formats.arguments.shapes import MemberTypes
 from tokenwire_server.formats.call_deltas import CallDeltas
 from tokenwire_server.formats.calls import CallFormat
 from tokenwire_server.formats.reader import Malformed, Reader, Reading
@@ -16,7 +16,11 @@ _IGNORED_KEYS = {"id", "type", "tool_call_id"}
 
 class CallParser:
     def __init__(
-        self, syntax: CallFormat, tools: Mapping[str, Shape], reader: Reader, deltas: CallDeltas
+        self,
+        syntax: CallFormat,
+        tools: Mapping[str, MemberTypes],
+        reader: Reader,
+        deltas: CallDeltas,
     ) -> None:
         self._syntax, self._tools, self._reader, self._deltas = syntax, tools, reader, deltas
 

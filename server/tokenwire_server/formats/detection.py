@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from tokenwire_server.core.types import ToolCall
-from tokenwire_server.formats.arguments.shapes import Shape
+from tokenwire_server.formats.arguments.shapes import ANY_TYPES
 from tokenwire_server.formats.calls import CallFormat
 from tokenwire_server.formats.output import OutputFormat
 from tokenwire_server.formats.parser import AnswerParser
@@ -61,7 +61,7 @@ def shows_call(syntax: CallFormat, rendered: str) -> bool:
         heads = loosely(syntax.head.replace("$name", TRIAL_NAME))
     if not (found := re.search(rf"{loosely(start)}\s*(?:{heads})", rendered)):
         return False
-    output = OutputFormat(calls=syntax, tools={TRIAL_NAME: Shape.of({})})
+    output = OutputFormat(calls=syntax, tools={TRIAL_NAME: ANY_TYPES})
     pieces = AnswerParser(output, "").feed(rendered[found.start() :], last=True)
     call = next((piece for piece in pieces if isinstance(piece, ToolCall)), None)
     return bool(call and json.loads(call.arguments) == TRIAL_ARGUMENTS)

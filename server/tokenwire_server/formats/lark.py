@@ -9,6 +9,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from tokenwire_server.core import limits
+
 ANYTHING = "/(?s:.*)/"
 
 
@@ -19,6 +21,7 @@ class Lark:
         self._marker = re.compile(f"({'|'.join(map(re.escape, marker_ids)) or '(?!)'})")
         self._definitions: dict[str, str] = {}
         self._names: dict[str, str] = {}
+        self._length = 0
 
     def source(self, start: str) -> str:
         definitions = {"start": start, **self._definitions}.items()
@@ -39,6 +42,11 @@ class Lark:
         return name
 
     def define(self, name: str, body: str) -> None:
+        """Each argument's rule repeats its definitions, so rules can far outgrow their schemas."""
+        self._length += len(body)
+        limits.check_count(
+            "chat.tools", self._length, limits.GRAMMAR_CHARACTERS, "characters of grammar"
+        )
         self._definitions[name] = body
 
     def one_of(self, alternatives: Iterable[str]) -> str:
@@ -66,7 +74,7 @@ class Lark:
     def _named(self, kind: str, body: str, options: str) -> str:
         if (key := f"{kind}{options} {body}") not in self._names:
             self._names[key] = f"{kind}{len(self._definitions)}"
-            self._definitions[self._names[key] + options] = body
+            self.define(self._names[key] + options, body)
         return self._names[key]
 
 

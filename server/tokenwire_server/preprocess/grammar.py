@@ -66,7 +66,7 @@ def compile_grammar(
             one = chat.tool_choice.name is not None
             answer = AnswerGrammar(lark, output, tools).only_calls(one=one)
         else:
-            tools = dict.fromkeys(output.tools if output.calls else (), Shape.of({})) | tools
+            tools = dict.fromkeys(output.tools, Shape.of({})) | tools
             answer = AnswerGrammar(lark, output, tools).free_text_and_calls()
         return lark.source(answer) + ending
 

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from tokenwire_backends import Capability, Tokenizer
 from tokenwire_server.core.errors import CallError, Reason
 from tokenwire_server.core.model import ServedModel
-from tokenwire_server.core.types import ConstraintSpec, Options, Request
-from tokenwire_server.formats.arguments.shapes import Shape
+from tokenwire_server.core.types import ConstraintSpec, Options, Request, Tool
+from tokenwire_server.formats.arguments.shapes import ANY_TYPES, MemberTypes, Shape
+from tokenwire_server.formats.calls import CallFormat
 from tokenwire_server.formats.output import OutputFormat, markers
 from tokenwire_server.formats.thinking import ThinkingFormat
 from tokenwire_server.preprocess import validation
@@ -44,10 +45,7 @@ class OutputFormats:
         return OutputFormat(
             thinking=thinking,
             calls=calls,
-            # The template's copy of a schema has its special text disguised.
-            tools={
-                t.name: Shape.of(parse_object("", t.parameters_json or "{}")) for t in chat.tools
-            },
+            tools={tool.name: _member_types(tool, calls) for tool in chat.tools} if calls else {},
             marker_ids=marker_ids,
             end_of_turn=None if pinned.is_first_version else turn_end,
             max_reasoning_tokens=self._budget(budget, thinking, marker_ids),
@@ -75,6 +73,13 @@ class OutputFormats:
             message = f"this model has no token for {thinking.closer}, so it takes only 0"
             raise CallError(Reason.UNSUPPORTED, message, field=_BUDGET_FIELD)
         return budget
+
+
+def _member_types(tool: Tool, calls: CallFormat) -> MemberTypes:
+    """The schema is parsed afresh, since the template's copy has its special text disguised."""
+    if not calls.arguments.needs_types:
+        return ANY_TYPES
+    return Shape.of(parse_object("chat.tools", tool.parameters_json or "{}")).member_types
 
 
 def _stream_from(request: Request, options: Options) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, Protocol
 
-from tokenwire_server.formats.arguments.shapes import Shape
+from tokenwire_server.formats.arguments.shapes import MemberTypes, Shape
 from tokenwire_server.formats.lark import Lark
 from tokenwire_server.formats.reader import Emit, Reader, Reading
 
@@ -14,12 +14,17 @@ dumps = partial(json.dumps, ensure_ascii=False)
 
 class Arguments(Protocol):
     @property
+    def needs_types(self) -> bool:
+        """Tell whether only a value's schema shows if it is a string."""
+        return False
+
+    @property
     def literals(self) -> tuple[str, ...]:
         """These texts hold all the markers."""
 
     def write(self, arguments: Mapping[str, Any]) -> str: ...
 
-    def read(self, reader: Reader, shape: Shape, emit: Emit) -> Reading[None]:
+    def read(self, reader: Reader, types: MemberTypes, emit: Emit) -> Reading[None]:
         """Emit the arguments as JSON while they arrive, or raise `Malformed`."""
 
     def rule(self, lark: Lark, shape: Shape) -> str:

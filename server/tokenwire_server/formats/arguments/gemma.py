@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenwire_server.formats.arguments.base import Arguments, dumps
 from tokenwire_server.formats.arguments.literals import Notation
-from tokenwire_server.formats.arguments.shapes import NESTED, Shape
+from tokenwire_server.formats.arguments.shapes import NESTED, MemberTypes, Shape
 from tokenwire_server.formats.arguments.values import members, raw_string
 from tokenwire_server.formats.lark import Lark
 from tokenwire_server.formats.reader import Emit, Reader, Reading
@@ -24,7 +24,7 @@ class GemmaArguments(Arguments):
     def write(self, arguments: Mapping[str, Any]) -> str:
         return _written(arguments)
 
-    def read(self, reader: Reader, shape: Shape, emit: Emit) -> Reading[None]:
+    def read(self, reader: Reader, types: MemberTypes, emit: Emit) -> Reading[None]:
         yield from reader.expect("{")
         yield from _NOTATION.read_members(reader, emit, ":", "}")
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from tokenwire_server.formats.arguments.base import Arguments, dumps
-from tokenwire_server.formats.arguments.shapes import Shape
+from tokenwire_server.formats.arguments.shapes import MemberTypes, Shape
 from tokenwire_server.formats.lark import Lark
 from tokenwire_server.formats.reader import Emit, Malformed, Reader, Reading, ignore
 
@@ -25,7 +25,7 @@ class JsonArguments(Arguments):
     def write(self, arguments: Mapping[str, Any]) -> str:
         return dumps(arguments)
 
-    def read(self, reader: Reader, shape: Shape, emit: Emit) -> Reading[None]:
+    def read(self, reader: Reader, types: MemberTypes, emit: Emit) -> Reading[None]:
         yield from reader.skip_space()
         if (yield from reader.peek()) != "{":
             raise Malformed

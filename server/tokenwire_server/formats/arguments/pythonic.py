@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenwire_server.formats.arguments.base import Arguments, dumps
 from tokenwire_server.formats.arguments.literals import PYTHON
-from tokenwire_server.formats.arguments.shapes import Shape
+from tokenwire_server.formats.arguments.shapes import MemberTypes, Shape
 from tokenwire_server.formats.arguments.values import members, python_constants
 from tokenwire_server.formats.lark import Lark
 from tokenwire_server.formats.reader import Emit, Reader, Reading
@@ -26,7 +26,7 @@ class PythonArguments(Arguments):
 
         return f"({', '.join(f'{key}={written(value)}' for key, value in arguments.items())})"
 
-    def read(self, reader: Reader, shape: Shape, emit: Emit) -> Reading[None]:
+    def read(self, reader: Reader, types: MemberTypes, emit: Emit) -> Reading[None]:
         yield from reader.expect("(")
         yield from PYTHON.read_members(reader, emit, "=", ")")
 

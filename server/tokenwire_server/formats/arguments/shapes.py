@@ -10,6 +10,8 @@ from itertools import islice
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+from tokenwire_server.core.workers import checkpoint
+
 NESTED = frozenset({"object", "array"})
 _TYPES = {
     str: "string",
@@ -24,6 +26,16 @@ _MOST_ALTERNATIVES = 256
 _MOST_STEPS = 1024  # This bounds the work on a schema whose references never end.
 
 
+class MemberTypes(NamedTuple):
+    """The types that each member of an object may have."""
+
+    declared: Mapping[str, frozenset[str]]
+    others: frozenset[str]
+
+
+ANY_TYPES = MemberTypes({}, frozenset(_TYPES.values()))
+
+
 class Property(NamedTuple):
     key: str
     shape: "Shape"
@@ -32,6 +44,8 @@ class Property(NamedTuple):
 
 @dataclass(frozen=True)
 class Shape:
+    """Its work blocks, and grows with the schema."""
+
     node: dict[str, Any]
     root: dict[str, Any]  # References point into this.
 
@@ -45,12 +59,17 @@ class Shape:
         typed = (each for node in self._branches() for each in _by_type(node))
         return [Shape(node, self.root) for node in islice(typed, _MOST_ALTERNATIVES)]
 
-    def types_of(self, key: str) -> set[str]:
-        """Return the types that an object's member may have."""
-        objects = (each.node for each in self.alternatives if each.type == "object")
-        schemas = [_keyword(o, "properties", dict).get(key, _others(o)) for o in objects]
-        types = {each.type for each in self._child({"anyOf": schemas}).alternatives}
-        return types or set(_TYPES.values())
+    @cached_property
+    def member_types(self) -> MemberTypes:
+        objects = [each for each in self.alternatives if each.type == "object"]
+
+        def types(key: str | None) -> frozenset[str]:
+            schemas = [each._declared.get(key, _others(each.node)) for each in objects]
+            found = frozenset(each.type for each in self._child({"anyOf": schemas}).alternatives)
+            return found or ANY_TYPES.others
+
+        keys = {key for each in objects for key in each._declared}
+        return MemberTypes({key: types(key) for key in keys}, types(None))
 
     @property
     def standalone(self) -> dict[str, Any]:
@@ -60,6 +79,7 @@ class Shape:
         names, unread = dict[str, str](), list[str]()
 
         def moved(part: Any) -> Any:
+            checkpoint()
             if isinstance(part, list):
                 return list(map(moved, part))
             if not isinstance(part, dict):
@@ -113,8 +133,8 @@ class Shape:
         return first, others if others.alternatives else None, *lengths
 
     @property
-    def _declared(self) -> dict[str, Any]:
-        return dict(_keyword(self.node, "properties", dict))
+    def _declared(self) -> Any:
+        return _keyword(self.node, "properties", dict)
 
     def _child(self, schema: object) -> "Shape":
         return Shape(_as_node(schema), self.root)
@@ -124,6 +144,7 @@ class Shape:
         for _ in range(_MOST_STEPS):
             if not unread:
                 return
+            checkpoint()
             node = dict(unread.pop())
             if reference := node.pop("$ref", None):
                 unread.append(_both(node, _resolve(self.root, str(reference))))
@@ -184,6 +205,7 @@ def _by_type(node: dict[str, Any]) -> Iterator[dict[str, Any]]:
     if "const" in node:
         node["enum"] = [node.pop("const")]
     for kind in _TYPES.values():
+        checkpoint()
         is_named = kind in named or named[0] == ""
         if isinstance(values := node.get("enum"), list):
             is_named |= kind == "integer" and "number" in named

@@ -11,7 +11,7 @@ from typing import Any
 
 from tokenwire_server.formats.arguments.base import Arguments, dumps
 from tokenwire_server.formats.arguments.literals import PYTHON, escaping, scalar
-from tokenwire_server.formats.arguments.shapes import NESTED, Shape, type_of
+from tokenwire_server.formats.arguments.shapes import NESTED, MemberTypes, Shape, type_of
 from tokenwire_server.formats.arguments.values import python_constants, raw_string
 from tokenwire_server.formats.lark import Lark
 from tokenwire_server.formats.reader import PLACEHOLDERS, Emit, Malformed, Reader, Reading
@@ -33,6 +33,10 @@ class TaggedArguments(Arguments):
     type_words: Mapping[str, str] = field(default_factory=dict)
 
     @property
+    def needs_types(self) -> bool:
+        return not self.type_words
+
+    @property
     def literals(self) -> tuple[str, ...]:
         return self.opener, self.closer, self.end
 
@@ -43,7 +47,7 @@ class TaggedArguments(Arguments):
         )
         return "".join(tag + self.closer for tag in tags) + self.end
 
-    def read(self, reader: Reader, shape: Shape, emit: Emit) -> Reading[None]:
+    def read(self, reader: Reader, types: MemberTypes, emit: Emit) -> Reading[None]:
         emit("{")
         comma = ""
         while tag := (yield from reader.match(self.opener)):
@@ -51,7 +55,8 @@ class TaggedArguments(Arguments):
                 yield from reader.take("\n")
             emit(f"{comma}{dumps(tag['key'])}: ")
             named = {kind for kind, word in self.type_words.items() if word == tag.get("type")}
-            yield from self._value(reader, named or shape.types_of(tag["key"]), emit)
+            allowed = named or types.declared.get(tag["key"], types.others)
+            yield from self._value(reader, allowed, emit)
             comma = ", "
         yield from reader.expect(self.end)
         emit("}")
