@@ -136,6 +136,16 @@ def test_paged_attention(library, dtype, tolerance, heads, kv_heads, key_size, v
         assert error(attend(start, stop, tensors), expected[:, start:stop]) < tolerance
 
 
+def test_sinks_in_16_bits_take_their_share_of_the_attention(library):
+    """With one token, whose score is 0, a head's output is its value over 1 + exp(sink)."""
+    pool, values = NativeKvPool(library, torch.float32), torch.randn(1, 4, 16)
+    sinks, zeros = torch.tensor([-2, 0, 3, 200], dtype=torch.bfloat16), torch.zeros(1, 4, 16)
+    pool.resize(16)
+    pool.begin([Segment(0, 0, [0], 0, block_table=[0])])
+    actual = pool.attend(AttentionInputs(zeros, zeros, values, 0.2, sinks=sinks))
+    torch.testing.assert_close(actual, values / (1 + sinks.float().exp()[:, None]))
+
+
 @x86
 @pytest.mark.parametrize("cpu", ["cascadelake", "alderlake"])
 def test_the_kernels_are_valid_code_for_a_cpu_with_vnni(cpu):

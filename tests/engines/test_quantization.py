@@ -109,7 +109,7 @@ def test_loras_and_soft_prompts_share_a_batch(tiny_model, tmp_path):
         ("gpt2", {}, "compiled", ""),
         ("olmo", {}, "compiled", ""),
         ("mixtral", {}, "compiled-kernels", "^this model cannot take the compiled path"),
-        ("llama4_text", {}, "compiled-kernels", "% of the weights are not in .* the compiled path"),
+        ("mixtral", {"CXX": "no-such-compiler"}, "uncompiled", "% of the weights are not in "),
         ("qwen3_5_text", {}, "compiled-kernels", "cannot take the compiled path"),
         ("bloom", {}, "serial", "cannot take the compiled path"),
         ("mamba", {}, "compiled-kernels", "cannot take the compiled path"),

@@ -19,6 +19,7 @@ from tests.support.transformers_families import FAMILIES
 from tokenwire_backends import LoadError, LoadOptions
 from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.transformers import backend
+from tokenwire_backends.transformers.cpu import experts
 from tokenwire_backends.transformers.hybrid import HybridModel
 
 OPENING = [1, *range(300, 330)]
@@ -77,11 +78,12 @@ def interleaved_error(loaded, reference, adapter="", adapted=None):
 
 
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.model_type)
-def test_a_family_takes_its_path_and_equals_its_own_generation(tiny_model, family):
+def test_a_family_takes_its_path_and_equals_its_own_generation(tiny_model, caplog, family):
     folder = tiny_model(family.model_type)
     loaded, reference = load(folder), reference_of(folder, multimodal=family.multimodal)
     model = loaded.loop.runner.model
     assert loaded.info.execution_path == family.path
+    assert "compiled experts" not in caplog.text
     assert (model.bytes_per_slot > 0) == family.recurrent
     assert_own_generation(loaded, reference)
     if family.path != "serial":
@@ -195,6 +197,13 @@ def test_a_state_that_is_not_copied_is_caught_at_start(tiny_model, monkeypatch, 
     assert_own_generation(loaded, Reference(tiny_model("lfm2")))
 
 
+def test_experts_that_differ_from_the_models_own_are_left_out(tiny_model, monkeypatch, caplog):
+    monkeypatch.setattr(experts, "_gate", lambda activation, rows: rows.chunk(2, dim=-1)[0])
+    folder = tiny_model("llama4_text")
+    assert interleaved_error(load(folder), Reference(folder)) < 1e-4
+    assert "cannot take the compiled experts: they differ" in caplog.text
+
+
 def test_an_unknown_attention_argument_is_refused(tiny_model, monkeypatch, caplog):
     """This one would matter only on a long sequence, so the logits at start would not show it."""
     from transformers.models.llama.modeling_llama import LlamaAttention
@@ -205,19 +214,53 @@ def test_an_unknown_attention_argument_is_refused(tiny_model, monkeypatch, caplo
     assert "its attention takes the unknown argument keep_only" in caplog.text
 
 
-def test_fp8_that_is_dequantized_at_load_is_named_by_what_it_became(tiny_model, tmp_path):
-    folder = shutil.copytree(tiny_model(), tmp_path / "model")
-    weights = load_file(folder / "model.safetensors")
+def to_fp8(weights):
     for name in [name for name in weights if name.endswith("_proj.weight")]:
         weights[name] = (weights[name] * 64).to(torch.float8_e4m3fn)
         weights[f"{name}_scale_inv"] = torch.full([n // 128 for n in weights[name].shape], 1 / 64)
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return {"quant_method": "fp8", "weight_block_size": [128, 128]}
+
+
+def to_mxfp4(weights):
+    """Give the experts random 4-bit weights. Each block of 32 has a power of two as its scale."""
+    for name in [name for name in weights if name.endswith("_proj")]:
+        count, inputs, outputs = weights.pop(name).shape
+        blocks = (count, outputs, inputs // 32)
+        weights[f"{name}_blocks"] = torch.randint(256, (*blocks, 16), dtype=torch.uint8)
+        weights[f"{name}_scales"] = torch.full(blocks, 127 - 6, dtype=torch.uint8)
+    return {"quant_method": "mxfp4", "dequantize": True}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "quantize", "path"),
+    [("llama", to_fp8, "compiled"), ("gpt_oss", to_mxfp4, "compiled-kernels")],
+)
+def test_weights_that_are_dequantized_at_load_are_served_and_named_as_floats(
+    tiny_model, tmp_path, architecture, quantize, path
+):
+    folder = shutil.copytree(tiny_model(architecture), tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())
-    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    config["quantization_config"] = quantize(weights)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config))
-    loaded = load(folder)
-    assert loaded.info.quantization == "float32"
-    assert 1e-3 < interleaved_error(loaded, Reference(tiny_model())) < 0.2
+    loaded, reference = load(folder), Reference(folder)
+    reference.model.float()
+    assert (loaded.info.quantization, loaded.info.execution_path) == ("float32", path)
+    assert interleaved_error(loaded, reference) < 1e-4
+
+
+@pytest.mark.parametrize("architecture", ["gpt_oss", "granitemoehybrid"])
+def test_a_near_tie_between_experts_in_16_bits_costs_no_path(tiny_model, architecture):
+    loaded = load(tiny_model(architecture), dtype="bfloat16")
+    assert loaded.info.execution_path == "compiled-kernels"
+
+
+def test_an_offloaded_hybrid_model_is_batched(tiny_model, tmp_path):
+    folder = tiny_model("qwen3_5_text")
+    loaded = load(folder, max_memory={"": "3MB"}, offload_folder=str(tmp_path))
+    assert loaded.info.execution_path == "uncompiled"
+    assert interleaved_error(loaded, Reference(folder)) < 1e-4
 
 
 @pytest.mark.parametrize(

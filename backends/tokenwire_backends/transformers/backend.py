@@ -36,7 +36,7 @@ from tokenwire_backends.transformers.gpu.startup import start_on_gpu
 from tokenwire_backends.transformers.rope import freeze_rope, settle_long_rope
 from tokenwire_backends.transformers.state_sizing import fit_states
 from tokenwire_backends.transformers.trial import Trial
-from tokenwire_backends.transformers.weights import load_weights
+from tokenwire_backends.transformers.weights import is_quantized, load_weights
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +69,9 @@ def load_model(options: LoadOptions, *, gpu_path: bool = False) -> LoadedModel:
     prepack, quantized = not (obstacle or gpu), bool(options.quantize)
     library = _load_kernels(options) if prepack else None
     model = load_weights(checkpoint, options, dtype, device, library, prepack=prepack)
+    stored = None
+    if is_quantized(model):
+        stored, prepack, library = checkpoint.quantization, False, None
     freeze_rope(model)
     adapters = Adapters(model, options.adapters, device)
     trial = Trial(model, adapters, device, tokenizer.encode(_TRIAL_TEXT), quantized=quantized)
@@ -92,8 +95,6 @@ def load_model(options: LoadOptions, *, gpu_path: bool = False) -> LoadedModel:
         runner = HostSamplingRunner(served)
     fallbacks = ["compiled", "compiled-kernels"] if prepack and not library else []
 
-    # The library dequantizes FP8 and MXFP4 as it loads, where it has no kernels for them.
-    stored = checkpoint.quantization if getattr(model, "is_quantized", False) else None
     weights = options.quantize or stored or str(model.dtype).removeprefix("torch.")
     log.info("transformers: %s on %s, %d threads, on the %s path", weights, device, threads, path)
     if library:
@@ -125,7 +126,7 @@ def _obstacle_to_prepacking(
         return f"is for a CPU, and the model is on {device}; leave it out, or add --device cpu"
     if options.max_memory:
         return "does not work with --max-memory; leave one of them out"
-    if checkpoint.quantization:
+    if checkpoint.quantization and options.quantize:
         return f"needs float weights, and these are {checkpoint.quantization}; leave it out"
     return ""
 

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 TRIAL_SIZES = Sizes(context_length=32, slots=3, cache_tokens=64, batch_tokens=32)
 FLOAT32_TOLERANCE = 1e-3
+_SAMPLES_WITH_EXPERTS = 4
 # The trial's sequence is fed in these chunks. It crosses from one KV block into an earlier one.
 _CHUNKS = ((0, 3), (3, 17), (17, 18))
 _LENGTH = _CHUNKS[-1][1]
@@ -40,15 +41,23 @@ class Trial:
         quantized: bool,
     ) -> None:
         self.failures: dict[str, str] = {}  # Each failed attempt's name maps to its cause.
-        self._ids = (sample_ids * _LENGTH)[:_LENGTH]
         self._loras = adapters.loras
-        with torch.inference_mode():
-            output = model(input_ids=torch.tensor([self._ids], device=device))
-        self._expected = output.logits[0].float().cpu().numpy()
-        self.vocab_size: int = self._expected.shape[1]
         self._float32 = model.dtype == torch.float32
         # Two runs round their activations differently, which in 8 or 16 bits moves logits by 3-5%.
         self._tolerance = 0.15 if quantized else FLOAT32_TOLERANCE if self._float32 else 0.1
+        # It can also send a token to another expert. Unlike a fault, that depends on the text.
+        samples = 1
+        has_experts = any(name.endswith(".experts") for name, _ in model.named_modules())
+        if has_experts and (quantized or not self._float32):
+            self._tolerance, samples = 0.15, _SAMPLES_WITH_EXPERTS
+        self._samples: list[tuple[list[int], Logits]] = []
+        for skipped in range(samples):
+            ids = (sample_ids * 2 * _LENGTH)[skipped : skipped + _LENGTH]
+            with torch.inference_mode():
+                output = model(input_ids=torch.tensor([ids], device=device))
+            self._samples.append((ids, output.logits[0].float().cpu().numpy()))
+        self._ids, self._expected = self._samples[0]
+        self.vocab_size: int = self._expected.shape[1]
 
     @contextmanager
     def attempt(self, name: str, what: str) -> Iterator[ExitStack]:
@@ -67,8 +76,12 @@ class Trial:
             self.failures[name] = first_line(error)
 
     def check(self, model: LogitsModel) -> None:
-        """Raise if the model's logits are wrong."""
-        self._judge(self.error_of(model))
+        """Raise if the model's logits are wrong on every sample."""
+        for sample in self._samples:
+            self._ids, self._expected = sample
+            if (error := self.error_of(model)) <= self._tolerance:
+                return
+        self._judge(error)
 
     def check_decode(self, model: LogitsModel, batch_size: int) -> None:
         """Repeat the last step of `check`, as the last of a larger batch on a paged model."""

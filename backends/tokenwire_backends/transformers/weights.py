@@ -14,10 +14,10 @@ import torch
 import transformers
 from transformers.pytorch_utils import Conv1D
 
-from tokenwire_backends.errors import LoadError
+from tokenwire_backends.errors import LoadError, first_line
 from tokenwire_backends.loading.checkpoint import Checkpoint, reading
 from tokenwire_backends.options import LoadOptions
-from tokenwire_backends.transformers.cpu.experts import NativeExperts
+from tokenwire_backends.transformers.cpu.experts import holds_experts, prepack_experts
 from tokenwire_backends.transformers.cpu.library import Library
 from tokenwire_backends.transformers.cpu.linear import NativeLinear
 from tokenwire_backends.transformers.cpu.memory import Arena
@@ -53,7 +53,7 @@ def load_weights(
     # In the checkpoint's own type, the library maps the weights and reads none of them.
     widens_later = bool(options.quantize) and dtype == torch.float32
     model = _from_pretrained(checkpoint, options, "auto" if widens_later else dtype, device)
-    if not prepack:
+    if not prepack or is_quantized(model):
         return model
     compute_dtype = torch.float32 if widens_later else model.dtype
     if packer := _choose_packer(library, options.quantize, compute_dtype):
@@ -66,6 +66,11 @@ def load_weights(
     if widens_later:
         _widen_all_but_embedding(model)
     return model
+
+
+def is_quantized(model: Any) -> bool:
+    """The library dequantizes FP8 and MXFP4 as it loads, where it has no kernels for them."""
+    return bool(getattr(model, "is_quantized", False))
 
 
 def _from_pretrained(
@@ -131,10 +136,14 @@ def _prepack_linears(
 def _prepack_experts(
     model: Any, packer: Callable[..., Any], dtype: torch.dtype, files: "_MappedFiles"
 ) -> None:
-    for name in [name for name, module in model.named_modules() if NativeExperts.covers(module)]:
+    for name in [name for name, module in model.named_modules() if holds_experts(module)]:
         module = model.get_submodule(name)
         weights = list(module.parameters())
-        model.set_submodule(name, NativeExperts(module, partial(packer, dtype=dtype)))
+        try:
+            model.set_submodule(name, prepack_experts(module, partial(packer, dtype=dtype)))
+        except Exception as error:
+            log.warning("this model cannot take the compiled experts: %s", first_line(error))
+            return
         for weight in weights:
             files.release(weight)
 

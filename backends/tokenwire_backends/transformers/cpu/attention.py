@@ -1,7 +1,7 @@
 """Paged attention on the compiled kernel, which reads the pool in place."""
 
 from collections.abc import Sequence
-from ctypes import POINTER, c_float, c_int32
+from ctypes import c_float, c_int32
 
 import torch
 
@@ -55,12 +55,11 @@ class NativeKvPool(KvPool):
 
         `rows` are the queries, keys, values and output. `inputs` gives only their shapes.
         """
-        sinks = None if inputs.sinks is None else inputs.sinks.detach().float().numpy()
+        sinks = None if inputs.sinks is None else inputs.sinks.tolist()
         arguments = native.Attention(
             *rows,
             *(tensor.data_ptr() for tensor in layer),
-            # This pointer keeps its array alive.
-            None if sinks is None else sinks.ctypes.data_as(POINTER(c_float)),
+            (c_float * len(sinks))(*sinks) if sinks else None,
             inputs.queries.shape[1],
             *inputs.keys.shape[1:],
             inputs.values.shape[2],
