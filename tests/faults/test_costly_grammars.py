@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.soak import costly
 from tests.support.reference import user
-from tests.support.schemas import record
+from tests.support.schemas import PLAIN_TEMPLATE, record
 from tests.support.servers import eventually, refused, text_of
 from tokenwire import FinishReason
 from tokenwire.v1 import generation_pb2 as pb
@@ -144,7 +144,7 @@ def test_checking_a_schema_takes_no_exponential_time(scripted):
 
 
 def test_the_one_bad_tool_among_many_is_named(scripted):
-    client = scripted(chat_template="{{ tools[0] }}", settings={"tool_format": "hermes"})[1].client
+    client = scripted(chat_template=PLAIN_TEMPLATE, settings={"tool_format": "hermes"})[1].client
     tools = [{"name": f"f{n}", "parameters": record(x={"const": n})} for n in range(256)]
     tools[200]["parameters"] = record(x={"type": "strng"})
     with refused("INVALID_ARGUMENT", "INVALID_FIELD", "chat.tools[200].parameters_json"):

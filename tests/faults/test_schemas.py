@@ -13,7 +13,7 @@ import pydantic
 import pytest
 
 from tests.support.reference import user
-from tests.support.schemas import SMALL, record
+from tests.support.schemas import PLAIN_TEMPLATE, SMALL, record
 from tests.support.scripted import ScriptedModel
 from tests.support.servers import ServerThread, refused, text_of, tokens_of
 from tokenwire import FinishReason, TokenwireError
@@ -22,7 +22,6 @@ END = 2
 EOS = FinishReason.FINISH_REASON_EOS
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 SET = {"type": "array", "items": INTEGER, "uniqueItems": True}
-TOOL_FORMAT = {"chat_template": "{{ tools[0] }}Say:", "settings": {"tool_format": "hermes"}}
 
 
 def insist(model, text):
@@ -138,6 +137,12 @@ ENFORCED = {
     ),
     "password": (text(r"^(?=.*[A-Z])(?=.*\d).{4,99}$"), ['"a1Bc"'], ['"a1bc"', '"A1"']),
     "inner lookahead": (text(r"^[A-Z]{2}(?!00)\d\d$"), ['"DE01"'], ['"DE00"']),
+    "duration": (
+        text(r"^P(?:\d+W|(?!.*W)(?=\d|T\d)(\d+D)?(T(?=\d)(\d+H)?)?)$"),
+        ['"P1DT2H"', '"P3W"'],
+        ['"P"', '"P1DT"'],
+    ),
+    "any double": ({"type": "number", "minimum": -1.7e308, "maximum": 1.7e308}, ["-2.5"], ["[]"]),
     "word boundary": (text(r"\bcat\b"), ['"a cat"'], ['"cats"']),
     "loose syntax": (text(r"^[\w-.]{,2}\_{x}\Z"), ['"a-_{x}"'], ['"a,_{x}"']),
     "Rust's classes": (text("^[[:upper:]][a-c&&[^b]]$"), ['"Qc"'], ['"qc"', '"Qb"']),
@@ -261,7 +266,9 @@ def test_the_check_sees_neither_the_echo_nor_what_a_hook_writes(scripted):
 
 
 def test_each_call_is_checked_against_its_own_tool(scripted):
-    model, server = scripted(**TOOL_FORMAT)
+    model, server = scripted(
+        chat_template=f"{PLAIN_TEMPLATE}Say:", settings={"tool_format": "hermes"}
+    )
     tools = [{"name": "any", "parameters": {}}, {"name": "set", "parameters": record(a=SET)}]
 
     def call(*names, **options):
@@ -292,6 +299,15 @@ def test_references_that_double_at_each_level_are_bounded(say):
     with pytest.raises(TokenwireError) as caught:
         say("[1]", schema)
     assert caught.value.reason in ("SCHEMA_VIOLATED", "LIMIT_EXCEEDED")
+
+
+@pytest.mark.parametrize("width", ["enum", "name"])
+def test_a_schema_cannot_multiply_its_own_text(say, width):
+    long = {"enum": [["a" * 100_000]]} if width == "enum" else {"required": ["a" * 100_000]}
+    branches = [{"minItems": 0, "minProperties": n} for n in range(1000)]
+    with refused("INVALID_ARGUMENT", "LIMIT_EXCEEDED", "constraint.json_schema") as caught:
+        say("", long | {"anyOf": branches})
+    assert "steps" in caught.value.message
 
 
 class Colour(enum.Enum):

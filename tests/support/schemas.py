@@ -1,5 +1,6 @@
 """Varied JSON Schemas, with bounds so that even a tiny model soon ends its answer."""
 
+PLAIN_TEMPLATE = "{{ tools[0] }}{{ messages }}"  # It stays short, however many tools there are.
 WORD = {"type": "string", "maxLength": 8}
 SMALL = {"type": "integer", "minimum": -20, "maximum": 99}
 

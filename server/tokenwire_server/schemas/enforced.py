@@ -71,7 +71,7 @@ class _Builder:
             if domain.values is None:
                 nodes += group
             else:
-                values = (each for each in domain.values.values() if domains.type_of(each) == kind)
+                values = [each for each in domain.values.values() if domains.type_of(each) == kind]
                 listed = {"enum": scalars.exact(self._field, values)}
                 nodes += (node | listed for node in group)
         self._expander.spend(sum(map(_characters, nodes)) // _CHARACTERS_PER_STEP)

@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from itertools import combinations
+from itertools import accumulate, combinations
+from typing import Any, TypeAlias
 
 from tokenwire_server.schemas import domains, patterns, scalars
 from tokenwire_server.schemas.alternatives import Expander
 from tokenwire_server.schemas.dialects import Json, Subschema
+
+_Rules: TypeAlias = dict[str, list[Subschema]]  # A key that matches must satisfy all of these.
 
 _MOST_COMBINATIONS = 16
 
@@ -31,7 +34,7 @@ class ObjectMerger:
     def merge(self) -> list[Json]:
         """Return the branches of a union."""
         required = list(dict.fromkeys(name for each in self._gather("required") for name in each))
-        names = [*(name for each in self._gather("properties") for name in each)]
+        names = [name for each in self._gather("properties") for name in each]
         listed, key_pattern = self._allowed_keys()
         names = list(dict.fromkeys([*names, *(listed or ()), *required]))
         self._expander.spend(len(names) * len(self._parts))
@@ -47,7 +50,7 @@ class ObjectMerger:
         node = {"type": "object", "properties": properties, "required": required} | others
         return _counted(node, *scalars.counts(self._parts, "Properties"))
 
-    def _gather(self, keyword: str) -> list[Json]:
+    def _gather(self, keyword: str) -> list[Any]:
         return [part[keyword] for part in self._parts if keyword in part]
 
     def _schemas_of(self, name: str) -> list[Subschema]:
@@ -87,37 +90,39 @@ class ObjectMerger:
     def _other_keys(self, key_pattern: str, names: Sequence[str]) -> Json:
         """llguidance wants patterns that no key matches two of."""
         rest: list[Subschema] = [*self._additional, *self._unevaluated]
-        rules: dict[str, list[Subschema]] = {}
+        rules: _Rules = {}
         for part in self._parts:
             if part.get("additionalProperties") is False and "patternProperties" not in part:
                 return {"additionalProperties": False}
             for pattern, schema in part.get("patternProperties", {}).items():
                 rules.setdefault(pattern, []).append(schema)
-        regexes, schemas = self._regexes, list(rules.values())
-        # It would also intersect a named property with a pattern's schema, which may be recursive.
-        named = [n for n in names if key_pattern or (rules and regexes.matching(list(rules), n))]
-        needs = [
-            key_pattern or patterns.any_of(list(rules)),
-            *[patterns.none_of(named)] * bool(named),
-        ]
-        if key_pattern and not (rules or named):
+        regexes, given = self._regexes, list(rules)
+        if key_pattern and not (rules or names):
             return self._by_pattern({regexes.single(key_pattern): rest}, [False])
-        if (key_pattern or named) and (
-            regions := regexes.partition(list(rules), within=patterns.all_of(needs))
-        ):
-            merged = {r: [s for n in sorted(m) for s in schemas[n]] for m, r in regions.items()}
-            if key_pattern:
-                return self._by_pattern({r: each or rest for r, each in merged.items()}, [False])
-            return self._by_pattern(merged, rest)
-        if len(rules) < 2 or not regexes.overlap(list(rules)):
+        # It would also intersect a named property with a pattern's schema, which may be recursive.
+        named = [name for name in names if key_pattern or (rules and regexes.matching(given, name))]
+        if key_pattern or named:
+            keys = key_pattern or patterns.any_of(given)
+            keys = patterns.all_of([keys, patterns.none_of(named)]) if named else keys
+            if regions := self._regions(rules, keys):
+                regions = {regex: schemas or rest for regex, schemas in regions.items()}
+                return self._by_pattern(regions, [False] if key_pattern else rest)
+        if len(rules) < 2 or not regexes.overlap(given):
             return self._by_pattern({regexes.single(p): each for p, each in rules.items()}, rest)
-        if regions := regexes.partition(list(rules), within=patterns.any_of(list(rules))):
-            merged = {r: [s for n in sorted(m) for s in schemas[n]] for m, r in regions.items()}
-            return self._by_pattern(merged, rest)
-        either = {"anyOf": [schema for each in schemas for schema in each]}
-        return self._by_pattern({patterns.any_of(list(map(regexes.single, rules))): [either]}, rest)
+        if regions := self._regions(rules, patterns.any_of(given)):
+            return self._by_pattern(regions, rest)
+        either = {"anyOf": [schema for each in rules.values() for schema in each]}
+        return self._by_pattern({patterns.any_of(list(map(regexes.single, given))): [either]}, rest)
 
-    def _by_pattern(self, rules: dict[str, list[Subschema]], rest: list[Subschema]) -> Json:
+    def _regions(self, rules: _Rules, keys: str) -> _Rules:
+        """Divide the keys by which patterns they match, unless that takes too much."""
+        schemas, regions = list(rules.values()), self._regexes.partition(list(rules), within=keys)
+        return {
+            regex: [schema for index in sorted(matches) for schema in schemas[index]]
+            for matches, regex in regions.items()
+        }
+
+    def _by_pattern(self, rules: _Rules, rest: list[Subschema]) -> Json:
         by_pattern = {regex: self._child(schemas) for regex, schemas in rules.items()}
         others = {"additionalProperties": self._child(rest)}
         return {"patternProperties": by_pattern} | others if by_pattern else others
@@ -141,10 +146,9 @@ def _counted(node: Json, least: int, most: int | None) -> list[Json]:
     if is_closed and missing <= 1 and room in (None, 1):
         return [node | bounds]
     # Each branch requires enough of the optional ones, or as many as there is room for.
-    sizes = (
-        [max(missing, 0)] if room is None else range(max(missing, 0), room + 1)[: len(optional) + 1]
-    )
-    if sum(math.comb(len(optional), size) for size in sizes) > _MOST_COMBINATIONS:
+    sizes = range(max(missing, 0), min(missing if room is None else room, len(optional)) + 1)
+    totals = accumulate(math.comb(len(optional), size) for size in sizes)
+    if any(total > _MOST_COMBINATIONS for total in totals):
         return [node]
     branches = [] if is_closed else [none_optional]
     for chosen in (each for size in sizes for each in combinations(optional, size)):

@@ -43,9 +43,10 @@ def merge(field: str, alternative: Alternative, regexes: patterns.Patterns) -> l
         longest = _LONGEST if most is None else min(most, _LONGEST)
         needs = string_patterns(alternative)
         if values is None:
-            types -= {"string"} if least > longest else set()
-            rules += [{"minLength": least}] * bool(least)
-            rules += [{"maxLength": longest}] * (longest < _LONGEST)
+            if least > longest:
+                types.remove("string")
+            rules.append({"minLength": least} if least else {})
+            rules.append({"maxLength": longest} if longest < _LONGEST else {})
             rules += ({"pattern": regex} for regex in regexes.plain(needs))
         else:
             texts = (value for value in values if isinstance(value, str))
@@ -57,7 +58,8 @@ def merge(field: str, alternative: Alternative, regexes: patterns.Patterns) -> l
         rules += ({"format": name} for name in names if name in string_formats.BUILT_IN)
     if values is not None:
         types = set(map(domains.type_of, values))
-        rules += [{"enum": exact(field, values)}] * bool(domain.values or domain.excluded)
+        if domain.size:  # Otherwise the types say it all.
+            rules.append({"enum": exact(field, values)})
     elif "boolean" in types and len(flags := (domain & domains.BOOLEANS).listed() or []) < 2:
         rules.append({"anyOf": [{"enum": flags}, {"type": sorted(domain.types - {"boolean"})}]})
     return [_joined(types, rules)] if types else []
@@ -84,12 +86,12 @@ def string_patterns(alternative: Alternative) -> list[str]:
     return found
 
 
-def exact(field: str, values: Iterable[Any]) -> list[Any]:
+def exact(field: str, values: Sequence[Any]) -> list[Any]:
     """Return the values that llguidance can write, unless that would be none of them."""
-    values = list(values)
-    if values and not (values := list(filter(_is_exact, values))):
+    kept = list(filter(_is_exact, values))
+    if values and not kept:
         raise invalid(field, "an integer beyond 2^53 cannot be enforced; use a string")
-    return list(values)
+    return kept
 
 
 def _is_exact(value: Any) -> bool:
