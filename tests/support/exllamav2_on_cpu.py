@@ -1,8 +1,8 @@
 """`tokenwire` with the real ExLlamaV2 on a machine that has no GPU.
 
 Its configuration, tokenizer, model and cache classes, generator, jobs and page table all run. Only
-what needs CUDA is replaced: loading the weights, allocating the cache, and the forward pass. That
-comes from transformers, over a "KV cache" that holds each position's token id.
+what needs CUDA is replaced: streams, loading the weights, allocating the cache, and the forward
+pass. That comes from transformers, over a "KV cache" that holds each position's token id.
 """
 
 from unittest import mock
@@ -55,6 +55,7 @@ if __name__ == "__main__":
         (exllamav2.ExLlamaV2CacheBase, "create_state_tensors", create_state_tensors),
         (exllamav2.ExLlamaV2, "forward_chunk", forward_chunk),
         (exllamav2.ExLlamaV2, "unload", None),
+        (exllamav2.model, "ExLlamaV2DeviceContext", None),
         (ExLlamaV2DynamicGenerator, "defrag_cache", None),
     ]:
         mock.patch.object(owner, name, autospec=True, side_effect=replacement).start()

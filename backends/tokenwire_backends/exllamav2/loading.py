@@ -1,27 +1,35 @@
 """Load a model, its cache and the dynamic generator."""
 
+import io
+import json
 import logging
+from collections.abc import Callable
+from contextlib import redirect_stdout, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import exllamav2
 import torch
 from exllamav2 import attn
+from exllamav2.architecture import ExLlamaV2ArchParams
 from exllamav2.generator import ExLlamaV2DynamicGenerator
 
 from tokenwire_backends.capabilities import TOKEN_CAPABILITIES, Capability
 from tokenwire_backends.errors import LoadError
 from tokenwire_backends.exllamav2.loop import GeneratorLoop
+from tokenwire_backends.exllamav2.windows import longest_context, mask_windows
 from tokenwire_backends.loading.checkpoint import Checkpoint, reading
 from tokenwire_backends.options import LoadOptions
 from tokenwire_backends.runtime.engine import LoadedModel
-from tokenwire_backends.runtime.sizing import GpuPolicy, choose_sizes
+from tokenwire_backends.runtime.sizing import GpuPolicy, Sizes, choose_sizes
 
 log = logging.getLogger(__name__)
 
 # All logits are copied to the host, which samples one row at a time.
 _GPU = GpuPolicy(most_slots=64)
 _PAGE_TOKENS = 256
+_SHRINK = 0.9
 _ORIGINAL_WINDOW = "original_max_position_embeddings"
 # Each cache class comes with the bytes that one value takes, including its share of the scales.
 _CACHES = {
@@ -43,23 +51,24 @@ def load_model(options: LoadOptions) -> LoadedModel:
         log.warning("flash-attn is missing or cannot run this model, so requests run one at a time")
 
     values = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-    budget = sum(gpu_split) * 2**30 if gpu_split else free_gpu_memory()
-    sizes = choose_sizes(
+    fit = partial(
+        choose_sizes,
         options if paged else replace(options, max_concurrent=1),
-        window=config.max_seq_len,
+        window=longest_context(config, checkpoint.config.get_text_config()),
         bytes_per_token=int(values * bytes_per_value),
-        free_bytes=max(0, int(budget) - sum(path.stat().st_size for path in checkpoint.weights)),
         gpu=_GPU,
     )
-    cache_tokens = _whole_pages(sizes.cache_tokens)
-    config.max_seq_len = _whole_pages(sizes.context_length)
+    budget = sum(gpu_split) * 2**30 if gpu_split else free_gpu_memory()
+    free_bytes = max(0, int(budget) - sum(path.stat().st_size for path in checkpoint.weights))
     with reading(checkpoint.name, "weights"):
-        model = exllamav2.ExLlamaV2(config)
         if gpu_split:
+            model, sizes = _fit_split(config, gpu_split, fit, free_bytes)
             model.load(gpu_split)
-            cache = cache_class(model, max_seq_len=cache_tokens)
+            cache = cache_class(model, max_seq_len=_whole_pages(sizes.cache_tokens))
         else:
-            cache = cache_class(model, max_seq_len=cache_tokens, lazy=True)
+            sizes = fit(free_bytes=free_bytes)
+            model = _build_model(config, sizes)
+            cache = cache_class(model, max_seq_len=_whole_pages(sizes.cache_tokens), lazy=True)
             model.load_autosplit(cache)
         tokenizer = exllamav2.ExLlamaV2Tokenizer(config)
         # The generator looks up each token's text, and has none for a model's spare rows.
@@ -94,6 +103,7 @@ def free_gpu_memory() -> int:
 
 def read_config(checkpoint: Checkpoint) -> Any:
     with reading(checkpoint.name, "configuration"):
+        _check_architecture(checkpoint)
         config = exllamav2.ExLlamaV2Config(str(checkpoint.folder))
     config.arch_compat_overrides(quiet=True)
     # Without flash-attn it would use SDPA with no mask, so a prompt's tokens would see later ones.
@@ -116,6 +126,55 @@ def read_config(checkpoint: Checkpoint) -> Any:
             hint = "move `rope_parameters` to `rope_scaling` in its config.json"
             raise LoadError(f"ExLlamaV2 would ignore the {other} scaling of this model; {hint}")
     return config
+
+
+def _check_architecture(checkpoint: Checkpoint) -> None:
+    """ExLlamaV2 takes any architecture that it does not know for Llama, and only prints that."""
+    saved = json.loads((checkpoint.source.path / "config.json").read_bytes())
+    [name, *_] = saved.get("architectures") or [checkpoint.config.model_type]
+    with redirect_stdout(io.StringIO()):
+        is_known = ExLlamaV2ArchParams(name, saved).arch_string == name
+    # The first conversions of Llama spelled its name in another case.
+    if not (is_known or name.lower() == "llamaforcausallm"):
+        hint = "use --backend transformers or vllm"
+        raise LoadError(f"ExLlamaV2 does not know {name}, which {checkpoint.name} is; {hint}")
+
+
+def _build_model(config: Any, sizes: Sizes) -> Any:
+    config.max_seq_len = _whole_pages(sizes.context_length)
+    model = exllamav2.ExLlamaV2(config)
+    mask_windows(model)
+    return model
+
+
+def _fit_split(
+    config: Any, gpu_split: list[float], fit: Callable[..., Sizes], free_bytes: int
+) -> tuple[Any, Sizes]:
+    """Return a model and sizes with which each GPU's layers and their cache fit in its share.
+
+    The library fills each GPU with weights alone, so a layer's cache is counted as its weights.
+    What the GPUs lose to scratch space and to whole layers shows only then, so the sizes that the
+    operator left open shrink until all fits.
+    """
+    sizes = fit(free_bytes=free_bytes)
+    while True:
+        model = _build_model(config, sizes)
+        cache_bytes = _whole_pages(sizes.cache_tokens) * sizes.bytes_per_token
+        for module in model.modules:
+            if isinstance(getattr(module, "attn", module), attn.ExLlamaV2Attention):
+                total = module.weight_footprint() + cache_bytes // config.num_hidden_layers
+                module.weight_footprint = partial(int, total)
+        with suppress(AssertionError):  # That is how the library says that the GPUs are full.
+            model.set_device_map(gpu_split)
+            return model, sizes
+        tried = sizes
+        while sizes == tried:
+            try:
+                sizes = fit(free_bytes=(free_bytes := int(free_bytes * _SHRINK)))
+            except LoadError:
+                what = f"the weights and a KV cache of {tried.cache_tokens} tokens"
+                hint = "raise it, or lower --context-length or --cache-tokens"
+                raise LoadError(f"--engine-arg gpu_split cannot hold {what}; {hint}") from None
 
 
 def _engine_arguments(options: LoadOptions) -> tuple[str, list[float] | None]:
