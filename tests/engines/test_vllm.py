@@ -7,8 +7,13 @@ from pathlib import Path
 
 import psutil
 import pytest
+from safetensors.torch import load_file, save_file
+from transformers import BertConfig, Idefics3Config, MistralConfig, WhisperConfig
 
+from tests.support import mistral_files, tiny_models
+from tests.support.reference import Reference, user
 from tests.support.servers import TIMEOUT, eventually, refused, run_command
+from tokenwire import FinishReason
 from tools.engine_environments import VLLM_VARIABLES, engine_python
 
 
@@ -25,14 +30,24 @@ def server(engines, tiny_model):
 
 
 @pytest.fixture(scope="module")
-def configured(engines, tiny_model, tmp_path_factory):
+def configured(engines, tiny_model, sentencepiece_folder, tmp_path_factory):
     """Give the report of `programs/vllm_config.py` for a model with a window of 131,072 tokens."""
     model = shutil.copytree(tiny_model(), tmp_path_factory.mktemp("long") / "model")
     config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 2**17}))
+    others = model.parent / "others"
+    for config in [
+        MistralConfig(architectures=["MistralForCausalLM"], vocab_size=tiny_models.VOCAB_SIZE),
+        BertConfig(architectures=["BertModel"]),
+        WhisperConfig(architectures=["WhisperForConditionalGeneration"]),
+    ]:
+        folder = shutil.copytree(sentencepiece_folder, others / config.model_type)
+        config.save_pretrained(folder)
+        (folder / "model.safetensors").symlink_to(model / "model.safetensors")
+    mistral_files.save_tekken(others / "mistral", tiny_models.VOCAB_SIZE)
     python = sys.executable if engines.gpu else engine_python("vllm")
     program = Path(__file__).with_name("programs") / "vllm_config.py"
-    result = run_command(program, model, command=[python], env=VLLM_VARIABLES)
+    result = run_command(program, model, others, command=[python], env=VLLM_VARIABLES)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout.splitlines()[-1])
 
@@ -94,6 +109,56 @@ def test_more_slots_by_default_reserve_no_more_memory_for_adapters(configured):
 
 def test_a_neutral_job_turns_on_no_stage_of_its_sampler(configured):
     assert set(configured["changed sampling fields"]) == {"max_tokens", "ignore_eos", "detokenize"}
+
+
+def test_vllm_judges_which_kinds_of_model_it_serves(configured):
+    kinds = configured["kinds"]
+    assert "is a pooling model (BertModel)" in kinds["bert"]
+    assert "is an encoder-decoder model" in kinds["whisper"]
+
+
+def test_tekken_beside_tokenizer_json_with_mistral_common_installed(configured, tiny_model):
+    theirs = Reference(tiny_model()).tokenizer.encode("Good morning", add_special_tokens=False)
+    assert configured["kinds"]["mistral"] == theirs
+
+
+def assert_an_integer_ends_on(client, token, **options):
+    """Unless the answer may end on `token`, the bias makes it a row of sevens."""
+    [*_, seven] = client.tokenize("7").token_ids
+    options |= {"logit_bias": {token: 100, seven: 50}, "temperature": 0, "max_tokens": 5}
+    answer = client.complete("Good", json_schema={"type": "integer"}, **options)
+    assert answer.text == "7"
+    return answer.finish_reason
+
+
+def test_a_multimodal_checkpoint_with_two_ends_of_turn(engines, tiny_model, tmp_path):
+    """vLLM's other vision models import torchvision, which its CPU environment lacks."""
+    folder = shutil.copytree(tiny_model(), tmp_path / "model")
+    Idefics3Config(
+        architectures=["Idefics3ForConditionalGeneration"],
+        text_config=json.loads((folder / "config.json").read_text()),
+        image_token_id=600,
+        pad_token_id=0,
+    ).save_pretrained(folder)
+    weights = load_file(folder / "model.safetensors")
+    weights = {name.replace("model.", "model.text_model."): w for name, w in weights.items()}
+    save_file(weights, folder / "model.safetensors")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 1]}))
+    with engines.serve("vllm", folder) as server:
+        answer = server.client.complete(messages=user("Hi"), temperature=0, max_tokens=8)
+        assert assert_an_integer_ends_on(server.client, 1) == FinishReason.FINISH_REASON_EOS
+        assert_an_integer_ends_on(server.client, 0, stop_token_ids=[0])
+    Reference(tiny_model()).assert_greedy(user("Hi"), answer.token_ids, 8)
+
+
+def test_mistrals_own_format(engines, tiny_model, tmp_path):
+    folder = mistral_files.save_native(tmp_path / "native", tiny_model())
+    with engines.serve("vllm", folder) as server:
+        prompt = list(server.client.tokenize(messages=user("Good all")).token_ids)
+        answer = server.client.complete(messages=user("Good all"), temperature=0, max_tokens=8)
+        assert_an_integer_ends_on(server.client, 4, stop_token_ids=[4])
+    assert prompt == [1, 3, 636, 639, 4]  # <s>[INST]Good all[/INST]
+    Reference(tiny_model()).assert_greedy(prompt, answer.token_ids, 8)
 
 
 def test_values_beyond_its_sampler_are_refused_by_name(real_server):

@@ -2,11 +2,13 @@
 
 import secrets
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from vllm import AsyncEngineArgs
 from vllm.config import StructuredOutputsConfig, VllmConfig
 from vllm.platforms import current_platform
+from vllm.transformers_utils.config import get_config
 from vllm.usage.usage_lib import UsageContext
 
 from tokenwire_backends.errors import LoadError
@@ -19,6 +21,7 @@ _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM's LoRA kernels come in
 # Each adapter that may share a step takes its memory from the KV cache, in use or not.
 _DEFAULT_LORAS_IN_A_STEP = 16
 _AUTO_FIT = -1
+_DECODER_HINT = "serve a decoder-only language model"
 
 
 def check_names(options: LoadOptions) -> None:
@@ -26,6 +29,21 @@ def check_names(options: LoadOptions) -> None:
         raise LoadError(
             f"--engine-arg {min(unknown)} is not known to vLLM; see its AsyncEngineArgs"
         )
+
+
+def read_checkpoint(options: LoadOptions) -> Checkpoint:
+    """Read the configuration with vLLM's own parsers, which know more models than transformers."""
+
+    def read_config(folder: Path) -> Any:
+        # vLLM would guess the format from the weights, which may be yet to download.
+        config_format = "hf" if (folder / "config.json").exists() else "mistral"
+        config = get_config(folder, options.trust_remote_code, config_format=config_format)
+        if config.is_encoder_decoder:
+            what = f"{options.model} is an encoder-decoder model ({config.model_type})"
+            raise LoadError(f"{what}; {_DECODER_HINT}")
+        return config
+
+    return Checkpoint(options, read_config)
 
 
 def engine_arguments(options: LoadOptions, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -41,6 +59,9 @@ def engine_arguments(options: LoadOptions, checkpoint: Checkpoint) -> dict[str, 
         "generation_config": "vllm",
         "disable_log_stats": True,
         "structured_outputs_config": StructuredOutputsConfig(backend="guidance"),
+        # A multimodal model then loads no encoder, and sets no memory aside for one.
+        "language_model_only": True,
+        **_tokenizer_arguments(checkpoint.folder),
         **({"enable_prefix_caching": False} if options.no_prefix_cache else {}),
         **_lora_arguments(options),
         **options.engine_args,
@@ -50,10 +71,14 @@ def engine_arguments(options: LoadOptions, checkpoint: Checkpoint) -> dict[str, 
 def engine_config(options: LoadOptions, arguments: dict[str, Any]) -> VllmConfig:
     """Fill in the batch sizes that `vllm serve` would choose for this device."""
     config = AsyncEngineArgs(**arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
+    model = config.model_config
+    if model.runner_type != "generate":
+        what = f"{options.model} is a {model.runner_type} model ({model.architecture})"
+        raise LoadError(f"{what}; {_DECODER_HINT}")
     if not (options.context_length or "max_model_len" in options.engine_args):
         # The engine then shortens the context to what its KV cache holds. As an argument, -1 would
         # start from the model's whole window, and size each slot's buffers for that.
-        config.model_config.original_max_model_len = _AUTO_FIT
+        model.original_max_model_len = _AUTO_FIT
     return config
 
 
@@ -64,6 +89,13 @@ def slot_count(options: LoadOptions, config: VllmConfig) -> int:
     """
     ranks = 1 if options.max_concurrent else config.parallel_config.data_parallel_size
     return int(config.scheduler_config.max_num_seqs * ranks)
+
+
+def _tokenizer_arguments(folder: Path) -> dict[str, Any]:
+    """Choose among a Mistral model's tokenizers one that vLLM can build grammars on."""
+    if (folder / "tekken.json").exists():
+        return {} if (folder / "tokenizer.json").exists() else {"tokenizer_mode": "mistral"}
+    return {"tokenizer_mode": "hf"} if any(folder.glob("tokenizer.model.v*")) else {}
 
 
 def _lora_arguments(options: LoadOptions) -> dict[str, Any]:

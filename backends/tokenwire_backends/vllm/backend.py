@@ -10,6 +10,7 @@ from contextlib import aclosing
 from importlib.metadata import version
 from typing import Any
 
+from pydantic import ValidationError
 from vllm import SamplingParams, __version__
 from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
@@ -21,7 +22,6 @@ from vllm.v1.metrics.loggers import PrometheusStatLogger, StatLoggerBase
 
 from tokenwire_backends.capabilities import TOKEN_CAPABILITIES, Capability
 from tokenwire_backends.errors import EngineDead, LoadError, first_line
-from tokenwire_backends.grammar.matcher import NO_FORCING
 from tokenwire_backends.interface import (
     Backend,
     EngineStats,
@@ -31,16 +31,17 @@ from tokenwire_backends.interface import (
     Step,
     Tokenizer,
 )
-from tokenwire_backends.loading.checkpoint import Checkpoint
 from tokenwire_backends.options import LoadOptions
 from tokenwire_backends.vllm import parent_watch
 from tokenwire_backends.vllm.arguments import (
     check_names,
     engine_arguments,
     engine_config,
+    read_checkpoint,
     slot_count,
 )
-from tokenwire_backends.vllm.outputs import check_constraint, to_step
+from tokenwire_backends.vllm.grammar import Grammars
+from tokenwire_backends.vllm.outputs import to_step
 from tokenwire_backends.vllm.sampling import sampling_arguments
 
 log = logging.getLogger(__name__)
@@ -100,8 +101,7 @@ class VllmBackend:
     async def generate(self, job: Job) -> AsyncGenerator[Step, None]:
         arguments = sampling_arguments(job, len(self.tokenizer.vocabulary.pieces))
         if job.constraint:
-            # vLLM would spell forced text with special tokens, and gains nothing by forcing.
-            grammar = job.constraint.lark + NO_FORCING
+            grammar = self._grammars.lark(job.constraint, job)
             arguments["structured_outputs"] = StructuredOutputsParams(grammar=grammar)
         outputs = self._engine.generate(
             tokens_input([*job.prompt_ids, *job.resumed_ids], cache_salt=_salt(job)),
@@ -113,7 +113,8 @@ class VllmBackend:
             async with aclosing(outputs):
                 async for output in outputs:
                     step = to_step(output, job)
-                    await check_constraint(step, job)
+                    if job.constraint:
+                        await self._grammars.check(job.constraint, job, step)
                     yield step
         except Exception as error:
             if isinstance(error, EngineDeadError) or self._engine.errored:
@@ -143,7 +144,10 @@ class VllmBackend:
         if not current_platform.device_type:
             raise LoadError("vLLM finds no GPU; on a CPU, use --backend transformers or llama-cpp")
         check_names(options)
-        checkpoint = Checkpoint(options)
+        checkpoint = read_checkpoint(options)
+        # A tokenizer that we cannot use should not wait for the engine's start.
+        self.tokenizer = checkpoint.tokenizer()
+        self._grammars = Grammars(self.tokenizer.vocabulary, checkpoint.end_ids)
         arguments = engine_arguments(options, checkpoint)
         try:
             config = engine_config(options, arguments)
@@ -153,16 +157,18 @@ class VllmBackend:
                 enable_log_requests=arguments.get("enable_log_requests", False),
                 disable_log_stats=arguments["disable_log_stats"],
             )
+        except LoadError:
+            raise
         except Exception as error:
-            cause = " ".join(str(error).split())[:300] or first_line(error)
-            raise LoadError(f"vLLM did not start ({cause}); its log above has more") from error
+            raise LoadError(
+                f"vLLM did not start ({_cause(error)}); its log above has more"
+            ) from error
         _drop_prometheus_logger(self._engine)
 
         # By now the engine has written the context that it fitted into the configuration.
         model, slots = config.model_config, slot_count(options, config)
         sizes = (model.max_model_len, slots, config.scheduler_config.max_num_batched_tokens)
         log.info("vLLM: context %d tokens, %d slots, %d tokens a step", *sizes)
-        self.tokenizer = checkpoint.tokenizer()
         self.facts = checkpoint.info(
             context_length=model.max_model_len,
             max_concurrent=slots,
@@ -173,6 +179,16 @@ class VllmBackend:
             adapters=dict.fromkeys(self._loras, 0),
             replays_sampler=False,
         )
+
+
+def _cause(error: Exception) -> str:
+    """Return vLLM's reason, without pydantic's wrapping and the list of all its architectures."""
+    text = str(error)
+    if isinstance(error, ValidationError):
+        [first, *_] = error.errors()
+        text = " ".join([*map(str, first["loc"]), first["msg"].removeprefix("Value error, ")])
+    text = text.partition(" Supported architectures:")[0]
+    return " ".join(text.split())[:300].rstrip(".") or first_line(error)
 
 
 def _drop_prometheus_logger(engine: Any) -> None:

@@ -1,6 +1,5 @@
 """vLLM's outputs as steps."""
 
-import asyncio
 from array import array
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -18,22 +17,6 @@ def to_step(output: Any, job: Job) -> Step:
         entries = output.prompt_logprobs[1:]
         step.prompt_scores = _token_logprobs(job.prompt_ids[1:], entries, job.prompt_logprobs)
     return step
-
-
-async def check_constraint(step: Step, job: Job) -> None:
-    """Follow the answer in our own grammar worker, which holds it to the limits that vLLM lacks.
-
-    When its grammar fails, vLLM also ends the turn as if the answer were whole.
-    """
-    if not (constraint := job.constraint):
-        return
-    for token in step.token_ids:
-        constraint.extend([token])
-        if token in job.ending_ids:
-            break
-    if work := constraint.prepare():
-        await asyncio.wrap_future(work)
-    constraint.forced()
 
 
 def _token_logprobs(

@@ -1,11 +1,13 @@
 """Print what vLLM makes of our options, and of `vllm serve`'s, without starting an engine.
 
-It runs in vLLM's environment. Its argument is a model with a window above our default context.
+It runs in vLLM's environment. Its arguments are a model with a window above our default context,
+and a folder of models of other kinds.
 """
 
 import json
 import sys
 from contextlib import nullcontext
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -16,13 +18,12 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.core.kv_cache_utils import get_kv_cache_configs
 from vllm.v1.kv_cache_interface import FullAttentionSpec
 
-from tokenwire_backends import Job, LoadOptions, Sampling
-from tokenwire_backends.loading.checkpoint import Checkpoint
+from tokenwire_backends import Job, LoadError, LoadOptions, Sampling
 from tokenwire_backends.vllm import arguments
 from tokenwire_backends.vllm.sampling import sampling_arguments
 
 MODEL = sys.argv[1]
-CHECKPOINT = Checkpoint(LoadOptions(model=MODEL))
+CHECKPOINT = arguments.read_checkpoint(LoadOptions(model=MODEL))
 LAYER = FullAttentionSpec(block_size=128, num_kv_heads=1, head_size=64, dtype=torch.float32)
 
 
@@ -84,7 +85,19 @@ def changed_sampling_fields():
     return [f for f in neutral.__struct_fields__ if getattr(ours, f) != getattr(neutral, f)]
 
 
+def verdict(folder):
+    """Return the refusal of a model, or else its tokens for a text."""
+    options = LoadOptions(model=str(folder))
+    try:
+        checkpoint = arguments.read_checkpoint(options)
+        arguments.engine_config(options, arguments.engine_arguments(options, checkpoint))
+    except LoadError as error:
+        return str(error)
+    return checkpoint.tokenizer().encode("Good morning")
+
+
 report = {
+    "kinds": {folder.name: verdict(folder) for folder in Path(sys.argv[2]).iterdir()},
     "sizes": {
         "here": sizes_beside_vllm_serve(nullcontext()),
         "H100": sizes_beside_vllm_serve(card("NVIDIA H100 80GB HBM3", 80)),
