@@ -151,7 +151,15 @@ def test_a_damaged_file_is_named(sharded, tmp_path, name, damage, complaint):
     assert "\n" not in str(caught.value)
 
 
-def test_a_cause_below_the_librarys_first_line_is_quoted(folder):
-    update(folder / "config.json", hidden_size="256")
-    with pytest.raises(LoadError, match=r"hidden_size.*expected int, got str"):
-        read(folder)
+@pytest.mark.parametrize(
+    ("name", "key", "complaint"),
+    [
+        ("config.json", "hidden_size", "hidden_size.*expected int, got str"),
+        ("generation_config.json", "eos_token_id", "eos_token_id .* is '256'"),
+        ("tokenizer_config.json", "model_max_length", "cannot load the tokenizer"),
+    ],
+)
+def test_a_number_in_quotes(folder, name, key, complaint):
+    update(folder / name, **{key: "256"})
+    with pytest.raises(LoadError, match=complaint):
+        _ = read(folder).end_ids

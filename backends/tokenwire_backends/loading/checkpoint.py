@@ -39,9 +39,9 @@ class Checkpoint:
             self._generation = _read_json(folder / "generation_config.json")
         with reading(name, "tokenizer", folder):
             self._tokenizer = _read_tokenizer(folder, trusted)
-        # With no files to read, transformers makes a tokenizer of special tokens alone.
-        if not self._tokenizer.encode("a", add_special_tokens=False):
-            raise LoadError(f"{name} has no tokenizer files; add its tokenizer.json")
+            # With no files to read, transformers makes a tokenizer of special tokens alone.
+            if not self._tokenizer.encode("a", add_special_tokens=False):
+                raise LoadError(f"{name} has no tokenizer files; add its tokenizer.json")
         with reading(name, "chat template", folder):
             self._templates = folder_templates(folder, self._tokenizer)
 
@@ -96,6 +96,9 @@ class Checkpoint:
         declared = [generation["eos_token_id"]] if "eos_token_id" in generation else configured
         declared.append(self._tokenizer.eos_token_id)
         ids = [token for ids in declared for token in (ids if isinstance(ids, list) else [ids])]
+        if not all(isinstance(token, int | None) for token in ids):
+            hint = "write it as an integer or a list of them"
+            raise LoadError(f"the eos_token_id of {self.name} is {declared[0]!r}; {hint}")
         return frozenset(token for token in ids if token is not None and token < text.vocab_size)
 
     @property

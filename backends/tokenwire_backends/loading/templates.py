@@ -23,7 +23,9 @@ def folder_templates(folder: Path, tokenizer: Any) -> dict[str, str]:
     else:
         templates = _in_json(folder / "tokenizer_config.json")
         templates = templates or _by_name(getattr(tokenizer, "chat_template", None))
-        for_processor = _in_json(folder / "chat_template.json")
+        for_processor = _in_json(path := folder / "chat_template.json")
+        if path.exists() and not for_processor:
+            log.warning("%s has no chat_template in it, and is not used", path.name)
         # A processor's template is written for images, and may leave tools to the tokenizer's.
         own = templates.get("default", "")
         if "tools" in own and "tools" not in for_processor.get("default", own):
