@@ -79,8 +79,8 @@ class _Seconds(click.FloatRange):
 def serve(**values: Any) -> None:
     """Serve a model over gRPC.
 
-    MODEL is a hub name, a folder, a .gguf file, or org/repo/file.gguf on the hub. With
-    --backend python it is module:function.
+    MODEL is a hub name or URL, a folder or a .gguf file; org/repo:Q4_K_M picks one of several GGUF
+    files. With --backend python it is module:function.
 
     Each option is also an environment variable: TOKENWIRE_LISTEN for --listen, and so on.
     """
