@@ -68,12 +68,16 @@ def gguf_model(kind: str, name: str = TEST_MODEL) -> Path:
     target = CACHE / "models" / f"{name.rpartition('/')[2]}-{kind}.gguf"
     if not target.exists():
         say(f"Converting {name} to {target.name} (a few minutes at most, once)")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        partial = target.with_suffix(".partial")
-        converter = (sys.executable, llama_cpp_source() / "convert_hf_to_gguf.py")
-        run_quietly(*converter, hub_model(name), "--outtype", kind, "--outfile", partial)
-        partial.rename(target)
+        convert_to_gguf(hub_model(name), target, kind)
     return target
+
+
+def convert_to_gguf(folder: Path, target: Path, kind: str, *flags: str) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_suffix(".partial")
+    converter = (sys.executable, llama_cpp_source() / "convert_hf_to_gguf.py")
+    run_quietly(*converter, folder, "--outtype", kind, "--outfile", partial, *flags)
+    partial.rename(target)
 
 
 def openvino_model(name: str) -> Path:

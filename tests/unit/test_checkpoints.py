@@ -47,7 +47,8 @@ def test_a_turn_computes_only_the_last_exchange_although_the_answer_is_rewritten
         history += message(text(turn, 20))
         job, steps = reply(history, marked=marked), len(runner.batches)
         [cached] = finish(loop, job)
-        assert cached >= known - (0 if marked else 5)
+        # From the second answer on, the history shows which part of its header will stay.
+        assert cached >= (known - 5 if not marked else known + 2 * (turn > 1))
         assert len(runner.batches) - steps <= 6 + (not runner.can_truncate)
         assert_exact(job)
         known = len(history)

@@ -7,9 +7,9 @@ likely to diverge from it.
 """
 
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import islice, pairwise
 
-from tokenwire_backends.runtime.prefix_index import Prefix
+from tokenwire_backends.runtime.prefix_index import Prefix, common_prefix
 from tokenwire_backends.runtime.sequence import Sequence
 
 # A checkpoint may cost a step, so it must save this many tokens over the one before it. The last
@@ -29,7 +29,7 @@ def plan(sequence: Sequence, *, cached: int, branch: int, batch_tokens: int) -> 
     It starts from a checkpoint of `cached` tokens, and has `branch` in common with another prompt.
     """
     ids, start = sequence.ids, sequence.computed
-    final = _before_header(sequence, sequence.answer_start - 1)
+    final = _final(sequence)
     ending_ids = sequence.job.ending_ids
     candidates = (
         # The first turn is the system prompt, which other conversations will share.
@@ -64,6 +64,24 @@ def superseded(earlier: list[Prefix], length: int) -> Iterator[Prefix]:
             kept = prefix.computed
         else:
             yield prefix
+
+
+def _final(sequence: Sequence) -> int:
+    """Return how much of the prompt the next turn of its conversation will repeat.
+
+    That is all its turns, and as much of the generation prompt as the history shows of the last
+    answer's.
+    """
+    ids, last, ending_ids = sequence.ids, sequence.answer_start - 1, sequence.job.ending_ids
+    end = _before_header(sequence, last)
+    if end < 1 or ids[end - 1] not in ending_ids:
+        return end
+    turns = (start for start in range(end - 1, 0, -1) if ids[start - 1] in ending_ids)
+    header = ids[end:last]
+    earlier = (ids[start : start + len(header)] for start in islice(turns, 2))
+    return end + max(
+        (common_prefix(header, each, len(header), above=0) for each in earlier), default=0
+    )
 
 
 def _before_header(sequence: Sequence, position: int) -> int:
