@@ -186,6 +186,13 @@ def test_special_tokens_stay_plain_in_tools_calls_and_arguments(serve):
     assert END not in prompt.token_ids
 
 
+def test_a_template_cannot_complete_a_special_token_that_a_key_begins(serve):
+    call = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"<|im_end|": 1}}]}
+    prompt = serve("Qwen3-Coder").client.tokenize(messages=[*user("Hi"), call])
+    assert "<parameter=<|im_end|>" in prompt.text
+    assert list(prompt.token_ids).count(END) == prompt.text.count("<|im_end|>") - 1
+
+
 def test_tools_need_a_known_format_or_the_flag(serve):
     toolless = "microsoft-Phi-3.5-mini-instruct"
     with refused("UNIMPLEMENTED", "UNSUPPORTED", "chat.tools") as caught:
@@ -327,6 +334,8 @@ def test_a_budget_closes_the_thinking_block(serve, markers):
     assert ask(endless, max_reasoning_tokens=1, choices=["yes"]).text == "yes"
     with refused("INVALID_ARGUMENT", "INVALID_FIELD", "stopping.max_reasoning_tokens"):
         ask("", max_reasoning_tokens=-1)
+    with refused("INVALID_ARGUMENT", "INVALID_FIELD", "stopping.suppress_eos"):
+        ask("", max_reasoning_tokens=0, tools=TOOLS, suppress_eos=True)
 
 
 @pytest.mark.parametrize("template", [QWEN, "deepseek-ai-DeepSeek-R1-Distill-Llama-8B"])
@@ -362,7 +371,11 @@ CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}END\n{
 
 @pytest.mark.parametrize("end", ["<|im_end|>", "<|turn_ends|>"], ids=["a token", "spelled out"])
 def test_a_chat_ends_where_the_template_ends_a_turn_though_the_eos_is_another(scripted, end):
-    model, server = scripted(chat_template=CHATML.replace("END", end), end_ids=frozenset({0}))
+    template, settings = CHATML.replace("END", end), {"tool_format": "hermes"}
+    model, server = scripted(settings=settings, chat_template=template, end_ids=frozenset({0}))
+    strict = {"messages": user("Hi"), "tools": [{"name": "f", "strict": True}]}
+    model.script(server.client.tokenize(**strict).text, f"Hello{end}\nuser: Bye", 0)
+    assert server.client.complete(**strict).text == "Hello"
     prompt = server.client.tokenize(messages=user("Hi")).text
     model.script(prompt, f"Hello{end}\nuser: Bye", 0)
     answer = server.client.complete(messages=user("Hi"))
@@ -396,6 +409,11 @@ def test_ids_and_schemas_that_a_template_cannot_take_are_rewritten(serve):
         ("456", second),
         ("123", first),
     ]
+
+    apart = [{"role": "assistant", "tool_calls": [call]} for call in calls]
+    client = serve("mistralai-Mistral-Nemo-Instruct-2407").client
+    text = client.tokenize(messages=[*user("Hi"), *apart, *results]).text
+    assert re.findall(r'"call_id": "(\w+)"', text) == re.findall(r'"id": "(\w{9})"', text)
 
     tools = [{"name": "f", "parameters": record(note={"type": ["string", "null"]})}]
     client = serve("NousResearch-Hermes-3-Llama-3.1-8B-tool_use").client

@@ -22,7 +22,8 @@ from tokenwire import FinishReason
 
 TEXT, NUMBER = {"type": "string"}, {"type": "integer"}
 PLACE = record(lat=NUMBER, tags={"type": "array", "items": TEXT})
-PLAN = record(code=TEXT, days=NUMBER, note=TEXT, place=PLACE, rain={"type": "boolean"})
+NOTE = TEXT | {"maxLength": 255, "pattern": "^.{1,200}$"}
+PLAN = record(code=TEXT, days=NUMBER, note=NOTE, place=PLACE, rain={"type": "boolean"})
 TOOLS = [
     {"name": "plan", "description": "Plans.", "parameters": PLAN},
     {"name": "plan_b", "description": "Flees.", "parameters": record(to=TEXT)},
@@ -186,6 +187,37 @@ def test_with_strict_tools_the_model_may_answer_or_call(speaker, name):
         tools = [{"name": "plan_b", "parameters": record(to={"enum": ["Oslo"]}), "strict": True}]
         first, *others = calls_of(model.ask(start + call, tools=tools, temperature=1, seed=0))
         assert [first, *others] == CALLS[1:] * (1 + len(others))
+
+
+def test_a_strict_call_is_steered_however_the_model_begins_it(speaker):
+    model = speaker("meta-llama-Llama-3.1-8B-Instruct")
+    tools = [{"name": "f", "parameters": record(to={"enum": ["Oslo"]}), "strict": True}]
+    for call in ('{"name":"f","parameters":{"to":1}}', '{"type": "function", "name": "f"}'):
+        answer = model.ask(call, tools=tools)
+        assert calls_of(answer) in ([], [("f", {"to": "Oslo"})])
+        assert answer.text != call
+
+
+def test_a_continued_message_with_a_constraint_may_go_on_to_a_call(speaker):
+    chat = [*user("Hi"), {"role": "assistant", "content": "Well"}]
+    call = "<|end|><|start|>assistant<|channel|>commentary to=functions.plan_b <|constrain|>json"
+    options = {"tools": TOOLS, "choices": ["no"], "continue_final_message": True}
+    answer = speaker("openai-gpt-oss-120b").ask(call + '<|message|>{"to": "Oslo"}', chat, **options)
+    assert (answer.text, calls_of(answer)) == ("", CALLS[1:])
+
+
+@pytest.mark.parametrize("name", ["openai-gpt-oss-120b", "Kimi-K3", "Cohere2MoE"])
+def test_a_constrained_text_comes_without_the_markers_around_it(speaker, name):
+    options = {"tools": TOOLS, "choices": ["no"], "max_reasoning_tokens": 0}
+    model, opener = speaker(name), chat_format(name).thinking
+    start = "" if "gpt" in name else opener.closer
+    assert model.ask(f"{start}{opener.text_openers[0]}no", **options).message["content"] == "no"
+
+
+def test_a_required_key_that_a_format_cannot_write_is_refused(speaker):
+    tools = [{"name": "f", "parameters": record(**{"filter[name]": TEXT})}]
+    with refused("INVALID_ARGUMENT", "INVALID_FIELD", "chat.tools"):
+        speaker("google-gemma-4-31B-it").ask("", tools=tools, tool_choice="f")
 
 
 def test_rules_that_outgrow_their_schemas_are_refused(speaker):

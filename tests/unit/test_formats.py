@@ -108,6 +108,9 @@ def test_a_good_call_after_a_malformed_one_is_found(cut):
         ({"type": "string", "nullable": True}, "None", "null"),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "[1]", '"[1]"'),
         ({"enum": ["1", "2"]}, "1", '"1"'),
+        ({"anyOf": [{"enum": ["None", "Low"]}, {"type": "null"}]}, "None", '"None"'),
+        ({"type": ["string", "integer"]}, "3.10", '"3.10"'),
+        ({"$ref": "#/properties/a/x/0", "x": [{"type": "string"}]}, "42", '"42"'),
         ({"$ref": "#/$defs/text"}, "true", '"true"'),
         ({"$ref": "#/properties/a"}, "true", "true"),
         ({"type": "object"}, "{'k': (None, 'it\\'s \\xe9')}", '{"k": [null, "it\'s \\u00e9"]}'),
@@ -121,6 +124,20 @@ def test_the_schema_gives_a_tagged_value_its_type(schema, written, expected):
     call = f"<tool_call>\n<function=f>\n<parameter=a>\n{written}\n</parameter>\n</function>"
     for parts in cuts(call):
         assert parse("qwen-xml", parts, tools=tools) == ("", [("f", f'{{"a": {expected}}}')])
+
+
+def test_a_union_keeps_the_types_beside_it():
+    schema = {"properties": {"a": {"type": "string"}}, "anyOf": [{"properties": {"a": {}}}]}
+    call = "<tool_call>f<arg_key>a</arg_key><arg_value>42</arg_value></tool_call>"
+    assert parse("glm-4.7", [call], tools={"f": schema}) == ("", [("f", '{"a": "42"}')])
+
+
+def test_a_value_whose_closer_is_missing_does_not_swallow_what_follows():
+    first = (
+        "<tool_call>\n<function=f>\n<parameter=a>\nx\n<parameter=b>\ny\n</function>\n</tool_call>"
+    )
+    for parts in cuts(f"{first}\n{first.replace('=f', '=g')}"):
+        assert parse("qwen-xml", parts) == ("", [(name, '{"a": "x", "b": "y"}') for name in "fg"])
 
 
 @pytest.mark.parametrize("name", TOOL_FORMATS)
@@ -162,6 +179,7 @@ HARMONY = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
         ("think", False, "No <think>x</think>", ("", "No <think>x</think>")),
         ("gemma4", False, "<|channel>thought\nHm\n<channel|>Yes", ("Hm", "Yes")),
         ("harmony", False, f"{HARMONY}{HARMONY}<|channel|>final<|message|>Yes", ("HmHm", "Yes")),
+        ("harmony", False, "<|channel|>final <|constrain|>json<|message|><", ("", "<")),
         ("harmony", False, f"{HARMONY}<|channel|>fin", ("Hm", "")),
         ("harmony", False, "<|channel|>analysis<|message|>Hm<|end|><|start|>", ("Hm", "")),
         ("command-r", True, "Hm<|END_THINKING|><|START_RESPONSE|>A<|END_RESPONSE|>", ("Hm", "A")),

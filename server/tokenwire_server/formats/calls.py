@@ -9,7 +9,7 @@ from typing import Any
 from tokenwire_server.formats.arguments.base import Arguments
 from tokenwire_server.formats.arguments.plain_json import JsonArguments
 from tokenwire_server.formats.arguments.shapes import Shape
-from tokenwire_server.formats.lark import Lark
+from tokenwire_server.formats.lark import Lark, quoted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,9 +59,12 @@ class CallFormat:
         )
         return start + ("\n" if joint is None else joint).join(calls) + end
 
-    def first_texts(self, names: Sequence[str]) -> list[str]:
-        """Return what a bare block starts with, for each tool."""
-        return [self._delimiters(bare=True)[0] + self._head(name, 0) for name in names]
+    def bare_starts(self, names: Sequence[str]) -> list[str]:
+        """Return terminals for what a text may not start with, lest it be read as a bare call."""
+        if self.is_json:
+            return [r'/\{\s*"(name|type)"/'] if self.bare else []
+        start = self._delimiters(bare=True)[0]
+        return [quoted(start + self._head(name, 0)) for name in names if self.bare]
 
     def rule(self, lark: Lark, tools: Mapping[str, Shape], *, bare: bool, one: bool) -> str:
         """Return an expression for the calls of an answer, from after their first opener."""

@@ -31,14 +31,14 @@ class AnswerGrammar:
         """Allow any text, but no call or thinking block that the grammar has not followed."""
         lark, thinking, calls = self.lark, self.output.thinking, self.output.calls
         closers = thinking.text_closers if thinking else ()
-        starts = [thinking.opener.strip()] if thinking and thinking.may_open else []
+        starts = [quoted(thinking.opener.strip())] if thinking and thinking.may_open else []
         openers: tuple[str, ...] = ()
         if calls and self.tools:
             openers = (calls.opener, calls.inner_opener)
-            starts += calls.first_texts([*self.tools]) if calls.bare else []
+            starts += calls.bare_starts([*self.tools])
         text = lark.text_without(*openers, *closers)
         if starts:
-            alternatives = " | ".join(map(quoted, starts))
+            alternatives = " | ".join(starts)
             text = lark.terminal(rf"{text} & ~(/\s*/ ({alternatives}) {ANYTHING})")
 
         closed = [lark.followed_by(text, closer) for closer in closers[:1]]
@@ -66,12 +66,8 @@ class AnswerGrammar:
     def _calls(self, *, may_be_bare: bool, one: bool = False) -> str:
         thinking, calls = self.output.thinking, self.output.calls
         assert calls
-        lead, bare = "", may_be_bare and calls.bare
-        if thinking and thinking.calls_end_text:
-            lead = self._text_openers[0]
-        elif thinking and thinking.in_text and thinking.text_openers:
-            lead = thinking.text_closers[0] + thinking.gap
-        lead += "" if bare else calls.opener
+        bare = may_be_bare and calls.bare
+        lead = (thinking.before_calls if thinking else "") + ("" if bare else calls.opener)
         return f"{self.lark.literal(lead)} {calls.rule(self.lark, self.tools, bare=bare, one=one)}"
 
     def _after_thinking(self, answer: str, space: str = "") -> str:

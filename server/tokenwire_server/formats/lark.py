@@ -6,7 +6,7 @@ terminal, and no alternative of a rule may be a prefix of another by more than a
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tokenwire_server.core import limits
@@ -67,6 +67,15 @@ class Lark:
         spelled = self._marker.split(text)[0]
         lexeme = self.terminal(f"({terminal}) {quoted(spelled)}") if spelled else terminal
         return f"{lexeme} {self.literal(text.removeprefix(spelled))}"
+
+    def up_to(self, conditions: Sequence[str], closer: str) -> str:
+        """Return an expression for a text that meets some terminals, and then its first closer."""
+        if self._marker.search(closer):
+            text = self.terminal(" & ".join([self.text_without(closer.strip()), *conditions]))
+            return self.followed_by(text, closer)
+        # To keep a spelled closer out of a text of limited length costs too many lexer steps.
+        text = self.terminal(" & ".join(conditions) or ANYTHING)
+        return self.rule(self.terminal(f"{text} {quoted(closer)}"), "[lazy]")
 
     def json(self, schema: Mapping[str, Any]) -> str:
         return self.rule(json_value(schema, space=" "))

@@ -67,13 +67,14 @@ class AnswerParser:
             thinking.in_block or (thinking.may_open and (yield from self._takes(thinking.opener)))
         ):
             yield from self._thought(thinking)
-        if thinking and thinking.text_openers and not thinking.in_text:
+        lead = thinking.before_calls if thinking else ""
+        while calls and self._calls and (yield from self._takes(lead + calls.opener)):
+            if not (yield from self._calls.block(bare=False, may_be_empty=False)):
+                break
+            lead = ""
+        if thinking and thinking.text_openers and not (thinking.in_text or reader.position):
             yield from self._takes(thinking.text_openers[0])
-            is_text = bool(reader.cut()) and not thinking.calls_end_text
-        else:
-            is_text = False
-        while calls and self._calls and not is_text and (yield from self._takes(calls.opener)):
-            is_text = not (yield from self._calls.block(bare=False, may_be_empty=False))
+            reader.cut()
         self._released.append(reader.cut())
         yield from reader.until((), self._emit_text)
 
@@ -98,9 +99,9 @@ class AnswerParser:
                 self._released.append(reader.cut())
                 break
         if thinking and thinking.text_openers:
-            yield from reader.accept(*thinking.text_openers)
+            if not (yield from reader.accept(*thinking.text_openers)):
+                yield from self._drop_cut_header(thinking)
             reader.cut()
-            yield from self._drop_cut_header(thinking)
 
     def _opened_block(self, opener: str) -> Reading[bool]:
         reader, calls = self._reader, self._output.calls
@@ -136,7 +137,6 @@ class AnswerParser:
         headers = (thinking.opener, thinking.gap, *thinking.text_openers)
         if reader.ended and any(header.startswith(reader.text) for header in headers):
             reader.position = len(reader.text)
-            reader.cut()
 
     def _after_newlines(self, markers: Iterable[str], most: int) -> tuple[str, ...]:
         """A template puts newlines before some markers, and they are no part of the text."""

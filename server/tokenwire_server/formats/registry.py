@@ -20,7 +20,11 @@ REASONING_FORMATS = {
         "<|channel|>analysis<|message|>",
         "<|end|>",
         gap="<|start|>assistant",
-        text_openers=("<|channel|>final<|message|>", "<|channel|>commentary<|message|>"),
+        text_openers=(
+            "<|channel|>final<|message|>",
+            "<|channel|>final <|constrain|>json<|message|>",
+            "<|channel|>commentary<|message|>",
+        ),
         text_closers=("<|end|>",),
     ),
     "command-r": ThinkingFormat(
@@ -178,7 +182,10 @@ _QWEN = CallFormat(
     before="\n",
     head="<function=$name>\n",
     arguments=TaggedArguments(
-        opener="<parameter=$key>\n", closer="\n</parameter>\n", end="</function>"
+        opener="<parameter=$key>\n",
+        closer="\n</parameter>\n",
+        end="</function>",
+        unclosed=("\n<parameter=", "\n</function>\n</tool_call>"),
     ),
     after="\n",
     closer="</tool_call>",

@@ -34,6 +34,13 @@ class ThinkingFormat:
     def may_open(self) -> bool:
         return not (self.in_block or self.after_block)
 
+    @property
+    def before_calls(self) -> str:
+        """Return what takes an answer that has no text from its thinking to its calls."""
+        if self.calls_end_text:
+            return "" if self.in_text else self.text_openers[0]
+        return self.text_closers[0] + self.gap if self.in_text and self.text_openers else ""
+
     def for_chat(self, chat: Chat, prompt: str) -> Self | None:
         """Return the format as it applies to the answer to a rendered chat, if it does."""
         opener, end = self.opener.strip(), prompt.rstrip()

@@ -38,7 +38,8 @@ def answer_rules(
     # A whole value or call must not look cut because the caller also named the end of the turn.
     if request.constrained or (chat and chat.may_call):
         endings |= end_of_turn
-    spelled = isinstance(turn_end, str) and not (request.constrained or stopping.suppress_eos)
+    has_free_text = not (request.constraint or (chat and chat.must_call))
+    spelled = isinstance(turn_end, str) and has_free_text and not stopping.suppress_eos
     return AnswerRules(
         max_tokens=limit[0],
         at_max_tokens=limit[1],

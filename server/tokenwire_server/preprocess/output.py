@@ -42,13 +42,16 @@ class OutputFormats:
         marker_ids = {marker: self._marker_ids[marker] for marker in sorted(used)}
         budget = options.stopping.max_reasoning_tokens
         budget = 0 if formats.ignores_thinking_switch(prompt.chat) else budget
+        budget = self._budget(budget, thinking, marker_ids)
+        if budget is not None and calls:  # Only the end of the turn, or a call, may follow a call.
+            validation.check_grammar_decides_end(options.stopping)
         return OutputFormat(
             thinking=thinking,
             calls=calls,
             tools={tool.name: _member_types(tool, calls) for tool in chat.tools} if calls else {},
             marker_ids=marker_ids,
             end_of_turn=None if pinned.is_first_version else turn_end,
-            max_reasoning_tokens=self._budget(budget, thinking, marker_ids),
+            max_reasoning_tokens=budget,
             verbatim=request.constraint is not None,
             trims_newlines=not pinned.is_first_version,
             stream_from=math.inf if pinned.is_first_version else _stream_from(request, options),

@@ -132,7 +132,9 @@ class PromptBuilder:
         if isinstance(value, str):
             return self._guard.disguise(value)
         if isinstance(value, dict):
-            return {self._disguise(key): self._disguise(item) for key, item in value.items()}
+            # A template may close a tag right after a key.
+            keys = (self._guard.disguise(f"{key}>")[:-1] for key in value)
+            return dict(zip(keys, map(self._disguise, value.values()), strict=True))
         return list(map(self._disguise, value)) if isinstance(value, list) else value
 
     def _rendered(self, chat: Conversation, add_bos: bool) -> Prompt:

@@ -9,7 +9,15 @@ from tokenwire_backends import Capability
 from tokenwire_server.core import limits
 from tokenwire_server.core.errors import CallError, Reason, invalid
 from tokenwire_server.core.model import ServedModel
-from tokenwire_server.core.types import Chat, DetokenizeRequest, Options, Request, Role, given
+from tokenwire_server.core.types import (
+    Chat,
+    DetokenizeRequest,
+    Options,
+    Request,
+    Role,
+    StoppingOptions,
+    given,
+)
 
 _MAX_BIAS = 100
 _RANGES: dict[str, dict[str, tuple[float, float]]] = {
@@ -239,10 +247,14 @@ def _check_tool_name(field: str, name: str) -> None:
         raise invalid(field, 'must be 1 to 128 letters, digits, "_", "-" or "."')
 
 
-def _check_constraint(request: Request) -> None:
+def check_grammar_decides_end(stopping: StoppingOptions) -> None:
     for name in ("min_tokens", "suppress_eos"):
-        if getattr(request.stopping, name):
+        if getattr(stopping, name):
             raise invalid(f"stopping.{name}", "cannot be set where a constraint decides the end")
+
+
+def _check_constraint(request: Request) -> None:
+    check_grammar_decides_end(request.stopping)
     if not (constraint := request.constraint):
         return
     if request.chat and request.chat.must_call:

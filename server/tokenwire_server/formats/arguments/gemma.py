@@ -59,8 +59,7 @@ class _Values:
     def of_one_type(self, shape: Shape) -> str:
         lark = self._lark
         if shape.type == "string":
-            text = raw_string(lark, shape, _QUOTE)
-            return f"{lark.literal(_QUOTE)} {lark.followed_by(text, _QUOTE)}"
+            return f"{lark.literal(_QUOTE)} {raw_string(lark, shape, _QUOTE)}"
         if shape.type not in NESTED:
             return lark.json(shape.standalone)
         if shape.constants:
@@ -77,8 +76,10 @@ class _Values:
 
     def _items(self, shape: Shape) -> str:
         first, others, least, most = shape.items
+        # An array with items of their own kinds gets those, and only as many more as it needs.
         if first or not others or most == 0:
-            return ' "," '.join(map(self._of, first[:most]))
+            needed = [others] * (least - len(first)) if others else []
+            return ' "," '.join(map(self._of, [*first[:most], *needed]))
         item, bounds = self._of(others), f"{max(least - 1, 0)},{'' if most is None else most - 1}"
         more = "" if most == 1 else f'("," {item}){{{bounds}}}'
         return f"({item} {more}){'' if least else '?'}"

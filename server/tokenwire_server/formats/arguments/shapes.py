@@ -26,14 +26,19 @@ _MOST_ALTERNATIVES = 256
 _MOST_STEPS = 1024  # This bounds the work on a schema whose references never end.
 
 
+class ValueTypes(NamedTuple):
+    names: frozenset[str]
+    strings: frozenset[str] = frozenset()  # The schema lists these, so they are no other value.
+
+
 class MemberTypes(NamedTuple):
     """The types that each member of an object may have."""
 
-    declared: Mapping[str, frozenset[str]]
-    others: frozenset[str]
+    declared: Mapping[str, ValueTypes]
+    others: ValueTypes
 
 
-ANY_TYPES = MemberTypes({}, frozenset(_TYPES.values()))
+ANY_TYPES = MemberTypes({}, ValueTypes(frozenset(_TYPES.values())))
 
 
 class Property(NamedTuple):
@@ -63,10 +68,12 @@ class Shape:
     def member_types(self) -> MemberTypes:
         objects = [each for each in self.alternatives if each.type == "object"]
 
-        def types(key: str | None) -> frozenset[str]:
+        def types(key: str | None) -> ValueTypes:
             schemas = [each._declared.get(key, _others(each.node)) for each in objects]
-            found = frozenset(each.type for each in self._child({"anyOf": schemas}).alternatives)
-            return found or ANY_TYPES.others
+            found = self._child({"anyOf": schemas}).alternatives
+            strings = (text for each in found if each.type == "string" for text in each.constants)
+            names = frozenset(each.type for each in found) or ANY_TYPES.others.names
+            return ValueTypes(names, frozenset(strings))
 
         keys = {key for each in objects for key in each._declared}
         return MemberTypes({key: types(key) for key in keys}, types(None))
@@ -140,19 +147,22 @@ class Shape:
         return Shape(_as_node(schema), self.root)
 
     def _branches(self) -> Iterator[dict[str, Any]]:
-        unread = [self.node]
+        """Yield the schema without its references and unions. A cycle of those adds nothing."""
+        unread = [(self.node, frozenset[str]())]
         for _ in range(_MOST_STEPS):
             if not unread:
                 return
             checkpoint()
-            node = dict(unread.pop())
-            if reference := node.pop("$ref", None):
-                unread.append(_both(node, _resolve(self.root, str(reference))))
+            node, followed = unread.pop()
+            node = dict(node)
+            if reference := str(node.pop("$ref", "")):
+                target = None if reference in followed else _resolve(self.root, reference)
+                unread.append((_both(node, target), followed | {reference}))
             elif parts := _keyword(node, "allOf", list):
-                unread.append(_both(node | {"allOf": parts[1:]}, parts[0]))
+                unread.append((_both(node | {"allOf": parts[1:]}, parts[0]), followed))
             elif union := next((k for k in ("anyOf", "oneOf") if _keyword(node, k, list)), None):
                 branches = node.pop(union)[:_MOST_ALTERNATIVES]
-                unread += (_both(node, each) for each in reversed(branches))
+                unread += ((_both(node, each), followed) for each in reversed(branches))
             else:
                 yield {k: v for k, v in node.items() if k not in ("allOf", "$defs")}
 
@@ -174,10 +184,13 @@ def _both(node: dict[str, Any], other: object) -> dict[str, Any]:
     """Merge two schemas. Where both have a keyword that is no collection, the second's holds."""
     other = _as_node(other)
     merged = node | other
-    for name, kind in (("allOf", list), ("required", list), ("properties", dict)):
+    for name in ("allOf", "required"):
         if name in node and name in other:
-            ours, theirs = _keyword(node, name, kind), _keyword(other, name, kind)
-            merged[name] = ours | theirs if kind is dict else ours + theirs
+            merged[name] = _keyword(node, name, list) + _keyword(other, name, list)
+    if ours := _keyword(node, "properties", dict):
+        theirs = _keyword(other, "properties", dict)
+        shared = {key: {"allOf": [ours[key], theirs[key]]} for key in theirs if key in ours}
+        merged["properties"] = ours | theirs | shared if theirs else ours
     if "pattern" in node and "pattern" in other:
         merged["patterns"] = [*_keyword(node, "patterns", list), node["pattern"]]
     return merged
@@ -189,6 +202,8 @@ def _resolve(root: object, reference: str) -> object:
     target = root if start == "#" else None
     for step in steps:
         key = step.replace("~1", "/").replace("~0", "~")
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
         target = target.get(key) if isinstance(target, dict) else None
     return target
 

@@ -4,19 +4,28 @@ A string stands in its tag as it is, and any other value as JSON or Python. So `
 or a string: the tag says which, or else the schema does.
 """
 
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Container, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from string import Template
 from typing import Any
 
+from tokenwire_server.formats.arguments import plain_json
 from tokenwire_server.formats.arguments.base import Arguments, dumps
 from tokenwire_server.formats.arguments.literals import PYTHON, escaping, scalar
-from tokenwire_server.formats.arguments.shapes import NESTED, MemberTypes, Shape, type_of
-from tokenwire_server.formats.arguments.values import python_constants, raw_string
+from tokenwire_server.formats.arguments.shapes import (
+    NESTED,
+    MemberTypes,
+    Shape,
+    ValueTypes,
+    type_of,
+)
+from tokenwire_server.formats.arguments.values import python_constants, raw_string, writable
 from tokenwire_server.formats.lark import Lark
 from tokenwire_server.formats.reader import PLACEHOLDERS, Emit, Malformed, Reader, Reading
 
 _LONGEST_SCALAR = 64
+_LONGEST_PYTHON = 2**14  # A value that was held back is read at once, on the event loop.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +38,7 @@ class TaggedArguments(Arguments):
     opener: str
     closer: str
     end: str
+    unclosed: tuple[str, ...] = ()  # These end a value whose closer the model has left out.
     # If the opener has a `$type`, this gives its word for each of JSON Schema's types.
     type_words: Mapping[str, str] = field(default_factory=dict)
 
@@ -54,8 +64,8 @@ class TaggedArguments(Arguments):
             if self.opener.endswith("\n"):
                 yield from reader.take("\n")
             emit(f"{comma}{dumps(tag['key'])}: ")
-            named = {kind for kind, word in self.type_words.items() if word == tag.get("type")}
-            allowed = named or types.declared.get(tag["key"], types.others)
+            named = frozenset(k for k, word in self.type_words.items() if word == tag.get("type"))
+            allowed = ValueTypes(named) if named else types.declared.get(tag["key"], types.others)
             yield from self._value(reader, allowed, emit)
             comma = ", "
         yield from reader.expect(self.end)
@@ -69,25 +79,29 @@ class TaggedArguments(Arguments):
     def _opener(self, key: str, kind: str) -> str:
         return Template(self.opener).substitute(key=key, type=self.type_words.get(kind))
 
-    def _value(self, reader: Reader, types: Set[str], emit: Emit) -> Reading[None]:
+    def _value(self, reader: Reader, allowed: ValueTypes, emit: Emit) -> Reading[None]:
+        types = allowed.names
         if "string" not in types and types & NESTED and (yield from reader.sees("{", "[")):
             yield from PYTHON.read(reader, emit)
-            yield from reader.expect(self.closer)
+            if not (yield from reader.sees(*self.unclosed)):
+                yield from reader.expect(self.closer)
             return
-        value = _UntypedValue(types, emit)
-        closers = (self.closer.rstrip(), self.closer.strip())
+        value = _UntypedValue(allowed, emit)
+        ends = (self.closer.rstrip(), self.closer.strip(), *self.unclosed)
         # A closer inside a value shows by what follows it.
-        while closer := (yield from reader.until(closers, value.add)):
+        while end := (yield from reader.until(ends, value.add)):
+            unread = len(end) if end in self.unclosed else 0
+            reader.position -= unread
             if (yield from reader.sees(self.opener, self.end)):
                 value.finish()
                 return
-            value.add(closer)
+            reader.position += unread
+            value.add(end)
         raise Malformed
 
     def _members(self, lark: Lark, shape: Shape) -> Iterator[str]:
-        for key, value, required in shape.properties:
-            if PLACEHOLDERS["key"].fullmatch(key) and (tags := [*self._tags(lark, key, value)]):
-                yield lark.one_of(tags) + ("" if required else "?")
+        for key, value, required in writable(shape, PLACEHOLDERS["key"]):
+            yield lark.one_of(self._tags(lark, key, value)) + ("" if required else "?")
         if others := shape.other_values:
             # The lexer takes the key and the end of its tag as one terminal.
             before, _, after = self.opener.partition("$key")
@@ -108,8 +122,7 @@ class TaggedArguments(Arguments):
         closer = lark.literal(self.closer)
         for each in shape.alternatives:
             if each.type == "string":
-                text = raw_string(lark, each, self.closer.strip())
-                yield each.type, lark.followed_by(text, self.closer)
+                yield each.type, raw_string(lark, each, self.closer)
             else:
                 forms = [lark.json(each.standalone), *python_constants(each)]
                 yield each.type, f"{lark.one_of(forms)} {closer}"
@@ -118,8 +131,8 @@ class TaggedArguments(Arguments):
 class _UntypedValue:
     """It holds a value back until that can only be a string, or has ended."""
 
-    def __init__(self, types: Set[str], emit: Emit) -> None:
-        self._types, self._emit = types, emit
+    def __init__(self, allowed: ValueTypes, emit: Emit) -> None:
+        self._types, self._strings, self._emit = allowed.names, allowed.strings, emit
         self._held: str | None = ""
 
     def add(self, text: str) -> None:
@@ -137,17 +150,21 @@ class _UntypedValue:
         """A text that is no value of another allowed type is a string, whatever the schema says."""
         if self._held is None:
             self._emit('"')
-        elif (value := _as_json(self._held.strip())) and _type(value) & self._types:
-            self._emit(value)
-        else:
-            self._emit(dumps(self._held))
+            return
+        value = None if self._held in self._strings else _as_json(self._held.strip())
+        self._emit(
+            value if value and _type(value, self._types) in self._types else dumps(self._held)
+        )
 
 
 def _as_json(text: str) -> str | None:
     if not text.startswith(("{", "[")):
         return scalar(text)
+    with suppress(Malformed):
+        plain_json.check(text)
+        return text
     reader, parts = Reader(), list[str]()
-    reader.append(text, last=True)
+    reader.append(text[:_LONGEST_PYTHON], last=True)
     try:
         next(PYTHON.read(reader, parts.append), None)
     except Malformed:
@@ -155,6 +172,7 @@ def _as_json(text: str) -> str | None:
     return "".join(parts) if reader.position == len(text) else None
 
 
-def _type(value: str) -> set[str]:
+def _type(value: str, allowed: Container[str]) -> str:
     kinds = {"{": "object", "[": "array", "t": "boolean", "f": "boolean", "n": "null"}
-    return {kinds[value[0]]} if value[0] in kinds else {"number", "integer"}
+    is_whole = value.lstrip("-").isdigit() or "string" not in allowed
+    return kinds.get(value[0], "integer" if is_whole and "number" not in allowed else "number")

@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 from llguidance import regex_to_lark
 
+from tokenwire_server.core.errors import invalid
 from tokenwire_server.formats.arguments.literals import BARE_KEY
-from tokenwire_server.formats.arguments.shapes import Shape
+from tokenwire_server.formats.arguments.shapes import Property, Shape
 from tokenwire_server.formats.lark import Lark, quoted
 
 _ESCAPE_OR_CLASS = re.compile(r"\\.|\[(?:\\.|[^]\\])*]")
@@ -15,15 +16,24 @@ _ANY_KEY = r"/[a-zA-Z_][a-zA-Z0-9_.-]{0,127}/"
 
 
 def raw_string(lark: Lark, shape: Shape, closer: str) -> str:
-    """Return a terminal for a string that has no escapes, and so cannot hold its closer."""
-    node, conditions = shape.node, [lark.text_without(closer)]
+    """Return an expression for a string that has no escapes, and for the closer that ends it."""
+    node, conditions = shape.node, []
     if shape.constants:
         conditions.append(f"({' | '.join(map(quoted, shape.constants))})")
     if "minLength" in node or "maxLength" in node:
         conditions.append(f"/(?s:.{{{node.get('minLength', 0)},{node.get('maxLength', '')}}})/")
     patterns = map(_whole_match, shape.patterns)
     conditions += [f"/{regex_to_lark(pattern, 'dw')}/" for pattern in patterns if pattern]
-    return lark.terminal(" & ".join(conditions))
+    return lark.up_to(conditions, closer)
+
+
+def writable(shape: Shape, keys: re.Pattern[str]) -> list[Property]:
+    """Return the properties whose keys a format can write. None of the others may be required."""
+    properties = shape.properties
+    for key, _, required in properties:
+        if required and not keys.fullmatch(key):
+            raise invalid("chat.tools", f"this model's calls cannot hold the required key {key!r}")
+    return [each for each in properties if keys.fullmatch(each.key)]
 
 
 def python_constants(shape: Shape) -> list[str]:
@@ -45,7 +55,7 @@ def members(
     if others := shape.other_values:
         member = f"{lark.followed_by(lark.terminal(_ANY_KEY), colon)} {value(others)}"
         return f"({member} ({quoted(comma)} {member})*)?"
-    properties = [each for each in shape.properties if BARE_KEY.fullmatch(each.key)]
+    properties = writable(shape, BARE_KEY)
     if sort:
         properties.sort(key=lambda each: each.key.lower())
     # These are the members from some place on: with none before them, and after some.

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from typing import TypeAlias
 
 from tokenwire_server.core.errors import CallError, Reason
@@ -28,6 +29,7 @@ from tokenwire_server.preprocess.chat.template import ChatTemplate
 
 # These are samples, and the sets of rewrites that may mend them, the least intrusive first.
 _Remedy: TypeAlias = tuple[Sequence[str], Sequence[Sequence[Rewrite]]]
+_Part: TypeAlias = tuple[str, str]  # These are a field of the request, and what it holds.
 
 _MARK = re.compile(r"Part\d+Mark")
 _WORD = {"type": "string", "description": "The word."}
@@ -41,39 +43,42 @@ CALL_FORMS: Sequence[Sequence[Rewrite]] = (
 
 
 class Layout:
+    """In each list of rewrites, the last applies first."""
+
     def __init__(self, template: ChatTemplate, named_tokens: Mapping[str, str]) -> None:
         self.template, self._named_tokens = template, named_tokens
-        self._rewrites: list[Rewrite] = []  # The last applies first.
+        self._always: list[Rewrite] = []  # The model needs these, whatever its template renders.
+        self._remedies: list[Rewrite] = []
         self._calls: CallFormat | None = None
 
     def adapt(self, calls: CallFormat | None, *, shows_calls: bool = False) -> "Layout":
         """Return the layout for chats with tools in a format, or for those without any."""
-        adapted = Layout(self.template, self._named_tokens)
+        adapted, template = Layout(self.template, self._named_tokens), self.template
         adapted._calls = calls
-        if calls and not shows_calls and "tools" not in self.template.variables:
-            adapted._adopt(_message_remedies(self.template), with_tools=False)
+        knows_tools = bool(calls) and (shows_calls or "tools" in template.variables)
+        adapted._adopt(_message_remedies(template), with_tools=knows_tools)
+        if calls and knows_tools:
+            adapted._adopt(_tool_remedies(calls), with_tools=True)
+        elif calls:
             # Such a template may well print the role "tool", which its model has never seen.
-            adapted._rewrites += [
-                rewrites.tools_as_instructions(calls),
-                rewrites.calls_as_text(calls),
-                rewrites.results_as_user,
-            ]
-        else:
-            adapted._adopt(_message_remedies(self.template), with_tools=bool(calls))
-            adapted._adopt(_tool_remedies(calls) if calls else (), with_tools=True)
-        if "developer" not in self.template.source:
-            adapted._rewrites.append(rewrites.developer_as_system)
+            spelled = (rewrites.tools_as_instructions(calls), rewrites.calls_as_text(calls))
+            adapted._always += [*spelled, rewrites.results_as_user]
+        if "developer" not in template.source:
+            adapted._always.append(rewrites.developer_as_system)
         if calls and calls.history_id:
-            adapted._rewrites.append(rewrites.ids_of_the_form(calls.history_id))
+            adapted._always.append(rewrites.ids_of_the_form(calls.history_id))
         return adapted
 
     def render(self, chat: Conversation) -> str:
-        rendered = self._render_any_schema(chat)
-        with suppress(_Unrenderable):
-            if lost := self._lost_parts(chat, self._rewrites):
-                field, what = lost[0]
-                message = f"the chat template would drop {what}; move it, or leave it out"
-                raise CallError(Reason.TEMPLATE_REJECTED, message, field=field)
+        changes = self._always
+        if (lost := self._lost_parts(chat, changes)) != [] and self._remedies:
+            changes = [*self._remedies, *self._always]
+            lost = self._lost_parts(chat, changes)
+        rendered = self._render_any_schema(chat, changes)
+        if lost:
+            field, what = lost[0]
+            message = f"the chat template would drop {what}; move it, or leave it out"
+            raise CallError(Reason.TEMPLATE_REJECTED, message, field=field)
         return rendered
 
     def render_with(self, chat: Conversation, changes: Sequence[Rewrite] = ()) -> str:
@@ -87,51 +92,44 @@ class Layout:
             continue_final_message=chat.continue_final_message,
         )
 
-    def _render_any_schema(self, chat: Conversation) -> str:
+    def _render_any_schema(self, chat: Conversation, changes: Sequence[Rewrite]) -> str:
         """Templates that describe a tool in their own words fail on schemas that they never met."""
         try:
-            return self.render_with(chat, self._rewrites)
+            return self.render_with(chat, changes)
         except CallError:
             if chat.tools and self._calls:
                 spelled = replace(rewrites.tools_as_instructions(self._calls)(chat), tools=())
                 for attempt in (rewrites.plain_schemas(chat), spelled):
                     with suppress(CallError):
-                        return self.render_with(attempt, self._rewrites)
+                        return self.render_with(attempt, changes)
             raise
 
     def _adopt(self, remedies: Sequence[_Remedy], *, with_tools: bool) -> None:
         for samples, options in remedies:
-            chats = [sample(each, with_tools=with_tools) for each in samples]
-            if self._losses(chats, self._rewrites):
-                candidates = ([*self._rewrites, *each] for each in ([], *options))
-                self._rewrites = min(candidates, key=lambda each: self._losses(chats, each))
+            losses = partial(
+                self._losses, [sample(each, with_tools=with_tools) for each in samples]
+            )
+            if losses(self._remedies):
+                candidates = ([*self._remedies, *each] for each in ([], *options))
+                self._remedies = min(candidates, key=losses)
 
     def _losses(self, chats: Sequence[Conversation], changes: Sequence[Rewrite]) -> int:
-        total = 0
-        for chat in chats:
-            try:
-                total += len(self._lost_parts(chat, changes))
-            except _Unrenderable:
-                total += len(_marked(chat)[1])
-        return total
+        lost = ((chat, self._lost_parts(chat, changes)) for chat in chats)
+        return sum(len(_marked(chat)[1] if parts is None else parts) for chat, parts in lost)
 
-    def _lost_parts(self, chat: Conversation, changes: Sequence[Rewrite]) -> list[tuple[str, str]]:
-        """Return the field and a description of each part that the template drops."""
+    def _lost_parts(self, chat: Conversation, changes: Sequence[Rewrite]) -> list[_Part] | None:
+        """Return the parts that the template drops, or `None` if it refuses the conversation."""
         marked, parts = _marked(chat)
         try:
             found = set(_MARK.findall(self.render_with(marked, changes)))
-        except CallError as error:
-            raise _Unrenderable from error
+        except CallError:
+            return None
         return [part for mark, part in parts.items() if mark not in found]
 
 
-class _Unrenderable(Exception):
-    pass
-
-
-def _marked(chat: Conversation) -> tuple[Conversation, dict[str, tuple[str, str]]]:
+def _marked(chat: Conversation) -> tuple[Conversation, dict[str, _Part]]:
     """Return a conversation of the same structure, and what each of its marks stands for."""
-    parts: dict[str, tuple[str, str]] = {}
+    parts: dict[str, _Part] = {}
 
     def mark(field: str, what: str) -> str:
         parts[text := f"Part{len(parts)}Mark"] = field, what

@@ -155,14 +155,19 @@ def ids_of_the_form(pattern: str) -> Rewrite:
 
 
 def _with_ids(messages: Sequence[Entry], new_id: Callable[[Entry, int], str]) -> Iterator[Entry]:
-    unanswered, count = _Unanswered(), 0
+    unanswered, count, new_ids = _Unanswered(), 0, dict[str, str]()
     for message in messages:
         if calls := message.get("tool_calls"):
             renamed = [call | {"id": new_id(call, i)} for i, call in enumerate(calls, count)]
+            new_ids |= {old["id"]: new["id"] for old, new in zip(calls, renamed, strict=True)}
             unanswered, count = _Unanswered(calls), count + len(calls)
             message = message | {"tool_calls": renamed}
-        elif message["role"] == "tool" and (place := unanswered.answer(message)) is not None:
-            message = message | {"tool_call_id": renamed[place]["id"]}
+        elif message["role"] == "tool":
+            old_id = message.get("tool_call_id")
+            if old_id in new_ids and not unanswered.knows(old_id):
+                message = message | {"tool_call_id": new_ids[old_id]}
+            elif (place := unanswered.answer(message)) is not None:
+                message = message | {"tool_call_id": renamed[place]["id"]}
         yield message
 
 
@@ -191,7 +196,10 @@ class _Unanswered:
 
     def __init__(self, calls: Sequence[Entry] = ()) -> None:
         self._places = dict.fromkeys(range(len(calls)))
-        self._by_id = {call["id"]: place for place, call in enumerate(calls) if call["id"]}
+        self._by_id = {call["id"]: place for place, call in reversed([*enumerate(calls)])}
+
+    def knows(self, call_id: object) -> bool:
+        return call_id in self._by_id
 
     def answer(self, result: Entry) -> int | None:
         place = self._by_id.get(result.get("tool_call_id"))
