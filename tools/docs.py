@@ -1,4 +1,4 @@
-"""Write the manual's tables of settings, limits and metrics from the code: `make docs`."""
+"""Write the manual's tables of settings, limits, metrics and models from the code: `make docs`."""
 
 import inspect
 import re
@@ -18,6 +18,7 @@ from tokenwire_server.core import limits
 from tokenwire_server.settings import Settings
 from tokenwire_server.telemetry.record import Record
 from tokenwire_server.telemetry.reporter import Telemetry
+from tools import model_tables
 from tools.workspace import ROOT
 
 PAGES = sorted((ROOT / "docs").glob("*.md"))
@@ -111,6 +112,18 @@ _TABLES: dict[str, Callable[[], str]] = {
     "engine-options": _engine_options,
     "limits": _limits,
     "metrics": _metrics,
+    "transformers-architectures": lambda: _table(
+        ("kind", "path on a CPU", "architectures"), model_tables.transformers_architectures()
+    ),
+    "llama-cpp-architectures": lambda: _table(
+        ("kind", "architectures"), model_tables.llama_cpp_architectures()
+    ),
+    "tool-formats": lambda: _table(
+        ("`--tool-format`", "a call", "templates"), model_tables.tool_formats()
+    ),
+    "reasoning-formats": lambda: _table(
+        ("`--reasoning-format`", "a block", "templates"), model_tables.reasoning_formats()
+    ),
 }
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import math
 import random
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import pytest
 
@@ -117,7 +118,7 @@ def test_cancel_and_resend_200_times(tiny_server, tiny_model):
 
     def cancel_after(messages):
         stream = client.generate(STORY, temperature=0, max_tokens=100, **ENDLESS)
-        chunks = [chunk for _, chunk in zip(range(messages), stream, strict=False)]
+        chunks = list(islice((chunk for chunk in stream if chunk.token_ids), messages))
         stream.close()
         return [token for chunk in chunks for token in chunk.token_ids]
 

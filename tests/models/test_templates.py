@@ -252,7 +252,7 @@ def test_a_model_that_writes_at_random_is_held_to_the_schema(speaker, name, mark
     jsonschema.validate(arguments, VARIED, format_checker=jsonschema.FormatChecker())
 
 
-THINKERS = list({chat_format(name).reasoning_format: name for name in WITH_TOOLS}.values())
+THINKERS = list({chat_format(name).reasoning_format: name for name in real_templates()}.values())
 
 
 @pytest.mark.parametrize("name", [each for each in THINKERS if chat_format(each).thinking])
