@@ -96,8 +96,7 @@ class Shape:
                     names[reference] = str(len(names))
                     unread.append(reference)
                 return {"$ref": f"#/$defs/{names[reference]}"}
-            is_literal = isinstance(part.get("enum"), list)
-            return part if is_literal else {k: moved(v) for k, v in part.items()}
+            return {k: v if k == "enum" and type(v) is list else moved(v) for k, v in part.items()}
 
         top, root = moved(self.node), {k: v for k, v in self.root.items() if k != "$defs"}
         targets = (root if each == "#" else _resolve(self.root, each) for each in unread)
