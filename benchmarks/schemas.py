@@ -123,6 +123,8 @@ def _cause(request: Request, instance: Any, obstacle: str) -> str:
         return f"the grammar's {error.kind.name} is narrower"
     if re.search(r"(?:^|[:,\[])-?\d+[.e][\d.e+-]*[,\]}]*$", obstacle):
         return "the spelling of a number"
+    if re.search(r'[:\[]"[^"]* [^"]*$', obstacle):
+        return "llguidance stops between the words of a string"
     return "an escape in a string" if re.search(r"\\u[\da-f]*$", obstacle) else "the order of keys"
 
 
