@@ -51,7 +51,7 @@ def _distinct(constraint: Options, number: int) -> Options:
     """Return the same constraint in other words, so that no cache has it."""
     [(kind, value)] = constraint.items()
     if kind == "json_schema":
-        return {kind: json.dumps(value | {"title": str(number)})}
+        return {kind: json.dumps(value | {"not": {"const": str(number)}})}
     return {kind: f"(?P<n{number}>{value})" if kind == "regex" else f"{value}\n// {number}"}
 
 

@@ -6,11 +6,9 @@ import re
 from concurrent.futures import Future
 
 import jsonschema
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.schemas import SMALL, WORD, record
 from tokenwire_backends.grammar.validator import Validators
 from tokenwire_server.core.errors import CallError
 from tokenwire_server.core.types import Delta, Ending, FinishReason, ToolCall
@@ -105,34 +103,6 @@ def test_a_regex_without_its_lookaheads_matches_the_same_texts(regex):
     assert not re.search(r"\(\?[=!]|\\b", "".join(plain))
     for text in TEXTS:
         assert all(re.search(each, text) for each in plain) == bool(re.search(regex, text)), text
-
-
-TREE = record(kids={"type": "array", "items": {"$ref": "#/$defs/tree"}})
-
-
-@pytest.mark.parametrize("top", [{"$ref": "#/$defs/top"}, {"allOf": [{"$ref": "#/$defs/top"}]}])
-def test_each_property_stands_alone(top):
-    arguments = record(word=WORD, tree={"$ref": "#/$defs/tree"}, again={"$ref": "#"}, never=False)
-    arguments |= {"required": ["word"], "additionalProperties": SMALL}
-    schema = Schema("field", top | {"$defs": {"top": arguments, "tree": TREE}}, is_object=True)
-    named, additional = schema.properties()
-    assert [each[:2] for each in named] == [("word", True), ("tree", False), ("again", False)]
-    word, tree, again = (jsonschema.Draft202012Validator(each.schema).is_valid for each in named)
-    assert (named[0].schema, additional) == (WORD, SMALL)
-    assert (word("a"), word("a" * 9)) == (True, False)
-    assert (tree({"kids": [{"kids": []}]}), tree({"kids": [{}]})) == (True, False)
-    assert (again({"word": "", "again": {"word": ""}}), again({"word": "", "again": {}})) == (
-        True,
-        False,
-    )
-
-
-def test_the_properties_of_a_union_are_those_of_any_branch():
-    union = {"oneOf": [record(tag={"const": 1}, a=WORD), record(tag={"const": 2})]}
-    named, additional = Schema("field", union, is_object=True).properties()
-    assert ([each[:2] for each in named], additional) == ([("tag", True), ("a", False)], None)
-    is_tag = jsonschema.Draft202012Validator(named[0].schema).is_valid
-    assert list(map(is_tag, (1, 2, 3))) == [True, True, False]
 
 
 def test_the_pieces_of_a_call_are_joined_for_the_check():

@@ -25,7 +25,7 @@ from tokenwire_server.settings import Settings
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _SERVER_IMPORTS = (
     *("grpc_reflection", "grpc_status", "huggingface_hub", "jinja2", "llguidance", "numpy"),
-    *("opentelemetry", "prometheus_client", "psutil", "referencing"),
+    *("opentelemetry", "prometheus_client", "psutil", "jsonschema_rs", "jsonschema_specifications"),
 )
 
 
