@@ -87,7 +87,9 @@ def _text(content: object) -> str:
         raise TypeError(f"content must be a string or a list of text parts, not {kind}")
     lines = []
     for part in content:
-        fields = {"text": part} if isinstance(part, str) else _fields(part, "type and text")
+        fields = {"text": part} if isinstance(part, str) else part
+        if not isinstance(fields, Mapping):
+            raise TypeError(f"content must hold text parts, not {type(part).__name__}")
         if not isinstance(line := fields.get("text", fields.get("refusal")), str):
             raise ValueError(
                 f"content has a part of type {fields.get('type')!r}; only text is taken"

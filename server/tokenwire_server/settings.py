@@ -10,7 +10,6 @@ from tokenwire_backends import LoadOptions
 from tokenwire_backends.loading.sources import public_name
 from tokenwire_backends.options import COUNT, option
 from tokenwire_server.core.errors import StartupError
-from tokenwire_server.formats.registry import REASONING_FORMATS, TOOL_FORMATS
 
 
 def _seconds(default: float | None, help: str, least: float) -> Any:
@@ -36,13 +35,11 @@ class Settings(LoadOptions):
         "auto",
         "How the model writes tool calls: auto, none or a format.",
         "NAME",
-        choices=("auto", "none", *TOOL_FORMATS),
     )
     reasoning_format: str = option(
         "auto",
         "How the model marks its thinking: auto, none or a format.",
         "NAME",
-        choices=("auto", "none", *REASONING_FORMATS),
     )
 
     default: tuple[str, ...] = option(

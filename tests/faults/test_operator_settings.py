@@ -1,9 +1,14 @@
 """The operator's settings, as a caller sees them."""
 
+import pytest
+
 from tests.support.reference import user
 from tests.support.scripted import ScriptedModel
 from tests.support.servers import ServerThread, eventually, refused
 from tokenwire import FinishReason
+from tokenwire_server.app.loading import ModelSetup
+from tokenwire_server.core.errors import StartupError
+from tokenwire_server.settings import Settings
 
 
 def test_the_caller_beats_the_operator_who_beats_the_model(scripted):
@@ -57,3 +62,11 @@ def test_calls_are_refused_while_the_model_loads(byte_level):
         model.may_load.set()
         eventually(server.is_ready)
         assert server.client.complete("Hi", max_tokens=1).text == "a"
+
+
+@pytest.mark.parametrize("setting", ["tool_format", "reasoning_format"])
+def test_an_unknown_format_is_refused_before_the_load_with_the_known_ones(setting):
+    with pytest.raises(
+        StartupError, match=r"-format hermez is not known; use auto, none, .*harmony"
+    ):
+        ModelSetup(Settings(model="", **{setting: "hermez"}), "transformers")

@@ -113,7 +113,8 @@ class ScriptedRunner(LogitsModel):
             self._check(segment.slot < self.sizes.slots + self.spare_slots, "slot")
             ids = self._write(segment)
             rows += [ids[: len(ids) - back] for back in reversed(range(segment.logit_rows))]
-        self._check(self.held_tokens <= self.sizes.cache_tokens, "cache")
+        blocks = -(-self.sizes.cache_tokens // self.block_size)  # A pool has only whole blocks.
+        self._check(self.held_tokens <= blocks * self.block_size, "cache")
         logits = np.zeros((len(rows), self._vocab_size), np.float32)
         logits[:, self.runners_up] = 1
         for row, ids in zip(logits, rows, strict=True):

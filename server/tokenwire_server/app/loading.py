@@ -13,6 +13,7 @@ from tokenwire_backends.grammar.constraint import ConstraintCompiler
 from tokenwire_server.api.grpc.requests import operator_defaults
 from tokenwire_server.core.errors import CallError, StartupError
 from tokenwire_server.core.model import ServedModel
+from tokenwire_server.formats.registry import REASONING_FORMATS, TOOL_FORMATS
 from tokenwire_server.preprocess import validation
 from tokenwire_server.preprocess.chat.format import ChatFormat
 from tokenwire_server.preprocess.chat.template import ChatTemplate, built_in, load_template
@@ -29,6 +30,12 @@ class ModelSetup:
         """Read what needs no model now, so that a mistake is reported before a long load."""
         self._settings, self._backend_name = settings, backend_name
         self._template = load_template(settings.chat_template) if settings.chat_template else None
+        for flag, name, known in (
+            ("--tool-format", settings.tool_format, TOOL_FORMATS),
+            ("--reasoning-format", settings.reasoning_format, REASONING_FORMATS),
+        ):
+            if name not in (names := ("auto", "none", *known)):
+                raise StartupError(f"{flag} {name} is not known; use {', '.join(names)}")
         values = parse_pairs("--default", settings.default)
         self._defaults = operator_defaults(values, settings.stop)
         try:
