@@ -30,12 +30,12 @@ test-quick: dev
 
 test: dev
 	@$(BIN)/python -m tools.artifacts
-	@echo "==> Running the tests (about 10 minutes on 2 cores)"
+	@echo "==> Running the tests (about 13 minutes on 2 cores)"
 	$(BIN)/pytest $(ARGS)
 
 test-models: dev
 	@$(BIN)/python -m tools.artifacts
-	@echo "==> Running every family of templates and architectures (about 6 minutes on 2 cores)"
+	@echo "==> Running every family of templates and architectures (about 5 minutes on 2 cores)"
 	$(BIN)/$(SLOW_PYTEST) tests/models $(ARGS)
 
 # This downloads SmolLM3-3B, which takes 10 GB of disk with its GGUF.
