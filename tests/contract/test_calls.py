@@ -135,10 +135,9 @@ def test_the_log_line_has_the_figures_and_never_the_text(server, reference):
     secret = "The password is xyzzy"
     server.client.complete(secret, seed=5, max_tokens=4, request_id="audit", **ENDLESS)
     logged = server.logged("audit")
-    figures = [
-        float(logged.pop(key)) for key in ("queue_ms", "first_token_ms", "tokens_per_second")
-    ]
-    assert min(figures) >= 0
+    assert min(float(logged.pop(key)) for key in ("queue_ms", "first_token_ms")) >= 0
+    # A tiny model's tokens may all arrive together, and then they have no pace.
+    assert float(logged.pop("tokens_per_second", 1)) > 0
     assert logged == {
         "status": "OK",
         "finish": "MAX_TOKENS",
