@@ -12,7 +12,7 @@ from tokenwire_backends import Capability, ModelInfo, Tokenizer
 from tokenwire_backends.grammar.constraint import ConstraintCompiler
 from tokenwire_server.api.grpc.requests import operator_defaults
 from tokenwire_server.core.errors import CallError, StartupError
-from tokenwire_server.core.model import ServedModel
+from tokenwire_server.core.model import ServedModel, turn_end_ids
 from tokenwire_server.formats.registry import REASONING_FORMATS, TOOL_FORMATS
 from tokenwire_server.preprocess import validation
 from tokenwire_server.preprocess.chat.format import ChatFormat
@@ -53,7 +53,7 @@ class ModelSetup:
             names = chosen if gives_tokens else ("none", "none")
             chat = ChatFormat(template, tool_template, tokenizer.vocabulary.named_tokens, *names)
             end_of_turn = chat.end_of_turn(tokenizer, info.end_ids) if gives_tokens else None
-        end_ids = info.end_ids | ({end_of_turn} if isinstance(end_of_turn, int) else set())
+        end_ids = turn_end_ids(info, end_of_turn)
         # A constrained answer needs a token to end with.
         if Capability.CONSTRAINTS in info.capabilities and end_ids:
             compiler = ConstraintCompiler(tokenizer, end_ids)

@@ -11,6 +11,11 @@ from tokenwire_server.core.errors import CallError, Reason
 from tokenwire_server.core.types import Defaults
 
 
+def turn_end_ids(info: ModelInfo, end_of_turn: int | str | None) -> frozenset[int]:
+    """Return the model's own end ids, and the chat template's end of a turn if that is a token."""
+    return info.end_ids | ({end_of_turn} if isinstance(end_of_turn, int) else set())
+
+
 @dataclass(frozen=True, kw_only=True)
 class ServedModel:
     """It is plain data, so any thread may read it."""

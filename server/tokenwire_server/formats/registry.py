@@ -10,6 +10,7 @@ from tokenwire_server.formats.arguments.pythonic import PythonArguments
 from tokenwire_server.formats.arguments.tagged import TaggedArguments
 from tokenwire_server.formats.calls import CallFormat
 from tokenwire_server.formats.thinking import ThinkingFormat
+from tokenwire_server.schemas.dialects import TYPES
 
 REASONING_FORMATS = {
     "think": ThinkingFormat("<think>", "</think>", gap="\n\n"),
@@ -221,7 +222,7 @@ def _invoke(block: str, prefix: str, attribute: str = "") -> CallFormat:
         opener=f'<{prefix}parameter name="$key"{attribute}>',
         closer=f"</{prefix}parameter>\n",
         end=f"</{prefix}invoke>\n",
-        type_words=dict.fromkeys(_TYPES, "false") | {"string": "true"} if attribute else {},
+        type_words=dict.fromkeys(TYPES, "false") | {"string": "true"} if attribute else {},
     )
     head = f'<{prefix}invoke name="$name">\n'
     return CallFormat(
@@ -234,7 +235,6 @@ def _invoke(block: str, prefix: str, attribute: str = "") -> CallFormat:
     )
 
 
-_TYPES = ("string", "boolean", "integer", "number", "null", "array", "object")
 _IS_STRING = ' string="$type"'
 _MUSE = _invoke("atem:function_calls", "atem:")
 
@@ -265,7 +265,7 @@ _TAGGED_FORMATS = {
             opener='<|open|>argument key="$key" type="$type"<|sep|>',
             closer="<|close|>argument<|sep|>",
             end="<|close|>call<|sep|>",
-            type_words={kind: kind for kind in _TYPES} | {"integer": "number"},
+            type_words={kind: kind for kind in TYPES} | {"integer": "number"},
         ),
         joint="",
         after="<|close|>tools<|sep|>",

@@ -6,7 +6,7 @@ from typing import TypeAlias
 from tokenwire_backends import Job, Sampling, TextJob
 from tokenwire_backends.grammar.constraint import Constraint
 from tokenwire_server.core.errors import invalid
-from tokenwire_server.core.model import ServedModel
+from tokenwire_server.core.model import ServedModel, turn_end_ids
 from tokenwire_server.core.types import Defaults, Ending, FinishReason, Request, given
 from tokenwire_server.formats.output import OutputFormat
 from tokenwire_server.postprocess.answer import AnswerRules
@@ -30,7 +30,7 @@ def answer_rules(
     stopping, chat, turn_end = options.stopping, request.chat, output.end_of_turn
     sequences = (*stopping.sequences, *options.added_stop_sequences)
     # Later entries overwrite earlier ones, which gives the order of precedence.
-    end_of_turn = dict.fromkeys(_end_ids(model, turn_end), Ending(FinishReason.EOS))
+    end_of_turn = dict.fromkeys(turn_end_ids(model.info, turn_end), Ending(FinishReason.EOS))
     endings = end_of_turn | dict.fromkeys(stopping.token_ids, Ending(FinishReason.STOP_TOKEN))
     for sequence in sequences:
         if (token := model.special_tokens.get(sequence)) is not None:
@@ -53,10 +53,6 @@ def answer_rules(
     )
 
 
-def _end_ids(model: ServedModel, turn_end: int | str | None) -> frozenset[int]:
-    return model.info.end_ids | ({turn_end} if isinstance(turn_end, int) else set())
-
-
 def token_job(
     request: Request,
     options: Defaults,
@@ -70,7 +66,7 @@ def token_job(
     sampling = replace(Sampling(seed=seed), **given(options.sampling))
     if sampling.temperature < _GREEDY_BELOW:
         sampling = replace(sampling, temperature=0.0)
-    end_ids = _end_ids(model, rules.output_format.end_of_turn)
+    end_ids = turn_end_ids(model.info, rules.output_format.end_of_turn)
     suppressed = end_ids if options.stopping.suppress_eos else frozenset()
     banned = suppressed.difference(options.stopping.token_ids)
     if len(banned.union(rules.ending_tokens) if rules.min_tokens else banned) >= model.vocab_size:
