@@ -5,7 +5,6 @@ What a family's model writes is taken from how its own template writes a history
 
 import json
 import re
-from functools import cache
 from os.path import commonprefix
 from unittest import mock
 
@@ -14,7 +13,12 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from tests.support.families import Speaker, all_markers
-from tests.support.real_templates import NAMED_TOKENS, chat_format, real_templates, with_markers
+from tests.support.real_templates import (
+    NAMED_TOKENS,
+    chat_format,
+    marker_tokenizers,
+    real_templates,
+)
 from tests.support.reference import user
 from tests.support.schemas import SCHEMAS, SMALL, WORD, few, record
 from tests.support.servers import refused
@@ -76,13 +80,7 @@ MAJOR_FAMILIES = [
 
 @pytest.fixture(scope="module")
 def tokenizers(tokenizer_folder, byte_level):
-    @cache
-    def build(kind):
-        if kind == "spelled":
-            return byte_level
-        return with_markers(tokenizer_folder, all_markers(), special=kind == "special")
-
-    return build
+    return marker_tokenizers(tokenizer_folder, byte_level, all_markers())
 
 
 @pytest.fixture

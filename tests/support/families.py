@@ -4,10 +4,11 @@ import re
 
 from tests.support.real_templates import real_templates
 from tests.support.reference import user
+from tests.support.schemas import SMALL, record
 from tokenwire import Completion
 
 END = 2
-_PROMPT_OPTIONS = ("tools", "tool_choice", "template_args", "continue_final_message")
+PROMPT_OPTIONS = ("tools", "tool_choice", "template_args", "continue_final_message")
 # These are the texts in the templates that real vocabularies have as tokens.
 _MARKER = re.compile(r"<[|｜][^<>\s]+>|<[^<>\s]+\|>|\[/?[A-Z_]{4,}\]|｜DSML｜")
 _TAG = re.compile(r"</?[\w:|]*(think|tool_call|TOOLCALL|arg_)[\w:|]*>")
@@ -20,6 +21,15 @@ def all_markers():
     return sorted({each for each in found if "DSML" not in each} | {"｜DSML｜", *built})
 
 
+QWEN = "Qwen-Qwen3-0.6B"
+TOOLS = [{"name": "add", "parameters": record(a=SMALL)}, {"name": "now"}]
+CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
+
+
+def calls_of(answer):
+    return [(call.name, call.arguments) for call in answer.tool_calls]
+
+
 class Speaker:
     """The model follows its text for as long as the answer does, and has no opinion after that."""
 
@@ -30,7 +40,7 @@ class Speaker:
 
     def chunks(self, text, messages=None, **options):
         options = {"messages": messages or user("Hi"), "max_tokens": 400} | options
-        shown = {name: options.get(name) for name in ("messages", *_PROMPT_OPTIONS)}
+        shown = {name: options.get(name) for name in ("messages", *PROMPT_OPTIONS)}
         self._prompt_length = len(self.client.tokenize(**shown).token_ids)
         self.text = text
         return list(self.client.generate(**options))

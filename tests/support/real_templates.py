@@ -23,6 +23,18 @@ def chat_format(name):
     return ChatFormat(ChatTemplate(real_templates()[name]), None, NAMED_TOKENS, "auto", "auto")
 
 
+def marker_tokenizers(folder, byte_level, markers):
+    """Return a function from "spelled", "added" or "special" to a tokenizer with such markers."""
+
+    @cache
+    def build(kind):
+        if kind == "spelled":
+            return byte_level
+        return with_markers(folder, markers, special=kind == "special")
+
+    return build
+
+
 def with_markers(folder, markers, *, special):
     tokenizer = AutoTokenizer.from_pretrained(folder)
     tokenizer.add_tokens(list(markers), special_tokens=special)
