@@ -22,6 +22,7 @@ _WHEELS = (
     *("protobuf", "googleapis-common-protos", "llguidance", "gguf", "pytest-timeout"),
     *("opentelemetry-api", "opentelemetry-sdk", "opentelemetry-semantic-conventions"),
     *("jsonschema", "jsonschema-rs", "jsonschema-specifications", "referencing", "rpds-py"),
+    *("msgspec", "starlette", "uvicorn"),
 )
 _FOLDERS = ("benchmarks", "tests", "tools")
 # The tests train their tokenizers on the licence, and read the table of capabilities.
