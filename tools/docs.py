@@ -98,6 +98,7 @@ def _metrics() -> str:
     call.completion_tokens = 2
     telemetry.metrics.first_token(call)
     telemetry.metrics.ended(call)
+    telemetry.metrics.ignored_fields("", null=1)
     rows = []
     for metric in telemetry.metrics.registry.collect():
         if not metric.name.startswith("process_"):

@@ -27,6 +27,9 @@ class Settings(LoadOptions):
         "NAME",
     )
     listen: tuple[str, ...] = option(("127.0.0.1:50051",), "HOST:PORT or unix:PATH.", "ADDRESS")
+    http_listen: tuple[str, ...] = option(
+        (), "HOST:PORT or unix:PATH for the OpenAI and Anthropic APIs.", "ADDRESS"
+    )
     served_name: str | None = option(None, "The name that callers see, if not the model's.", "NAME")
     chat_template: str | None = option(
         None, "A Jinja file or a built-in template, in place of the model's own.", "FILE|NAME"
@@ -69,6 +72,9 @@ class Settings(LoadOptions):
     tls_key: str | None = option(None, "The PEM key of --tls-cert.", "FILE")
     tls_client_ca: str | None = option(None, "PEM authorities for clients' certificates.", "FILE")
     token_file: str | None = option(None, "The bearer tokens that may call, one a line.", "FILE")
+    cors_origin: tuple[str, ...] = option(
+        (), "An origin whose web pages may call --http-listen, or * for any.", "ORIGIN"
+    )
     socket_mode: str = option("660", "The file mode of each Unix socket.", "OCTAL")
 
     metrics_listen: str | None = option(None, "Where to serve Prometheus metrics.", "HOST:PORT")

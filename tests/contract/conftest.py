@@ -49,7 +49,7 @@ def loras(tiny_model, tmp_path_factory, backend, pytestconfig):
 @pytest.fixture(scope="session")
 def tiny_server(engines, tiny_model, backend, loras):
     """Serve a model with a SentencePiece vocabulary, a BOS, and a cache too small for all slots."""
-    options = ["--context-length", 128]
+    options = ["--context-length", 128, "--http-listen", "127.0.0.1:0"]
     if backend != "vllm":
         options += ["--cache-tokens", 512 if backend == "exllamav2" else 256]
     for name, folder in loras.items():

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 import grpc
 import pytest
-import trustme
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
+from tests.support.certificates import Pki
 from tests.support.reference import user
 from tests.support.servers import ServerProcess, free_port, refused, run_command, text_of
 from tokenwire import Client, TokenwireError
@@ -19,19 +19,6 @@ from tokenwire_server.api.grpc import listeners
 from tokenwire_server.settings import Settings
 
 BAD_TOKEN = ("UNAUTHENTICATED", "BAD_TOKEN")
-
-
-class Pki:
-    """A certificate authority, and the files of one certificate that it has signed."""
-
-    def __init__(self, folder, name="127.0.0.1"):
-        folder.mkdir(exist_ok=True)
-        authority = trustme.CA()
-        leaf = authority.issue_cert(name)
-        self.ca, self.cert, self.key = (folder / f"{part}.pem" for part in ("ca", "cert", "key"))
-        authority.cert_pem.write_to_path(self.ca)
-        leaf.cert_chain_pems[0].write_to_path(self.cert)
-        leaf.private_key_pem.write_to_path(self.key)
 
 
 def secure_client(target, trusted, identity=None):
@@ -177,17 +164,17 @@ def test_a_socket_has_the_stated_mode(scripted, settings, mode):
     ("address", "guard", "warns"),
     [
         ("0.0.0.0:0", None, True),
-        ("0.0.0.0:0", "tokens", False),
-        ("0.0.0.0:0", "tls", False),
+        ("0.0.0.0:0", "token_file", False),
+        ("0.0.0.0:0", "tls_cert", False),
         ("localhost:0", None, False),
     ],
 )
 def test_an_open_port_beyond_loopback_is_warned_of(caplog, monkeypatch, address, guard, warns):
     # Nothing is bound: tests stay on loopback.
-    monkeypatch.setattr(listeners, "check_port", lambda _: None)
+    monkeypatch.setattr(listeners, "_check_port", lambda _: None)
     server = SimpleNamespace(add_insecure_port=lambda _: 1, add_secure_port=lambda *_: 1)
-    settings = Settings(model="m", listen=(address,), token_file="t" if guard == "tokens" else None)
-    listeners.listen(server, settings, object if guard == "tls" else None)
+    settings = Settings(model="m", listen=(address,), **{guard: "file"} if guard else {})
+    listeners.listen(server, settings, object if guard == "tls_cert" else None)
     assert ("anyone who can reach" in caplog.text) == warns
 
 

@@ -8,7 +8,9 @@ import grpc
 import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes, rpc_attributes
+from opentelemetry.semconv.attributes import http_attributes
 
+from tests.support.http_client import COMPLETIONS, Call
 from tests.support.reference import user
 from tests.support.servers import (
     TIMEOUT,
@@ -25,7 +27,7 @@ from tools.artifacts import gguf_model
 from tools.programs import promtool_program
 from tools.workspace import ROOT
 
-METRICS = ("--metrics-listen", "127.0.0.1:0")
+METRICS, HTTP = ("--metrics-listen", "127.0.0.1:0"), ("--http-listen", "127.0.0.1:0")
 TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 
 
@@ -155,11 +157,34 @@ def test_a_span_continues_the_callers_trace_and_is_sent_before_the_exit(gguf, co
         assert call.start_time_unix_nano <= phase.start_time_unix_nano <= phase.end_time_unix_nano
 
 
+def test_an_http_call_has_the_same_span_metrics_and_log_line(gguf, collector):
+    variables, exports = collector
+    headers = {"traceparent": f"00-{TRACE}-{PARENT}-01", "x-request-id": "traced"}
+    with ServerProcess(gguf, *METRICS, *HTTP, env=variables) as server:
+        answer = Call(
+            server, COMPLETIONS, {"prompt": [5, 6], "max_tokens": 3, "min_tokens": 3}, headers
+        )
+        assert answer.headers["x-request-id"] == "traced"
+        assert server.logged("traced")["trace_id"] == TRACE
+        metrics = server.metrics()
+    outcome = {"method": COMPLETIONS, "status": "OK", "finish_reason": "MAX_TOKENS"}
+    assert metrics("tokenwire_requests_total", **outcome) == 1
+    assert metrics("gen_ai_server_time_to_first_token_seconds_count") == 1
+    spans = spans_of(exports)
+    call = spans.pop(f"POST {COMPLETIONS}")
+    assert (call.trace_id.hex(), call.parent_span_id.hex()) == (TRACE, PARENT)
+    values = {pair.key: pair.value for pair in call.attributes}
+    assert values[http_attributes.HTTP_ROUTE].string_value == COMPLETIONS
+    assert values[http_attributes.HTTP_RESPONSE_STATUS_CODE].int_value == 200
+    assert values["gen_ai.usage.output_tokens"].int_value == 3
+    assert list(spans) == ["queue", "prefill", "decode"]
+
+
 def test_no_text_or_token_reaches_logs_metrics_or_traces(collector, tmp_path):
     variables, exports = collector
     (tmp_path / "tokens").write_text("plugh")
     loop = ("tests.support.loops:quotes_its_prompt", "--backend=python", "--loop-text=delta")
-    flags = (*METRICS, "--log-format=json", "--token-file", tmp_path / "tokens")
+    flags = (*METRICS, *HTTP, "--log-format=json", "--token-file", tmp_path / "tokens")
     with ServerProcess(*loop, *flags, env=variables, cwd=ROOT) as server:
         with Client(server.target, token="plugh") as client:
             assert client.complete("xyzzy", stop="xyzzy!", request_id='a"\n{').text == "xyzzy"
@@ -172,11 +197,21 @@ def test_no_text_or_token_reaches_logs_metrics_or_traces(collector, tmp_path):
             refused("UNAUTHENTICATED", "BAD_TOKEN"),
         ):
             client.get_model()
+        key = {"x-api-key": "plugh"}
+        statuses = [
+            Call(server, COMPLETIONS, {"prompt": "xyzzy", "xyzzy": 1}, key).status,
+            Call(server, COMPLETIONS, {"prompt": "raise xyzzy"}, key).status,
+            Call(server, COMPLETIONS, b"xyzzy", key).status,
+            Call(server, "/v1/models/xyzzy?xyzzy", headers=key).status,
+            Call(server, "/xyzzy", headers=key, verb="XYZZY").status,
+            Call(server, "/v1/models", headers={"x-api-key": "xyzzy"}).status,
+        ]
+        assert statuses == [200, 500, 400, 404, 404, 401]
         metrics = server.metrics()
         server.process.terminate()
         assert server.process.wait(TIMEOUT) == 0
         log = server.log
-    assert metrics("tokenwire_requests_total", status="UNAUTHENTICATED") == 1
+    assert metrics("tokenwire_requests_total", status="UNAUTHENTICATED") == 2
     assert spans_of(exports)
     assert not re.search("xyzzy|plugh", f"{log} {metrics.text} {exports}")
     entries = [json.loads(line) for line in log.splitlines()]

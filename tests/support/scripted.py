@@ -199,10 +199,10 @@ class HybridScriptedRunner(PagedScriptedRunner):
 class _WatchedBackend(BatchedBackend):
     """A backend that counts the jobs that the server has started and not yet closed."""
 
-    open_jobs = 0
+    open_jobs, last_job = 0, None
 
     async def generate(self, job):
-        self.open_jobs += 1
+        self.open_jobs, self.last_job = self.open_jobs + 1, job
         try:
             async with aclosing(super().generate(job)) as steps:
                 async for step in steps:

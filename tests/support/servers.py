@@ -121,6 +121,11 @@ class ServerProcess(Endpoint):
     def log(self):
         return self._log.read_text()
 
+    @property
+    def url(self):
+        """Give the first address of a server that was started with `--http-listen`."""
+        return self.wait_for_log(r"HTTP on ([^\s,\"]+)")[1]
+
     def wait_for_log(self, pattern, timeout=TIMEOUT):
         def found():
             return re.search(pattern, self.log)
@@ -159,6 +164,8 @@ class ServerThread(Endpoint):
         self._folder = tempfile.TemporaryDirectory()
         address = f"unix:{self._folder.name}/socket"
         settings = Settings.from_flags(model="scripted", listen=(*listen, address), **settings)
+        for first in settings.http_listen[:1]:
+            self.url = first if first.startswith("unix:") else f"http://{first}"
         self.server = Server(settings, "scripted", lambda: backend)
         self.exit_status = Future()
         self.loop = asyncio.new_event_loop()

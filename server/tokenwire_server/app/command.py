@@ -26,6 +26,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _SERVER_IMPORTS = (
     *("grpc_reflection", "grpc_status", "huggingface_hub", "jinja2", "llguidance", "numpy"),
     *("opentelemetry", "prometheus_client", "psutil", "jsonschema_rs", "jsonschema_specifications"),
+    *("msgspec", "starlette", "uvicorn"),
 )
 
 
@@ -77,7 +78,7 @@ class _Seconds(click.FloatRange):
 
 @click.command(params=command_parameters())
 def serve(**values: Any) -> None:
-    """Serve a model over gRPC.
+    """Serve a model over gRPC, and with --http-listen over the OpenAI and Anthropic APIs.
 
     MODEL is a hub name or URL, a folder or a .gguf file; org/repo:Q4_K_M picks one of several GGUF
     files. With --backend python it is module:function.

@@ -81,6 +81,7 @@ class ModelSetup:
             max_queue=settings.queue_length(info.max_concurrent),
             auto_seed=not settings.no_auto_seed,
             template_hash=template.hash if template else "",
+            template_variables=chat.variables if chat else frozenset(),
             tool_format=chat.tool_format if chat else "",
             reasoning_format=chat.reasoning_format if chat else "",
             end_of_turn=end_of_turn,

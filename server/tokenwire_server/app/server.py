@@ -11,7 +11,9 @@ from tokenwire_server.api.grpc.server import start_server
 from tokenwire_server.app import watchdog
 from tokenwire_server.app.last_resort import LastResort
 from tokenwire_server.app.loading import ModelSetup
+from tokenwire_server.core.errors import StartupError
 from tokenwire_server.preprocess.extensions import Hooks
+from tokenwire_server.security.guards import Guards
 from tokenwire_server.service.service import Service
 from tokenwire_server.settings import Settings
 from tokenwire_server.telemetry.reporter import Telemetry
@@ -33,6 +35,8 @@ class Server:
         owns_process: bool = False,
     ) -> None:
         """Only a server that owns its process tunes the interpreter, and may end it by force."""
+        if settings.cors_origin and not settings.http_listen:
+            raise StartupError("--cors-origin needs --http-listen")
         self._settings, self._make_backend = settings, make_backend
         self._owns_process = owns_process
         self._setup = ModelSetup(settings, backend_name)
@@ -45,7 +49,17 @@ class Server:
 
     async def run(self) -> int:
         """Serve until `stop` has had its effect or the engine dies, and return the exit status."""
-        server, addresses = await start_server(self._settings, self.service, self.telemetry)
+        parts = (self._settings, self.service, self.telemetry, Guards.of(self._settings))
+        server, addresses = await start_server(*parts)
+        stops: list[Callable[[float], Awaitable[None]]] = [server.stop]
+        if self._settings.http_listen:
+            from tokenwire_server.api.http.server import HttpServer  # Most servers never need it.
+
+            try:
+                stops.append((await HttpServer.start(*parts)).stop)
+            except StartupError:
+                await server.stop(None)
+                raise
         log.info("listening on %s; loading %s", ", ".join(addresses), self._settings.model)
         ends = (self._serve(", ".join(addresses)), self._halted.wait(), self._engine_death())
         tasks = list(map(asyncio.create_task, ends))
@@ -57,7 +71,7 @@ class Server:
             for task in tasks:
                 task.cancel()
             self.service.close()
-            await server.stop(_STATUS_SECONDS)
+            await asyncio.gather(*(stop(_STATUS_SECONDS) for stop in stops))
             await _at_most(_TELEMETRY_SECONDS, asyncio.to_thread(self.telemetry.close))
         if self._backend and self.service.alive and not self._halted.is_set():
             await _at_most(_ENGINE_SECONDS, self._backend.close())

@@ -9,6 +9,9 @@ from tokenwire_server.core.errors import CallError, Reason
 
 REQUEST_BYTES = 8 * 2**20  # Bytes in an encoded request.
 RESPONSE_BYTES = 4 * 2**20  # Bytes in a unary response, which is all that gRPC clients accept.
+HTTP_RESPONSE_BYTES = 32 * 2**20  # Bytes in an answer over HTTP that is not streamed.
+HTTP_BODY_VALUES = 500_000  # Objects, arrays and strings in a request over HTTP.
+HTTP_PROMPTS = 2048  # Prompts in one request to `/v1/completions`.
 MESSAGES = 8192  # Messages in a chat.
 TOOL_CALLS = 8192  # Tool calls in all the messages of a chat.
 TOOLS = 256  # Tools in a chat.
@@ -43,8 +46,8 @@ def check_count(field: str, count: int, limit: int, unit: str) -> None:
         raise CallError(Reason.LIMIT_EXCEEDED, message, field=field, size=count, limit=limit)
 
 
-def check_response(least_bytes: int, hint: str) -> None:
-    """A client would drop a larger message, with an error that does not say what to do."""
-    if least_bytes > RESPONSE_BYTES:
-        message = f"the response passes the limit of {RESPONSE_BYTES} bytes for one message; {hint}"
-        raise CallError(Reason.RESPONSE_TOO_LARGE, message, limit=RESPONSE_BYTES)
+def check_response(least_bytes: int, hint: str, limit: int = RESPONSE_BYTES) -> None:
+    """A gRPC client would drop a larger message, with an error that does not say what to do."""
+    if least_bytes > limit:
+        message = f"the response passes the limit of {limit} bytes for one message; {hint}"
+        raise CallError(Reason.RESPONSE_TOO_LARGE, message, limit=limit)

@@ -32,6 +32,7 @@ class ServedModel:
     max_queue: int
     auto_seed: bool
     template_hash: str
+    template_variables: frozenset[str]
     tool_format: str
     reasoning_format: str
     end_of_turn: int | str | None  # A chat's turn also ends with this token, or this text.

@@ -162,6 +162,9 @@ class Request(Options):
     constraint: ConstraintSpec | None = None
     n: int | None = None
     cache_salt: str = ""
+    # Other APIs can ask for these two. The proto lacks them, so such an answer cannot be resumed.
+    single_call: bool = False  # The answer ends with its first tool call.
+    prompt_only: bool = False  # The answer has no tokens; the prompt's echo and logprobs remain.
 
     @property
     def input_field(self) -> str:
@@ -213,6 +216,7 @@ class Delta:
     tokens_without_ids: int = 0  # A text backend counts tokens, but gives no ids.
     choice: int = 0
     reasoning: str = ""
+    reasoning_tokens: int = 0  # A token that was held back counts when its reasoning is released.
     tool_calls: Sequence[ToolCall] = ()
     logprobs: Sequence[TokenLogprob] = ()
     prompt_logprobs: Sequence[TokenLogprob] = ()
@@ -230,6 +234,7 @@ def merge(deltas: Sequence[Delta]) -> Delta:
         tokens_without_ids=sum(delta.tokens_without_ids for delta in deltas),
         choice=deltas[0].choice,
         reasoning="".join(delta.reasoning for delta in deltas),
+        reasoning_tokens=sum(delta.reasoning_tokens for delta in deltas),
         tool_calls=[call for delta in deltas for call in delta.tool_calls],
         logprobs=[logprob for delta in deltas for logprob in delta.logprobs],
         prompt_logprobs=[logprob for delta in deltas for logprob in delta.prompt_logprobs],
@@ -240,6 +245,7 @@ class Usage(NamedTuple):
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    reasoning_tokens: int
     estimated: bool
 
 

@@ -13,7 +13,7 @@ from tokenwire_server.postprocess.detokenizer import Detokenizer
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class AnswerRules:
-    max_tokens: int
+    max_tokens: int  # At 0, the first token only shows that the prompt has been computed.
     at_max_tokens: FinishReason = FinishReason.MAX_TOKENS  # It names the limit that applies.
     min_tokens: int = 0
     stop_sequences: tuple[str, ...] = ()
@@ -21,6 +21,7 @@ class AnswerRules:
     ending_tokens: Mapping[int, Ending] = field(default_factory=dict)
     keep_special_tokens: bool = False
     constrained: bool = False
+    single_call: bool = False  # Calls must then be released whole.
     output_format: OutputFormat = field(default_factory=OutputFormat)
 
 
@@ -39,7 +40,7 @@ class Answer:
         stops = [*rules.stop_sequences, *filter(None, [rules.end_of_turn])]
         self._stops = StopMatcher(stops)
         self._plain = not (output or stops)
-        self._length = self._calls = 0
+        self._length = self._calls = self._held_tokens = 0
 
     def feed_all(self, tokens: Sequence[int]) -> Delta:
         """Feed the tokens up to the answer's ending, and return what they released as one delta."""
@@ -57,6 +58,8 @@ class Answer:
 
     def feed(self, token: int) -> Delta:
         rules = self._rules
+        if not rules.max_tokens:
+            return Delta([], "", Ending(rules.at_max_tokens))
         self._length += 1
         ending = rules.ending_tokens.get(token)
         # A token that ends the answer is a signal, not content. It shows only if it is a special
@@ -69,7 +72,12 @@ class Answer:
             ending = Ending(rules.at_max_tokens)
         if ending:
             text += self._detokenizer.finish()
-        return self._release(Delta([token], "", ending), text)
+        delta = self._release(Delta([token], "", ending), text)
+        self._held_tokens += 1
+        if delta.reasoning or delta.text or delta.tool_calls:
+            delta.reasoning_tokens = self._held_tokens if delta.reasoning else 0
+            self._held_tokens = 0
+        return delta
 
     def _release(self, delta: Delta, text: str) -> Delta:
         rules, last = self._rules, delta.ending is not None
@@ -80,6 +88,9 @@ class Answer:
             elif isinstance(piece, ToolCall):
                 delta.tool_calls = (*delta.tool_calls, piece)
                 self._calls += bool(piece.name) - piece.withdrawn
+                if rules.single_call:
+                    delta.ending = Ending(FinishReason.TOOL_CALLS)
+                    break
             else:
                 released, matched = self._stops.feed(piece, armed=self._length > rules.min_tokens)
                 delta.text += released

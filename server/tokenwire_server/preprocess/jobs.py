@@ -40,15 +40,17 @@ def answer_rules(
         endings |= end_of_turn
     has_free_text = not (request.constraint or (chat and chat.must_call))
     spelled = isinstance(turn_end, str) and has_free_text and not stopping.suppress_eos
+    length, at_length = (0, FinishReason.MAX_TOKENS) if request.prompt_only else limit
     return AnswerRules(
-        max_tokens=limit[0],
-        at_max_tokens=limit[1],
+        max_tokens=length,
+        at_max_tokens=at_length,
         min_tokens=stopping.min_tokens or 0,
         stop_sequences=sequences,
         end_of_turn=str(turn_end) if spelled else "",
         ending_tokens=endings,
         keep_special_tokens=bool(options.output.keep_special_tokens),
         constrained=request.constrained,
+        single_call=request.single_call,
         output_format=output,
     )
 
@@ -76,7 +78,7 @@ def token_job(
         prompt_ids=tuple(prompt.ids),
         resumed_ids=resumed_ids,
         sampling=sampling,
-        max_tokens=rules.max_tokens,
+        max_tokens=max(rules.max_tokens, 1),
         min_tokens=rules.min_tokens,
         ending_ids=frozenset(rules.ending_tokens),
         banned_ids=banned,

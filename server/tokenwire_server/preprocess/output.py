@@ -86,6 +86,8 @@ def _member_types(tool: Tool, calls: CallFormat) -> MemberTypes:
 
 
 def _stream_from(request: Request, options: Options) -> float:
+    if request.single_call:
+        return math.inf
     if options.output.stream_tool_calls is None:
         return _LONG_CALL_CHARACTERS if request.constrained else math.inf
     return 0 if options.output.stream_tool_calls else math.inf

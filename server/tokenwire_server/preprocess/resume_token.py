@@ -38,6 +38,7 @@ _EPOCH = datetime(1970, 1, 1)
 _SEED_BITS = 53
 # These fields may differ between a request and its resumption, or the prompt's ids cover them.
 _UNPINNED = ("resume", "request_id", "priority", "model", "prompt", "chat", "tokens")
+_NOT_IN_THE_PROTO = ("single_call", "prompt_only")
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,7 +94,8 @@ class ResumeTokens:
         head = _HEAD.pack(pinned.version, bytes.fromhex(pinned.fingerprint), *numbers)
         data = head + pinned.encoded_defaults
         digest = hashlib.sha256(data + struct.pack(f"<{len(prompt_ids)}i", *prompt_ids))
-        fields = pb.GenerateRequest(**given(request, without=_UNPINNED)).ListFields()
+        options = given(request, without=(*_UNPINNED, *_NOT_IN_THE_PROTO))
+        fields = pb.GenerateRequest(**options).ListFields()
         if request.chat:
             fields = [*fields, *pb.Chat(tool_choice=given(request.chat.tool_choice)).ListFields()]
             # The prompt does not show which tools are strict.

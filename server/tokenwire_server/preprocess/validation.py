@@ -175,6 +175,7 @@ def _request_needs(request: Request) -> Iterator[tuple[Capability, str]]:
     needs = [
         (request.tokens, Capability.TOKEN_IDS, "tokens"),
         (request.add_bos is not None, Capability.TOKEN_IDS, "add_bos"),
+        (request.prompt_only, Capability.TOKEN_IDS, "stopping.max_tokens"),
         (request.truncation, cuts, "truncation"),
         (request.constraint, Capability.CONSTRAINTS, "constraint"),
         (request.cache_salt, Capability.CACHE_SALT, "cache_salt"),

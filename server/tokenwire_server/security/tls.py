@@ -14,6 +14,7 @@ class Certificate(NamedTuple):
     chain: bytes
     key: bytes
     authorities: bytes | None  # If there are any, one must have signed each client's certificate.
+    context: ssl.SSLContext  # This holds the same, for Python's own TLS.
 
 
 def certificate_files(settings: Settings) -> Rotating[Certificate] | None:
@@ -27,7 +28,7 @@ def certificate_files(settings: Settings) -> Rotating[Certificate] | None:
         return None
     if settings.tls_cert is None or settings.tls_key is None:
         raise StartupError("TLS needs both --tls-cert and --tls-key")
-    if all(address.startswith("unix:") for address in settings.listen):
+    if all(address.startswith("unix:") for address in (*settings.listen, *settings.http_listen)):
         raise StartupError("a Unix socket takes no TLS; drop --tls-cert, or --listen on a port")
     return Rotating(paths, partial(_checked, paths))
 
@@ -37,9 +38,9 @@ def _checked(
 ) -> Certificate:
     """Have OpenSSL look at the files, since gRPC would not say what is wrong with them."""
     chain_path, key_path = paths["--tls-cert"], paths["--tls-key"]
-    checker = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
-        checker.load_cert_chain(chain_path, key_path, password=_refuse_password)
+        context.load_cert_chain(chain_path, key_path, password=_refuse_password)
         # It takes paths, not bytes, so it may have seen newer files than we did.
         unchanged = (chain_path.read_bytes(), key_path.read_bytes()) == (chain, key)
     except OSError as error:
@@ -50,11 +51,12 @@ def _checked(
         raise ValueError(f"--tls-cert {chain_path} or its key changed while it was read")
     if authorities is not None:
         try:
-            checker.load_verify_locations(cadata=authorities.decode("ascii", errors="ignore"))
+            context.load_verify_locations(cadata=authorities.decode("ascii", errors="ignore"))
         except (OSError, ValueError) as error:
             path = paths["--tls-client-ca"]
             raise ValueError(f"--tls-client-ca {path} holds no PEM certificate") from error
-    return Certificate(chain, key, authorities)
+        context.verify_mode = ssl.CERT_REQUIRED
+    return Certificate(chain, key, authorities, context)
 
 
 def _refuse_password() -> NoReturn:

@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from tokenwire.text_files import bearer_tokens
@@ -17,12 +18,13 @@ class BearerTokens:
         if not self._digests.current():
             raise StartupError(f"--token-file {path} holds no token; put one on each line")
 
-    def admit(self, authorization: str) -> bool:
+    def admit(self, authorization: str, api_key: str = "") -> bool:
+        """Take the value of each header. One valid token is enough."""
         scheme, _, token = authorization.partition(" ")
+        offered = [token.strip() if scheme.lower() == "bearer" else "", api_key]
         # Digests are all of one length, and the sum looks at each, so the time tells nothing.
-        offered = _digest(token.strip())
-        matches = sum(hmac.compare_digest(offered, known) for known in self._digests.current())
-        return scheme.lower() == "bearer" and matches > 0
+        pairs = product(map(_digest, offered), self._digests.current())
+        return sum(hmac.compare_digest(*pair) for pair in pairs) > 0
 
 
 def _read_digests(path: Path, content: bytes) -> list[bytes]:

@@ -130,17 +130,24 @@ class Service:
 
     async def decode(self, decoder: Callable[[bytes], T], payload: bytes, record: Record) -> T:
         """Run an API's decoder without holding up the event loop."""
-        self._accepting(needs_room=record.generates)
-        record.request_bytes = size = len(payload)
+        self.check_accepting(record)
+        record.request_bytes = len(payload)
+        return await self.offload(partial(decoder, payload), len(payload), record)
+
+    async def offload(self, work: Callable[[], T], size: int, record: Record) -> T:
+        """Decode or encode about `size` bytes, on a worker thread unless they are few."""
         if size <= _INLINE_BYTES:
-            return decoder(payload)
-        return await self._workers.run(partial(decoder, payload), size, record.arrived)
+            return work()
+        return await self._workers.run(work, size, record.arrived)
+
+    def check_accepting(self, record: Record) -> None:
+        self._accepting(needs_room=record.generates)
 
     async def preprocess(
         self, step: Callable[[Preprocessor, R], T], request: R, record: Record
     ) -> T:
         """Run a method of the preprocessor, such as `tokenize`, on a worker thread."""
-        self._accepting(needs_room=record.generates)
+        self.check_accepting(record)
         work = partial(step, self._preprocessor, request)
         return await self._workers.run(work, record.request_bytes, record.arrived)
 

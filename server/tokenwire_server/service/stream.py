@@ -22,6 +22,7 @@ class ChunkStream:
         self._generation, self._record, model = generation, record, generation.engine.model
         self._unfinished = len(plan.choices)
         self._completion_tokens = len(plan.job.resumed_ids)
+        self._reasoning_tokens = 0
         self._estimated = Capability.TOKEN_COUNTS not in model.capabilities
         self._start: Start | None = Start(
             request_id=record.request_id,
@@ -49,12 +50,14 @@ class ChunkStream:
             delta = Delta([], "")
             progress = Progress(generation.queue_position, generation.prefilled_tokens)
         self._completion_tokens += delta.token_count
+        self._reasoning_tokens += delta.reasoning_tokens
         self._unfinished -= delta.ending is not None
         if not self._unfinished:
             timing = Timing(record.queue or 0, record.first_token or 0, record.last_token or 0)
         counts = (record.prompt_tokens, self._completion_tokens, record.cached_tokens)
+        usage = Usage(*counts, self._reasoning_tokens, self._estimated)
         start, self._start = self._start, None
-        return Chunk(delta, Usage(*counts, self._estimated), start, progress, timing)
+        return Chunk(delta, usage, start, progress, timing)
 
     @asynccontextmanager
     async def watched(self, stall_seconds: float) -> AsyncIterator[None]:

@@ -49,6 +49,11 @@ class Metrics:
         outcome = ("method", "status", "reason", "finish_reason")
         self._requests = counter("tokenwire_requests", "Calls that have ended.", outcome)
         self._resumed = counter("tokenwire_resumed_requests", "Valid calls that resumed a stream.")
+        self._ignored = counter(
+            "tokenwire_ignored_fields",
+            "Fields of HTTP requests that were `null` or `unused`.",
+            ("method", "kind"),
+        )
         wait = partial(histogram, buckets=_FIRST_TOKEN_BUCKETS)
         self._queue = wait("tokenwire_queue_duration_seconds", "The wait for a slot.")
         self._first_token = wait(
@@ -69,6 +74,11 @@ class Metrics:
 
     def count(self, method: str, status: str, reason: str, finish_reason: str = "") -> None:
         self._requests.labels(method, status, reason, finish_reason).inc()
+
+    def ignored_fields(self, method: str, **counts: int) -> None:
+        for kind, count in counts.items():
+            if count:
+                self._ignored.labels(method, kind).inc(count)
 
     def first_token(self, record: Record) -> None:
         self._queue.observe(record.queue)

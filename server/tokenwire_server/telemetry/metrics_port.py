@@ -11,7 +11,7 @@ from http.client import HTTPException, parse_headers
 
 from prometheus_client import CollectorRegistry, make_wsgi_app
 
-from tokenwire_server.core.addresses import resolve
+from tokenwire_server.core.addresses import open_port, resolve
 from tokenwire_server.core.errors import StartupError
 from tokenwire_server.core.limiter import EvictingLimiter
 
@@ -89,9 +89,7 @@ def _head(status: str, headers: list[tuple[str, str]], length: int = 0) -> bytes
 
 def _listen(address: str) -> socket.socket:
     try:
-        family, endpoint = resolve("--metrics-listen", address)[0]
-        both = family == socket.AF_INET6 and socket.has_dualstack_ipv6()
-        return socket.create_server(endpoint, family=family, dualstack_ipv6=both)
+        return open_port(*resolve("--metrics-listen", address)[0])
     except OSError as error:
         cause = f"{error.strerror}; change --metrics-listen"
         raise StartupError(f"cannot listen on {address}: {cause}") from error

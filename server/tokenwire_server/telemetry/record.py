@@ -17,10 +17,11 @@ _PHASES = ("queue", "prefill", "decode")
 class Record:
     """The moments from `admitted` to `last_token` are in seconds since the arrival."""
 
-    route: str  # This is SERVICE/METHOD.
+    route: str  # This is SERVICE/METHOD for gRPC, and "VERB /path" for HTTP.
     timeout: float | None
     headers: Iterable[Any]
     protocol: str
+    generates: bool = True
     arrived: float = field(default_factory=time.monotonic)
     request_bytes: int = 0
     request_id: str = field(default_factory=lambda: secrets.token_hex(8))
@@ -40,6 +41,7 @@ class Record:
     finish_reasons: list[str] = field(default_factory=list)  # They are in order of ending.
     status: str = "OK"
     reason: str = ""
+    http_status: int | None = None
 
     def planned(self, job: Job, choices: int) -> None:
         self.sampling, self.max_tokens, self.choices = job.sampling, job.max_tokens, choices
@@ -47,17 +49,19 @@ class Record:
         self.seed = job.sampling.seed if job.repeatable else None
         self.prompt_tokens = len(job.prompt_ids)
 
+    def for_another_prompt(self) -> "Record":
+        """Each prompt of a list is reported as a call of its own, with the list's id."""
+        record = Record(self.route, self.timeout, self.headers, self.protocol)
+        record.request_id, record.request_bytes = self.request_id, self.request_bytes
+        return record
+
     @property
     def method(self) -> str:
-        return self.route.rpartition("/")[2]
+        return self.route.rpartition(" " if self.protocol == "http" else "/")[2]
 
     @property
     def deadline(self) -> float:
         return math.inf if self.timeout is None else self.arrived + self.timeout
-
-    @property
-    def generates(self) -> bool:
-        return self.method in ("Generate", "Complete")
 
     @property
     def operation(self) -> str:

@@ -65,9 +65,9 @@ class Telemetry:
         if record.generates:
             log_request(record, trace_id)
 
-    def unauthenticated(self) -> None:
+    def turned_away(self, reason: Reason) -> None:
         """Count the call but do not log it, so that a stranger cannot fill the disk."""
-        self.metrics.count("", "UNAUTHENTICATED", Reason.BAD_TOKEN.name)
+        self.metrics.count("", reason.status, reason.name)
 
     def load_report(self) -> tuple[str, bytes]:
         return load_report.TRAILER, self._load.report()

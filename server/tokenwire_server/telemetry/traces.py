@@ -64,13 +64,8 @@ class Traces:
         self._provider.shutdown()
 
     def _attributes(self, record: Record) -> dict[str, Any]:
-        attributes: dict[str, Any] = {
-            "rpc.system.name": record.protocol,
-            "rpc.method": record.route,
-            "rpc.status_code": record.status,
-            "rpc.response.status_code": record.status,  # Queries may still use this older name.
-            "error.type": None if record.status == "OK" else record.reason or record.status,
-        }
+        attributes = _transport_attributes(record)
+        attributes["error.type"] = None if record.status == "OK" else record.reason or record.status
         if sampling := record.sampling:
             finish_reasons = [reason.lower() for reason in record.finish_reasons]
             attributes |= {
@@ -89,6 +84,21 @@ class Traces:
                 "tokenwire.resumed": record.resumed,
             }
         return attributes
+
+
+def _transport_attributes(record: Record) -> dict[str, Any]:
+    if record.protocol == "http":
+        return {
+            "http.request.method": record.route.partition(" ")[0],
+            "http.route": record.method,
+            "http.response.status_code": record.http_status,
+        }
+    return {
+        "rpc.system.name": record.protocol,
+        "rpc.method": record.route,
+        "rpc.status_code": record.status,
+        "rpc.response.status_code": record.status,  # Queries may still use this older name.
+    }
 
 
 def _propagator() -> CompositePropagator:

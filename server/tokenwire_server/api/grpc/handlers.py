@@ -99,7 +99,8 @@ class GenerationHandlers:
     async def _call(self, method: str, context: Context) -> AsyncIterator[Record]:
         """Open a call on the service, and end it with a status and a load report."""
         route, headers = f"{SERVICE_NAME}/{method}", context.invocation_metadata() or ()
-        record = Record(route, context.time_remaining(), headers, "grpc")
+        generates = method in ("Generate", "Complete")
+        record = Record(route, context.time_remaining(), headers, "grpc", generates)
         try:
             async with self._service.call(record):
                 yield record

@@ -12,8 +12,9 @@ from tokenwire_server.api.grpc.listeners import listen
 from tokenwire_server.api.grpc.reflection import reflection_handlers
 from tokenwire_server.core import limits
 from tokenwire_server.core.errors import CallError, Reason
+from tokenwire_server.security.guards import Guards
 from tokenwire_server.security.rotation import Rotating
-from tokenwire_server.security.tls import Certificate, certificate_files
+from tokenwire_server.security.tls import Certificate
 from tokenwire_server.security.tokens import BearerTokens
 from tokenwire_server.service.service import Service
 from tokenwire_server.settings import Settings
@@ -24,16 +25,14 @@ _BURST_CALLS = 16_384
 
 
 async def start_server(
-    settings: Settings, service: Service, telemetry: Telemetry
+    settings: Settings, service: Service, telemetry: Telemetry, guards: Guards
 ) -> tuple[grpc.aio.Server, list[str]]:
     """Return the running server and its addresses."""
-    checks = []
-    if settings.token_file is not None:
-        checks.append(_TokenCheck(BearerTokens(settings.token_file), telemetry))
+    checks = [_TokenCheck(guards.tokens, telemetry)] if guards.tokens else []
     server = grpc.aio.server(options=list(_options(settings).items()), interceptors=checks)
     handlers = [GenerationHandlers(service, telemetry).handler(), Health(service).handler()]
     server.add_generic_rpc_handlers(handlers + reflection_handlers(SERVICE_NAME, HEALTH_SERVICE))
-    files = certificate_files(settings)
+    files = guards.certificate
     addresses = listen(server, settings, partial(_credentials, files) if files else None)
     await server.start()
     return server, addresses
@@ -92,6 +91,6 @@ class _TokenCheck(grpc.aio.ServerInterceptor):
         return grpc.stream_stream_rpc_method_handler(self._refuse)
 
     async def _refuse(self, _: object, context: statuses.Context) -> None:
-        self._telemetry.unauthenticated()
+        self._telemetry.turned_away(Reason.BAD_TOKEN)
         hint = "send the metadata `authorization: Bearer TOKEN`, with one of this server's tokens"
         await statuses.abort(context, CallError(Reason.BAD_TOKEN, hint))

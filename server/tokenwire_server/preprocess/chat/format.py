@@ -17,7 +17,7 @@ from tokenwire_server.preprocess.chat.layout import CALL_FORMS, Layout, sample
 from tokenwire_server.preprocess.chat.template import ChatTemplate
 
 _OUR_VARIABLES = {"messages", "tools", "add_generation_prompt", "strftime_now"}
-_THINKING_SWITCH = "enable_thinking"
+THINKING_SWITCH = "enable_thinking"
 _TAG = re.compile(r"\s*(<[^<>\s]+>)")
 
 
@@ -51,23 +51,29 @@ class ChatFormat:
             shows_calls = detection.shows_call(self.calls, trials)
             self._for_tools = for_tools.adapt(self.calls, shows_calls=shows_calls)
 
+    @property
+    def variables(self) -> frozenset[str]:
+        """Name the variables by which a request can change its prompt or its answer."""
+        known = self._variables_of(self._plain) | self._variables_of(self._for_tools)
+        return known | {THINKING_SWITCH} if self.thinking or "thinking" in known else known
+
     def render(self, chat: Conversation) -> str:
         layout = self._layout(chat)
-        known = layout.template.variables - _OUR_VARIABLES - self._named_tokens.keys()
-        if unknown := chat.variables.keys() - known - {_THINKING_SWITCH}:
-            takes = ", ".join(sorted(known | {_THINKING_SWITCH}))
+        known = self._variables_of(layout)
+        if unknown := chat.variables.keys() - known - {THINKING_SWITCH}:
+            takes = ", ".join(sorted(known | {THINKING_SWITCH}))
             message = f"the chat template takes no variable {min(unknown)!r}; it takes {takes}"
             raise invalid("chat.template_args_json", message)
-        if _THINKING_SWITCH in chat.variables.keys() - known:
+        if THINKING_SWITCH in chat.variables.keys() - known:
             # DeepSeek's and Kimi's templates have this name for it.
-            variables = {"thinking": chat.variables[_THINKING_SWITCH], **chat.variables}
+            variables = {"thinking": chat.variables[THINKING_SWITCH], **chat.variables}
             chat = replace(chat, variables=variables)
         return layout.render(chat)
 
     def ignores_thinking_switch(self, chat: Conversation) -> bool:
         """Tell whether a chat turns thinking off, and its template has no means to."""
-        is_off = chat.variables.get(_THINKING_SWITCH) is False
-        return is_off and _THINKING_SWITCH not in self._layout(chat).template.variables
+        is_off = chat.variables.get(THINKING_SWITCH) is False
+        return is_off and THINKING_SWITCH not in self._layout(chat).template.variables
 
     def marker_ids(self, tokenizer: Tokenizer) -> dict[str, int]:
         """Return the id of each marker that is one token."""
@@ -91,6 +97,9 @@ class ChatFormat:
         if not tag or tag[1] in markers([self.thinking, self.calls]):
             return None
         return _one_token_texts([tag[1]], tokenizer).get(tag[1], tag[1])
+
+    def _variables_of(self, layout: Layout) -> frozenset[str]:
+        return layout.template.variables.difference(_OUR_VARIABLES, self._named_tokens)
 
     def _layout(self, chat: Conversation) -> Layout:
         return self._for_tools if chat.uses_tools else self._plain

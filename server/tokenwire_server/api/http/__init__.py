@@ -1,0 +1,1 @@
+"""The OpenAI and Anthropic APIs, as a translation onto the same service as gRPC's."""

@@ -1,0 +1,174 @@
+"""`/v1/messages`, Anthropic's API."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from tokenwire_server.api.http import errors
+from tokenwire_server.api.http.blocks import Block, BlockReply, Kind
+from tokenwire_server.api.http.chats import ChatBuilder, Turn, text_of, text_of_part
+from tokenwire_server.api.http.fields import Fields, Int32
+from tokenwire_server.api.http.replies import Json, Translation, named_event, new_id
+from tokenwire_server.api.http.requests import RequestBuilder
+from tokenwire_server.core import limits
+from tokenwire_server.core.errors import CallError
+from tokenwire_server.core.model import ServedModel
+from tokenwire_server.core.types import FinishReason, Request, Role, ToolChoice, Usage
+
+_STOP_REASONS = {
+    FinishReason.EOS: "end_turn",
+    FinishReason.STOP_TOKEN: "end_turn",
+    FinishReason.STOP_SEQUENCE: "stop_sequence",
+    FinishReason.MAX_TOKENS: "max_tokens",
+    FinishReason.CONTEXT_FULL: "model_context_window_exceeded",
+    FinishReason.TOOL_CALLS: "tool_use",
+}
+# Each is the type of a block's deltas, and their field.
+_DELTAS = {
+    Kind.REASONING: ("thinking_delta", "thinking"),
+    Kind.TEXT: ("text_delta", "text"),
+    Kind.CALL: ("input_json_delta", "partial_json"),
+}
+
+
+def translate(body: Fields, model: ServedModel) -> Translation:
+    builder = RequestBuilder(body, model)
+    chat = ChatBuilder(builder, "messages")
+    for name in ("container", "mcp_servers"):
+        body.refuse(name, "is not supported, since this server runs no tools")
+    builder.read_options()
+    builder.read("stopping.max_tokens", "max_tokens", Int32)
+    builder.read_stops("stop_sequences")
+    config = body.object("output_config")
+    builder.read_format(config.object("format"))
+    builder.read_format(body.object("output_format"))
+    chat.read_effort(config, "effort")
+    shows_reasoning = _read_thinking(body.object("thinking"), chat)
+    _read_tools(body, chat)
+    if system := text_of(body, "system"):
+        chat.add_turn(Role.SYSTEM, "system", system)
+    for message in body.objects("messages", limits.MESSAGES):
+        _read_message(message, chat)
+    streams = bool(body.take("stream", bool))
+    prefilled = any(turn.role is Role.ASSISTANT and not turn.calls for turn in chat.turns[-1:])
+    request = chat.build(streams=streams, continues=prefilled)
+    reply = MessageReply(request, builder.model_name, shows_reasoning)
+    return Translation([request], builder.sources, reply, streams)
+
+
+def _read_thinking(thinking: Fields, chat: ChatBuilder) -> bool:
+    """Tell whether the caller wants to see it."""
+    kind = thinking.word("type", "enabled", "adaptive", "disabled", default="")
+    if kind:
+        chat.think(kind != "disabled", "thinking")
+    budget = thinking.take("budget_tokens", Int32)
+    chat.request.set("stopping.max_reasoning_tokens", budget, "thinking.budget_tokens")
+    return thinking.take("display", str) != "omitted"
+
+
+def _read_tools(body: Fields, chat: ChatBuilder) -> None:
+    for tool in body.objects("tools", limits.TOOLS):
+        # Anthropic's own tools come with no schema, so a model could not be shown them.
+        if tool.peek("type") in (None, "custom"):
+            tool.take("type", str)
+            chat.add_tool(tool.need("name", str), tool, "input_schema")
+    choice = body.object("tool_choice")
+    kind = choice.word("type", "auto", "any", "tool", "none", default="auto")
+    if kind == "tool":
+        chat.tool_choice = ToolChoice(name=choice.need("name", str))
+    else:
+        chat.choose_mode("required" if kind == "any" else kind)
+    name = "disable_parallel_tool_use"
+    chat.request.set("single_call", choice.take(name, bool), choice.path_of(name))
+
+
+def _read_message(message: Fields, chat: ChatBuilder) -> None:
+    """Each result of a tool becomes a message of its own."""
+    role = Role[message.word("role", "user", "assistant", "system").upper()]
+    if not (isinstance(content := message.peek("content"), list) and content):
+        chat.add_turn(role, message.path, text_of(message, "content"))
+        return
+    turn: Turn | None = None
+    for block in message.objects("content"):
+        kind = block.need("type", str)
+        if kind == "tool_result":
+            _read_result(block, chat)
+            turn = None
+            continue
+        turn = turn or chat.add_turn(role, message.path)
+        if kind == "tool_use":
+            chat.add_call(turn, block.need("id", str), block.need("name", str), block, "input")
+        elif kind == "thinking":
+            turn.thoughts.append(block.need("thinking", str))
+        elif kind != "redacted_thinking":  # Only Anthropic can read that.
+            turn.texts.append(text_of_part(block, kind))
+
+
+def _read_result(block: Fields, chat: ChatBuilder) -> None:
+    text = text_of(block, "content")
+    # No chat template has a mark for a tool that failed.
+    text = f"Error: {text}" if block.take("is_error", bool) else text
+    chat.add_turn(Role.TOOL, block.path, text).tool_call_id = block.need("tool_use_id", str)
+
+
+class MessageReply(BlockReply):
+    heartbeat = named_event({"type": "ping"})
+
+    def __init__(self, request: Request, model_name: str, shows_reasoning: bool) -> None:
+        super().__init__(request, shows_reasoning=shows_reasoning)
+        self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant"}
+        self._head["model"] = model_name
+
+    def last_events(self, usage: Usage) -> bytes:
+        delta = {"type": "message_delta", "delta": self._stop(), "usage": _usage(usage)}
+        return named_event(delta) + named_event({"type": "message_stop"})
+
+    def error_events(self, error: CallError) -> bytes:
+        return named_event(errors.for_anthropic(error))
+
+    def _began(self, usage: Usage) -> Iterator[Json]:
+        counts = _usage(usage._replace(completion_tokens=0))
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": counts}
+        yield {"type": "message_start", "message": self._head | empty}
+
+    def _opened(self, block: Block) -> Iterator[Json]:
+        yield {
+            "type": "content_block_start",
+            "index": block.index,
+            "content_block": _content(block),
+        }
+
+    def _written(self, block: Block, text: str) -> Iterator[Json]:
+        kind, field = _DELTAS[block.kind]
+        delta = {"type": kind, field: text}
+        yield {"type": "content_block_delta", "index": block.index, "delta": delta}
+
+    def _closed(self, block: Block) -> Iterator[Json]:
+        yield {"type": "content_block_stop", "index": block.index}
+
+    def _finished(self, usage: Usage) -> Json:
+        content = list(map(_content, self.blocks))
+        return self._head | {"content": content, **self._stop(), "usage": _usage(usage)}
+
+    def _stop(self) -> Json:
+        reason, sequence = self.ending.reason, self.ending.stop_sequence
+        return {"stop_reason": _STOP_REASONS[reason], "stop_sequence": sequence or None}
+
+
+def _content(block: Block) -> Json:
+    if block.kind is Kind.REASONING:
+        return {"type": "thinking", "thinking": block.text, "signature": ""}
+    if block.kind is Kind.TEXT:
+        return {"type": "text", "text": block.text}
+    arguments = msgspec.Raw((block.text or "{}").encode())
+    return {"type": "tool_use", "id": block.call.id, "name": block.call.name, "input": arguments}
+
+
+def _usage(usage: Usage) -> Json:
+    """Here, the input does not include what was cached."""
+    return {
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "output_tokens": usage.completion_tokens,
+    }

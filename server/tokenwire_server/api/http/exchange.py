@@ -1,0 +1,165 @@
+"""One request and its response, over ASGI."""
+
+import asyncio
+import re
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from email.utils import formatdate
+from functools import lru_cache
+
+from starlette.types import Receive, Scope, Send
+
+from tokenwire_server.api.http import errors
+from tokenwire_server.core import limits
+from tokenwire_server.core.errors import CallError, Reason, overloaded
+
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",  # Without this, nginx holds events back.
+}
+_SLICE_BYTES = 256 * 2**10
+_SMALL_BODY_BYTES = 64 * 2**10
+_RETRY_SECONDS = 1
+_TIMED_OUT = 408
+_REQUEST_ID = re.compile(rf"[!-~]{{1,{limits.REQUEST_ID_CHARACTERS}}}")
+
+
+class ArrivingBodies:
+    """It bounds the large bodies that are half read. A small one is never refused for them."""
+
+    def __init__(self) -> None:
+        self._bytes = 0
+
+    @contextmanager
+    def buffer(self) -> Iterator[tuple[bytearray, Callable[[bytes], None]]]:
+        body = bytearray()
+
+        def extend(part: bytes) -> None:
+            if (size := len(body) + len(part)) > limits.REQUEST_BYTES:
+                raise errors.too_large()
+            if size > _SMALL_BODY_BYTES and self._bytes >= limits.BACKLOG_BYTES:
+                raise overloaded("too many requests are arriving", _RETRY_SECONDS)
+            body.extend(part)
+            self._bytes += len(part)
+
+        try:
+            yield body, extend
+        finally:
+            self._bytes -= len(body)
+
+
+class Exchange:
+    """Its task is cancelled when the caller leaves, inside `until_disconnect`."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+        stall_seconds: float,
+        last_headers: Callable[[], dict[str, str]],
+    ) -> None:
+        """`last_headers` gives those that are known only as the response begins."""
+        self.scope, self._receive, self._send = scope, receive, send
+        self._stall_seconds, self._last_headers = stall_seconds, last_headers
+        self.headers = {k.decode(): v.decode("latin-1") for k, v in scope["headers"]}
+        self.response_headers: dict[str, str] = {}
+        self.status: int | None = None  # It is set once the response has begun.
+        self._body_is_withheld = "expect" in self.headers
+        self._watcher: asyncio.Task[None] | None = None
+        self._disconnected = False
+
+    @asynccontextmanager
+    async def until_disconnect(self) -> AsyncIterator[None]:
+        """End the block quietly if the caller leaves."""
+        try:
+            yield
+        except asyncio.CancelledError:
+            if not self._disconnected:
+                raise
+        finally:
+            if self._watcher:
+                self._watcher.cancel()
+
+    def name_request(self, wanted: str, otherwise: str) -> str:
+        """Give the response an id that a header can hold. Each SDK reads a header of its own."""
+        request_id = wanted if _REQUEST_ID.fullmatch(wanted) else otherwise
+        self.response_headers |= dict.fromkeys(("x-request-id", "request-id"), request_id)
+        return request_id
+
+    async def read_body(self, arriving: ArrivingBodies) -> bytes:
+        if int(self.headers.get("content-length", 0)) > limits.REQUEST_BYTES:
+            raise errors.too_large()
+        if self.headers.get("content-encoding", "identity").lower() != "identity":
+            message = "a compressed body is not supported"
+            raise CallError(Reason.UNSUPPORTED, message, field="Content-Encoding", http_status=415)
+        self._body_is_withheld = False
+        with arriving.buffer() as (body, extend):
+            async with self._unless_stalled("the request did not arrive in"):
+                while (part := await self._receive())["type"] == "http.request":
+                    extend(part["body"])
+                    if not part["more_body"]:
+                        self._watcher = asyncio.create_task(self._watch(asyncio.current_task()))
+                        return bytes(body)
+        self._disconnected = True
+        raise asyncio.CancelledError
+
+    async def send_json(self, payload: bytes, status: int = 200) -> None:
+        """It goes in slices, so that the call lasts until the caller has nearly all of it."""
+        length = str(len(payload))
+        await self._start(status, {"content-type": "application/json", "content-length": length})
+        for start in range(0, len(payload), _SLICE_BYTES):
+            end = start + _SLICE_BYTES
+            await self._send_or_give_up(payload[start:end], more=end < len(payload))
+
+    async def send_events(self, events: bytes) -> None:
+        """The service's own timer ends a call whose reader has stalled."""
+        if not self.status:
+            await self._start(200, _STREAM_HEADERS)
+        await self._send({"type": "http.response.body", "body": events, "more_body": True})
+
+    async def send_last_events(self, events: bytes) -> None:
+        await self._send_or_give_up(events, more=False)
+
+    async def abort(self) -> None:
+        """Break the connection, which is how a response fails once no error fits into it."""
+        self.scope["state"]["abort"]()
+        await asyncio.sleep(0)  # uvicorn must learn of it before we return.
+
+    async def _start(self, status: int, headers: dict[str, str]) -> None:
+        self.status = status
+        headers = {"date": _date(int(time.time())), **headers, **self.response_headers}
+        headers |= self._last_headers()
+        # A body that has not been asked for may never come, and the next request would pass for it.
+        if self._body_is_withheld or status == _TIMED_OUT:
+            headers["connection"] = "close"
+        encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await self._send({"type": "http.response.start", "status": status, "headers": encoded})
+
+    async def _send_or_give_up(self, body: bytes, *, more: bool) -> None:
+        async with self._unless_stalled("the response was not read for"):
+            await self._send({"type": "http.response.body", "body": body, "more_body": more})
+
+    @asynccontextmanager
+    async def _unless_stalled(self, what: str) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(self._stall_seconds):
+                yield
+        except TimeoutError:
+            message = f"{what} {self._stall_seconds:g} seconds"
+            raise CallError(Reason.READER_STALLED, message) from None
+
+    async def _watch(self, task: "asyncio.Task[None] | None") -> None:
+        """uvicorn's `send` returns in silence after a disconnect, so only `receive` tells of it."""
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        assert task
+        self._disconnected = True
+        task.cancel()
+
+
+@lru_cache(maxsize=1)
+def _date(second: int) -> str:
+    return formatdate(second, usegmt=True)

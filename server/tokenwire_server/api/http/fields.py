@@ -1,0 +1,132 @@
+"""Read a JSON body field by field. Null means unset, and what nobody reads is counted."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, NamedTuple, Self, TypeVar, overload
+
+import msgspec
+
+from tokenwire.text_files import decode
+from tokenwire_server.core import limits
+from tokenwire_server.core.errors import CallError, Reason, invalid
+from tokenwire_server.core.workers import checkpoint
+
+T = TypeVar("T")
+
+# These are the ranges of the proto's fields, on which the engines rely.
+Int32 = Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)]
+
+_NAMED_PATHS = 16
+
+
+class Ignored(NamedTuple):
+    null: int
+    unused: int
+    paths: list[str]  # These name the first few of the unused.
+
+
+class Fields:
+    """One object of a body. An error names a field by its path from the top."""
+
+    def __init__(self, values: dict[str, Any], path: str, body: list[tuple[str, Any]]) -> None:
+        """`body` gathers each object that has been opened. A field leaves it as it is read."""
+        self.path, self._values, self._body = path, values, body
+        body.append((path, values))
+
+    @classmethod
+    def of_body(cls, payload: bytes) -> Self:
+        try:
+            _check_value_count(text := decode(payload))
+            values = msgspec.json.decode(text, type=dict[str, Any])
+        except ValueError as error:
+            message = f"the body is not a JSON object: {error}"
+            raise CallError(Reason.MALFORMED_REQUEST, message) from error
+        return cls(values, "", [])
+
+    def __contains__(self, name: str) -> bool:
+        return self._values.get(name) is not None
+
+    def names(self) -> list[str]:
+        return [name for name in self._values if name in self]
+
+    def path_of(self, name: str) -> str:
+        return _joined(self.path, name)
+
+    def peek(self, name: str) -> object:
+        return self._values.get(name)
+
+    @overload
+    def take(self, name: str, kind: type[T]) -> T | None: ...
+    @overload
+    def take(self, name: str, kind: object) -> Any: ...
+    def take(self, name: str, kind: Any) -> Any:
+        """Return a field's value, or `None`. As in vLLM, 5.0 and "5" both pass for 5."""
+        if name not in self:
+            return None
+        try:
+            return msgspec.convert(self._values.pop(name), kind, strict=False, str_keys=True)
+        except msgspec.ValidationError as error:
+            cause = str(error).replace("`$", f"`{name}").replace("Expected", "expected")
+            raise invalid(self.path_of(name), cause) from error
+
+    def need(self, name: str, kind: type[T]) -> T:
+        if (value := self.take(name, kind)) is None:
+            raise invalid(self.path_of(name), "is required")
+        return value
+
+    def word(self, name: str, *words: str, default: str | None = None) -> str:
+        """Return one of `words`. Without a default, the field is required."""
+        if default is not None and name not in self:
+            return default
+        if (word := self.need(name, str)) not in words:
+            raise self.unsupported(name, f"must be one of {', '.join(words)}, not {word!r}")
+        return word
+
+    def json(self, name: str) -> str | None:
+        """Return a value as JSON text. A string is that already."""
+        value = self.take(name, Any)
+        return value if isinstance(value, str | None) else msgspec.json.encode(value).decode()
+
+    def object(self, name: str) -> "Fields":
+        """One that is unset is empty."""
+        return Fields(self.take(name, dict) or {}, self.path_of(name), self._body)
+
+    def objects(self, name: str, limit: int = limits.HTTP_BODY_VALUES) -> Iterator["Fields"]:
+        items, path = self.take(name, list[dict[str, Any]]) or [], self.path_of(name)
+        limits.check_size(path, items, limit)
+        for index, item in enumerate(items):
+            checkpoint()
+            yield Fields(item, f"{path}[{index}]", self._body)
+
+    def refuse(self, name: str, why: str, *neutral: Any) -> None:
+        """Refuse a field that we cannot honour, unless it is empty, false or one of `neutral`."""
+        if self.take(name, Any) not in (None, False, "", [], *neutral):
+            raise self.unsupported(name, why)
+
+    def unsupported(self, name: str, why: str) -> CallError:
+        return CallError(Reason.UNSUPPORTED, why, field=self.path_of(name))
+
+    def ignored(self) -> Ignored:
+        """Count what is left of the whole body."""
+        null, unused, paths = 0, 0, list[str]()
+        for path, values in self._body:
+            for name, value in values.items():
+                null += value is None
+                unused += value is not None
+                if value is not None and unused <= _NAMED_PATHS:
+                    paths.append(_joined(path, name))
+        return Ignored(null, unused, paths)
+
+
+def _joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def _check_value_count(text: str) -> None:
+    """Parsing millions of empty arrays would take 200 MB, and hold the GIL for most of a second."""
+    if len(text) <= (limit := limits.HTTP_BODY_VALUES):
+        return
+    text = text.replace("\\\\", "").replace('\\"', "")
+    if (count := text.count('"') // 2) <= limit:
+        between_strings = "".join(text.split('"')[::2])
+        count += between_strings.count("{") + between_strings.count("[")
+    limits.check_count("body", count, limit, "objects, arrays and strings")

@@ -1,0 +1,1 @@
+"""OpenAI's three ways to generate: completions, chat completions and responses."""

@@ -1,0 +1,25 @@
+"""The requests of `/tokenize` and `/detokenize`, in vLLM's shapes."""
+
+from tokenwire_server.api.http.fields import Fields, Int32
+from tokenwire_server.api.http.openai.chat_completions import read_chat
+from tokenwire_server.api.http.requests import RequestBuilder, Sources
+from tokenwire_server.core.model import ServedModel
+from tokenwire_server.core.types import DetokenizeRequest, Request
+
+
+def read_tokenize(body: Fields, model: ServedModel) -> tuple[Request, Sources, bool]:
+    """The last value tells whether each token's spelling is wanted too."""
+    builder, spells = RequestBuilder(body, model), bool(body.take("return_token_strs", bool))
+    if "messages" in body:
+        return read_chat(builder).build(streams=False), builder.sources, spells
+    builder.read_bos(default=True)
+    return builder.build(prompt=body.need("prompt", str)), builder.sources, spells
+
+
+def read_detokenize(body: Fields, model: ServedModel) -> tuple[DetokenizeRequest, Sources]:
+    RequestBuilder(body, model)  # It checks the model's name.
+    keeps = not body.take("skip_special_tokens", bool)
+    request = DetokenizeRequest(
+        token_ids=body.need("tokens", list[Int32]), keep_special_tokens=keeps
+    )
+    return request, Sources(token_ids="tokens")
