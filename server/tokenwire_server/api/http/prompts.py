@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias
 
-from tokenwire_server.core.errors import CallError
+from tokenwire_server.core.errors import CallError, Reason
 from tokenwire_server.core.types import Chunk, Request, Usage
 from tokenwire_server.service.service import Service
 from tokenwire_server.telemetry.record import Record
@@ -51,14 +51,25 @@ class _PromptList:
             index, request = self._waiting.pop()
             try:
                 if index:
-                    async with self._service.call(record := self._record.for_another_prompt()):
-                        await self._answer_one(index, request, record)
+                    await self._answer_a_later_one(index, request)
                 else:
                     await self._answer_one(index, request, self._record)
             except CallError as error:
                 if error.field.partition(".")[0] in ("prompt", "tokens"):
                     error.field = f"prompt[{index}]"
                 raise
+
+    async def _answer_a_later_one(self, index: int, request: Request) -> None:
+        """It waits for room in the queue, since a refusal would lose all the answers so far."""
+        while True:
+            try:
+                async with self._service.call(record := self._record.for_another_prompt()):
+                    return await self._answer_one(index, request, record)
+            except CallError as error:
+                if error.reason is not Reason.QUEUE_FULL or record.admitted is not None:
+                    raise
+                pause = error.metadata["retry_ms"] / 1000
+            await asyncio.sleep(pause)
 
     async def _answer_one(self, index: int, request: Request, record: Record) -> None:
         counted = Usage(0, 0, 0, 0, estimated=False)
