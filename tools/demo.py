@@ -1,6 +1,7 @@
 """`make run`: start a server, stream one answer from it, and serve until Ctrl-C."""
 
 import argparse
+import json
 import os
 import shlex
 import shutil
@@ -18,10 +19,12 @@ from pathlib import Path
 from tokenwire import Client, TokenwireError
 from tokenwire_backends import LoadError
 from tokenwire_backends.registry import default_backend
+from tokenwire_server.app.command import serve
 from tools.workspace import has_nvidia_gpu, say
 
 _QUESTION = "In two sentences: why is the sky blue?"
-_DEFAULT_PORT = 50051
+_STORY = "Once upon a time"
+_GRPC_PORT, _HTTP_PORT = 50051, 8000
 # With one of these, the user has chosen how the weights are held.
 _WEIGHT_FLAGS = ("--backend", "--dtype", "--max-memory", "--quantize")
 _ENGINE_PACKAGES = {"transformers": "transformers", "llama-cpp": "llama_cpp"}
@@ -29,7 +32,7 @@ _ENGINE_PACKAGES = {"transformers": "transformers", "llama-cpp": "llama_cpp"}
 
 def main(model: str, *flags: str) -> int:
     tokenwire = os.path.relpath(Path(sys.executable).with_name("tokenwire"))
-    target = f"127.0.0.1:{_free_port()}"
+    target = f"127.0.0.1:{_free_port(_GRPC_PORT)}"
     say(f"Starting {model}" + ("" if Path(model).exists() else " (a first download takes minutes)"))
     try:
         backend = _backend(model, flags)
@@ -42,6 +45,9 @@ def main(model: str, *flags: str) -> int:
     if backend == "transformers" and _suits_int8(flags):
         say("Quantizing it to int8; ARGS='--dtype float32' serves it as it is")
         flags = (*flags, "--quantize=int8")
+    if not (http := _http_address(flags)):
+        http = f"127.0.0.1:{_free_port(_HTTP_PORT)}"
+        flags = (*flags, f"--http-listen={http}")
     # The server's log passes through here, so that it cannot break into the answer. A terminal of
     # its own keeps its progress bars, and a process group of its own makes Ctrl-C reach it once.
     log, server_side = os.openpty()
@@ -64,10 +70,12 @@ def main(model: str, *flags: str) -> int:
             if server.poll() is None:
                 with screen:
                     command = _show_answer(client)
-                    if not target.endswith(f":{_DEFAULT_PORT}"):
+                    curl = _curl(http, command[0])
+                    if not target.endswith(f":{_GRPC_PORT}"):
                         command += ["--target", target]
                     say(f"Serving on {target} until Ctrl-C. In another terminal, try:")
-                    print(f"\n    {shlex.join([tokenwire, *command])}\n", flush=True)
+                    lines = filter(None, ([tokenwire, *command], curl))
+                    print(*(f"\n    {shlex.join(line)}\n" for line in lines), sep="", flush=True)
         return server.wait()
     finally:
         server.terminate()
@@ -82,6 +90,12 @@ def _backend(model: str, flags: tuple[str, ...]) -> str:
     return default_backend(model, given.revision) if given.backend == "auto" else str(given.backend)
 
 
+def _http_address(flags: tuple[str, ...]) -> str | None:
+    """Return the first that the user has chosen, by a flag or by its variable."""
+    given = serve.make_context("serve", list(flags), resilient_parsing=True).params
+    return next(iter(given["http_listen"] or ()), None)
+
+
 def _suits_int8(flags: tuple[str, ...]) -> bool:
     on_cpu = not has_nvidia_gpu() or "--device cpu" in " ".join(flags).replace("=", " ")
     return on_cpu and not any(f.startswith(_WEIGHT_FLAGS) for f in flags)
@@ -94,11 +108,11 @@ def _relay(log: int, screen: threading.Lock) -> None:
                 os.write(sys.stderr.fileno(), data)
 
 
-def _free_port() -> int:
+def _free_port(preferred: int) -> int:
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            probe.bind(("127.0.0.1", _DEFAULT_PORT))
+            probe.bind(("127.0.0.1", preferred))
         except OSError:
             probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])
@@ -125,7 +139,27 @@ def _show_answer(client: Client) -> list[str]:
     except TokenwireError as error:
         say(f"No answer: {error}")
         return ["info"]
-    return ["chat"] if can_chat else ["generate", "Once upon a time"]
+    return ["chat"] if can_chat else ["generate", _STORY]
+
+
+def _curl(address: str, command: str) -> list[str]:
+    """Return the nearest to a `tokenwire` command, or nothing if only the log has the port."""
+    curl = ["curl"]
+    if address.startswith("unix:"):
+        curl += ["--unix-socket", address.removeprefix("unix:").removeprefix("//")]
+        address = "localhost"
+    elif address.endswith(":0"):
+        return []
+    url = f"http://{address}".replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+    if command == "info":
+        return [*curl, f"{url}/v1/models"]
+    requests: dict[str, tuple[str, dict[str, object]]] = {
+        "chat": ("chat/completions", {"messages": [{"role": "user", "content": "Hello"}]}),
+        "generate": ("completions", {"prompt": _STORY}),
+    }
+    route, body = requests[command]
+    data = json.dumps({**body, "max_tokens": 32})
+    return [*curl, f"{url}/v1/{route}", "-H", "Content-Type: application/json", "-d", data]
 
 
 if __name__ == "__main__":

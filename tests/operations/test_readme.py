@@ -1,10 +1,13 @@
 """The README's snippets, with only the model and the port changed, and the manual's links."""
 
+import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 
@@ -15,6 +18,17 @@ from tokenwire import Client
 from tools.artifacts import gguf_model, hub_model
 from tools.demo import _QUESTION
 from tools.workspace import ROOT
+
+
+def paste_curl_line(output):
+    """Run the line that `make run` prints, and return all that it has shown and curl's reply."""
+    shown = ""
+    for line in output:
+        shown += line
+        if line.startswith("    curl "):
+            pasted = run_command("-c", line, command=["sh"], env={"no_proxy": "*"})
+            return shown, json.loads(pasted.stdout)
+    raise AssertionError(f"there is no curl line in {shown!r}")
 
 
 def test_each_command_has_a_test():
@@ -28,7 +42,7 @@ def test_each_command_has_a_test():
     [(hub_model, ("int8", "compiled")), (lambda: gguf_model("f32"), ("F32", ""))],
     ids=["hub", "gguf"],
 )
-def test_make_run_serves_the_python_snippet_and_a_chat(model, weights, reference):
+def test_make_run_serves_the_python_snippet_a_chat_and_curl(model, weights, reference):
     [line], [program] = commands("README.md", "make run"), snippets("README.md", "python")
     asked = [(reference.ids(user(_QUESTION)), 120), (reference.ids("Once upon a time"), 64)]
     # Drop what an outer make would pass down, such as pytest's arguments.
@@ -48,6 +62,7 @@ def test_make_run_serves_the_python_snippet_and_a_chat(model, weights, reference
             program = program.replace("localhost:50051", target)
             printed = run_command("-c", program, command=[sys.executable]).stdout
             chat = run_command("chat", "--target", target, "--max-tokens=4", stdin="Hi\n")
+            shown, reply = paste_curl_line(make.stdout)
             with Client(target) as client:
                 served = client.get_model()
                 answers = [
@@ -55,7 +70,7 @@ def test_make_run_serves_the_python_snippet_and_a_chat(model, weights, reference
                 ]
         finally:
             os.killpg(make.pid, signal.SIGINT)
-            shown, log = make.communicate(timeout=TIMEOUT)
+            _, log = make.communicate(timeout=TIMEOUT)
     assert (served.quantization, served.execution_path) == weights
     for (ids, limit), answer in zip(asked, answers, strict=True):
         if served.quantization == "int8":
@@ -65,4 +80,30 @@ def test_make_run_serves_the_python_snippet_and_a_chat(model, weights, reference
     assert reference.text(answers[0].token_ids) in shown
     assert printed == reference.text(answers[1].token_ids)
     assert (chat.returncode, bool(chat.stdout.strip())) == (0, True)
+    assert reply["choices"][0]["message"]["content"]
     assert "draining" in log
+
+
+@pytest.mark.parametrize("own_address", [False, True], ids=["port taken", "own socket"])
+def test_make_run_fits_its_curl_line_to_the_model_and_the_address(own_address, socket_path):
+    """A yield loop starts at once, and with no template it cannot chat."""
+    loop = ("tests.support.loops:echo", "--backend=python", "--loop-text=delta")
+    flags = [f"--http-listen=unix:{socket_path}"] * own_address
+    with socket.socket() as squatter:
+        with suppress(OSError):  # Then something else has the port.
+            squatter.bind(("127.0.0.1", 8000))
+            squatter.listen()
+        with subprocess.Popen(
+            [sys.executable, "-m", "tools.demo", *loop, *flags],
+            cwd=ROOT,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        ) as demo:
+            try:
+                shown, reply = paste_curl_line(demo.stdout)
+            finally:
+                demo.terminate()
+                _, log = demo.communicate(timeout=TIMEOUT)
+    assert reply["choices"][0]["text"] == "Once upon a time"
+    assert (str(socket_path) in shown, log.count("HTTP on ")) == (own_address, 1)
