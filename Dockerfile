@@ -44,7 +44,8 @@ ENV HOME=/cache \
     VLLM_NO_USAGE_STATS=1
 VOLUME /cache
 USER 10001:10001
-EXPOSE 50051
+# 8000 is for --http-listen. It is not the default, since a sidecar's application may own that port.
+EXPOSE 50051 8000
 HEALTHCHECK --interval=10s --timeout=10s --start-period=30m CMD ["tokenwire", "health"]
 # With no shell in between, the server itself gets SIGTERM and drains.
 ENTRYPOINT ["tokenwire"]

@@ -1,4 +1,4 @@
-# Two replicas behind Envoy on localhost:50051, and Prometheus on localhost:9090.
+# Two replicas behind Envoy on localhost:50051 (gRPC) and 8000 (HTTP), and Prometheus on 9090.
 #   docker compose -f deploy/compose.yaml up --build
 name: tokenwire
 
@@ -7,6 +7,7 @@ x-replica: &replica
   environment:
     # On the hub, or /models/FILE for a file in the folder MODELS.
     TOKENWIRE_MODEL: ${MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct-GGUF/smollm2-360m-instruct-q8_0.gguf}
+    TOKENWIRE_HTTP_LISTEN: 0.0.0.0:8000
     TOKENWIRE_METRICS_LISTEN: 0.0.0.0:9090
     # Short, so that Envoy moves overflow to the other replica.
     TOKENWIRE_MAX_QUEUE: "16"
@@ -35,7 +36,9 @@ services:
     # So it stops before them. To drain, stop or restart one replica at a time.
     depends_on: [replica-1, replica-2]
     volumes: [./envoy.yaml:/etc/envoy/envoy.yaml:ro]
-    ports: [127.0.0.1:50051:50051]
+    ports:
+      - 127.0.0.1:50051:50051
+      - 127.0.0.1:${HTTP_PORT:-8000}:8000
     restart: unless-stopped
 
   prometheus:

@@ -88,7 +88,7 @@ def _amount(value: int, of_bytes: bool) -> str:
 def _metrics() -> str:
     """List the metrics after one made-up call, since labels show only once there is a sample."""
     telemetry = Telemetry(Settings(model=""))
-    info = SimpleNamespace(max_concurrent=1, quantization="")
+    info = SimpleNamespace(max_concurrent=1, quantization="", adapters={})
     model: Any = SimpleNamespace(
         info=info, name="", backend_name="", fingerprint="", versions={"*": ""}
     )

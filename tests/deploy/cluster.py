@@ -40,6 +40,7 @@ class ControlPlane:
             *("--advertise-address=127.0.0.1", "--endpoint-reconciler-type=none"),
             *("--tls-cert-file=cert.pem", "--tls-private-key-file=key.pem"),
             *("--token-auth-file=tokens.csv", "--service-account-issuer=test"),
+            "--authorization-mode=RBAC",
             *("--service-account-key-file=key.pem", "--service-account-signing-key-file=key.pem"),
         )
         self.wait_for(lambda: not self.kubectl("get", "--raw=/readyz").returncode)
@@ -54,6 +55,30 @@ class ControlPlane:
 
     def get(self, namespace, kind):
         return json.loads(self.kubectl("get", kind, "-n", namespace, "-o=json").stdout)["items"]
+
+    def define(self, group, kind):
+        """Stand in for another project's CRD, with one that takes any fields."""
+        plural = f"{kind.lower()}s"
+        schema = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+        version = {"name": "v1", "served": True, "storage": True}
+        definition = {
+            "apiVersion": "apiextensions.k8s.io/v1",
+            "kind": "CustomResourceDefinition",
+            "metadata": {
+                "name": f"{plural}.{group}",
+                "annotations": {"api-approved.kubernetes.io": "unapproved"},
+            },
+            "spec": {
+                "group": group,
+                "scope": "Namespaced",
+                "names": {"kind": kind, "plural": plural},
+                "versions": [{**version, "schema": {"openAPIV3Schema": schema}}],
+            },
+        }
+        file = self._folder / f"{plural}.json"
+        file.write_text(json.dumps(definition))
+        assert not self.kubectl("apply", "-f", file).returncode
+        self.wait_for(lambda: not self.kubectl("get", plural).returncode)
 
     def wait_for(self, condition):
         def checked():

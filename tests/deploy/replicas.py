@@ -16,6 +16,8 @@ def replica(variables, listen="127.0.0.1:0"):
         "TOKENWIRE_METRICS_LISTEN": "127.0.0.1:0",
         "TOKENWIRE_DRAIN_DELAY": "0",
     }
+    if not variables["TOKENWIRE_HTTP_LISTEN"].startswith("unix:"):
+        local["TOKENWIRE_HTTP_LISTEN"] = "127.0.0.1:0"
     given = {name: value for name, value in variables.items() if value is not None}
     return ServerProcess(env=given | {k: local[k] for k in local.keys() & given}, listen=listen)
 

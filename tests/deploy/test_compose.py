@@ -31,13 +31,15 @@ def test_envoy_and_prometheus_name_each_replica(services):
     for name, service in replicas.items():
         assert Path(service["build"]["context"]) == ROOT
         assert f"address: {name}, port_value: 50051" in envoy
+        port = service["environment"]["TOKENWIRE_HTTP_LISTEN"].removeprefix("0.0.0.0:")
+        assert f"address: {name}, port_value: {port}" in envoy
         port = service["environment"]["TOKENWIRE_METRICS_LISTEN"].removeprefix("0.0.0.0:")
         assert f"{name}:{port}" in prometheus
 
 
 def test_only_this_machine_can_reach_its_ports(services):
     ports = [port for service in services.values() for port in service.get("ports", ())]
-    assert [port["host_ip"] for port in ports] == ["127.0.0.1"] * 2
+    assert [port["host_ip"] for port in ports] == ["127.0.0.1"] * 3
 
 
 def test_a_replica_runs_on_its_variables_and_has_time_to_drain(services):

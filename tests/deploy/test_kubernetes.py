@@ -6,10 +6,13 @@ from contextlib import ExitStack
 from functools import cache
 
 import pytest
+import yaml
 
 from tests.deploy.cluster import ControlPlane
 from tests.deploy.replicas import replica, seconds_to_stop
-from tests.support.servers import eventually, run_command
+from tests.support.scrape import Scrape
+from tests.support.servers import eventually, free_port, run_command
+from tokenwire.v1 import generation_pb2 as pb
 from tools.workspace import ROOT
 
 VARIANTS = sorted(folder.name for folder in (ROOT / "deploy/kubernetes").iterdir())
@@ -18,14 +21,17 @@ VARIANTS = sorted(folder.name for folder in (ROOT / "deploy/kubernetes").iterdir
 @pytest.fixture(scope="module")
 def cluster(program, tmp_path_factory):
     with ExitStack() as stack:
-        yield ControlPlane(stack, tmp_path_factory.mktemp("cluster"), program)
+        cluster = ControlPlane(stack, tmp_path_factory.mktemp("cluster"), program)
+        cluster.define("gateway.networking.k8s.io", "HTTPRoute")
+        cluster.define("inference.networking.k8s.io", "InferencePool")
+        yield cluster
 
 
 @pytest.fixture(scope="module")
 def pod_of(cluster):
     """Give a function that applies a variant in a namespace of its name.
 
-    The function returns a pod that the controllers then made.
+    The function returns a server's pod that the controllers then made.
     """
 
     @cache
@@ -36,14 +42,30 @@ def pod_of(cluster):
         folder = ROOT / "deploy/kubernetes" / name
         result = cluster.kubectl("apply", "-n", name, "--validate=strict", "-k", folder)
         assert (result.returncode, result.stderr) == (0, "")
-        return cluster.wait_for(lambda: cluster.get(name, "pods"))[0]
+        return cluster.wait_for(lambda: pods_with(cluster, name, "tokenwire"))[0]
 
     return apply
 
 
-def server_in(pod):
+def containers_of(pod):
     containers = (*pod["spec"].get("initContainers", ()), *pod["spec"]["containers"])
-    [server] = (container for container in containers if container["name"] == "tokenwire")
+    return {container["name"]: container for container in containers}
+
+
+def pods_with(cluster, namespace, container):
+    return [pod for pod in cluster.get(namespace, "pods") if container in containers_of(pod)]
+
+
+def by_name(items):
+    return {item["metadata"]["name"]: item for item in items}
+
+
+def selects(labels, pod):
+    return labels.items() <= pod["metadata"]["labels"].items()
+
+
+def server_in(pod):
+    server = containers_of(pod)["tokenwire"]
     return server, {variable["name"]: variable["value"] for variable in server["env"]}
 
 
@@ -57,11 +79,14 @@ def test_a_restricted_namespace_admits_it_and_its_grace_outlasts_the_drain(pod_o
 
 def test_the_service_the_budget_and_the_autoscaler_find_the_pods(cluster, pod_of):
     pod = pod_of("service")
-    [service] = cluster.get("service", "services")
-    assert service["spec"]["clusterIP"] == "None"
-    assert service["spec"]["selector"].items() <= pod["metadata"]["labels"].items()
-    ports = {port["name"]: port["containerPort"] for port in server_in(pod)[0]["ports"]}
-    assert ports[service["spec"]["ports"][0]["targetPort"]] == 50051
+    (server, variables), services = server_in(pod), by_name(cluster.get("service", "services"))
+    grpc, http = services["tokenwire"]["spec"], services["tokenwire-http"]["spec"]
+    assert grpc["clusterIP"] == "None" != http["clusterIP"]
+    assert selects(grpc["selector"], pod)
+    assert selects(http["selector"], pod)
+    ports = {port["name"]: port["containerPort"] for port in server["ports"]}
+    assert ports[grpc["ports"][0]["targetPort"]] == 50051
+    assert variables["TOKENWIRE_HTTP_LISTEN"] == f"0.0.0.0:{ports[http['ports'][0]['targetPort']]}"
     # The Deployment names no number, so it is the autoscaler that has asked for two.
     cluster.wait_for(lambda: cluster.get("service", "pdb")[0]["status"]["expectedPods"] == 2)
 
@@ -92,6 +117,52 @@ def test_the_gpu_overlay_keeps_the_rest_of_the_service(pod_of):
     assert gpu["readinessProbe"] == cpu["readinessProbe"]
 
 
+def test_the_route_the_pool_and_the_picker_find_each_other(cluster, pod_of):
+    pod = pod_of(namespace := "inference-gateway")
+    [route], [pool] = cluster.get(namespace, "httproutes"), cluster.get(namespace, "inferencepools")
+    [picker] = cluster.wait_for(lambda: pods_with(cluster, namespace, "picker"))
+    name, pool = pool["metadata"]["name"], pool["spec"]
+    assert route["spec"]["rules"][0]["backendRefs"][0]["name"] == name
+    assert [selects(pool["selector"]["matchLabels"], p) for p in (pod, picker)] == [True, False]
+    [port] = pool["targetPorts"]
+    assert server_in(pod)[1]["TOKENWIRE_HTTP_LISTEN"] == f"0.0.0.0:{port['number']}"
+
+    reference = pool["endpointPickerRef"]
+    service = by_name(cluster.get(namespace, "services"))[reference["name"]]["spec"]
+    assert selects(service["selector"], picker)
+    assert service["ports"][0]["port"] == reference["port"]["number"]
+    assert f"--pool-name={name}" in containers_of(picker)["picker"]["args"]
+    account = f"--as=system:serviceaccount:{namespace}:{picker['spec']['serviceAccountName']}"
+    for kind, answer in [("pods", "yes"), ("inferencepools", "yes"), ("secrets", "no")]:
+        result = cluster.kubectl("auth", "can-i", "watch", kind, "-n", namespace, account)
+        assert result.stdout.strip() == answer
+
+
+def test_the_picker_names_the_port_and_the_gauges_of_a_server(cluster, pod_of, scripted):
+    _, variables = server_in(pod_of("inference-gateway"))
+    [data] = (each["data"] for each in cluster.get("inference-gateway", "configmaps"))
+    config = yaml.safe_load(data["picker-config.yaml"])
+    plugins = {plugin["type"]: plugin.get("parameters") for plugin in config["plugins"]}
+    port = plugins["metrics-data-source"]["port"]
+    assert variables["TOKENWIRE_METRICS_LISTEN"] == f"0.0.0.0:{port}"
+
+    address = f"127.0.0.1:{free_port()}"
+    model, server = scripted(
+        slots=1, adapters={"sql": 0, "law": 0}, settings={"metrics_listen": address}
+    )
+    model.runner.pause()
+    calls = [server.stub.Generate(pb.GenerateRequest(prompt="Go")) for _ in range(3)]
+    server.wait_for_load(running=1, waiting=2)
+    [gauges] = plugins["core-metrics-extractor"]["engineConfigs"]
+    eventually(lambda: Scrape(f"http://{address}").samples(gauges["kvUsageSpec"]))
+    scrape = Scrape(f"http://{address}")
+    assert (scrape(gauges["runningRequestsSpec"]), scrape(gauges["queuedRequestsSpec"])) == (1, 2)
+    [adapters] = scrape.samples(gauges["loraSpec"])
+    assert adapters.labels == {"running_lora_adapters": "law,sql", "max_lora": "2"}
+    for call in calls:
+        call.cancel()
+
+
 def test_each_folder_takes_its_own_image_name(program, tmp_path):
     copy = shutil.copytree(ROOT / "deploy/kubernetes", tmp_path / "kubernetes")
     for file in copy.glob("*/kustomization.yaml"):
@@ -99,10 +170,11 @@ def test_each_folder_takes_its_own_image_name(program, tmp_path):
     for variant in VARIANTS:
         kubectl = program("kubernetes-client", "kubectl")
         rendered = run_command("kustomize", copy / variant, command=[kubectl]).stdout
-        assert set(re.findall(r"image: (\S+):", rendered)) == {f"{variant}/tokenwire"}
+        owner = "service" if variant == "inference-gateway" else variant
+        assert set(re.findall(r"image: (\S*tokenwire):", rendered)) == {f"{owner}/tokenwire"}
 
 
-def test_the_sidecars_probes_pass_on_its_socket(pod_of, tmp_path_factory):
+def test_the_sidecars_probes_and_http_pass_on_its_sockets(pod_of, tmp_path_factory):
     container, variables = server_in(pod := pod_of("sidecar"))
     [app] = pod["spec"]["containers"]
     assert container["restartPolicy"] == "Always"
@@ -119,3 +191,7 @@ def test_the_sidecars_probes_pass_on_its_socket(pod_of, tmp_path_factory):
     assert probes() == [1, 1, 1]
     with replica(variables, listen=None):
         assert probes() == [0, 0, 0]
+        path = variables["TOKENWIRE_HTTP_LISTEN"].removeprefix("unix:")
+        assert path.startswith(folder)
+        request = ("--fail", "--noproxy", "*", "--unix-socket", path, "http://localhost/v1/models")
+        assert run_command(*request, command=["curl"]).returncode == 0

@@ -22,13 +22,15 @@ def image_config():
 class Container(Endpoint):
     """A running container, whose `process` exits with the container's status."""
 
-    def __init__(self, models, **variables):
+    def __init__(self, models, *, http=False, **variables):
         self._name, port = f"tokenwire-test-{secrets.token_hex(4)}", free_port()
-        options = [f"--volume={models}:/models:ro"]
+        self.http_port, options = free_port(), [f"--volume={models}:/models:ro"]
         options += [f"--env={name}={value}" for name, value in variables.items()]
         if builder() == "docker":
             options += ["--read-only", "--cap-drop=ALL", f"--publish=127.0.0.1:{port}:50051"]
-            command = ["docker", "run", f"--name={self._name}", *options, IMAGE]
+            options += [f"--publish=127.0.0.1:{self.http_port}:8000"]
+            arguments = ["serve", "--http-listen", "0.0.0.0:8000"] * http
+            command = ["docker", "run", f"--name={self._name}", *options, IMAGE, *arguments]
             self._execute = ["docker", "exec", self._name]
         else:
             subprocess.run(["buildah", "from", f"--name={self._name}", IMAGE], check=True)
@@ -38,6 +40,7 @@ class Container(Endpoint):
             self._execute = ["buildah", "run", *options, self._name, "--"]
             config = image_config()
             command = [*self._execute, *config["Entrypoint"], *config["Cmd"]]
+            command += ["--http-listen", f"127.0.0.1:{self.http_port}"] * http
         self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL)
         self.connect(f"127.0.0.1:{port}")
 

@@ -1,5 +1,6 @@
 """The CPU image, as `tools.image` has built it."""
 
+import json
 import platform
 import re
 import secrets
@@ -10,7 +11,7 @@ import subprocess
 import pytest
 
 from tests.image.containers import Container, image_config
-from tests.support.servers import TIMEOUT, Endpoint, eventually, free_port, tokens_of
+from tests.support.servers import TIMEOUT, Endpoint, eventually, free_port, run_command, tokens_of
 from tests.support.snippets import commands
 from tools.artifacts import gguf_model
 from tools.image import builder
@@ -42,6 +43,20 @@ def test_it_streams_and_drains_on_sigterm(container, reference):
     container.terminate()
     reference.assert_greedy(STORY, tokens_of([head, *stream]), 64)
     assert container.process.wait(TIMEOUT) == 0
+
+
+def test_it_serves_http_only_when_told_to(models):
+    config = image_config()
+    assert set(config["ExposedPorts"]) == {"50051/tcp", "8000/tcp"}
+    assert "HTTP_LISTEN" not in str(config["Env"])
+    body = json.dumps({"prompt": STORY, "temperature": 0, "max_tokens": 16})
+    with Container(models, http=True, TOKENWIRE_MODEL="/models/smol.gguf") as container:
+        container.wait_until_ready()
+        url = f"http://127.0.0.1:{container.http_port}/v1/completions"
+        request = ("--noproxy", "*", url, "-H", "Content-Type: application/json", "-d", body)
+        reply = json.loads(run_command(*request, command=["curl"]).stdout)
+        expected = container.client.complete(STORY, temperature=0, max_tokens=16)
+    assert reply["choices"][0]["text"] == expected.text
 
 
 def test_its_health_check_follows_the_server(container):

@@ -113,7 +113,7 @@ def test_the_server_stops_an_eager_policy_of_grpc_at_the_second_death(scripted):
 def test_the_server_stops_an_eager_proxy_that_counts_its_attempts(scripted, tmp_path):
     eager = {
         "retry_on: ": "retry_on: unavailable,",
-        'domains: ["*"]': f'domains: ["*"]\n{"":22}include_request_attempt_count: true',
+        "retry_policy: &": f"include_request_attempt_count: true\n{'':22}retry_policy: &",
     }
     with (
         FragileFleet("die", scripted) as fleet,

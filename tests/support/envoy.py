@@ -1,6 +1,7 @@
 """Real Envoy on the configuration in `deploy/`, moved to loopback."""
 
 import json
+import re
 import subprocess
 import urllib.request
 from contextlib import suppress
@@ -11,17 +12,24 @@ from tools.programs import envoy_program
 from tools.workspace import ROOT
 
 
+def _endpoints(ports):
+    sockets = [{"address": "127.0.0.1", "port_value": port} for port in ports]
+    endpoints = [{"endpoint": {"address": {"socket_address": each}}} for each in sockets]
+    return f"- lb_endpoints: {json.dumps(endpoints)}"
+
+
 class Envoy(Endpoint):
-    def __init__(self, folder, replica_ports, idle_timeout="120s", edits=None):
-        port, self._admin = free_port(), free_port()
+    def __init__(self, folder, replica_ports, idle_timeout="120s", edits=None, http_ports=()):
+        port, self._admin, self.http_port = free_port(), free_port(), free_port()
         config = (ROOT / "deploy/envoy.yaml").read_text()
-        sockets = [{"address": "127.0.0.1", "port_value": each} for each in replica_ports]
-        endpoints = [{"endpoint": {"address": {"socket_address": each}}} for each in sockets]
+        grpc_replicas, http_replicas = re.findall(r"- lb_endpoints:(?:\n {14}.*)+", config)
         changes = {
             "port_value: 9901": f"port_value: {self._admin}",
             "0.0.0.0, port_value: 50051": f"127.0.0.1, port_value: {port}",
+            "0.0.0.0, port_value: 8000": f"127.0.0.1, port_value: {self.http_port}",
             "idle_timeout: 120s": f"idle_timeout: {idle_timeout}",
-            config.partition("- lb_endpoints:")[2]: f" {json.dumps(endpoints)}",
+            grpc_replicas: _endpoints(replica_ports),
+            http_replicas: _endpoints(http_ports),
             **(edits or {}),
         }
         for old, new in changes.items():
@@ -34,15 +42,16 @@ class Envoy(Endpoint):
         self.client.close()
         self.client = Client(self.target)  # By default, the client resumes streams.
 
-    def wait_until_healthy(self, count):
-        eventually(lambda: self._healthy() == count)
+    def wait_until_healthy(self, count, cluster="tokenwire"):
+        eventually(lambda: self._healthy(cluster) == count)
 
-    def _healthy(self):
+    def _healthy(self, cluster):
         assert self._process.poll() is None
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         url = f"http://127.0.0.1:{self._admin}/clusters?format=json"
         with suppress(OSError), opener.open(url) as response:
-            hosts = json.load(response)["cluster_statuses"][0].get("host_statuses", [])
+            clusters = {each["name"]: each for each in json.load(response)["cluster_statuses"]}
+            hosts = clusters.get(cluster, {}).get("host_statuses", [])
             return sum(not any(v is True for v in host["health_status"].values()) for host in hosts)
 
     def stop(self):

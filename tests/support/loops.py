@@ -53,6 +53,10 @@ def truncating(tokenizer, prompt):
     yield prompt
 
 
+def echo(prompt, temperature=1.0):
+    yield prompt
+
+
 def needs_temperature(prompt, temperature):
     yield prompt
 

@@ -39,6 +39,7 @@ spec:
           env:
             - name: TOKENWIRE_MODEL
               value: HuggingFaceTB/SmolLM2-360M-Instruct-GGUF/smollm2-360m-instruct-q8_0.gguf
+            - { name: TOKENWIRE_HTTP_LISTEN, value: 0.0.0.0:8000 }
             - { name: TOKENWIRE_METRICS_LISTEN, value: 0.0.0.0:9090 }
             # As minReadySeconds: until then, callers may still hold this replica's address.
             - { name: TOKENWIRE_DRAIN_DELAY, value: "70" }
@@ -48,6 +49,7 @@ spec:
             - { name: TOKENWIRE_LOG_FORMAT, value: json }
           ports:
             - { name: grpc, containerPort: 50051 }
+            - { name: http, containerPort: 8000 }
             - { name: metrics, containerPort: 9090 }
           # The port opens before the model loads, so none of these waits for a download.
           startupProbe:

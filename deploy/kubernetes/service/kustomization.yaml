@@ -1,6 +1,11 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-resources: [deployment.yaml, service.yaml, disruption-budget.yaml, autoscaler.yaml]
+resources:
+  - deployment.yaml
+  - service.yaml
+  - http-service.yaml
+  - disruption-budget.yaml
+  - autoscaler.yaml
 images:
   # Set newName to where you have pushed the image.
   - { name: tokenwire, newName: tokenwire, newTag: llama-cpp }

@@ -1,4 +1,4 @@
-# A model beside one application, on a Unix socket that no network reaches. Kubernetes 1.29 or newer.
+# A model beside one application, on Unix sockets that no network reaches. Kubernetes 1.29 or newer.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -21,7 +21,7 @@ spec:
       enableServiceLinks: false
       securityContext:
         runAsNonRoot: true
-        # Each container joins this group, which may open the socket.
+        # Each container joins this group, which may open the sockets.
         fsGroup: 10001
         seccompProfile: { type: RuntimeDefault }
       initContainers:
@@ -33,6 +33,8 @@ spec:
               value: HuggingFaceTB/SmolLM2-360M-Instruct-GGUF/smollm2-360m-instruct-q8_0.gguf
             - { name: TOKENWIRE_LISTEN, value: unix:/run/tokenwire/socket }
             - { name: TOKENWIRE_TARGET, value: unix:/run/tokenwire/socket }
+            # For a client that cannot use a socket, make this 127.0.0.1:8000.
+            - { name: TOKENWIRE_HTTP_LISTEN, value: unix:/run/tokenwire/http }
             - { name: TOKENWIRE_DRAIN_SECONDS, value: "25" }
             - { name: TOKENWIRE_LOG_FORMAT, value: json }
           # The kubelet's own gRPC probe cannot reach a socket. Each of these starts a Python that

@@ -1,6 +1,6 @@
 """Prometheus metrics. No label takes its value from a request, so all are bounded."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -33,6 +33,7 @@ class Totals:
     slots: int = 0
     engine: EngineStats = field(default_factory=EngineStats)
     about_model: Mapping[str, str] = field(default_factory=dict)
+    adapters: Collection[str] = ()
     dropped_log_lines: Callable[[], int] = lambda: 0
 
 
@@ -128,9 +129,24 @@ class Metrics:
             if value is not None:
                 yield GaugeMetricFamily(f"tokenwire_{name}", help, value)
         if about := totals.about_model:
-            info = GaugeMetricFamily("tokenwire_model_info", "What is served.", labels=list(about))
-            info.add_metric(list(about.values()), 1)
-            yield info
+            yield _info("tokenwire_model_info", "What is served.", about)
+            yield _adapters_info(totals.adapters)
 
     def _gen_ai_labels(self, record: Record) -> tuple[str, str, str]:
         return record.operation, "tokenwire", self._model_name
+
+
+def _adapters_info(names: Collection[str]) -> Metric:
+    """The labels are those that an inference gateway's endpoint picker reads.
+
+    It takes "running" to mean loaded. Below `max_lora` it would count on the replica to load
+    another adapter, which none does.
+    """
+    labels = {"running_lora_adapters": ",".join(sorted(names)), "max_lora": str(len(names))}
+    return _info("tokenwire_adapters_info", "The loaded adapters, and their number.", labels)
+
+
+def _info(name: str, help: str, labels: Mapping[str, str]) -> Metric:
+    gauge = GaugeMetricFamily(name, help, labels=list(labels))
+    gauge.add_metric(list(labels.values()), 1)
+    return gauge

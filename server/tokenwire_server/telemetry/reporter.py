@@ -36,6 +36,7 @@ class Telemetry:
     def loaded(self, model: ServedModel) -> None:
         versions = {f"{name}_version".replace("-", "_"): v for name, v in model.versions.items()}
         self.totals.slots = model.info.max_concurrent
+        self.totals.adapters = model.info.adapters
         self.totals.about_model = {
             "model": model.name,
             "backend": model.backend_name,
