@@ -13,7 +13,7 @@ from typing import Any
 from benchmarks.calls import Request, Stream
 from benchmarks.models import load_tokenizer
 from benchmarks.processes import Process, free_port, running
-from benchmarks.wire import HOST, grpc_messages, http_lines
+from benchmarks.wire import HOST, Connection, connect, http_lines
 from tokenwire import Client
 from tokenwire.v1 import generation_pb2 as pb
 from tools.artifacts import hub_model, llama_cpp_program
@@ -43,20 +43,32 @@ async def tokenwire(
             return client.health()
 
     async def stream(request: Request) -> AsyncIterator[Sequence[int]]:
-        schema = request.schema
-        body = pb.GenerateRequest(
-            tokens=pb.Tokens(ids=request.prompt),
-            cache_salt=request.salt,
-            sampling=request.sampling,
-            stopping=pb.Stopping(max_tokens=request.tokens, suppress_eos=not schema),
-            constraint=schema and pb.Constraint(json_schema=json.dumps(schema)),
-        )
-        async for message in grpc_messages(port, _GENERATE, body.SerializeToString()):
-            yield pb.GenerateResponse.FromString(message).token_ids
+        async with connect(port) as connection:
+            async for ids in over_grpc(connection, request):
+                yield ids
 
     serve = [*command, "serve", model, "--listen", f"{HOST}:{port}", *flags]
     async with running(serve, is_ready) as process:
         yield Server(name, process, port, stream)
+
+
+async def over_grpc(connection: Connection, request: Request) -> AsyncIterator[Sequence[int]]:
+    schema = request.schema
+    body = pb.GenerateRequest(
+        tokens=pb.Tokens(ids=request.prompt),
+        cache_salt=request.salt,
+        sampling=request.sampling,
+        stopping=pb.Stopping(max_tokens=request.tokens, suppress_eos=not schema),
+        constraint=schema and pb.Constraint(json_schema=json.dumps(schema)),
+    )
+    async for message in connection.grpc_messages(_GENERATE, body.SerializeToString()):
+        yield pb.GenerateResponse.FromString(message).token_ids
+
+
+def over_http(connection: Connection, request: Request) -> AsyncIterator[Sequence[int]]:
+    """Ask Tokenwire for what `over_grpc` does. The request must have no schema."""
+    body = _completion(request) | {"cache_salt": request.salt, "stream": True}
+    return _counted(connection.http_events("POST /v1/completions", body))
 
 
 @asynccontextmanager
@@ -118,9 +130,7 @@ async def vllm_serve(
     ]
 
     def stream(request: Request) -> AsyncIterator[Sequence[int]]:
-        body = {"prompt": request.prompt, "max_tokens": request.tokens, "ignore_eos": True}
-        body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
-        return _counted(_events(port, "/v1/completions", {**body, **request.sampling}))
+        return _counted(_events(port, "/v1/completions", _completion(request)))
 
     async with running(command, partial(_succeeds, port, "GET /health")) as process:
         yield Server("vllm serve", process, port, stream)
@@ -148,6 +158,12 @@ async def transformers_serve(model: str, threads: int) -> AsyncIterator[Server]:
 
     async with running(command, partial(_succeeds, port, "GET /health")) as process:
         yield Server("transformers serve --continuous-batching", process, port, stream)
+
+
+def _completion(request: Request) -> dict[str, Any]:
+    body = {"prompt": request.prompt, "max_tokens": request.tokens, "ignore_eos": True}
+    body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
+    return {**body, **request.sampling}
 
 
 async def _succeeds(port: int, request: str) -> bool:

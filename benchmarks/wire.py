@@ -5,10 +5,14 @@ microseconds a message there, and a different amount for each protocol.
 """
 
 import asyncio
+import itertools
 import json
 import struct
 from collections.abc import AsyncIterator
-from contextlib import closing
+from contextlib import asynccontextmanager, closing
+from typing import Any
+
+import msgspec
 
 HOST = "127.0.0.1"
 
@@ -19,32 +23,40 @@ _WIDE_WINDOW = 2**30
 _MAX_FRAME = 2**14
 
 
-async def http_lines(port: int, request: str, body: object = None) -> AsyncIterator[bytes]:
-    """Yield the lines of the response to `request`, such as `GET /health`."""
-    reader, writer = await asyncio.open_connection(HOST, port)
-    payload = json.dumps(body) if body else ""
-    headers = {
-        "Host": HOST,
-        "Content-Type": "application/json",
-        "Content-Length": len(payload),
-        "Connection": "close",
-    }
-    head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-    with closing(writer):
-        writer.write(f"{request} HTTP/1.1\r\n{head}\r\n{payload}".encode())
-        async for line in reader:
+class Connection:
+    """One socket, which carries one call at a time in one protocol."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+        self._stream_ids = itertools.count(1, 2)
+
+    async def http_lines(self, request: str, body: object) -> AsyncIterator[bytes]:
+        """Yield the lines of any response, and have the server close the connection."""
+        self._writer.write(_http_request(request, body, "close"))
+        async for line in self._reader:
             yield line
 
+    async def http_events(self, request: str, body: object) -> AsyncIterator[Any]:
+        """Yield the JSON of each server-sent event of a chunked response."""
+        reader, pending = self._reader, b""
+        self._writer.write(_http_request(request, body, "keep-alive"))
+        head = await reader.readuntil(b"\r\n\r\n")
+        if not head.startswith(b"HTTP/1.1 200 "):
+            raise RuntimeError(f"{request} was refused:\n{head.decode()}")
+        while size := int(await reader.readline(), 16):
+            *events, pending = (pending + (await reader.readexactly(size + 2))[:-2]).split(b"\n\n")
+            for event in events:
+                if event.startswith(b"data: {"):
+                    yield msgspec.json.decode(event[6:])
+        await reader.readline()
 
-async def grpc_messages(port: int, method: str, request: bytes) -> AsyncIterator[bytes]:
-    """Yield the messages of one server-streaming call.
+    async def grpc_messages(self, method: str, request: bytes) -> AsyncIterator[bytes]:
+        """Yield the messages of one server-streaming call.
 
-    The status is not read, so the caller must count the tokens.
-    """
-    reader, writer = await asyncio.open_connection(HOST, port)
-    with closing(writer):
-        writer.write(_opening(method, request))
-        pending = b""
+        The status is not read, so the caller must count the tokens.
+        """
+        reader, stream, pending = self._reader, next(self._stream_ids), b""
+        self._writer.write(_grpc_request(stream, method, request))
         while True:
             head = await reader.readexactly(9)
             kind, flags, payload = (
@@ -58,12 +70,46 @@ async def grpc_messages(port: int, method: str, request: bytes) -> AsyncIterator
                     yield pending[5:end]
                     pending = pending[end:]
             elif kind in (_SETTINGS, _PING) and not flags & _ACK:
-                writer.write(_frame(kind, _ACK, 0, payload if kind == _PING else b""))
-            elif kind in (_RESET, _GO_AWAY) or (kind == _HEADERS and flags & _END_STREAM):
+                self._writer.write(_frame(kind, _ACK, 0, payload if kind == _PING else b""))
+            elif kind == _GO_AWAY or (kind == _HEADERS and flags & _END_STREAM):
                 return
+            elif kind == _RESET and int.from_bytes(head[5:]) == stream:
+                return  # Any other reset follows the end of an earlier call.
 
 
-def _opening(method: str, request: bytes) -> bytes:
+@asynccontextmanager
+async def connect(port: int) -> AsyncIterator[Connection]:
+    reader, writer = await asyncio.open_connection(HOST, port)
+    with closing(writer):
+        yield Connection(reader, writer)
+
+
+async def http_lines(port: int, request: str, body: object = None) -> AsyncIterator[bytes]:
+    """Yield the lines of the response to `request`, such as `GET /health`."""
+    async with connect(port) as connection:
+        async for line in connection.http_lines(request, body):
+            yield line
+
+
+async def grpc_messages(port: int, method: str, request: bytes) -> AsyncIterator[bytes]:
+    async with connect(port) as connection:
+        async for message in connection.grpc_messages(method, request):
+            yield message
+
+
+def _http_request(request: str, body: object, connection: str) -> bytes:
+    payload = json.dumps(body) if body else ""
+    headers = {
+        "Host": HOST,
+        "Content-Type": "application/json",
+        "Content-Length": len(payload),
+        "Connection": connection,
+    }
+    head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+    return f"{request} HTTP/1.1\r\n{head}\r\n{payload}".encode()
+
+
+def _grpc_request(stream: int, method: str, request: bytes) -> bytes:
     headers = {
         ":method": "POST",
         ":scheme": "http",
@@ -77,16 +123,22 @@ def _opening(method: str, request: bytes) -> bytes:
     body = struct.pack(">BI", 0, len(request)) + request
     return b"".join(
         [
-            b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n",
-            _frame(_SETTINGS, 0, 0, struct.pack(">HI", 4, _WIDE_WINDOW)),
-            _frame(_WINDOW_UPDATE, 0, 0, _WIDE_WINDOW.to_bytes(4)),
-            _frame(_HEADERS, _END_HEADERS, 1, block),
+            _preface() if stream == 1 else b"",
+            _frame(_HEADERS, _END_HEADERS, stream, block),
             *(
-                _frame(_DATA, 0, 1, body[i : i + _MAX_FRAME])
+                _frame(_DATA, 0, stream, body[i : i + _MAX_FRAME])
                 for i in range(0, len(body), _MAX_FRAME)
             ),
-            _frame(_DATA, _END_STREAM, 1, b""),
+            _frame(_DATA, _END_STREAM, stream, b""),
         ]
+    )
+
+
+def _preface() -> bytes:
+    return (
+        b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+        + _frame(_SETTINGS, 0, 0, struct.pack(">HI", 4, _WIDE_WINDOW))
+        + _frame(_WINDOW_UPDATE, 0, 0, _WIDE_WINDOW.to_bytes(4))
     )
 
 
