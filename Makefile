@@ -15,7 +15,8 @@ BIN := .venv/bin
 SLOW_PYTEST := pytest --timeout=400
 
 .PHONY: run check test test-vllm test-exllamav2 test-gpu test-polyglot test-deploy test-image
-.PHONY: test-quick test-models test-agent test-gpu-path gpu-kit test-gpu-kit bench-gpu lint bench soak stubs docs dev
+.PHONY: test-quick test-models test-agent test-ecosystem test-gpu-path gpu-kit test-gpu-kit
+.PHONY: bench-gpu lint bench soak stubs docs dev
 
 run:
 	@$(SETUP) $(if $(findstring gguf,$(MODEL))$(findstring GGUF,$(MODEL)),llama-cpp,transformers)
@@ -41,6 +42,11 @@ test-models: dev
 # This downloads SmolLM3-3B, which takes 10 GB of disk with its GGUF.
 test-agent: dev
 	$(BIN)/pytest --timeout=1800 tests/agent $(ARGS)
+
+test-ecosystem: dev
+	@$(BIN)/python -m tools.engine_environments ecosystem
+	@echo "==> Running other projects' clients against the HTTP API (about 4 minutes on 2 cores)"
+	$(BIN)/$(SLOW_PYTEST) tests/ecosystem $(ARGS)
 
 test-vllm: dev
 	@$(BIN)/python -m tools.engine_environments vllm
