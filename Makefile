@@ -15,7 +15,7 @@ BIN := .venv/bin
 SLOW_PYTEST := pytest --timeout=400
 
 .PHONY: run check test test-vllm test-exllamav2 test-gpu test-polyglot test-deploy test-image
-.PHONY: test-quick test-models test-agent test-ecosystem test-gpu-path gpu-kit test-gpu-kit
+.PHONY: test-quick test-http test-models test-agent test-ecosystem test-gpu-path gpu-kit test-gpu-kit
 .PHONY: bench-gpu lint bench soak stubs docs dev
 
 run:
@@ -33,6 +33,10 @@ test: dev
 	@$(BIN)/python -m tools.artifacts
 	@echo "==> Running the tests (about 13 minutes on 2 cores)"
 	$(BIN)/pytest $(ARGS)
+
+test-http: dev
+	@$(BIN)/python -m tools.artifacts
+	$(BIN)/pytest tests/http $(ARGS)
 
 test-models: dev
 	@$(BIN)/python -m tools.artifacts

@@ -34,7 +34,10 @@ def paste_curl_line(output):
 def test_each_command_has_a_test():
     """`docker` is in `tests/image`, `grpcurl` in `tests/polyglot`, and `make test` is this run."""
     starts = [" ".join(command.split()[:2]) for command in commands("README.md")]
-    assert starts == ["make run", "make test", "docker build", "docker run", "grpcurl -plaintext"]
+    assert starts == [
+        *("make run", "make test", "curl -N"),
+        *("docker build", "docker run", "grpcurl -plaintext"),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -44,6 +47,7 @@ def test_each_command_has_a_test():
 )
 def test_make_run_serves_the_python_snippet_a_chat_and_curl(model, weights, reference):
     [line], [program] = commands("README.md", "make run"), snippets("README.md", "python")
+    [curl] = commands("README.md", "curl")
     asked = [(reference.ids(user(_QUESTION)), 120), (reference.ids("Once upon a time"), 64)]
     # Drop what an outer make would pass down, such as pytest's arguments.
     variables = {name: value for name, value in os.environ.items() if not name.startswith("MAKE")}
@@ -63,6 +67,8 @@ def test_make_run_serves_the_python_snippet_a_chat_and_curl(model, weights, refe
             printed = run_command("-c", program, command=[sys.executable]).stdout
             chat = run_command("chat", "--target", target, "--max-tokens=4", stdin="Hi\n")
             shown, reply = paste_curl_line(make.stdout)
+            curl = curl.replace("localhost:8000", re.search(r"curl http://([^/]+)", shown)[1])
+            events = run_command("-c", curl, command=["sh"], env={"no_proxy": "*"}).stdout.split()
             with Client(target) as client:
                 served = client.get_model()
                 answers = [
@@ -81,6 +87,7 @@ def test_make_run_serves_the_python_snippet_a_chat_and_curl(model, weights, refe
     assert printed == reference.text(answers[1].token_ids)
     assert (chat.returncode, bool(chat.stdout.strip())) == (0, True)
     assert reply["choices"][0]["message"]["content"]
+    assert (events[0], events[-1]) == ("data:", "[DONE]")
     assert "draining" in log
 
 
