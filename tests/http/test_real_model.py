@@ -122,7 +122,8 @@ def test_an_agent_calls_its_tool_and_answers(smol, api, streams):
     agents.set_tracing_disabled(True)  # It would send each run to OpenAI.
     cities = []
 
-    @agents.function_tool
+    # The model is too small to decide on a call, so it must make one, and then can make no more.
+    @agents.function_tool(is_enabled=lambda *_: not cities)
     def weather(city: Literal["Oslo", "Lima"]) -> str:
         """Tell the weather in a city."""
         cities.append(city)
@@ -130,7 +131,6 @@ def test_an_agent_calls_its_tool_and_answers(smol, api, streams):
 
     async def run():
         async with openai_client(smol, openai.AsyncOpenAI) as client:
-            # The model is too small to decide on a call, so the first turn requires one.
             settings = agents.ModelSettings(
                 tool_choice="required", parallel_tool_calls=False, temperature=0, max_tokens=200
             )
