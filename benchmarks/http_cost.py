@@ -29,8 +29,9 @@ from tools.workspace import say
 
 _HTTP, _GRPC = "HTTP", "gRPC"
 _CLIENTS = {_HTTP: servers.over_http, _GRPC: servers.over_grpc}
-# A machine that speeds up or slows down steadily favours neither in this order.
-_TURNS = (_HTTP, _GRPC, _GRPC, _HTTP)
+# This order favours neither under a steady drift, nor under a cycle of two or four turns, such as
+# that in which new prefixes replace the cached ones.
+_TURNS = (_HTTP, _GRPC, _GRPC, _HTTP, _GRPC, _HTTP, _HTTP, _GRPC)
 _STREAMS, _PROMPT_TOKENS = 16, 32
 # A longer prefill varies by more than either API costs.
 _SHORT_PROMPT_TOKENS, _SHORT_PROMPTS = 4, 40
@@ -62,13 +63,14 @@ class _Round(NamedTuple):
 async def measure(threads: int, rounds: int) -> None:
     no_model = (sys.executable, "-m", "benchmarks.no_model")
     engines = [
-        _Engine("transformers", (hub_model(), "--threads", threads, "--device=cpu"), 64),
-        _Engine("llama.cpp", (gguf_model("f32"), "--threads", threads), 64),
+        _Engine("transformers, float32", (hub_model(), "--threads", threads, "--device=cpu"), 64),
+        # A float32 GGUF slows down as its cache fills, which would favour the first turn.
+        _Engine("llama.cpp, Q8_0", (gguf_model("q8_0"), "--threads", threads), 64),
         _Engine("no model, 5 ms a step", (5,), 200, no_model),
         _Engine("no model, 0 ms a step", (0,), 2000, no_model),
     ]
     results = {engine.name: await _run_rounds(engine, rounds) for engine in engines}
-    run = f"{describe_run(TEST_MODEL, threads, rounds)}, float32"
+    run = describe_run(TEST_MODEL, threads, rounds)
     print_table(
         f"HTTP against gRPC at {_STREAMS} streams on {run}",
         ["engine", "HTTP, tokens/s", "gRPC, tokens/s", "HTTP against gRPC"],
@@ -95,6 +97,8 @@ class _Caller:
         self._salts = itertools.count()
 
     async def run_round(self, long: Sequence[Request], short: Sequence[Request]) -> _Round:
+        # Only the first burst would find a cache full of short prompts, so it does not count.
+        await self._burst(_GRPC, long)
         turns = [(api, await self._burst(api, long)) for api in _TURNS]
         bursts = {api: _mean([burst for name, burst in turns if name == api]) for api in _CLIENTS}
         async with self._open(_HTTP) as http, self._open(_GRPC) as grpc:

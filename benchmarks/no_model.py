@@ -6,6 +6,7 @@ a GPU.
 
 import itertools
 import random
+import sys
 import time
 from collections.abc import Sequence as Items
 from unittest import mock
@@ -86,5 +87,6 @@ def _create(_: str, options: LoadOptions) -> BatchedBackend:
 
 
 if __name__ == "__main__":
+    # Left to choose a backend, the command would ask the hub about MODEL.
     with mock.patch("tokenwire_server.app.command.create_backend", _create):
-        main()
+        main([*sys.argv[1:], "--backend=python"])
