@@ -69,7 +69,8 @@ def test_a_full_queue_is_a_429_with_a_time_to_wait(serve):
 def test_an_overflow_has_the_words_that_clients_look_for(serve):
     _, server = serve(context_length=16, chat_template=PLAIN)
     long = ASKED | {"messages": user("word " * 20)}
-    with pytest.raises(openai.BadRequestError, match="maximum context length is 16") as caught:
+    words = "maximum context length is 16 tokens, so the prompt is too long"
+    with pytest.raises(openai.BadRequestError, match=words) as caught:
         openai_client(server).chat.completions.create(**long)
     assert (caught.value.code, caught.value.param) == ("context_length_exceeded", "messages")
     with pytest.raises(anthropic.BadRequestError, match="prompt is too long: 21 tokens > 15"):

@@ -65,9 +65,11 @@ def headers_of(error: CallError, asked: Mapping[str, str], reached_engine: bool)
 
 def for_openai(error: CallError) -> dict[str, Any]:
     message = _message(error)
-    if error.reason is Reason.PROMPT_TOO_LONG:  # LiteLLM looks for these words.
-        most = error.metadata["context_length"]
-        message = f"This model's maximum context length is {most} tokens; {message}"
+    if error.reason is Reason.PROMPT_TOO_LONG:
+        # The SDK's exception shows no code. LiteLLM looks for the first clause, and LangChain for
+        # the second.
+        limit = f"This model's maximum context length is {error.metadata['context_length']} tokens"
+        message = f"{limit}, so the prompt is too long; {message}"
     described = {
         "message": message,
         "type": _OPENAI_TYPES.get(status_of(error), "invalid_request_error"),
