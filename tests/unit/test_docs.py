@@ -22,4 +22,5 @@ def test_each_link_in_the_manual_leads_somewhere():
             assert target.exists(), f"{page.name}: {path}"
             if anchor:
                 titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-                assert anchor in [title.replace(" ", "-") for title in titles], page.name
+                slugs = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+                assert anchor in slugs, page.name

@@ -8,6 +8,7 @@ from tokenwire.v1 import generation_pb2 as pb
 from tokenwire_server.api.grpc.requests import decode
 from tokenwire_server.core import types
 
+HTTP_ONLY = {"single_call", "prompt_only"}
 FULL = {
     "chat": {
         "messages": [{"role": "ROLE_TOOL", "tool_calls": [{"name": "f"}]}],
@@ -24,7 +25,7 @@ FULL = {
 
 def assert_same_fields(message, converted):
     names = message.DESCRIPTOR.fields_by_name
-    assert {field.name for field in fields(converted)} == set(names)
+    assert {field.name for field in fields(converted)} - HTTP_ONLY == set(names)
     for field, value in message.ListFields():
         ours = getattr(converted, field.name)
         if hasattr(value, "DESCRIPTOR"):

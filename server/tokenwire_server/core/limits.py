@@ -46,8 +46,9 @@ def check_count(field: str, count: int, limit: int, unit: str) -> None:
         raise CallError(Reason.LIMIT_EXCEEDED, message, field=field, size=count, limit=limit)
 
 
-def check_response(least_bytes: int, hint: str, limit: int = RESPONSE_BYTES) -> None:
+def check_response(least_bytes: int, hint: str, *, over_http: bool = False) -> None:
     """A gRPC client would drop a larger message, with an error that does not say what to do."""
+    limit = HTTP_RESPONSE_BYTES if over_http else RESPONSE_BYTES
     if least_bytes > limit:
         message = f"the response passes the limit of {limit} bytes for one message; {hint}"
         raise CallError(Reason.RESPONSE_TOO_LARGE, message, limit=limit)

@@ -51,7 +51,7 @@ async def whole(service: Service, call: Translation, record: Record, exchange: E
         size += sum(len(each.arguments) for each in delta.tool_calls)
         size += sum(_LOGPROB_BYTES * (1 + len(e.best_ids)) for e in delta.logprobs)
         size += sum(_LOGPROB_BYTES * (1 + len(e.best_ids)) for e in delta.prompt_logprobs) * copies
-        limits.check_response(size, "set stream to true", limits.HTTP_RESPONSE_BYTES)
+        limits.check_response(size, "set stream to true", over_http=True)
 
     await prompts.answer(service, call.requests, record, deliver)
     assert usage

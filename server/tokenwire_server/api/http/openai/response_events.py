@@ -69,8 +69,7 @@ class ResponseReply(BlockReply):
             self._unsent_logprobs += entries
             # The last events repeat them all, so a stream has the limit of a whole answer.
             self._logprob_bytes += sum(map(len, entries))
-            hint = "ask for fewer top_logprobs"
-            limits.check_response(self._logprob_bytes, hint, limits.HTTP_RESPONSE_BYTES)
+            limits.check_response(self._logprob_bytes, "ask for fewer top_logprobs", over_http=True)
         return super()._feed(delta)
 
     def _began(self, usage: Usage) -> Iterator[Json]:

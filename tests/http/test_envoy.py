@@ -94,6 +94,7 @@ def test_a_request_that_kills_an_engine_goes_to_no_other(proxied):
     assert len({fleet.served_by() for _ in range(4)}) == 1
 
 
+@pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 def test_an_sdk_that_retries_stops_at_the_second_dead_engine(proxied):
     fleet = proxied(3)
     for model in fleet.models:
