@@ -31,7 +31,7 @@ test-quick: dev
 
 test: dev
 	@$(BIN)/python -m tools.artifacts
-	@echo "==> Running the tests (about 14 minutes on 2 cores)"
+	@echo "==> Running the tests (about 12 minutes on 2 cores)"
 	$(BIN)/pytest $(ARGS)
 
 test-http: dev

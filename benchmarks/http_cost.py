@@ -6,7 +6,6 @@ with a count in each event, since each message of gRPC has its token ids.
 
 import asyncio
 import itertools
-import sys
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -29,8 +28,7 @@ from tools.workspace import say
 
 _HTTP, _GRPC = "HTTP", "gRPC"
 _CLIENTS = {_HTTP: servers.over_http, _GRPC: servers.over_grpc}
-# This order favours neither under a steady drift, nor under a cycle of two or four turns, such as
-# that in which new prefixes replace the cached ones.
+# This order favours neither under a steady drift, nor under a cycle of two or four turns.
 _TURNS = (_HTTP, _GRPC, _GRPC, _HTTP, _GRPC, _HTTP, _HTTP, _GRPC)
 _STREAMS, _PROMPT_TOKENS = 16, 32
 # A longer prefill varies by more than either API costs.
@@ -61,13 +59,12 @@ class _Round(NamedTuple):
 
 
 async def measure(threads: int, rounds: int) -> None:
-    no_model = (sys.executable, "-m", "benchmarks.no_model")
     engines = [
         _Engine("transformers, float32", (hub_model(), "--threads", threads, "--device=cpu"), 64),
         # A float32 GGUF slows down as its cache fills, which would favour the first turn.
         _Engine("llama.cpp, Q8_0", (gguf_model("q8_0"), "--threads", threads), 64),
-        _Engine("no model, 5 ms a step", (5,), 200, no_model),
-        _Engine("no model, 0 ms a step", (0,), 2000, no_model),
+        _Engine("no model, 5 ms a step", (5,), 200, servers.NO_MODEL),
+        _Engine("no model, 0 ms a step", (0,), 2000, servers.NO_MODEL),
     ]
     results = {engine.name: await _run_rounds(engine, rounds) for engine in engines}
     run = describe_run(TEST_MODEL, threads, rounds)

@@ -1,7 +1,6 @@
 """Measure Tokenwire's own overhead, and whether it grows with the load."""
 
 import random
-import sys
 import time
 from contextlib import AbstractAsyncContextManager
 from statistics import median
@@ -63,8 +62,7 @@ async def _first_token() -> float:
 
 
 def _server(step_ms: int) -> AbstractAsyncContextManager[servers.Server]:
-    command = (sys.executable, "-m", "benchmarks.no_model")
-    return servers.tokenwire(step_ms, "--max-concurrent=256", command=command)
+    return servers.tokenwire(step_ms, "--max-concurrent=256", command=servers.NO_MODEL)
 
 
 def _requests(streams: int, prompt: int, answer: int) -> list[Request]:

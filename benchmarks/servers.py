@@ -20,6 +20,7 @@ from tools.artifacts import hub_model, llama_cpp_program
 from tools.engine_environments import openvino_programs, transformers_command, vllm_command
 
 TOKENWIRE = (sys.executable, "-m", "tokenwire")
+NO_MODEL = (sys.executable, "-m", "benchmarks.no_model")
 OPENVINO = "OpenVINO GenAI int8, greedy"
 _GENERATE = "/tokenwire.v1.GenerationService/Generate"
 

@@ -1,7 +1,6 @@
 """The benchmarks' server without a model and their bare clients still fit the server."""
 
 import asyncio
-import sys
 
 from benchmarks import servers
 from benchmarks.calls import Request, Response
@@ -12,10 +11,9 @@ from tests.support.servers import free_port
 def test_the_server_without_a_model_answers_both_bare_clients(monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     port, request = free_port(), Request(prompt=[1, 2, 3], tokens=7)
-    command = (sys.executable, "-m", "benchmarks.no_model")
 
     async def call_both():
-        launch = servers.tokenwire(0, "--http-listen", f"{HOST}:{port}", command=command)
+        launch = servers.tokenwire(0, "--http-listen", f"{HOST}:{port}", command=servers.NO_MODEL)
         async with launch as server, connect(port) as connection:
             return [
                 await Response().read(stream, request)

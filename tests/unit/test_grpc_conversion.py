@@ -25,7 +25,8 @@ FULL = {
 
 def assert_same_fields(message, converted):
     names = message.DESCRIPTOR.fields_by_name
-    assert {field.name for field in fields(converted)} - HTTP_ONLY == set(names)
+    extra = HTTP_ONLY if isinstance(message, pb.GenerateRequest) else set()
+    assert {field.name for field in fields(converted)} == set(names) | extra
     for field, value in message.ListFields():
         ours = getattr(converted, field.name)
         if hasattr(value, "DESCRIPTOR"):

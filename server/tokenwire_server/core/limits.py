@@ -47,7 +47,10 @@ def check_count(field: str, count: int, limit: int, unit: str) -> None:
 
 
 def check_response(least_bytes: int, hint: str, *, over_http: bool = False) -> None:
-    """A gRPC client would drop a larger message, with an error that does not say what to do."""
+    """A gRPC client would drop a larger message, with an error that does not say what to do.
+
+    HTTP clients set no such limit, so theirs only bounds the server's memory.
+    """
     limit = HTTP_RESPONSE_BYTES if over_http else RESPONSE_BYTES
     if least_bytes > limit:
         message = f"the response passes the limit of {limit} bytes for one message; {hint}"
