@@ -11,7 +11,16 @@ import time
 import traceback
 from collections.abc import Callable
 
-from benchmarks import client_start, comparison, engines, http_cost, llama_flags, own_cost, quality
+from benchmarks import (
+    client_start,
+    comparison,
+    embeddings,
+    engines,
+    http_cost,
+    llama_flags,
+    own_cost,
+    quality,
+)
 from benchmarks.models import MODELS
 from benchmarks.report import Report
 from benchmarks.workloads import LATENCY_WORKLOADS, USUAL_WORKLOADS
@@ -44,6 +53,7 @@ _PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
     "float": lambda options: asyncio.run(engines.floats(options.threads, options.rounds)),
     "own-cost": lambda options: asyncio.run(own_cost.measure(options.rounds)),
     "http": lambda options: asyncio.run(http_cost.measure(options.threads, options.rounds)),
+    "embeddings": lambda options: asyncio.run(embeddings.measure(options.threads, options.rounds)),
     "client-start": lambda _: client_start.measure(),
     "transformers": lambda options: asyncio.run(
         engines.transformers(options.threads, options.rounds)

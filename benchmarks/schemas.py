@@ -54,7 +54,7 @@ class Corpus:
             versions={},
         )
         setup = ModelSetup(Settings(model=MODEL), "none")
-        self._preprocessor = setup.preprocessor(info, self._tokenizer, Hooks([]))
+        self._preprocessor = setup.for_generation(info, self._tokenizer, Hooks([]))
         self._verbose = verbose
         self.counts: dict[str, Counter[str]] = defaultdict(Counter)
         self.causes = Counter[tuple[str, str]]()

@@ -36,13 +36,22 @@ class Connection:
         async for line in self._reader:
             yield line
 
+    async def http_json(self, request: str, body: object) -> Any:
+        head = (await self._http_head(request, body)).lower()
+        length = int(head.partition(b"content-length:")[2].split()[0])
+        return msgspec.json.decode(await self._reader.readexactly(length))
+
+    async def _http_head(self, request: str, body: object) -> bytes:
+        self._writer.write(_http_request(request, body, "keep-alive"))
+        head = await self._reader.readuntil(b"\r\n\r\n")
+        if not head.startswith(b"HTTP/1.1 200 "):
+            raise RuntimeError(f"{request} was refused:\n{head.decode()}")
+        return head
+
     async def http_events(self, request: str, body: object) -> AsyncIterator[Any]:
         """Yield the JSON of each server-sent event of a chunked response."""
         reader, pending = self._reader, b""
-        self._writer.write(_http_request(request, body, "keep-alive"))
-        head = await reader.readuntil(b"\r\n\r\n")
-        if not head.startswith(b"HTTP/1.1 200 "):
-            raise RuntimeError(f"{request} was refused:\n{head.decode()}")
+        await self._http_head(request, body)
         while size := int(await reader.readline(), 16):
             *events, pending = (pending + (await reader.readexactly(size + 2))[:-2]).split(b"\n\n")
             for event in events:

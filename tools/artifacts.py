@@ -14,6 +14,8 @@ from tools.engine_environments import openvino_programs
 from tools.workspace import CACHE, ROOT, pinned, run_quietly, say
 
 TEST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
 @cache
@@ -21,7 +23,8 @@ def hub_model(name: str = TEST_MODEL) -> Path:
     from huggingface_hub import snapshot_download
 
     patterns = ["*.json", "*.safetensors", "*.txt"]
-    return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    # Of the folders, only a sentence-transformers module's is wanted. Its name starts with a digit.
+    return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["[!0-9]*/*"]))
 
 
 def hub_tokenizer() -> Path:

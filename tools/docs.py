@@ -96,7 +96,7 @@ def _metrics() -> str:
     telemetry.totals.engine = EngineStats(cache_use=0)
     call = Record("Generate", None, (), "", started=0, first_token=1, last_token=2)
     call.completion_tokens = 2
-    telemetry.metrics.first_token(call)
+    telemetry.first_token(call)
     telemetry.metrics.ended(call)
     telemetry.metrics.ignored_fields("", null=1)
     rows = []

@@ -21,7 +21,8 @@ def proto_tools() -> Path:
 def generate_stubs(target: Path) -> None:
     outputs = [f"--{kind}_out={target}" for kind in ("python", "pyi", "grpc_python")]
     protoc = (str(proto_tools() / "python"), "-m", "grpc_tools.protoc", "-I.")
-    run_quietly(*protoc, *outputs, "tokenwire/v1/generation.proto", cwd=PROTO_ROOT)
+    files = sorted(file.relative_to(PROTO_ROOT) for file in PROTO_ROOT.rglob("*.proto"))
+    run_quietly(*protoc, *outputs, *files, cwd=PROTO_ROOT)
 
 
 def write_baseline(target: Path) -> None:

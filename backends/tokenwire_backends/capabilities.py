@@ -33,11 +33,15 @@ class Capability(StrEnum):
     CACHE_SALT = auto()
     LORA = auto()
     SOFT_PROMPTS = auto()
+    # A backend with one of these two is a `PoolingBackend`, and generates nothing.
+    EMBED = auto()
+    RERANK = auto()
 
-    # The server derives these from the chat template, whatever a backend claims.
+    # The server derives these from the chat template and the others, whatever a backend claims.
     CHAT = auto()
     TOOLS = auto()
     REASONING = auto()
+    SCORE = auto()  # This follows from `PROMPT_LOGPROBS`.
 
     def __repr__(self) -> str:
         return repr(self.value)

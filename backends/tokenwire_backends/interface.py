@@ -67,6 +67,8 @@ class Job:
     # These two give the number of alternatives for each token; `None` asks for no logprobs.
     logprobs: int | None = None
     prompt_logprobs: int | None = None  # A job never has both this and `resumed_ids`.
+    # A backend may leave out the logprobs of the prompt's tokens before this one.
+    prompt_logprobs_from: int = 1
     text: TextJob | None = None  # It is set if, and only if, the backend is a `TextBackend`.
 
 
@@ -89,7 +91,7 @@ class Step:
     cached_tokens: int = 0  # This many prompt tokens came from the prefix cache.
     # If the job asks for logprobs, each of `token_ids` has one.
     scores: Sequence[TokenLogprob] = ()
-    # The prompt's logprobs come in order, starting from its second token.
+    # The prompt's logprobs come in order, from its second token or `prompt_logprobs_from`.
     prompt_scores: Sequence[TokenLogprob] = ()
 
 
@@ -178,7 +180,7 @@ class EngineStats:
     rejected_drafts: int = 0
 
 
-class _Engine(Protocol):
+class Engine(Protocol):
     """One model on one engine. `facts` and `tokenizer` exist once `load` has returned."""
 
     @property
@@ -198,7 +200,7 @@ class _Engine(Protocol):
         """Stop the engine and free what it holds."""
 
 
-class Backend(_Engine, Protocol):
+class Backend(Engine, Protocol):
     """A backend that works on token ids, and claims the `token_ids` capability."""
 
     def generate(self, job: Job) -> AsyncGenerator[Step, None]:
@@ -208,7 +210,7 @@ class Backend(_Engine, Protocol):
         """
 
 
-class TextBackend(_Engine, Protocol):
+class TextBackend(Engine, Protocol):
     """A backend that takes and gives only text, and so lacks the `token_ids` capability."""
 
     def generate(self, job: Job) -> AsyncGenerator[TextStep, None]:

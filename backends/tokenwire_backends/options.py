@@ -5,8 +5,10 @@ that a backend honours it all come from the declaration.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import Field, dataclass, field
+from dataclasses import Field, dataclass, field, fields
 from typing import Any
+
+from tokenwire_backends.errors import LoadError
 
 COUNT = (1, 2**31 - 1)
 _TOKENS = (4, 2**30)
@@ -24,6 +26,7 @@ class Flag:
     # Only these built-in backends honour the option; if it is empty, all of them do.
     backends: Sequence[str] = ()
     name: str = ""  # This replaces a field's plural name, since a flag takes one value at a time.
+    pools: bool = True  # If false, the option means nothing to an embedding model or a reranker.
 
     @staticmethod
     def of(option: Field[Any]) -> "Flag":
@@ -62,11 +65,13 @@ class LoadOptions:
         "N",
         within=_TOKENS,
         backends=("transformers", "llama-cpp", "exllamav2"),
+        pools=False,
     )
     max_concurrent: int | None = option(
         None,
         "How many requests run at once. The default is 16 on a CPU, more on a GPU, vLLM's own "
-        "choice on vLLM, and 1 for a yield loop.",
+        "choice on vLLM, and 1 for a yield loop. For embeddings and reranking it is the most "
+        "inputs in a batch, by default 64.",
         "N",
         within=COUNT,
     )
@@ -112,15 +117,21 @@ class LoadOptions:
         "NAME=PATH",
         name="adapter",
         backends=("transformers", "llama-cpp", "vllm"),
+        pools=False,
     )
     max_memory: Mapping[str, str] = option(
         {},
         "The most that weights may take on a device, such as 8GiB. The rest is offloaded.",
         "[cpu=]SIZE",
         backends=("transformers",),
+        pools=False,
     )
     offload_folder: str | None = option(
-        None, "Where weights beyond --max-memory go.", "PATH", backends=("transformers",)
+        None,
+        "Where weights beyond --max-memory go.",
+        "PATH",
+        backends=("transformers",),
+        pools=False,
     )
     loader: str | None = option(
         None,
@@ -156,3 +167,17 @@ class LoadOptions:
     def slots(self) -> int:
         """Return how many jobs a batching engine runs at once, unless a GPU has room for more."""
         return self.max_concurrent or 16
+
+    @property
+    def batch_inputs(self) -> int:
+        """Return how many inputs a batch of an embedding model or a reranker may hold."""
+        return self.max_concurrent or 64
+
+
+def refuse_generation_options(options: LoadOptions) -> None:
+    """Raise for an option that is set, and that an embedding model or a reranker would ignore."""
+    unset = type(options)(model=options.model)
+    for each in fields(options):
+        if not Flag.of(each).pools and getattr(options, each.name) != getattr(unset, each.name):
+            what = f"{flag_name(each)} is for a model that generates"
+            raise LoadError(f"{what}, and {options.model} embeds or reranks; leave it out")

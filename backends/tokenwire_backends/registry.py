@@ -10,7 +10,7 @@ from importlib.metadata import entry_points
 from importlib.util import find_spec
 
 from tokenwire_backends.errors import LoadError
-from tokenwire_backends.interface import Backend, TextBackend
+from tokenwire_backends.interface import Engine
 from tokenwire_backends.loading.sources import is_gguf
 from tokenwire_backends.options import Flag, LoadOptions, flag_name
 
@@ -18,27 +18,27 @@ _PLUGINS = "tokenwire.backends"
 
 
 @dataclass(frozen=True)
-class _Engine:
+class _BuiltIn:
     module: str  # The module must define `create(options)`.
     imports: tuple[str, ...]
     install: str
 
 
 _ENGINES = {
-    "transformers": _Engine(
+    "transformers": _BuiltIn(
         "transformers.backend", ("torch", "transformers"), "'tokenwire[transformers]'"
     ),
-    "llama-cpp": _Engine("llama_cpp.backend", ("llama_cpp",), "'tokenwire[llama-cpp]'"),
-    "vllm": _Engine("vllm.backend", ("vllm",), "'tokenwire[vllm]'"),
-    "exllamav2": _Engine(
+    "llama-cpp": _BuiltIn("llama_cpp.backend", ("llama_cpp",), "'tokenwire[llama-cpp]'"),
+    "vllm": _BuiltIn("vllm.backend", ("vllm",), "'tokenwire[vllm]'"),
+    "exllamav2": _BuiltIn(
         "exllamav2.backend", ("exllamav2", "transformers"), "'tokenwire[exllamav2]'"
     ),
-    "chatglm": _Engine(
+    "chatglm": _BuiltIn(
         "python_generator.chatglm",
         ("torch", "transformers"),
         "'tokenwire[server]' torch sentencepiece 'transformers==4.40.*'",
     ),
-    "python": _Engine("python_generator.python", (), "'tokenwire[server]'"),
+    "python": _BuiltIn("python_generator.python", (), "'tokenwire[server]'"),
 }
 
 
@@ -71,11 +71,11 @@ def choose_backend(name: str, options: LoadOptions) -> str:
     return name
 
 
-def create_backend(name: str, options: LoadOptions) -> Backend | TextBackend:
+def create_backend(name: str, options: LoadOptions) -> Engine:
     """Import the engine, which can take seconds, and make a backend that is yet to load."""
     if name in _ENGINES:
         create = import_module(f"tokenwire_backends.{_ENGINES[name].module}").create
     else:
         create = entry_points(group=_PLUGINS)[name].load()
-    backend: Backend | TextBackend = create(options)
+    backend: Engine = create(options)
     return backend

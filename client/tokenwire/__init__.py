@@ -11,7 +11,13 @@ from tokenwire._chats import Message, Tool
 from tokenwire._client import AsyncClient, Client
 from tokenwire._completion import Completion
 from tokenwire._errors import IncompleteAnswer, TokenwireError
-from tokenwire._requests import GenerateOptions, PromptOptions
+from tokenwire._requests import (
+    EmbedOptions,
+    GenerateOptions,
+    PromptOptions,
+    RerankOptions,
+    ScoreOptions,
+)
 from tokenwire._transcript import messages_from_transcript
 from tokenwire.v1.generation_pb2 import FinishReason
 
@@ -19,11 +25,14 @@ __all__ = [
     "AsyncClient",
     "Client",
     "Completion",
+    "EmbedOptions",
     "FinishReason",
     "GenerateOptions",
     "IncompleteAnswer",
     "Message",
     "PromptOptions",
+    "RerankOptions",
+    "ScoreOptions",
     "TokenwireError",
     "Tool",
     "messages_from_transcript",

@@ -13,6 +13,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from tokenwire._errors import TokenwireError, client_closed, translated_errors
 from tokenwire._failures import is_unresolved
+from tokenwire.v1.embedding_pb2_grpc import EmbeddingServiceStub
 from tokenwire.v1.generation_pb2_grpc import GenerationServiceStub
 
 DEFAULT_TARGET = "localhost:50051"
@@ -52,8 +53,12 @@ class Stubs:
     def __init__(self, channel: Any) -> None:
         self.channel = channel
         self.generation: Any = GenerationServiceStub(channel)
+        self.embedding: Any = EmbeddingServiceStub(channel)
         self.health: Any = HealthStub(channel)
         self.opened = time.monotonic()
+
+    def method(self, name: str) -> Any:
+        return getattr(self.generation, name, None) or getattr(self.embedding, name)
 
 
 class Channels:

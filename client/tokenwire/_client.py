@@ -21,10 +21,22 @@ from tokenwire._channel import (
 from tokenwire._completion import Completion
 from tokenwire._errors import TokenwireError, client_closed
 from tokenwire._metadata import Metadata, Pairs, Token, authorization, checked, overlay
-from tokenwire._requests import GenerateOptions, PromptOptions, generate_request, tokenize_request
+from tokenwire._requests import (
+    EmbedOptions,
+    GenerateOptions,
+    PromptOptions,
+    RerankOptions,
+    ScoreOptions,
+    embed_request,
+    generate_request,
+    rerank_request,
+    score_request,
+    tokenize_request,
+)
 from tokenwire._resume import Resumption
 from tokenwire._retries import Attempts, RetryPolicy
 from tokenwire.v1 import generation_pb2 as pb
+from tokenwire.v1.embedding_pb2 import EmbedResponse, RerankResponse
 
 
 class _Connection:
@@ -103,6 +115,47 @@ class Client(_Connection):
         response = self._call("Complete", generate_request(prompt, options), timeout, metadata)
         return Completion(response.choices, response.usage, options.get("json_schema"))
 
+    def score(
+        self,
+        prompt: str | None = None,
+        *,
+        candidates: Sequence[str],
+        timeout: float | None = None,
+        metadata: Metadata | None = None,
+        **options: Unpack[ScoreOptions],
+    ) -> pb.ScoreResponse:
+        """Return the `logprob` and the `share` of each candidate, in order, as `scores`."""
+        request = score_request(prompt, candidates, options)
+        response: pb.ScoreResponse = self._call("Score", request, timeout, metadata)
+        return response
+
+    def embed(
+        self,
+        inputs: str | Sequence[str],
+        *,
+        timeout: float | None = None,
+        metadata: Metadata | None = None,
+        **options: Unpack[EmbedOptions],
+    ) -> EmbedResponse:
+        """Return the `values` of each text's vector, in order, as `embeddings`."""
+        request = embed_request(inputs, options)
+        response: EmbedResponse = self._call("Embed", request, timeout, metadata)
+        return response
+
+    def rerank(
+        self,
+        query: str,
+        texts: Sequence[str],
+        *,
+        timeout: float | None = None,
+        metadata: Metadata | None = None,
+        **options: Unpack[RerankOptions],
+    ) -> RerankResponse:
+        """Return the `index` and the `score` of each text, best first, as `ranks`."""
+        request = rerank_request(query, texts, options)
+        response: RerankResponse = self._call("Rerank", request, timeout, metadata)
+        return response
+
     def tokenize(
         self,
         prompt: str | None = None,
@@ -165,7 +218,7 @@ class Client(_Connection):
             arguments = self._arguments(attempts.timeout, pairs)
             try:
                 with self._channels.call() as stubs:
-                    response = getattr(stubs.generation, method)(request, **arguments)
+                    response = stubs.method(method)(request, **arguments)
             except TokenwireError as error:
                 pause = attempts.pause_after(error)
             else:
@@ -225,6 +278,44 @@ class AsyncClient(_Connection):
         request = generate_request(prompt, options)
         response = await self._call("Complete", request, timeout, metadata)
         return Completion(response.choices, response.usage, options.get("json_schema"))
+
+    async def score(
+        self,
+        prompt: str | None = None,
+        *,
+        candidates: Sequence[str],
+        timeout: float | None = None,
+        metadata: Metadata | None = None,
+        **options: Unpack[ScoreOptions],
+    ) -> pb.ScoreResponse:
+        request = score_request(prompt, candidates, options)
+        response: pb.ScoreResponse = await self._call("Score", request, timeout, metadata)
+        return response
+
+    async def embed(
+        self,
+        inputs: str | Sequence[str],
+        *,
+        timeout: float | None = None,
+        metadata: Metadata | None = None,
+        **options: Unpack[EmbedOptions],
+    ) -> EmbedResponse:
+        request = embed_request(inputs, options)
+        response: EmbedResponse = await self._call("Embed", request, timeout, metadata)
+        return response
+
+    async def rerank(
+        self,
+        query: str,
+        texts: Sequence[str],
+        *,
+        timeout: float | None = None,
+        metadata: Metadata | None = None,
+        **options: Unpack[RerankOptions],
+    ) -> RerankResponse:
+        request = rerank_request(query, texts, options)
+        response: RerankResponse = await self._call("Rerank", request, timeout, metadata)
+        return response
 
     async def tokenize(
         self,
@@ -294,7 +385,7 @@ class AsyncClient(_Connection):
             arguments = self._arguments(attempts.timeout, pairs)
             try:
                 with self._try() as stubs:
-                    response = await getattr(stubs.generation, method)(request, **arguments)
+                    response = await stubs.method(method)(request, **arguments)
             except TokenwireError as error:
                 pause = attempts.pause_after(error)
             else:

@@ -6,6 +6,7 @@ from typing import Any, Literal, TypedDict
 from tokenwire import _chats
 from tokenwire._chats import Message, Schema, Tool
 from tokenwire.v1 import generation_pb2 as pb
+from tokenwire.v1.embedding_pb2 import EmbedRequest, RerankRequest
 
 
 class PromptOptions(TypedDict, total=False):
@@ -60,6 +61,37 @@ class GenerateOptions(PromptOptions, total=False):
     resume: pb.Resume | Mapping[str, Any] | None
 
 
+class ScoreOptions(PromptOptions, total=False):
+    """The options of `score`."""
+
+    tokens: Sequence[int] | None
+    cache_salt: str | None
+    request_id: str | None
+    adapter: str | None
+    priority: int | None
+
+
+class _PoolingOptions(TypedDict, total=False):
+    truncate: bool | None
+    prompt_name: str | None
+    model: str | None
+    request_id: str | None
+
+
+class EmbedOptions(_PoolingOptions, total=False):
+    """The options of `embed`."""
+
+    normalize: bool | None
+    dimensions: int | None
+
+
+class RerankOptions(_PoolingOptions, total=False):
+    """The options of `rerank`."""
+
+    raw_scores: bool | None
+    top_n: int | None
+
+
 # This maps each option to its place in a request, unless that is the top level.
 _PATHS = {
     name: (section, name)
@@ -92,14 +124,44 @@ def tokenize_request(prompt: str | None, options: PromptOptions) -> pb.TokenizeR
     return request
 
 
+def score_request(
+    prompt: str | None, candidates: Sequence[str], options: ScoreOptions
+) -> pb.ScoreRequest:
+    request = pb.ScoreRequest()
+    _fill(request, prompt, options, known=ScoreOptions.__optional_keys__)
+    _set(request, "candidates", candidates)
+    return request
+
+
+def embed_request(inputs: str | Sequence[str], options: EmbedOptions) -> EmbedRequest:
+    request = EmbedRequest()
+    for name, value in {
+        "inputs": inputs,
+        **_given(options, EmbedOptions.__optional_keys__),
+    }.items():
+        _set(request, name, value)
+    return request
+
+
+def rerank_request(query: str, texts: Sequence[str], options: RerankOptions) -> RerankRequest:
+    request, given = RerankRequest(), _given(options, RerankOptions.__optional_keys__)
+    for name, value in {"query": query, "texts": texts, **given}.items():
+        _set(request, name, value)
+    return request
+
+
+def _given(options: Mapping[str, Any], known: frozenset[str]) -> dict[str, Any]:
+    if unknown := options.keys() - known:
+        raise TypeError(
+            f"unknown option {min(unknown)!r}; the options are {', '.join(sorted(known))}"
+        )
+    return {name: value for name, value in options.items() if value is not None}
+
+
 def _fill(
     request: Any, prompt: str | None, options: Mapping[str, Any], known: frozenset[str]
 ) -> None:
-    for name in options.keys() - known:
-        raise TypeError(f"unknown option {name!r}; the options are {', '.join(sorted(known))}")
-    given = {
-        key: value for key, value in {"prompt": prompt, **options}.items() if value is not None
-    }
+    given = ({} if prompt is None else {"prompt": prompt}) | _given(options, known)
     inputs = [
         name for name in ("prompt", "messages", "tokens") if name == "prompt" or name in known
     ]
@@ -108,17 +170,20 @@ def _fill(
     if len(constraints := given.keys() & pb.Constraint.DESCRIPTOR.fields_by_name) > 1:
         raise TypeError(f"give only one of {', '.join(sorted(constraints))}")
     for name, value in given.items():
-        path = _PATHS.get(name, (name,))
-        if path[0] == "chat" and "messages" not in given:
+        if name in _PATHS and _PATHS[name][0] == "chat" and "messages" not in given:
             raise TypeError(f"{name} needs messages")
-        try:
-            value = _to_field(name, value)
-            for key in reversed(path):
-                value = {key: value}
-            request.MergeFrom(type(request)(**value))
-        except (TypeError, ValueError) as error:
-            kind = TypeError if isinstance(error, TypeError) else ValueError
-            raise kind(f"{name}: {error}") from None
+        _set(request, name, value)
+
+
+def _set(request: Any, name: str, value: Any) -> None:
+    try:
+        value = _to_field(name, value)
+        for key in reversed(_PATHS.get(name, (name,))):
+            value = {key: value}
+        request.MergeFrom(type(request)(**value))
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"{name}: {error}") from None
 
 
 def _to_field(name: str, value: Any) -> Any:
@@ -135,7 +200,7 @@ def _to_field(name: str, value: Any) -> Any:
             return 0 if value else None
         case "truncation":
             return _chats.enum_value(pb.Truncation, "TRUNCATION_", value)
-        case "stop" | "choices" if isinstance(value, str):
+        case "stop" | "choices" | "candidates" | "inputs" | "texts" if isinstance(value, str):
             return [value]
         case "logit_bias":
             return dict(value)

@@ -32,24 +32,30 @@ class Settings(LoadOptions):
     )
     served_name: str | None = option(None, "The name that callers see, if not the model's.", "NAME")
     chat_template: str | None = option(
-        None, "A Jinja file or a built-in template, in place of the model's own.", "FILE|NAME"
+        None,
+        "A Jinja file or a built-in template, in place of the model's own.",
+        "FILE|NAME",
+        pools=False,
     )
     tool_format: str = option(
-        "auto",
-        "How the model writes tool calls: auto, none or a format.",
-        "NAME",
+        "auto", "How the model writes tool calls: auto, none or a format.", "NAME", pools=False
     )
     reasoning_format: str = option(
-        "auto",
-        "How the model marks its thinking: auto, none or a format.",
-        "NAME",
+        "auto", "How the model marks its thinking: auto, none or a format.", "NAME", pools=False
     )
 
     default: tuple[str, ...] = option(
-        (), "A default for a sampling, stopping or output field. The value is JSON.", "KEY=VALUE"
+        (),
+        "A default for a sampling, stopping or output field. The value is JSON.",
+        "KEY=VALUE",
+        pools=False,
     )
-    stop: tuple[str, ...] = option((), "A stop sequence that is added to every request.", "TEXT")
-    max_tokens: int | None = option(None, "A cap on the tokens of an answer.", "N", within=COUNT)
+    stop: tuple[str, ...] = option(
+        (), "A stop sequence that is added to every request.", "TEXT", pools=False
+    )
+    max_tokens: int | None = option(
+        None, "A cap on the tokens of an answer.", "N", within=COUNT, pools=False
+    )
     no_auto_seed: bool = option(
         False, "Report no seed for a request that has none, which lets vLLM use its fused sampler."
     )
@@ -57,7 +63,8 @@ class Settings(LoadOptions):
     extension: tuple[str, ...] = option((), "Hooks on input and output.", "MODULE:OBJECT")
     max_queue: int | None = option(
         None,
-        "How many requests may wait. The default is 4 for each that may run, and at least 64.",
+        "How many requests may wait. The default is 4 for each that may run, and at least 64. "
+        "For embeddings and reranking, each place holds 256 tokens.",
         "N",
         within=(0, 2**16),
     )

@@ -31,7 +31,7 @@ async def opened(model):
     service = Service(telemetry, stall_seconds=TIMEOUT)
     await backend.load()
     setup = ModelSetup(settings, "scripted")
-    service.open(backend, setup.preprocessor(backend.facts, backend.tokenizer, Hooks([])))
+    service.open(backend, setup.preprocessor(backend, Hooks([])))
     try:
         yield service, telemetry.totals
     finally:

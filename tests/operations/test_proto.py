@@ -52,7 +52,7 @@ def test_a_breaking_change_is_caught(tmp_path, old, new, complaint):
 def test_the_committed_stubs_and_baseline_are_current(tmp_path):
     generate_stubs(tmp_path)
     stubs = list(tmp_path.rglob("*.py*"))
-    assert len(stubs) == 3
+    assert len(stubs) == 6
     for stub in stubs:
         committed = ROOT / "client" / stub.relative_to(tmp_path)
         assert committed.read_text() == stub.read_text(), "run `make stubs`"

@@ -12,6 +12,7 @@ from tokenwire_backends.errors import EngineDead, JobFailed, LoadError
 from tokenwire_backends.llama_cpp import devices
 from tokenwire_backends.llama_cpp.huge_pages import HugePages
 from tokenwire_backends.llama_cpp.library import api, bind, forget_errors, take_error
+from tokenwire_backends.pooling import Vectors
 from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.runtime.sampler import Logits
 
@@ -51,9 +52,19 @@ class Model:
     """The weights and the vocabulary of a GGUF file."""
 
     def __init__(
-        self, path: Path, *, huge_pages: bool = False, cpu_tensors: str = "", **parameters: Any
+        self,
+        path: Path,
+        *,
+        huge_pages: bool = False,
+        cpu_tensors: str = "",
+        adds_spaces: bool = False,
+        **parameters: Any,
     ) -> None:
-        """Load a file. The tensors that match the pattern `cpu_tensors` stay off the GPU."""
+        """Load a file. The tensors that match the pattern `cpu_tensors` stay off the GPU.
+
+        With `adds_spaces`, llama.cpp puts a space before each text if the vocabulary expects one.
+        """
+        self._adds_spaces = adds_spaces
         forget_errors()
         filled = _fill(api.llama_model_default_params(), parameters)
         if huge_pages:
@@ -71,10 +82,11 @@ class Model:
                 _TensorOverride(cpu_tensors.encode(), _cpu_buffer_type())
             )
             filled.tensor_buft_overrides = ctypes.addressof(placements)
-        # `GgufTokenizer` adds this space itself. An entry with an empty key ends the list.
-        overrides = filled.kv_overrides = (api.llama_model_kv_override * 2)()
-        overrides[0].key = _ADD_SPACE_KEY.encode()
-        overrides[0].tag = api.LLAMA_KV_OVERRIDE_TYPE_BOOL
+        if not adds_spaces:
+            # `GgufTokenizer` adds this space itself. An entry with an empty key ends the list.
+            overrides = filled.kv_overrides = (api.llama_model_kv_override * 2)()
+            overrides[0].key = _ADD_SPACE_KEY.encode()
+            overrides[0].tag = api.LLAMA_KV_OVERRIDE_TYPE_BOOL
         self.pointer = api.llama_model_load_from_file(bytes(path), filled)
         if not self.pointer:
             reason = take_error()
@@ -117,6 +129,14 @@ class Model:
     @property
     def sliding_window(self) -> int:
         return int(api.llama_model_n_swa(self.pointer))
+
+    @property
+    def output_width(self) -> int:
+        return int(api.llama_model_n_embd_out(self.pointer))
+
+    @property
+    def labels(self) -> int:
+        return int(api.llama_model_n_cls_out(self.pointer))
 
     @property
     def is_float32(self) -> bool:
@@ -179,16 +199,27 @@ class Model:
     @property
     def expects_leading_space(self) -> bool:
         sentencepiece = api.llama_vocab_type(self._vocabulary) == api.LLAMA_VOCAB_TYPE_SPM
-        return bool(sentencepiece and self.metadata(_ADD_SPACE_KEY) != "false")
+        expects = sentencepiece and self.metadata(_ADD_SPACE_KEY) != "false"
+        return bool(expects and not self._adds_spaces)
 
-    def tokenize(self, text: str, *, parse_special: bool) -> list[int]:
-        """Encode `text` without adding a BOS or a leading space."""
+    def pair_frame(self) -> list[tuple[int, ...]]:
+        """Return the tokens before, between and after a pair, as llama-server lays them out."""
+
+        def added(role: str, token: int | None) -> tuple[int, ...]:
+            wanted = getattr(api, f"llama_vocab_get_add_{role}")(self._vocabulary)
+            return (token,) if wanted and token is not None else ()
+
+        bos, eos, sep = map(self.token_id, ("bos", "eos", "sep"))
+        end = added("eos", sep if eos is None else eos)
+        return [added("bos", bos), end + added("sep", sep), end]
+
+    def tokenize(self, text: str, *, parse_special: bool, add_special: bool = False) -> list[int]:
         data = text.encode()
         capacity = len(data) + 16
         while True:
             tokens = (ctypes.c_int32 * capacity)()
             count = api.llama_tokenize(
-                self._vocabulary, data, len(data), tokens, capacity, False, parse_special
+                self._vocabulary, data, len(data), tokens, capacity, add_special, parse_special
             )
             if count >= 0:
                 return list(tokens[:count])
@@ -215,7 +246,26 @@ class Context:
         return devices.memory_use(self._pointer)
 
     def process(self, segments: Sequence[Segment]) -> Logits:
-        batch, position, rows = self._batch, ctypes.c_int32(), 0
+        self._run(segments)
+        if not (rows := sum(segment.logit_rows for segment in segments)):
+            return np.empty((0, self._model.vocab_size), np.float32)
+        # On a GPU this is where the wait for the result happens, so the GIL must be free.
+        values = ctypes.addressof(api.llama_get_logits(self._pointer).contents)
+        buffer = (ctypes.c_float * (rows * self._model.vocab_size)).from_address(values)
+        return np.frombuffer(memoryview(buffer), np.float32).reshape(rows, -1)
+
+    def pool(self, inputs: Sequence[Sequence[int]], width: int) -> Vectors:
+        """Return the pooled output of each input, on a context that was made for embeddings."""
+        if self._memory:
+            api.llama_memory_clear(self._memory, False)
+        self._run([Segment(slot, 0, ids, len(ids)) for slot, ids in enumerate(inputs)])
+        rows = (api.llama_get_embeddings_seq(self._pointer, slot) for slot in range(len(inputs)))
+        return np.stack(
+            [np.frombuffer(ctypes.string_at(row, 4 * width), np.float32) for row in rows]
+        )
+
+    def _run(self, segments: Sequence[Segment]) -> None:
+        batch, position = self._batch, ctypes.c_int32()
         _clear(batch)
         for segment in segments:
             first_wanted = len(segment.token_ids) - segment.logit_rows
@@ -227,17 +277,10 @@ class Context:
                 _set_position(batch, index, position)
                 if offset >= first_wanted:
                     _want_logits(batch, index, True)
-            rows += segment.logit_rows
         status = api.llama_process(self._pointer, api.LLAMA_PROCESS_TYPE_DECODE, batch)
         if status:
             kind = EngineDead if status < -1 else JobFailed
             raise kind(f"llama_process returned {status}: {take_error()}")
-        if not rows:
-            return np.empty((0, self._model.vocab_size), np.float32)
-        # On a GPU this is where the wait for the result happens, so the GIL must be free.
-        values = ctypes.addressof(api.llama_get_logits(self._pointer).contents)
-        buffer = (ctypes.c_float * (rows * self._model.vocab_size)).from_address(values)
-        return np.frombuffer(memoryview(buffer), np.float32).reshape(rows, -1)
 
     def set_threads(self, for_one_token: int, for_batches: int) -> None:
         api.llama_set_n_threads(self._pointer, for_one_token, for_batches)

@@ -1,6 +1,5 @@
 """A model in the hub's folder format: its configuration, tokenizer and defaults, before weights."""
 
-import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -12,11 +11,16 @@ from transformers import AutoConfig, AutoTokenizer
 from tokenwire_backends.errors import LoadError, first_line
 from tokenwire_backends.interface import ModelInfo
 from tokenwire_backends.loading.damage import blame_a_file, check_weights
-from tokenwire_backends.loading.sources import model_folder, model_weights
+from tokenwire_backends.loading.pooling_files import read_pooling
+from tokenwire_backends.loading.sources import model_folder, model_weights, read_json
 from tokenwire_backends.loading.templates import folder_templates
 from tokenwire_backends.loading.tokenizer import HubTokenizer
 from tokenwire_backends.options import LoadOptions
 
+SERVABLE = (
+    "serve a decoder-only language model, a reranker, or an embedding model with the modules.json "
+    "of sentence-transformers"
+)
 _WINDOW_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length")
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -36,7 +40,7 @@ class Checkpoint:
         read_config = read_config or partial(AutoConfig.from_pretrained, trust_remote_code=trusted)
         with reading(name, "configuration", folder):
             self.config: Any = read_config(folder)
-            self._generation = _read_json(folder / "generation_config.json")
+            self._generation = dict(read_json(folder / "generation_config.json"))
         with reading(name, "tokenizer", folder):
             self._tokenizer = _read_tokenizer(folder, trusted)
             # With no files to read, transformers makes a tokenizer of special tokens alone.
@@ -44,6 +48,8 @@ class Checkpoint:
                 raise LoadError(f"{name} has no tokenizer files; add its tokenizer.json")
         with reading(name, "chat template", folder):
             self._templates = folder_templates(folder, self._tokenizer)
+        with reading(name, "pooling configuration", folder):
+            self.pooling = read_pooling(name, self.source, self.config, self._tokenizer)
 
     @cached_property
     def weights(self) -> list[Path]:
@@ -72,12 +78,13 @@ class Checkpoint:
 
     def info(self, **engine: Any) -> ModelInfo:
         """Return the model info from the files, with the fields that only the engine knows."""
+        pooling_paths = self.pooling.paths if self.pooling else ()
         return ModelInfo(
             end_ids=self.end_ids,
             chat_template=self._templates.get("default"),
             tool_template=self._templates.get("tool_use"),
             sampling_defaults=self.sampling_defaults,
-            fingerprint=self.source.fingerprint(self.weights),
+            fingerprint=self.source.fingerprint([*self.weights, *pooling_paths]),
             revision=self.source.revision,
             **engine,
         )
@@ -148,7 +155,3 @@ def _read_tokenizer(folder: Path, trusted: bool) -> Any:
     tokenizer: Any = convert_tekken_tokenizer(str(tekken))
     tokenizer.add_bos_token = True  # Mistral's own does, and the conversion leaves it out.
     return tokenizer
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    return dict(json.loads(path.read_bytes())) if path.exists() else {}

@@ -3,10 +3,12 @@
 import glob
 import json
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from tokenwire_backends.errors import LoadError
 from tokenwire_backends.loading import hub
@@ -51,7 +53,7 @@ class Source:
         """Tell whether a model's folder has only Mistral's `params.json` to describe it."""
         return not (self.path / "config.json").exists()
 
-    def fingerprint(self, weights: list[Path]) -> str:
+    def fingerprint(self, weights: Sequence[Path]) -> str:
         """Return the fingerprint of a model folder's configuration, tokenizer and `weights`."""
         names = _MISTRAL_IDENTIFYING_FILES if self.in_mistral_format else _IDENTIFYING_FILES
         return fingerprint_files([*filter(Path.exists, map(self.path.joinpath, names)), *weights])
@@ -59,6 +61,11 @@ class Source:
     def fetch(self, patterns: list[str]) -> None:
         if self.remote and (names := _matching(_listing(self.remote), patterns)):
             _download(self.remote, names)
+
+
+def read_json(path: Path) -> Any:
+    """Return a file's JSON, or an empty object if the file is not there."""
+    return json.loads(path.read_bytes()) if path.exists() else {}
 
 
 def is_gguf(model: str, revision: str | None) -> bool:

@@ -22,6 +22,8 @@ class Segment:
     # A soft prompt's embeddings replace those of the first positions, whatever ids they hold.
     adapter: str = ""
     block_table: Items[int] = ()  # The table covers the new tokens too.
+    # A token in one of these ranges of positions attends to all of it. No segment ends inside one.
+    bidirectional: Items[range] = ()
 
 
 @dataclass(slots=True)

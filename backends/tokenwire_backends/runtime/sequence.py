@@ -44,13 +44,14 @@ class Sequence:
     @classmethod
     def of(cls, job: Job) -> Self:
         ids = [*[0] * job.soft_tokens, *job.prompt_ids, *job.resumed_ids]
+        first_scored = job.soft_tokens + job.prompt_logprobs_from
         return cls(
             job=job,
             partition=(job.adapter, job.cache_salt),
             ids=ids,
             answer_start=job.soft_tokens + len(job.prompt_ids),
             reported=len(ids),
-            logits_from=len(ids) - 1 if job.prompt_logprobs is None else job.soft_tokens,
+            logits_from=(len(ids) if job.prompt_logprobs is None else first_scored) - 1,
         )
 
     @property

@@ -10,7 +10,13 @@ from numpy.typing import NDArray
 from torch.nn.functional import scaled_dot_product_attention
 
 from tokenwire_backends.runtime.runner import Segment
-from tokenwire_backends.transformers.kv_pool import BLOCK_SIZE, AttentionInputs, KvPool, LayerPool
+from tokenwire_backends.transformers.kv_pool import (
+    BLOCK_SIZE,
+    AttentionInputs,
+    KvPool,
+    LayerPool,
+    visible_ends,
+)
 
 # These are the indices of a sequence's tokens in the pool, with the pool's blocks laid end to end.
 _Places: TypeAlias = NDArray[np.int64]
@@ -34,6 +40,10 @@ class TorchKvPool(KvPool):
             offset += count
         self._new_places = torch.from_numpy(np.concatenate(new_places)).to(self._device)
         self._groups = [_Group(count, group, self._device) for (count, _), group in members.items()]
+        if ends := visible_ends(segments):
+            of_rows = torch.tensor(ends, device=self._device)
+            for group in self._groups:
+                group.visible_ends = of_rows[group.rows]
 
     def _attend(self, layer: LayerPool, inputs: AttentionInputs) -> torch.Tensor:
         queries, keys, values, *_ = inputs
@@ -57,6 +67,7 @@ class _Group:
         self._count = count
         self._lengths = [places.size for places in histories]
         self._device = device
+        self.visible_ends: torch.Tensor | None = None
         self._masks: dict[tuple[int | None, int | None, int], torch.Tensor | None] = {}
         self.rows = torch.from_numpy(np.add.outer(offsets, np.arange(count)).ravel()).to(device)
         # Rows are padded with a position in use, since a masked NaN from an unwritten one would
@@ -109,9 +120,10 @@ class _Group:
         lengths = torch.tensor(self._lengths, device=device)[:, None, None, None]
         query_positions = lengths + torch.arange(-self._count, 0, device=device)[:, None]
         key_positions = torch.arange(longest, device=device)
-        hidden = key_positions > query_positions
+        ends = query_positions + 1 if self.visible_ends is None else self.visible_ends
+        hidden = key_positions >= ends.view_as(query_positions)
         if window:
-            hidden |= key_positions <= query_positions - window
+            hidden |= (key_positions - query_positions).abs() >= window
         if chunk:
             hidden |= key_positions < query_positions // chunk * chunk
         mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)

@@ -1,6 +1,7 @@
 """The KV blocks of all sequences, and the attention that reads them."""
 
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -21,7 +22,7 @@ class AttentionInputs(NamedTuple):
     keys: torch.Tensor
     values: torch.Tensor
     scale: float
-    window: int | None = None
+    window: int | None = None  # A token sees only those that are fewer positions away than this.
     soft_cap: float | None = None
     # Each head has one sink, which is the attention score of a key whose value is zero.
     sinks: torch.Tensor | None = None
@@ -31,6 +32,9 @@ class AttentionInputs(NamedTuple):
 
 class KvPool(ABC):
     """The KV blocks of every layer. `KvCacheManager`, not the pool, knows which are in use."""
+
+    # If no KV is read after its own layer, all layers of one shape can use the same blocks.
+    shares_layers = False
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self._dtype, self._device = dtype, device
@@ -80,6 +84,9 @@ class KvPool(ABC):
 
         The last layers of Gemma 3n and 4 attend to the KV of earlier ones.
         """
+        if self.shares_layers:
+            shapes = [(each.keys.shape, each.values.shape) for each in self._first_inputs]
+            return shapes.index(shapes[index])
         places = [(each.keys.data_ptr(), each.values.data_ptr()) for each in self._first_inputs]
         return places.index(places[index])
 
@@ -93,6 +100,22 @@ class KvPool(ABC):
 
     @abstractmethod
     def _attend(self, layer: LayerPool, inputs: AttentionInputs) -> torch.Tensor: ...
+
+
+def visible_ends(segments: Sequence[Segment]) -> "array[int] | None":
+    """Return the position before which each token's attention ends, or `None` if all are causal."""
+    if not any(segment.bidirectional for segment in segments):
+        return None
+    ends = array("i")
+    for segment in segments:
+        start, stop = segment.start, segment.start + len(segment.token_ids)
+        offset = len(ends) - start
+        ends.extend(range(start + 1, stop + 1))
+        for block in segment.bidirectional:
+            if tokens := range(max(block.start, start), min(block.stop, stop)):
+                filled = array("i", [tokens.stop]) * len(tokens)
+                ends[offset + tokens.start : offset + tokens.stop] = filled
+    return ends
 
 
 def copy_rows(tensors: Sequence[torch.Tensor], source: int, target: int) -> None:

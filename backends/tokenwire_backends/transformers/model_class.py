@@ -1,18 +1,23 @@
-"""Choose the library's class for a checkpoint, and keep only what generates text."""
+"""Choose the library's class for a checkpoint, and keep only the parts that are served."""
 
 from typing import Any
 
 import transformers
 
 from tokenwire_backends.errors import LoadError
-from tokenwire_backends.loading.checkpoint import Checkpoint
+from tokenwire_backends.loading.checkpoint import SERVABLE, Checkpoint
 
 _GENERATING_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
 def choose_model_class(checkpoint: Checkpoint) -> Any:
-    """Return the auto class that loads the checkpoint. Raise unless it has a causal decoder."""
+    """Return the auto class that loads the checkpoint. Raise unless we can serve it."""
     config = checkpoint.config
+    if pooling := checkpoint.pooling:
+        if not pooling.modes:
+            return transformers.AutoModelForSequenceClassification
+        has_decoder = type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+        return transformers.AutoModelForTextEncoding if has_decoder else transformers.AutoModel
     heads = config.architectures or []
     if not config.is_encoder_decoder:
         if "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {}):
@@ -24,7 +29,14 @@ def choose_model_class(checkpoint: Checkpoint) -> Any:
                 return transformers.AutoModelForImageTextToText
     kind = "an encoder-decoder" if config.is_encoder_decoder else "not a causal"
     what = f"{kind} model ({', '.join(heads) or config.model_type})"
-    raise LoadError(f"{checkpoint.name} is {what}; serve a decoder-only language model")
+    raise LoadError(f"{checkpoint.name} is {what}; {SERVABLE}")
+
+
+def drop_pooler(model: Any) -> tuple[str, ...]:
+    """Free a base model's own pooler, which no embedding reads. Return its weights' prefix."""
+    if getattr(model, "pooler", None) is not None:
+        model.pooler = None
+    return ("pooler.",)
 
 
 def drop_encoders(model: Any) -> tuple[str, ...]:

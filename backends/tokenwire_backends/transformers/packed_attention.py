@@ -16,7 +16,7 @@ _KINDS |= {"linear_attention", "conv", "hybrid", "moe", "mlp"}
 # These arguments change nothing here. The window comes from the configuration, as the mask's does.
 _HARMLESS_ARGUMENTS = {
     *("dropout", "sliding_window", "position_ids", "cache_position", "packed_positions"),
-    *("use_cache", "return_dict", "logits_to_keep"),
+    *("use_cache", "return_dict", "logits_to_keep", "deterministic"),
     *("output_attentions", "output_hidden_states", "output_router_logits"),
 }
 
@@ -46,6 +46,31 @@ def replace_attention(model: Any, undo: ExitStack) -> None:
     model.set_attn_implementation(_IMPLEMENTATION)
 
 
+def attention_inputs(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    window: int | None,
+    chunk: int | None = None,
+    *,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
+    is_causal: bool | None = None,
+    **others: Any,
+) -> AttentionInputs:
+    """Read what transformers passes to an attention function, and refuse what we would ignore."""
+    if attention_mask is not None or is_causal is False:
+        raise NotImplementedError("it has its own attention mask")
+    for name, argument in others.items():
+        if argument is not None and name not in _HARMLESS_ARGUMENTS:
+            raise NotImplementedError(f"its attention takes the unknown argument {name}")
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    return AttentionInputs(query, key, value, scale, window, softcap, s_aux, chunk)
+
+
 def _packed_attention(
     module: Any,
     query: torch.Tensor,
@@ -54,22 +79,11 @@ def _packed_attention(
     attention_mask: torch.Tensor | None,
     *,
     packed_attend: Callable[[AttentionInputs], torch.Tensor],
-    scaling: float | None = None,
-    softcap: float | None = None,
-    s_aux: torch.Tensor | None = None,
-    is_causal: bool | None = None,
-    **others: Any,
+    **arguments: Any,
 ) -> tuple[torch.Tensor, None]:
     """Run packed attention for transformers, which passes `packed_attend` down from `forward`."""
-    if attention_mask is not None or is_causal is False:
-        raise NotImplementedError("it has its own attention mask")
-    for name, argument in others.items():
-        if argument is not None and name not in _HARMLESS_ARGUMENTS:
-            raise NotImplementedError(f"its attention takes the unknown argument {name}")
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    window, chunk = module.packed_window, module.packed_chunk
-    inputs = AttentionInputs(query, key, value, scale, window, softcap, s_aux, chunk)
+    limits = module.packed_window, module.packed_chunk
+    inputs = attention_inputs(query, key, value, attention_mask, *limits, **arguments)
     return packed_attend(inputs)[None], None
 
 

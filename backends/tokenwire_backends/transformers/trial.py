@@ -18,6 +18,7 @@ from tokenwire_backends.transformers.device import fatal_device_errors
 
 log = logging.getLogger(__name__)
 
+TRIAL_TEXT = "The quick brown fox jumps over the lazy dog."
 TRIAL_SIZES = Sizes(context_length=32, slots=3, cache_tokens=64, batch_tokens=32)
 FLOAT32_TOLERANCE = 1e-3
 _SAMPLES_WITH_EXPERTS = 4
@@ -28,7 +29,30 @@ _OWN_BLOCKS, _NEIGHBOUR_BLOCKS = [2, 0], [1]
 _FIRST_BLOCK = 3  # The first chunk is computed here, and the sequence goes on from a copy.
 
 
-class Trial:
+class Attempts:
+    """Optimizations that are tried at startup, and that the model does without if they fail."""
+
+    def __init__(self) -> None:
+        self.failures: dict[str, str] = {}  # Each failed attempt's name maps to its cause.
+
+    @contextmanager
+    def attempt(self, name: str, what: str) -> Iterator[ExitStack]:
+        """If the block raises, run the undo steps that it has pushed, warn, and carry on."""
+        undo = ExitStack()
+        try:
+            with fatal_device_errors():
+                yield undo
+        except EngineDead as error:
+            hint = "serve the model with --backend vllm"
+            raise LoadError(f"the device failed while it tried {what} ({error}); {hint}") from error
+        except Exception as error:
+            undo.close()
+            if first_line(error) not in self.failures.values():
+                log.warning("this model cannot take %s: %s", what, first_line(error))
+            self.failures[name] = first_line(error)
+
+
+class Trial(Attempts):
     """The startup check. It must be created while the model still has its own attention."""
 
     def __init__(
@@ -40,7 +64,7 @@ class Trial:
         *,
         quantized: bool,
     ) -> None:
-        self.failures: dict[str, str] = {}  # Each failed attempt's name maps to its cause.
+        super().__init__()
         self._loras = adapters.loras
         self._float32 = model.dtype == torch.float32
         # Two runs round their activations differently, which in 8 or 16 bits moves logits by 3-5%.
@@ -58,22 +82,6 @@ class Trial:
             self._samples.append((ids, output.logits[0].float().cpu().numpy()))
         self._ids, self._expected = self._samples[0]
         self.vocab_size: int = self._expected.shape[1]
-
-    @contextmanager
-    def attempt(self, name: str, what: str) -> Iterator[ExitStack]:
-        """If the block raises, run the undo steps that it has pushed, warn, and carry on."""
-        undo = ExitStack()
-        try:
-            with fatal_device_errors():
-                yield undo
-        except EngineDead as error:
-            hint = "serve the model with --backend vllm"
-            raise LoadError(f"the device failed while it tried {what} ({error}); {hint}") from error
-        except Exception as error:
-            undo.close()
-            if first_line(error) not in self.failures.values():
-                log.warning("this model cannot take %s: %s", what, first_line(error))
-            self.failures[name] = first_line(error)
 
     def check(self, model: LogitsModel) -> None:
         """Raise if the model's logits are wrong on every sample."""

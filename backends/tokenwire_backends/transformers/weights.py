@@ -22,7 +22,11 @@ from tokenwire_backends.transformers.cpu.library import Library
 from tokenwire_backends.transformers.cpu.linear import NativeLinear
 from tokenwire_backends.transformers.cpu.memory import Arena
 from tokenwire_backends.transformers.linear import OneDnnLinear, PrepackedLinear, TorchInt8Linear
-from tokenwire_backends.transformers.model_class import choose_model_class, drop_encoders
+from tokenwire_backends.transformers.model_class import (
+    choose_model_class,
+    drop_encoders,
+    drop_pooler,
+)
 from tokenwire_backends.transformers.placement import placement_arguments
 
 log = logging.getLogger(__name__)
@@ -98,6 +102,8 @@ def _from_pretrained(
         )
     model, report = loaded
     dropped = drop_encoders(model)
+    if checkpoint.pooling and checkpoint.pooling.modes:
+        dropped += drop_pooler(model)
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(dropped)):
         # The library would fill them with random numbers and carry on.
         what = f"{len(missing)} of its weights, such as {missing[0]}"

@@ -13,7 +13,7 @@ from vllm.usage.usage_lib import UsageContext
 
 from tokenwire_backends.errors import LoadError
 from tokenwire_backends.loading.adapter_files import read_adapter
-from tokenwire_backends.loading.checkpoint import Checkpoint
+from tokenwire_backends.loading.checkpoint import SERVABLE, Checkpoint
 from tokenwire_backends.options import LoadOptions
 from tokenwire_backends.runtime.sizing import default_context
 
@@ -21,7 +21,6 @@ _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM's LoRA kernels come in
 # Each adapter that may share a step takes its memory from the KV cache, in use or not.
 _DEFAULT_LORAS_IN_A_STEP = 16
 _AUTO_FIT = -1
-_DECODER_HINT = "serve a decoder-only language model"
 
 
 def check_names(options: LoadOptions) -> None:
@@ -40,7 +39,7 @@ def read_checkpoint(options: LoadOptions) -> Checkpoint:
         config = get_config(folder, options.trust_remote_code, config_format=config_format)
         if config.is_encoder_decoder:
             what = f"{options.model} is an encoder-decoder model ({config.model_type})"
-            raise LoadError(f"{what}; {_DECODER_HINT}")
+            raise LoadError(f"{what}; serve a decoder-only language model")
         return config
 
     return Checkpoint(options, read_config)
@@ -72,10 +71,11 @@ def engine_config(options: LoadOptions, arguments: dict[str, Any]) -> VllmConfig
     """Fill in the batch sizes that `vllm serve` would choose for this device."""
     config = AsyncEngineArgs(**arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
     model = config.model_config
-    if model.runner_type != "generate":
+    if model.runner_type != "generate" and "pooler_config" not in arguments:
         what = f"{options.model} is a {model.runner_type} model ({model.architecture})"
-        raise LoadError(f"{what}; {_DECODER_HINT}")
-    if not (options.context_length or "max_model_len" in options.engine_args):
+        raise LoadError(f"{what}; {SERVABLE}")
+    chosen = options.context_length or "max_model_len" in options.engine_args
+    if model.runner_type == "generate" and not chosen:
         # The engine then shortens the context to what its KV cache holds. As an argument, -1 would
         # start from the model's whole window, and size each slot's buffers for that.
         model.original_max_model_len = _AUTO_FIT

@@ -7,6 +7,12 @@ from typing import Any
 from tokenwire_backends.interface import LEAST_LOGPROB, Job, Step, TokenLogprob
 
 
+def lacks_prompt_logprobs(output: Any, job: Job) -> bool:
+    """Tell whether the prefix cache covered a position whose logits the job needs."""
+    cached = output.num_cached_tokens or 0
+    return job.prompt_logprobs is not None and cached >= job.prompt_logprobs_from
+
+
 def to_step(output: Any, job: Job) -> Step:
     [choice] = output.outputs
     step = Step(choice.token_ids)
@@ -14,8 +20,9 @@ def to_step(output: Any, job: Job) -> Step:
     if job.logprobs is not None and choice.token_ids:
         step.scores = _token_logprobs(choice.token_ids, choice.logprobs, job.logprobs)
     if job.prompt_logprobs is not None and output.prompt_logprobs:
-        entries = output.prompt_logprobs[1:]
-        step.prompt_scores = _token_logprobs(job.prompt_ids[1:], entries, job.prompt_logprobs)
+        ids = job.prompt_ids[job.prompt_logprobs_from :]
+        entries = output.prompt_logprobs[len(output.prompt_logprobs) - len(ids) :]
+        step.prompt_scores = _token_logprobs(ids, entries, job.prompt_logprobs)
     return step
 
 

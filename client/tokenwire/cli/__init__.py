@@ -8,6 +8,7 @@ from tokenwire.cli.bench import bench
 from tokenwire.cli.chat import chat
 from tokenwire.cli.generate import generate
 from tokenwire.cli.inspection import health, info, tokenize
+from tokenwire.cli.retrieval import embed, rerank, score
 
 # `serve` comes from this entry point group, so that the client never imports the server.
 _PLUGINS = "tokenwire.commands"
@@ -25,7 +26,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[bench, chat, generate, health, info, tokenize],
+    commands=[bench, chat, embed, generate, health, info, rerank, score, tokenize],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="tokenwire", message="tokenwire %(version)s")

@@ -1,4 +1,4 @@
-"""The JSON files that commands take. An error names the file and the line."""
+"""The files that commands take. An error names the file and the line."""
 
 import json
 import re
@@ -19,6 +19,14 @@ def read_schema(file: IO[bytes]) -> str:
         text = decode(file.read())
         json.loads(text)
         return text
+
+
+def read_lines(file: IO[bytes]) -> list[str]:
+    """Read a text from each line. Blank lines count, so that results keep their line's number."""
+    with _errors_of(file):
+        if not (text := decode(file.read()).rstrip()):
+            raise ValueError("it holds no text")
+        return text.split("\n")
 
 
 def read_messages(file: IO[bytes]) -> list[Any]:

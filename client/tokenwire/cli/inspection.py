@@ -11,7 +11,6 @@ from google.protobuf.message import Message
 from tokenwire.cli import output, shared
 from tokenwire.cli.connection import Connection, connection_options
 
-_json_option = click.option("--json", "as_json", is_flag=True, help="Print the response as JSON.")
 _timeout_option = click.option(
     "--timeout", default=10.0, show_default=True, metavar="SECONDS", help="A deadline for the call."
 )
@@ -21,7 +20,7 @@ _timeout_option = click.option(
 @connection_options
 @shared.prompt_options
 @_timeout_option
-@_json_option
+@shared.json_option
 def tokenize(
     connection: Connection,
     text: str | None,
@@ -43,7 +42,7 @@ def tokenize(
 @click.command()
 @connection_options
 @_timeout_option
-@_json_option
+@shared.json_option
 def info(connection: Connection, timeout: float, as_json: bool) -> None:
     """Describe the served model, its defaults and its limits."""
     with connection.open() as client:

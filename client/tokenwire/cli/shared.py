@@ -21,7 +21,7 @@ _CUT_SHORT = {
 }
 
 
-def _together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+def together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
     def apply(command: F) -> F:
         for decorator in reversed(decorators):
             command = decorator(command)
@@ -35,8 +35,12 @@ def switch(name: str, help: str) -> Callable[[Any], Any]:
     return click.option(name, default=None, is_flag=True, help=help)
 
 
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the response as JSON.")
+timeout_option = click.option(
+    "--timeout", type=float, metavar="SECONDS", help="A deadline for the answer."
+)
 system_option = click.option("--system", metavar="TEXT", help="A system message.")
-prompt_options = _together(
+prompt_options = together(
     click.argument("text", required=False),
     click.option("--chat", is_flag=True, help="Send TEXT as a user's message, not as raw text."),
     system_option,
@@ -45,7 +49,7 @@ prompt_options = _together(
         "--truncate", "truncation", flag_value="keep_end", help="Cut a long prompt's start."
     ),
 )
-answer_options = _together(
+answer_options = together(
     click.option("--max-tokens", type=int, help="The most tokens to generate."),
     click.option("--min-tokens", type=int, help="The fewest tokens to generate."),
     click.option("--stop", multiple=True, metavar="TEXT", help="A stop sequence. Repeatable."),
@@ -67,7 +71,7 @@ answer_options = _together(
     ),
     click.option("--adapter", metavar="NAME", help="One of the server's adapters."),
     click.option("--priority", type=int, help="Higher goes first in the queue."),
-    click.option("--timeout", type=float, metavar="SECONDS", help="A deadline for the answer."),
+    timeout_option,
 )
 
 

@@ -1,1 +1,1 @@
-"""Stubs generated from `proto/tokenwire/v1/generation.proto` by `make stubs`."""
+"""Stubs generated from `proto/tokenwire/v1/` by `make stubs`."""

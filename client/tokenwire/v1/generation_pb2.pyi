@@ -352,6 +352,52 @@ class CompleteResponse(_message.Message):
     usage: Usage
     def __init__(self, choices: _Optional[_Iterable[_Union[GenerateResponse, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ...) -> None: ...
 
+class ScoreRequest(_message.Message):
+    __slots__ = ("prompt", "chat", "tokens", "candidates", "truncation", "add_bos", "model", "request_id", "adapter", "priority", "cache_salt")
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    CHAT_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CANDIDATES_FIELD_NUMBER: _ClassVar[int]
+    TRUNCATION_FIELD_NUMBER: _ClassVar[int]
+    ADD_BOS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    prompt: str
+    chat: Chat
+    tokens: Tokens
+    candidates: _containers.RepeatedScalarFieldContainer[str]
+    truncation: Truncation
+    add_bos: bool
+    model: str
+    request_id: str
+    adapter: str
+    priority: int
+    cache_salt: str
+    def __init__(self, prompt: _Optional[str] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., candidates: _Optional[_Iterable[str]] = ..., truncation: _Optional[_Union[Truncation, str]] = ..., add_bos: bool = ..., model: _Optional[str] = ..., request_id: _Optional[str] = ..., adapter: _Optional[str] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ...) -> None: ...
+
+class ScoreResponse(_message.Message):
+    __slots__ = ("scores", "usage", "truncated_tokens")
+    SCORES_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
+    TRUNCATED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    scores: _containers.RepeatedCompositeFieldContainer[CandidateScore]
+    usage: Usage
+    truncated_tokens: int
+    def __init__(self, scores: _Optional[_Iterable[_Union[CandidateScore, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., truncated_tokens: _Optional[int] = ...) -> None: ...
+
+class CandidateScore(_message.Message):
+    __slots__ = ("logprob", "share", "tokens")
+    LOGPROB_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    logprob: float
+    share: float
+    tokens: int
+    def __init__(self, logprob: _Optional[float] = ..., share: _Optional[float] = ..., tokens: _Optional[int] = ...) -> None: ...
+
 class TokenizeRequest(_message.Message):
     __slots__ = ("prompt", "chat", "truncation", "add_bos", "model")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -397,8 +443,15 @@ class GetModelRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ...) -> None: ...
 
 class GetModelResponse(_message.Message):
-    __slots__ = ("model", "backend", "context_length", "vocab_size", "capabilities", "fingerprint", "defaults", "limits", "versions", "revision", "device", "quantization", "template_hash", "adapters", "tool_format", "reasoning_format", "execution_path", "fallbacks")
+    __slots__ = ("model", "backend", "context_length", "vocab_size", "capabilities", "fingerprint", "defaults", "limits", "versions", "revision", "device", "quantization", "template_hash", "adapters", "tool_format", "reasoning_format", "execution_path", "fallbacks", "dimensions", "prompts")
     class VersionsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class PromptsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -423,6 +476,8 @@ class GetModelResponse(_message.Message):
     REASONING_FORMAT_FIELD_NUMBER: _ClassVar[int]
     EXECUTION_PATH_FIELD_NUMBER: _ClassVar[int]
     FALLBACKS_FIELD_NUMBER: _ClassVar[int]
+    DIMENSIONS_FIELD_NUMBER: _ClassVar[int]
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
     model: str
     backend: str
     context_length: int
@@ -441,7 +496,9 @@ class GetModelResponse(_message.Message):
     reasoning_format: str
     execution_path: str
     fallbacks: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, model: _Optional[str] = ..., backend: _Optional[str] = ..., context_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., capabilities: _Optional[_Iterable[str]] = ..., fingerprint: _Optional[str] = ..., defaults: _Optional[_Union[Defaults, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., versions: _Optional[_Mapping[str, str]] = ..., revision: _Optional[str] = ..., device: _Optional[str] = ..., quantization: _Optional[str] = ..., template_hash: _Optional[str] = ..., adapters: _Optional[_Iterable[str]] = ..., tool_format: _Optional[str] = ..., reasoning_format: _Optional[str] = ..., execution_path: _Optional[str] = ..., fallbacks: _Optional[_Iterable[str]] = ...) -> None: ...
+    dimensions: int
+    prompts: _containers.ScalarMap[str, str]
+    def __init__(self, model: _Optional[str] = ..., backend: _Optional[str] = ..., context_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., capabilities: _Optional[_Iterable[str]] = ..., fingerprint: _Optional[str] = ..., defaults: _Optional[_Union[Defaults, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., versions: _Optional[_Mapping[str, str]] = ..., revision: _Optional[str] = ..., device: _Optional[str] = ..., quantization: _Optional[str] = ..., template_hash: _Optional[str] = ..., adapters: _Optional[_Iterable[str]] = ..., tool_format: _Optional[str] = ..., reasoning_format: _Optional[str] = ..., execution_path: _Optional[str] = ..., fallbacks: _Optional[_Iterable[str]] = ..., dimensions: _Optional[int] = ..., prompts: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Defaults(_message.Message):
     __slots__ = ("sampling", "stopping", "output", "added_stop_sequences")
@@ -456,7 +513,7 @@ class Defaults(_message.Message):
     def __init__(self, sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., added_stop_sequences: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("request_bytes", "messages", "stop_sequences", "stop_sequence_bytes", "stop_token_ids", "logit_bias_entries", "max_concurrent", "max_tokens", "max_queue", "choices", "logprobs", "tools", "constraint_bytes", "json_depth")
+    __slots__ = ("request_bytes", "messages", "stop_sequences", "stop_sequence_bytes", "stop_token_ids", "logit_bias_entries", "max_concurrent", "max_tokens", "max_queue", "choices", "logprobs", "tools", "constraint_bytes", "json_depth", "candidates", "inputs")
     REQUEST_BYTES_FIELD_NUMBER: _ClassVar[int]
     MESSAGES_FIELD_NUMBER: _ClassVar[int]
     STOP_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
@@ -471,6 +528,8 @@ class Limits(_message.Message):
     TOOLS_FIELD_NUMBER: _ClassVar[int]
     CONSTRAINT_BYTES_FIELD_NUMBER: _ClassVar[int]
     JSON_DEPTH_FIELD_NUMBER: _ClassVar[int]
+    CANDIDATES_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
     request_bytes: int
     messages: int
     stop_sequences: int
@@ -485,4 +544,6 @@ class Limits(_message.Message):
     tools: int
     constraint_bytes: int
     json_depth: int
-    def __init__(self, request_bytes: _Optional[int] = ..., messages: _Optional[int] = ..., stop_sequences: _Optional[int] = ..., stop_sequence_bytes: _Optional[int] = ..., stop_token_ids: _Optional[int] = ..., logit_bias_entries: _Optional[int] = ..., max_concurrent: _Optional[int] = ..., max_tokens: _Optional[int] = ..., max_queue: _Optional[int] = ..., choices: _Optional[int] = ..., logprobs: _Optional[int] = ..., tools: _Optional[int] = ..., constraint_bytes: _Optional[int] = ..., json_depth: _Optional[int] = ...) -> None: ...
+    candidates: int
+    inputs: int
+    def __init__(self, request_bytes: _Optional[int] = ..., messages: _Optional[int] = ..., stop_sequences: _Optional[int] = ..., stop_sequence_bytes: _Optional[int] = ..., stop_token_ids: _Optional[int] = ..., logit_bias_entries: _Optional[int] = ..., max_concurrent: _Optional[int] = ..., max_tokens: _Optional[int] = ..., max_queue: _Optional[int] = ..., choices: _Optional[int] = ..., logprobs: _Optional[int] = ..., tools: _Optional[int] = ..., constraint_bytes: _Optional[int] = ..., json_depth: _Optional[int] = ..., candidates: _Optional[int] = ..., inputs: _Optional[int] = ...) -> None: ...

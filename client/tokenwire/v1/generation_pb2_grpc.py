@@ -50,6 +50,11 @@ class GenerationServiceStub(object):
                 request_serializer=tokenwire_dot_v1_dot_generation__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=tokenwire_dot_v1_dot_generation__pb2.CompleteResponse.FromString,
                 _registered_method=True)
+        self.Score = channel.unary_unary(
+                '/tokenwire.v1.GenerationService/Score',
+                request_serializer=tokenwire_dot_v1_dot_generation__pb2.ScoreRequest.SerializeToString,
+                response_deserializer=tokenwire_dot_v1_dot_generation__pb2.ScoreResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/tokenwire.v1.GenerationService/Tokenize',
                 request_serializer=tokenwire_dot_v1_dot_generation__pb2.TokenizeRequest.SerializeToString,
@@ -93,6 +98,13 @@ class GenerationServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Score(self, request, context):
+        """Tells how likely each of some continuations is, and computes their prompt once.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Tokenize(self, request, context):
         """Returns exactly the prompt tokens that Generate would use.
         """
@@ -126,6 +138,11 @@ def add_GenerationServiceServicer_to_server(servicer, server):
                     servicer.Complete,
                     request_deserializer=tokenwire_dot_v1_dot_generation__pb2.GenerateRequest.FromString,
                     response_serializer=tokenwire_dot_v1_dot_generation__pb2.CompleteResponse.SerializeToString,
+            ),
+            'Score': grpc.unary_unary_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=tokenwire_dot_v1_dot_generation__pb2.ScoreRequest.FromString,
+                    response_serializer=tokenwire_dot_v1_dot_generation__pb2.ScoreResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -203,6 +220,33 @@ class GenerationService(object):
             '/tokenwire.v1.GenerationService/Complete',
             tokenwire_dot_v1_dot_generation__pb2.GenerateRequest.SerializeToString,
             tokenwire_dot_v1_dot_generation__pb2.CompleteResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenwire.v1.GenerationService/Score',
+            tokenwire_dot_v1_dot_generation__pb2.ScoreRequest.SerializeToString,
+            tokenwire_dot_v1_dot_generation__pb2.ScoreResponse.FromString,
             options,
             channel_credentials,
             insecure,

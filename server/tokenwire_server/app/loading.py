@@ -5,11 +5,14 @@ import logging
 from collections.abc import Container
 from importlib.metadata import version
 from math import inf
+from typing import Any
 
 import jinja2
 
 from tokenwire_backends import Capability, ModelInfo, Tokenizer
 from tokenwire_backends.grammar.constraint import ConstraintCompiler
+from tokenwire_backends.options import refuse_generation_options
+from tokenwire_backends.pooling import PoolingBackend
 from tokenwire_server.api.grpc.requests import operator_defaults
 from tokenwire_server.core.errors import CallError, StartupError
 from tokenwire_server.core.model import ServedModel, turn_end_ids
@@ -20,6 +23,7 @@ from tokenwire_server.preprocess.chat.template import ChatTemplate, built_in, lo
 from tokenwire_server.preprocess.defaults import defaults_in_force
 from tokenwire_server.preprocess.extensions import Hooks
 from tokenwire_server.preprocess.pipeline import Preprocessor
+from tokenwire_server.preprocess.pooling import PoolingPreprocessor
 from tokenwire_server.settings import Settings, parse_pairs
 
 log = logging.getLogger(__name__)
@@ -44,7 +48,26 @@ class ModelSetup:
             raise StartupError(str(error)) from error
         self._check_defaults(inf)
 
-    def preprocessor(self, info: ModelInfo, tokenizer: Tokenizer, hooks: Hooks) -> Preprocessor:
+    def preprocessor(self, backend: Any, hooks: Hooks) -> Preprocessor | PoolingPreprocessor:
+        """Return the preprocessor for a loaded backend's kind of model."""
+        if {Capability.EMBED, Capability.RERANK}.intersection(backend.facts.capabilities):
+            return self._for_pooling(backend, hooks)
+        return self.for_generation(backend.facts, backend.tokenizer, hooks)
+
+    def _for_pooling(self, backend: PoolingBackend, hooks: Hooks) -> PoolingPreprocessor:
+        settings, info = self._settings, backend.facts
+        refuse_generation_options(settings)
+        if hooks.change_tokens or hooks.see_output:
+            raise StartupError(f"{settings.model} generates nothing; keep only the on_input hook")
+        model = ServedModel(
+            **self._identity(info, backend.tokenizer),
+            capabilities=info.capabilities,
+            fingerprint=_fingerprint(info, None, ()),
+            pooling=backend.pooling,
+        )
+        return PoolingPreprocessor(model, backend.pooling, backend.tokenizer, hooks)
+
+    def for_generation(self, info: ModelInfo, tokenizer: Tokenizer, hooks: Hooks) -> Preprocessor:
         settings, gives_tokens = self._settings, Capability.TOKEN_IDS in info.capabilities
         chat = compiler = end_of_turn = None
         if template := self._template or _own_template(info.chat_template):
@@ -62,6 +85,7 @@ class ModelSetup:
             Capability.TOOLS: chat and chat.tool_format,
             Capability.REASONING: chat and chat.reasoning_format,
             Capability.CONSTRAINTS: compiler,
+            Capability.SCORE: Capability.PROMPT_LOGPROBS in info.capabilities,
         }
         if settings.no_resume:
             derived |= dict.fromkeys((Capability.RESUME, Capability.EXACT_RESUME))
@@ -69,16 +93,11 @@ class ModelSetup:
         formats = (Capability.TOOLS, Capability.REASONING)
         fewer = map(frozenset, ([], formats[:1], formats[1:]))
         model = ServedModel(
-            name=settings.model_name,
-            backend_name=self._backend_name,
-            info=info,
-            vocabulary=tokenizer.vocabulary,
+            **self._identity(info, tokenizer),
             capabilities=frozenset(info.capabilities).difference(derived) | present,
             fingerprint=_fingerprint(info, chat, formats),
-            versions={"tokenwire": version("tokenwire"), **info.versions},
             defaults=defaults_in_force(self._defaults, info),
             max_tokens_cap=settings.max_tokens,
-            max_queue=settings.queue_length(info.max_concurrent),
             auto_seed=not settings.no_auto_seed,
             template_hash=template.hash if template else "",
             template_variables=chat.variables if chat else frozenset(),
@@ -90,6 +109,16 @@ class ModelSetup:
         self._check_defaults(model.vocab_size)
         self._check_settings(model, hooks)
         return Preprocessor(model, tokenizer, chat, compiler, hooks)
+
+    def _identity(self, info: ModelInfo, tokenizer: Tokenizer) -> dict[str, Any]:
+        return {
+            "name": self._settings.model_name,
+            "backend_name": self._backend_name,
+            "info": info,
+            "vocabulary": tokenizer.vocabulary,
+            "versions": {"tokenwire": version("tokenwire"), **info.versions},
+            "max_queue": self._settings.queue_length(info.max_concurrent),
+        }
 
     def _check_defaults(self, vocab_size: float) -> None:
         try:

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from tokenwire_backends import Backend, TextBackend
+from tokenwire_backends.interface import Engine
 from tokenwire_server.api.grpc.server import start_server
 from tokenwire_server.app import watchdog
 from tokenwire_server.app.last_resort import LastResort
@@ -31,7 +31,7 @@ class Server:
         self,
         settings: Settings,
         backend_name: str,
-        make_backend: Callable[[], Backend | TextBackend],
+        make_backend: Callable[[], Engine],
         owns_process: bool = False,
     ) -> None:
         """Only a server that owns its process tunes the interpreter, and may end it by force."""
@@ -44,7 +44,7 @@ class Server:
         self.service = Service(self.telemetry, settings.stall_seconds)
         if settings.metrics_listen:
             self.telemetry.listen(settings.metrics_listen, lambda: self.service.ready)
-        self._backend: Backend | TextBackend | None = None  # It is set once it has loaded.
+        self._backend: Engine | None = None  # It is set once it has loaded.
         self._draining, self._halted = asyncio.Event(), asyncio.Event()
 
     async def run(self) -> int:
@@ -87,8 +87,7 @@ class Server:
         hooks = await asyncio.to_thread(Hooks.load, self._settings.extension)
         backend = await asyncio.to_thread(self._make_backend)
         await backend.load()
-        parts = (backend.facts, backend.tokenizer, hooks)
-        preprocessor = await asyncio.to_thread(self._setup.preprocessor, *parts)
+        preprocessor = await asyncio.to_thread(self._setup.preprocessor, backend, hooks)
         self._backend = backend
         if self._owns_process:
             # Each full collection would walk all that the engine imported, and stall every stream.
@@ -108,7 +107,7 @@ class Server:
         finally:
             watching.cancel()
 
-    async def _watch(self, backend: Backend | TextBackend) -> None:
+    async def _watch(self, backend: Engine) -> None:
         timeout = self._settings.watchdog_seconds
         try:
             seconds = timeout + watchdog.LAST_RESORT_MARGIN_SECONDS

@@ -1,14 +1,21 @@
 """The loaded model as callers see it: the backend's info together with the operator's settings."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import inf
 
 from tokenwire_backends import Capability, ModelInfo, Vocabulary
+from tokenwire_backends.pooling import PoolingInfo
 from tokenwire_server.core import limits
 from tokenwire_server.core.errors import CallError, Reason
 from tokenwire_server.core.types import Defaults
+
+_KINDS = {
+    Capability.EMBED: "an embedding model, for Embed and /v1/embeddings",
+    Capability.RERANK: "a reranker, for Rerank and /v1/rerank",
+    None: "a model that generates text",
+}
 
 
 def turn_end_ids(info: ModelInfo, end_of_turn: int | str | None) -> frozenset[int]:
@@ -27,17 +34,18 @@ class ServedModel:
     capabilities: frozenset[str]  # These are the backend's, and those of the chat template.
     fingerprint: str  # It covers the backend's fingerprint, the templates and the formats.
     versions: Mapping[str, str]
-    defaults: Defaults
-    max_tokens_cap: int | None
     max_queue: int
-    auto_seed: bool
-    template_hash: str
-    template_variables: frozenset[str]
-    tool_format: str
-    reasoning_format: str
-    end_of_turn: int | str | None  # A chat's turn also ends with this token, or this text.
+    pooling: PoolingInfo | None = None  # A model that has this generates nothing.
+    defaults: Defaults = field(default_factory=Defaults)
+    max_tokens_cap: int | None = None
+    auto_seed: bool = False
+    template_hash: str = ""
+    template_variables: frozenset[str] = frozenset()
+    tool_format: str = ""
+    reasoning_format: str = ""
+    end_of_turn: int | str | None = None  # A chat's turn also ends with this token, or this text.
     # An earlier release may not have known a format. Its fingerprints map to those that it knew.
-    earlier_fingerprints: Mapping[str, frozenset[str]]
+    earlier_fingerprints: Mapping[str, frozenset[str]] = field(default_factory=dict)
 
     @property
     def gives_tokens(self) -> bool:
@@ -55,6 +63,18 @@ class ServedModel:
     @cached_property
     def special_tokens(self) -> dict[str, int]:
         return self.vocabulary.special_tokens()
+
+    def embedding_size(self, dimensions: int | None) -> int:
+        """Return the most values that a vector has if a request asks for `dimensions`."""
+        own = self.pooling.dimensions if self.pooling else 0
+        return min(max(dimensions or own, 0), own)
+
+    def require_task(self, task: Capability | None) -> None:
+        """Raise unless the model embeds, reranks or, for `None`, generates."""
+        own = next(each for each in _KINDS if each is None or each in self.capabilities)
+        if task is not own:
+            message = f"{self.name} is {_KINDS[own]}; this call needs {_KINDS[task].split(',')[0]}"
+            raise CallError(Reason.UNSUPPORTED, message)
 
     def unsupported(self, field: str, why: str) -> CallError:
         return CallError(Reason.UNSUPPORTED, f"the {self.backend_name} backend {why}", field=field)

@@ -7,9 +7,11 @@ request, `None` or an empty collection means unset, and no string may hold a lon
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass
 from enum import Enum, IntEnum, auto
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from tokenwire_backends import TokenLogprob
+
+T = TypeVar("T")
 
 Role = IntEnum("Role", ["UNSPECIFIED", "SYSTEM", "USER", "ASSISTANT", "TOOL", "DEVELOPER"], start=0)
 ToolMode = IntEnum("ToolMode", ["UNSPECIFIED", "AUTO", "NONE", "REQUIRED"], start=0)
@@ -178,6 +180,34 @@ class Request(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ScoreRequest(Request):
+    candidates: Sequence[str] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbedRequest:
+    inputs: Sequence[str] = ()
+    truncate: bool = False
+    normalize: bool | None = None
+    dimensions: int | None = None
+    prompt_name: str | None = None
+    model: str = ""
+    request_id: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RerankRequest:
+    query: str = ""
+    texts: Sequence[str] = ()
+    truncate: bool = False
+    raw_scores: bool = False
+    top_n: int | None = None
+    prompt_name: str | None = None
+    model: str = ""
+    request_id: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
 class DetokenizeRequest:
     token_ids: Sequence[int] = ()
     keep_special_tokens: bool = False
@@ -243,10 +273,10 @@ def merge(deltas: Sequence[Delta]) -> Delta:
 
 class Usage(NamedTuple):
     prompt_tokens: int
-    completion_tokens: int
-    cached_tokens: int
-    reasoning_tokens: int
-    estimated: bool
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+    estimated: bool = False
 
 
 class Start(NamedTuple):
@@ -275,3 +305,22 @@ class Chunk(NamedTuple):
     start: Start | None  # Only the first chunk has it.
     progress: Progress | None  # It marks a heartbeat, whose delta is empty.
     timing: Timing | None  # Only the last chunk has it.
+
+
+class CandidateScore(NamedTuple):
+    logprob: float
+    share: float
+    tokens: int
+
+
+class Rank(NamedTuple):
+    place: int  # The proto calls this `index`, which a tuple has as a method.
+    score: float
+
+
+class Result(NamedTuple, Generic[T]):
+    """The outcome of a call that does not stream."""
+
+    value: T
+    usage: Usage
+    truncated_tokens: int

@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, Generic, TypeVar
 
-from tokenwire_backends import Job, Tokenizer
+from tokenwire_backends import Job, Sampling, Tokenizer
 from tokenwire_backends.grammar.constraint import ConstraintCompiler
 from tokenwire_server.core import limits
+from tokenwire_server.core.errors import invalid
 from tokenwire_server.core.model import ServedModel
-from tokenwire_server.core.types import DetokenizeRequest, Ending, Request
+from tokenwire_server.core.types import Ending, Request, ScoreRequest
+from tokenwire_server.core.workers import checkpoint
 from tokenwire_server.postprocess.answer import Answer, AnswerRules, TextAnswer
 from tokenwire_server.postprocess.detokenizer import detokenize
 from tokenwire_server.preprocess import jobs, resume, validation
@@ -53,6 +55,14 @@ class Plan:
     constraint_field: str  # A grammar that fails in the middle of an answer is blamed on it.
 
 
+@dataclass(frozen=True, slots=True)
+class ScorePlan:
+    job: Job  # Each candidate's tokens are added to its prompt.
+    candidates: list[list[int]]
+    priority: int
+    truncated_tokens: int
+
+
 class Preprocessor:
     """Its methods block, and are safe to call from several threads. They raise `CallError`."""
 
@@ -80,11 +90,7 @@ class Preprocessor:
         context = pinned.context_length - soft_tokens
         budget = LengthBudget(context, options.stopping.max_tokens, bool(request.truncation))
         hooks = self._extensions.for_request()
-        prompt = prompts.render(request, hooks, pinned.now)
-        prompt = prompts.tokenize(prompt, budget)
-        prompt = prompts.truncate(prompt, budget)
-        prompt = _with_token_hooks(prompt, hooks, budget)
-        validation.check_prompt_ids(request.input_field, prompt.ids, model)
+        prompt = self._prompt(request, hooks, pinned.now, budget)
 
         limit = jobs.length_limit(budget.max_tokens, context - len(prompt.ids))
         output_format = self._output_formats.of(request, options, prompt, pinned)
@@ -128,6 +134,31 @@ class Preprocessor:
             constraint_field=field,
         )
 
+    def plan_scoring(self, request: ScoreRequest) -> ScorePlan:
+        model = self.model
+        validation.validate_scoring(request, model)
+        candidates = self._candidate_ids(request)
+        longest = max(candidates, key=len)
+        soft_tokens = model.info.adapters.get(request.adapter, 0)
+        context = model.info.context_length - soft_tokens
+        # An engine samples one token after each candidate, which needs a position too.
+        budget = LengthBudget(context, len(longest) + 1, bool(request.truncation))
+        prompt = self._prompt(request, self._extensions.for_request(), datetime.now(), budget)
+        self._show_ids_to_hooks(request, prompt)
+        field = f"candidates[{candidates.index(longest)}]"
+        budget.check(len(prompt.ids) + len(longest), field, "with this candidate ")
+        job = Job(
+            prompt_ids=tuple(prompt.ids),
+            sampling=Sampling(temperature=0),
+            max_tokens=1,
+            adapter=request.adapter,
+            soft_tokens=soft_tokens,
+            cache_salt=request.cache_salt,
+            prompt_logprobs=0,
+            prompt_logprobs_from=len(prompt.ids),
+        )
+        return ScorePlan(job, candidates, request.priority, prompt.truncated_tokens)
+
     def tokenize(self, request: Request) -> tuple[Sequence[int], str]:
         """Return the ids and the text of `plan`'s prompt, with no limit unless it is to be cut."""
         model, prompts, budget = self.model, self._prompts, LengthBudget()
@@ -143,10 +174,27 @@ class Preprocessor:
         prompt = _with_token_hooks(prompt, hooks, budget)
         return prompt.ids, prompts.text_of(prompt, keep_special_tokens=True)
 
-    def detokenize(self, request: DetokenizeRequest) -> str:
-        validation.validate_detokenization(request, self.model)
-        keep = request.keep_special_tokens
-        return detokenize(self.model.vocabulary, request.token_ids, keep_special_tokens=keep)
+    def _prompt(
+        self, request: Request, hooks: Hooks, now: datetime, budget: LengthBudget
+    ) -> Prompt:
+        prompt = self._prompts.render(request, hooks, now)
+        prompt = self._prompts.tokenize(prompt, budget)
+        prompt = self._prompts.truncate(prompt, budget)
+        prompt = _with_token_hooks(prompt, hooks, budget)
+        validation.check_prompt_ids(request.input_field, prompt.ids, self.model)
+        return prompt
+
+    def _candidate_ids(self, request: ScoreRequest) -> list[list[int]]:
+        """The hooks may refuse a candidate, but a rewritten one would not be what was asked."""
+        hooks, candidates = self._extensions.for_request(), []
+        for index, text in enumerate(request.candidates):
+            checkpoint()
+            hooks.on_input(text, "assistant" if request.chat else None)
+            if not (ids := self._prompts.continuation(text)):
+                raise invalid(f"candidates[{index}]", "is empty")
+            validation.check_token_ids(f"candidates[{index}]", ids, self.model.vocab_size)
+            candidates.append(ids)
+        return candidates
 
     def _show_ids_to_hooks(self, request: Request, prompt: Prompt) -> None:
         """Let the hooks refuse what came as token ids, which they cannot rewrite.

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import partial
 from itertools import dropwhile
 from typing import Any
 
@@ -15,6 +16,7 @@ from tokenwire_server.core.types import Request
 from tokenwire_server.postprocess.detokenizer import detokenize
 from tokenwire_server.preprocess.chat.conversation import Conversation, opening_length
 from tokenwire_server.preprocess.chat.format import ChatFormat
+from tokenwire_server.preprocess.chunks import encode_in_chunks
 from tokenwire_server.preprocess.extensions import Hooks
 from tokenwire_server.preprocess.guard import SpecialTokenGuard
 
@@ -66,6 +68,7 @@ class PromptBuilder:
         self._model, self._chat_format = model, chat
         self._vocabulary = vocabulary = tokenizer.vocabulary
         self._guard = SpecialTokenGuard(tokenizer)
+        self._encode_plain = partial(tokenizer.encode_plain, after_special=True)
         # A tokenizer that only counts has no piece for its one id, and so gives no such bound.
         self._longest_piece = max(map(len, vocabulary.pieces)) if any(vocabulary.pieces[:1]) else 0
 
@@ -113,6 +116,10 @@ class PromptBuilder:
             prompt = replace(prompt, truncated_tokens=length - len(prompt.ids))
         budget.check(len(prompt.ids), prompt.field)
         return prompt
+
+    def continuation(self, text: str) -> list[int]:
+        """Tokenize plain text that follows a prompt, so with no space of the tokenizer's own."""
+        return encode_in_chunks(self._encode_plain, text)
 
     def text_of(self, prompt: Prompt, *, keep_special_tokens: bool) -> str:
         if prompt.text is not None:

@@ -15,6 +15,7 @@ from tokenwire_server.core.types import (
     Options,
     Request,
     Role,
+    ScoreRequest,
     StoppingOptions,
     given,
 )
@@ -55,7 +56,7 @@ def validate(request: Request, model: ServedModel, max_tokens_cap: int | None) -
         require(capability, field, model)
     limits.check_size("cache_salt", request.cache_salt, limits.CACHE_SALT_CHARACTERS, "characters")
     if request.n is not None:
-        _check_range("n", request.n, 1, model.max_choices)
+        check_range("n", request.n, 1, model.max_choices)
     if max_tokens_cap and (least := request.stopping.min_tokens or 0) > max_tokens_cap:
         message = f"is {least}, above this server's cap of {max_tokens_cap} tokens"
         raise invalid("stopping.min_tokens", message)
@@ -66,6 +67,14 @@ def validate(request: Request, model: ServedModel, max_tokens_cap: int | None) -
     _check_input(request, model, "prompt, chat, tokens")
     if request.constrained:
         _check_constraint(request)
+
+
+def validate_scoring(request: ScoreRequest, model: ServedModel) -> None:
+    require(Capability.SCORE, "candidates", model)
+    validate(request, model, None)
+    if not request.candidates:
+        raise invalid("candidates", "is empty; send at least one text")
+    limits.check_size("candidates", request.candidates, limits.CANDIDATES)
 
 
 def validate_tokenization(request: Request, model: ServedModel) -> None:
@@ -110,7 +119,7 @@ def check_options(options: Options, vocab_size: float = inf) -> None:
     for section, ranges in _RANGES.items():
         for name, value in vars(getattr(options, section)).items():
             if value is not None and name in ranges:
-                _check_range(f"{section}.{name}", value, *ranges[name])
+                check_range(f"{section}.{name}", value, *ranges[name])
 
     sampling, stopping = options.sampling, options.stopping
     if sampling.top_p == 0:
@@ -118,7 +127,7 @@ def check_options(options: Options, vocab_size: float = inf) -> None:
     limits.check_size("sampling.logit_bias", sampling.logit_bias, limits.LOGIT_BIAS_ENTRIES)
     check_token_ids("sampling.logit_bias", sampling.logit_bias, vocab_size)
     for token, bias in sampling.logit_bias.items():
-        _check_range(f"sampling.logit_bias[{token}]", bias, -_MAX_BIAS, _MAX_BIAS)
+        check_range(f"sampling.logit_bias[{token}]", bias, -_MAX_BIAS, _MAX_BIAS)
 
     check_stop_sequences("stopping.sequences", stopping.sequences)
     limits.check_size("stopping.token_ids", stopping.token_ids, limits.STOP_TOKEN_IDS)
@@ -193,6 +202,7 @@ def _check_input(request: Request, model: ServedModel, choices: str) -> None:
     if request.add_bos and model.vocabulary.bos_id is None:
         raise invalid("add_bos", "this model has no BOS token")
     if request.chat:
+        model.require_task(None)
         _check_chat(request.chat, model)
     elif request.tokens:
         check_token_ids("tokens.ids", request.tokens.ids, model.vocab_size)
@@ -275,7 +285,7 @@ def _check_constraint(request: Request) -> None:
             raise invalid(field, "ends in the middle of an escape")
 
 
-def _check_range(field: str, value: float, low: float, high: float) -> None:
+def check_range(field: str, value: float, low: float, high: float = inf) -> None:
     # This is written so that NaN, which fails every comparison, is refused.
     if not low <= value <= high:
         expected = f"{low} or more" if high == inf else f"from {low} to {high}"

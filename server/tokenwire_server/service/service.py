@@ -8,20 +8,39 @@ import asyncio
 import logging
 import sys
 import traceback
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from tokenwire_backends import Backend, TextBackend
+from tokenwire_backends import Capability
+from tokenwire_backends.pooling import PoolingInfo, Vectors
 from tokenwire_server.core import limits
 from tokenwire_server.core.errors import CallError, Reason
 from tokenwire_server.core.model import ServedModel
-from tokenwire_server.core.types import Chunk, Request
+from tokenwire_server.core.types import (
+    CandidateScore,
+    Chunk,
+    DetokenizeRequest,
+    EmbedRequest,
+    Rank,
+    Request,
+    RerankRequest,
+    Result,
+    ScoreRequest,
+    Usage,
+)
 from tokenwire_server.core.workers import WorkerPools
-from tokenwire_server.preprocess.pipeline import Preprocessor
+from tokenwire_server.postprocess.detokenizer import detokenize
+from tokenwire_server.postprocess.pooling import embeddings, ranks
+from tokenwire_server.preprocess.pipeline import Plan, Preprocessor, ScorePlan
+from tokenwire_server.preprocess.pooling import PoolingPlan, PoolingPreprocessor
+from tokenwire_server.preprocess.validation import validate_detokenization
 from tokenwire_server.service.admission import Admission
-from tokenwire_server.service.generation import Engine, TextGeneration, TokenGeneration
+from tokenwire_server.service.batcher import Batcher
+from tokenwire_server.service.engine_call import Engine
+from tokenwire_server.service.generation import TextGeneration, TokenGeneration
+from tokenwire_server.service.scoring import Scoring
 from tokenwire_server.service.stream import ChunkStream
 from tokenwire_server.telemetry.logs import log_failure
 from tokenwire_server.telemetry.record import Record
@@ -45,17 +64,22 @@ class Service:
         self.ready, self.alive, self.closed = False, True, False
         self._telemetry, self._stall_seconds = telemetry, stall_seconds
         self._workers = WorkerPools()
-        self._engine: Engine | None = None
+        self._engine: Engine | Batcher | None = None
         self._refusal: tuple[Reason, str] | None = (Reason.LOADING, "the model is loading")
         self._open_calls = 0
         self._idle = asyncio.Event()
         self._changed = asyncio.Event()
 
-    def open(self, backend: Backend | TextBackend, preprocessor: Preprocessor) -> None:
-        model = preprocessor.model
-        admission = Admission(model.info.max_concurrent, model.max_queue)
-        self._engine = Engine(backend, model, admission, self._telemetry, self.engine_died)
-        self._preprocessor, self.vocabulary = preprocessor, model.vocabulary
+    def open(self, backend: Any, preprocessor: Preprocessor | PoolingPreprocessor) -> None:
+        """Start to serve. The backend is of the kind that the preprocessor's model describes."""
+        model, shared = preprocessor.model, (self._telemetry, self.engine_died)
+        if model.pooling:
+            self._engine = Batcher(backend, model, *shared)
+        else:
+            admission = Admission(model.info.max_concurrent, model.max_queue)
+            self._engine = Engine(backend, model, admission, *shared)
+        self._preprocessor: Any = preprocessor
+        self.vocabulary = model.vocabulary
         self._generation = TokenGeneration if model.gives_tokens else TextGeneration
         self._telemetry.loaded(model)
         self._refusal = None
@@ -68,7 +92,7 @@ class Service:
             await asyncio.sleep(delay)
         self._refusal = _SHUTTING_DOWN
         if self._engine:
-            self._engine.admission.refuse_waiting(*_SHUTTING_DOWN)
+            self._engine.refuse_waiting(*_SHUTTING_DOWN)
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while self._open_calls:
@@ -80,15 +104,15 @@ class Service:
             log.critical("the engine has died: %s", error, exc_info=error.__cause__)
         self.alive, self._refusal = False, _ENGINE_DEAD
         if self._engine:  # A call that got a slot now would count as a suspect.
-            self._engine.admission.refuse_waiting(*_ENGINE_DEAD)
+            self._engine.refuse_waiting(*_ENGINE_DEAD)
         self._announce(ready=False)
 
     def close(self) -> None:
         """Refuse new calls, and fail all that are open."""
         self.closed, self._refusal = True, _SHUTTING_DOWN if self.alive else _ENGINE_DEAD
         self._announce(ready=False)
-        for generation in self._engine.generations if self._engine else ():
-            generation.fail(CallError(*self._refusal))
+        if self._engine:
+            self._engine.fail_all(*self._refusal)
 
     async def changed(self) -> None:
         """Wait until `ready`, `alive` or `closed` may have changed."""
@@ -96,7 +120,8 @@ class Service:
 
     @property
     def model(self) -> ServedModel:
-        return self._accepting().model
+        model: ServedModel = self._accepting().model
+        return model
 
     @asynccontextmanager
     async def call(self, record: Record) -> AsyncIterator[None]:
@@ -141,26 +166,24 @@ class Service:
         return await self._workers.run(work, size, record.arrived)
 
     def check_accepting(self, record: Record) -> None:
-        self._accepting(needs_room=record.generates)
+        self._accepting(needs_room=record.uses_model)
 
-    async def preprocess(
-        self, step: Callable[[Preprocessor, R], T], request: R, record: Record
-    ) -> T:
-        """Run a method of the preprocessor, such as `tokenize`, on a worker thread."""
-        self.check_accepting(record)
-        work = partial(step, self._preprocessor, request)
-        return await self._workers.run(work, record.request_bytes, record.arrived)
+    async def tokenize(self, request: Request, record: Record) -> tuple[Sequence[int], str]:
+        self._accepting()
+        preprocessor: Preprocessor | PoolingPreprocessor = self._preprocessor
+        return await self._preprocess(preprocessor.tokenize, request, record)
+
+    async def detokenize(self, request: DetokenizeRequest, record: Record) -> str:
+        return await self._preprocess(partial(_detokenize, self.model), request, record)
 
     @asynccontextmanager
     async def generate(
         self, request: Request, record: Record
     ) -> AsyncIterator[AsyncIterator[Chunk]]:
         """Give the answer's chunks, inside a `call`. Leaving the block cancels what still runs."""
-        most = limits.REQUEST_ID_CHARACTERS
-        limits.check_size("request_id", request.request_id, most, "characters")
-        record.request_id = request.request_id or record.request_id
+        self._begin(None, request.request_id, record)
         record.chat, record.resumed = bool(request.chat), bool(request.resume)
-        plan = await self.preprocess(Preprocessor.plan, request, record)
+        plan: Plan = await self._preprocess(self._preprocessor.plan, request, record)
         del request  # It may be far larger than the prompt that was kept of it.
         record.planned(plan.job, len(plan.choices))
         generation = self._generation(self._accepting(), plan, record)
@@ -171,18 +194,68 @@ class Service:
         finally:
             generation.cancel()
 
-    def _accepting(self, *, needs_room: bool = False) -> Engine:
+    async def score(self, request: ScoreRequest, record: Record) -> Result[list[CandidateScore]]:
+        self._begin(None, request.request_id, record)
+        plan: ScorePlan = await self._preprocess(self._preprocessor.plan_scoring, request, record)
+        record.prompt_tokens = len(plan.job.prompt_ids)
+        scoring = Scoring(self._accepting(), plan, record)
+        try:
+            scores = await scoring.scores
+        finally:
+            scoring.cancel()
+        scored_tokens = sum(score.tokens for score in scores)
+        usage = Usage(record.prompt_tokens, scored_tokens, record.cached_tokens)
+        return Result(scores, usage, plan.truncated_tokens)
+
+    async def embed(self, request: EmbedRequest, record: Record) -> Result[Vectors]:
+        self._begin(Capability.EMBED, request.request_id, record)
+        return await self._pool(self._preprocessor.plan_embedding, embeddings, request, record)
+
+    async def rerank(self, request: RerankRequest, record: Record) -> Result[list[Rank]]:
+        self._begin(Capability.RERANK, request.request_id, record)
+        return await self._pool(self._preprocessor.plan_reranking, ranks, request, record)
+
+    async def _pool(
+        self,
+        make_plan: Callable[[R], PoolingPlan],
+        postprocess: Callable[[list[Vectors], R, PoolingInfo], T],
+        request: R,
+        record: Record,
+    ) -> Result[T]:
+        plan = await self._preprocess(make_plan, request, record)
+        record.prompt_tokens, batcher = plan.tokens, self._accepting()
+        outputs = await batcher.run(plan.inputs, record)
+        value = postprocess(outputs, request, batcher.model.pooling)
+        return Result(value, Usage(record.prompt_tokens), plan.truncated_tokens)
+
+    def _begin(self, task: Capability | None, request_id: str, record: Record) -> None:
+        limits.check_size("request_id", request_id, limits.REQUEST_ID_CHARACTERS, "characters")
+        record.request_id = request_id or record.request_id
+        self.model.require_task(task)
+
+    async def _preprocess(self, step: Callable[[R], T], request: R, record: Record) -> T:
+        self.check_accepting(record)
+        return await self._workers.run(partial(step, request), record.request_bytes, record.arrived)
+
+    def _accepting(self, *, needs_room: bool = False) -> Any:
+        """Return the `Engine` or the `Batcher`, whichever `_begin` has checked the call to need."""
         if self._refusal:
             raise CallError(*self._refusal)
         assert self._engine
         if needs_room:  # An overloaded server spends nothing more on a request.
-            self._engine.admission.check_room()
+            self._engine.check_room()
         return self._engine
 
     def _announce(self, *, ready: bool) -> None:
         self.ready = ready
         self._changed.set()
         self._changed = asyncio.Event()
+
+
+def _detokenize(model: ServedModel, request: DetokenizeRequest) -> str:
+    validate_detokenization(request, model)
+    keep = request.keep_special_tokens
+    return detokenize(model.vocabulary, request.token_ids, keep_special_tokens=keep)
 
 
 def _release_locals(error: BaseException | None) -> None:

@@ -18,7 +18,7 @@ def log_request(record: Record, trace_id: str | None) -> None:
         "reason": record.reason or None,
         "finish": ",".join(record.finish_reasons) or None,
         "resumed": record.resumed or None,
-        "prompt_tokens": record.prompt_tokens if valid else None,
+        "prompt_tokens": record.prompt_tokens if valid else record.prompt_tokens or None,
         "cached_tokens": record.cached_tokens or None,
         "completion_tokens": record.completion_tokens if valid else None,
         "queue_ms": _milliseconds(record.queue),

@@ -31,6 +31,7 @@ class Totals:
     running: int = 0
     waiting: int = 0
     slots: int = 0
+    demand: float = 0
     engine: EngineStats = field(default_factory=EngineStats)
     about_model: Mapping[str, str] = field(default_factory=dict)
     adapters: Collection[str] = ()
@@ -81,13 +82,15 @@ class Metrics:
             if count:
                 self._ignored.labels(method, kind).inc(count)
 
-    def first_token(self, record: Record) -> None:
+    def queued(self, record: Record) -> None:
         self._queue.observe(record.queue)
+
+    def first_token(self, record: Record) -> None:
         self._first_token.labels(*self._gen_ai_labels(record)).observe(record.first_token)
 
     def ended(self, record: Record) -> None:
         self.count(record.method, record.status, record.reason, *record.finish_reasons[-1:])
-        if not record.generates:
+        if not record.uses_model:
             return
         labels = self._gen_ai_labels(record)
         error_type = "" if record.status == "OK" else record.status
@@ -114,7 +117,7 @@ class Metrics:
         ):
             yield CounterMetricFamily(f"tokenwire_{name}", help, count)
         # An autoscaler cannot divide one metric by another, and the slots differ by device.
-        demand = (totals.running + totals.waiting) / totals.slots if totals.slots else None
+        demand = totals.demand if totals.slots else None
         for name, help, value in (
             ("requests_running", "Requests that hold a slot.", totals.running),
             ("requests_waiting", "Requests in the queue.", totals.waiting),

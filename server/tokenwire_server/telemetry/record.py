@@ -21,11 +21,12 @@ class Record:
     timeout: float | None
     headers: Iterable[Any]
     protocol: str
-    generates: bool = True
+    uses_model: bool = True
     arrived: float = field(default_factory=time.monotonic)
     request_bytes: int = 0
     request_id: str = field(default_factory=lambda: secrets.token_hex(8))
     chat: bool = False
+    task: str = ""  # A call that uses the model without generating names its operation here.
     resumed: bool = False
     sampling: Sampling | None = None  # It is set once the request has proved valid.
     max_tokens: int | None = None
@@ -66,7 +67,7 @@ class Record:
     @property
     def operation(self) -> str:
         """This is the name that OpenTelemetry gives it."""
-        return "chat" if self.chat else "text_completion"
+        return self.task or ("chat" if self.chat else "text_completion")
 
     @property
     def queue(self) -> float | None:

@@ -45,17 +45,23 @@ class Telemetry:
             **versions,
         }
 
-    def admitted(self, running: int, waiting: int) -> None:
+    def admitted(self) -> None:
         self._load.count(requests=1)
-        self.load_changed(running, waiting)
 
-    def load_changed(self, running: int, waiting: int) -> None:
-        self.totals.running, self.totals.waiting = running, waiting
-        self._load.set_demand((running + waiting) / self.totals.slots)
+    def load_changed(self, running: int, waiting: int, demand: float | None = None) -> None:
+        """`demand` is the load as a share of what runs at once. By default it counts slots."""
+        totals = self.totals
+        totals.running, totals.waiting = running, waiting
+        totals.demand = (running + waiting) / totals.slots if demand is None else demand
+        self._load.set_demand(totals.demand)
 
-    def first_token(self, record: Record) -> None:
+    def prompt_computed(self, record: Record) -> None:
         self.totals.input_tokens += record.prompt_tokens
         self.totals.cached_tokens += record.cached_tokens
+        self.metrics.queued(record)
+
+    def first_token(self, record: Record) -> None:
+        self.prompt_computed(record)
         self.metrics.first_token(record)
 
     def ended(self, record: Record) -> None:
@@ -63,7 +69,7 @@ class Telemetry:
             self._load.count(errors=1)
         self.metrics.ended(record)
         trace_id = self._traces.ended(record) if self._traces else None
-        if record.generates:
+        if record.uses_model:
             log_request(record, trace_id)
 
     def turned_away(self, reason: Reason) -> None:

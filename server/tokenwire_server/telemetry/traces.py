@@ -66,20 +66,23 @@ class Traces:
     def _attributes(self, record: Record) -> dict[str, Any]:
         attributes = _transport_attributes(record)
         attributes["error.type"] = None if record.status == "OK" else record.reason or record.status
-        if sampling := record.sampling:
-            finish_reasons = [reason.lower() for reason in record.finish_reasons]
+        if record.sampling or record.prompt_tokens:
             attributes |= {
                 "gen_ai.operation.name": record.operation,
                 "gen_ai.provider.name": "tokenwire",
                 "gen_ai.request.model": self._model_name,
+                "gen_ai.response.id": record.request_id,
+                "gen_ai.usage.input_tokens": record.prompt_tokens,
+                "gen_ai.usage.cache_read.input_tokens": record.cached_tokens,
+            }
+        if sampling := record.sampling:
+            finish_reasons = [reason.lower() for reason in record.finish_reasons]
+            attributes |= {
                 "gen_ai.request.choice.count": record.choices,
                 "gen_ai.request.max_tokens": record.max_tokens,
                 "gen_ai.request.temperature": sampling.temperature,
                 "gen_ai.request.top_p": sampling.top_p,
-                "gen_ai.response.id": record.request_id,
                 "gen_ai.response.finish_reasons": finish_reasons or None,
-                "gen_ai.usage.input_tokens": record.prompt_tokens,
-                "gen_ai.usage.cache_read.input_tokens": record.cached_tokens,
                 "gen_ai.usage.output_tokens": record.completion_tokens,
                 "tokenwire.resumed": record.resumed,
             }

@@ -9,7 +9,13 @@ from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.transformers.cpu import library as native
 from tokenwire_backends.transformers.cpu.library import Library, Rows, Stage
 from tokenwire_backends.transformers.cpu.memory import huge_zeros
-from tokenwire_backends.transformers.kv_pool import BLOCK_SIZE, AttentionInputs, KvPool, LayerPool
+from tokenwire_backends.transformers.kv_pool import (
+    BLOCK_SIZE,
+    AttentionInputs,
+    KvPool,
+    LayerPool,
+    visible_ends,
+)
 
 # One task takes this many tokens. With fewer, a prefill reads its history more often than needed.
 _SPAN_TOKENS = 24
@@ -47,7 +53,8 @@ class NativeKvPool(KvPool):
             block_tables += table
             first_token += count
         logit_rows = sum(segment.logit_rows for segment in segments)
-        tables = ((c_int32 * len(ints))(*ints) for ints in (spans, block_tables, row_of_token))
+        lists = (spans, block_tables, row_of_token, visible_ends(segments))
+        tables = ((c_int32 * len(ints))(*ints) if ints else None for ints in lists)
         return native.Batch(first_token, logit_rows, len(spans) // 4, *tables)
 
     def stages(self, layer: LayerPool, inputs: AttentionInputs, rows: list[Rows]) -> list[Stage]:

@@ -29,7 +29,9 @@ class CompiledModel(PackedModel):
     ) -> None:
         super().__init__(model, adapters, torch.device("cpu"), pool, undo)
         self._embed = model.get_input_embeddings()
-        self._program = Program(trace(model, self._call_model), library)
+        positions = torch.tensor([[0]])
+        example = {"inputs_embeds": self._embed(positions).detach(), "position_ids": positions}
+        self._program = Program(trace(model, self._call_model, example), library)
 
     def resize(self, sizes: Sizes) -> None:
         super().resize(sizes)
@@ -43,10 +45,10 @@ class CompiledModel(PackedModel):
         order = [*wanted, *sorted(set(range(len(tokens))).difference(wanted))]
         row_of_token = sorted(range(len(order)), key=order.__getitem__)
         step = self._step
-        step.embeddings[: len(order)] = self._embed(torch.tensor([tokens]))[0, order]
-        step.positions.numpy()[: len(order), 0] = [positions[token] for token in order]
+        step.inputs["inputs_embeds"][: len(order)] = self._embed(torch.tensor([tokens]))[0, order]
+        step.inputs["position_ids"].numpy()[: len(order), 0] = [positions[token] for token in order]
         step.run(self._pool.describe_batch(segments, row_of_token))
-        return step.logits[: len(wanted)]
+        return step.output[: len(wanted)]
 
     def close(self) -> None:
         del self._step  # It holds the addresses of the pool.

@@ -57,7 +57,6 @@ Op: TypeAlias = RowOp | LinearOp | AttentionOp
 
 @dataclass(frozen=True)
 class Graph:
-    embedding: View
-    position: View
+    inputs: dict[str, View]  # These are by the name of the model's argument.
     ops: list[Op]
-    logits: View
+    output: View

@@ -28,7 +28,7 @@ class Rows(Structure):
 class Batch(Structure):
     _fields_ = (
         *_fields(c_int32, "tokens logit_rows span_count"),
-        *_fields(POINTER(c_int32), "spans block_tables row_of_token"),
+        *_fields(POINTER(c_int32), "spans block_tables row_of_token visible_ends"),
     )
 
 

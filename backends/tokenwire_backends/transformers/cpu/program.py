@@ -53,13 +53,13 @@ class Program:
             else:
                 self.stages.append(_RowStage([op]))
         # A lifetime is the first and last stage that use a buffer. The caller uses the graph's
-        # inputs before all stages, and its logits after them.
-        self.lifetimes = {view.buffer: (-1, -1) for view in (graph.embedding, graph.position)}
+        # inputs before all stages, and its output after them.
+        self.lifetimes = {view.buffer: (-1, -1) for view in graph.inputs.values()}
         for index, stage in enumerate(self.stages):
             for view in (*stage.inputs, *stage.outputs):
                 self.lifetimes[view.buffer] = self.lifetimes.get(view.buffer, [index])[0], index
-        logits = graph.logits.buffer
-        self.lifetimes[logits] = self.lifetimes[logits][0], len(self.stages)
+        output = graph.output.buffer
+        self.lifetimes[output] = self.lifetimes[output][0], len(self.stages)
         self.functions = self._compile_row_stages()
 
     def operands(self, stage: _RowStage | LinearOp | AttentionOp) -> list[Buffer]:
@@ -93,10 +93,8 @@ class BoundProgram:
 
     def __init__(self, program: Program, pool: NativeKvPool, capacity: int) -> None:
         self._memory = _lay_out(program, capacity)
-        graph = program.graph
-        self.embeddings, self.positions, self.logits = map(
-            self._tensor, (graph.embedding, graph.position, graph.logits)
-        )
+        self.inputs = {name: self._tensor(view) for name, view in program.graph.inputs.items()}
+        self.output = self._tensor(program.graph.output)
         linears = [stage.layers[0] for stage in program.stages if isinstance(stage, LinearOp)]
         row_bytes = max(layer.prepared_row_bytes for layer in linears)
         self._scratch = torch.empty(capacity * row_bytes, dtype=torch.uint8)
@@ -128,8 +126,8 @@ class BoundProgram:
 
 def _lay_out(program: Program, capacity: int) -> dict[Buffer, torch.Tensor]:
     """Give each buffer a row for each token, reusing the memory of buffers no longer needed."""
-    ends = (program.graph.embedding.buffer, program.graph.position.buffer)
-    memory = {buffer: torch.empty(capacity, buffer.size, dtype=torch.float32) for buffer in ends}
+    inputs = (view.buffer for view in program.graph.inputs.values())
+    memory = {buffer: torch.empty(capacity, buffer.size, dtype=torch.float32) for buffer in inputs}
     spare: defaultdict[int, list[torch.Tensor]] = defaultdict(list)
     for index, stage in enumerate(program.stages):
         operands = program.operands(stage)

@@ -1,7 +1,7 @@
 """Record what the model's own code does to one token.
 
-Outside attention, a decoder does the same to every token, so one token's operators are the program
-for any batch. All their shapes are fixed, and whatever does not depend on the token is a constant.
+Outside attention, a transformer does the same to every token, so one token's operators are the
+program for any batch. All their shapes are fixed, and all but the token's values are constants.
 """
 
 from collections.abc import Callable, Iterator
@@ -25,27 +25,26 @@ from tokenwire_backends.transformers.cpu.linear import GroupedLinear, NativeLine
 from tokenwire_backends.transformers.kv_pool import AttentionInputs
 
 
-def trace(model: Any, forward: Callable[..., torch.Tensor]) -> Graph:
+def trace(
+    model: Any, forward: Callable[..., torch.Tensor], example: dict[str, torch.Tensor]
+) -> Graph:
     """Return the graph of one token's forward pass.
 
-    `forward` takes the attention function and the model's own arguments, and returns logits. Raise
-    `NotImplementedError` if the model's control flow depends on the token.
+    `forward` takes the attention function and the model's own arguments, which `example` gives for
+    one token. Raise `NotImplementedError` if the model's control flow depends on the token.
     """
     if any(isinstance(module, GroupedLinear) for module in model.modules()):
         raise NotImplementedError("it has a mixture of experts")
     tracer = _Tracer()
-    positions = torch.tensor([[0]])
-    embeddings = model.get_input_embeddings()(positions).detach()
-    embedding, position = tracer.define(embeddings), tracer.define(positions)
+    inputs = {name: tracer.define(tensor) for name, tensor in example.items()}
     with ExitStack() as hooks:
         for layer in model.modules():
             if isinstance(layer, NativeLinear):
                 hooks.enter_context(layer.register_forward_hook(tracer.linear))
         # In inference mode, operators such as `reshape` would not be broken down.
         with torch.no_grad(), tracer:
-            output = forward(tracer.attend, inputs_embeds=embeddings, position_ids=positions)
-            logits = tracer.view(output.contiguous())
-    return Graph(embedding, position, list(_needed_for(logits, tracer.ops))[::-1], logits)
+            output = tracer.view(forward(tracer.attend, **example).contiguous())
+    return Graph(inputs, list(_needed_for(output, tracer.ops))[::-1], output)
 
 
 class _Tracer(TorchDispatchMode):

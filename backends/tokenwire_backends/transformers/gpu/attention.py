@@ -9,7 +9,13 @@ import torch
 
 from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.transformers.gpu.cuda import multiprocessors, upload
-from tokenwire_backends.transformers.kv_pool import BLOCK_SIZE, AttentionInputs, KvPool, LayerPool
+from tokenwire_backends.transformers.kv_pool import (
+    BLOCK_SIZE,
+    AttentionInputs,
+    KvPool,
+    LayerPool,
+    visible_ends,
+)
 
 SPAN_FIELDS = 4
 # Each program of the kernel reads the whole history for one span, so a prefill needs long spans.
@@ -27,6 +33,7 @@ class Spans(NamedTuple):
     fields: torch.Tensor
     block_tables: torch.Tensor
     most_tokens: int
+    visible_ends: torch.Tensor | None = None
 
 
 def is_decode(segments: Sequence[Segment]) -> bool:
@@ -49,7 +56,8 @@ class TritonKvPool(KvPool):
     def begin(self, segments: Sequence[Segment]) -> None:
         most_tokens = DECODE_SPAN if is_decode(segments) else PREFILL_SPAN
         fields, tables = (upload(ints, self._device) for ints in self.cut(segments, most_tokens))
-        self.begin_spans(Spans(fields, tables, most_tokens))
+        ends = upload(listed, self._device) if (listed := visible_ends(segments)) else None
+        self.begin_spans(Spans(fields, tables, most_tokens, ends))
 
     def begin_spans(self, spans: Spans) -> None:
         super().begin(())
@@ -103,6 +111,7 @@ class TritonKvPool(KvPool):
         query_tiles = -(-spans.most_tokens * group // query_tile)
         kernels.attend[*grid, query_tiles * splits](
             *(*_strided(queries), partial, log_totals, inputs.sinks, inputs.scale, splits, *cache),
+            spans.visible_ends,
             WINDOW=inputs.window or 0,
             CHUNK=inputs.chunk or 0,
             SOFT_CAP=float(inputs.soft_cap or 0),

@@ -104,6 +104,7 @@ def attend(
     value_pool: tl.tensor,
     spans: tl.tensor,
     block_tables: tl.tensor,
+    visible_ends: tl.tensor,
     WINDOW: tl.constexpr,
     CHUNK: tl.constexpr,
     SOFT_CAP: tl.constexpr,
@@ -121,6 +122,7 @@ def attend(
     The `GROUP` heads that share a KV head are rows of one tile, so each key is read once for all.
     Each split takes a share of the history. `output` is [token, head, split, size], and
     `log_totals`, for `merge_splits`, is [token, head, split]. It and `sinks` may be None.
+    Each row attends to the positions before its entry in `visible_ends`, or is causal with None.
     """
     first_row, count, start, table = _read_span(spans)
     kv_head = tl.program_id(1)
@@ -142,6 +144,12 @@ def attend(
     if CHUNK > 0:
         oldest = (start + tile * QUERY_TILE // GROUP) // CHUNK * CHUNK
     end = start + tl.minimum(tl.cdiv((tile + 1) * QUERY_TILE, GROUP), count)
+    ends = positions + 1
+    if visible_ends is not None:
+        ends = tl.load(visible_ends + rows, live, other=0)
+        if WINDOW > 0:
+            ends = tl.minimum(ends, positions + WINDOW)
+        end = tl.max(ends, 0)
     share = tl.cdiv(end - oldest, splits * KEY_TILE) * KEY_TILE
     first = oldest + split * share
     stop = tl.minimum(first + share, end)
@@ -165,7 +173,7 @@ def attend(
             decay = tl.exp(tl.abs(scores) * (-2 / SOFT_CAP))
             scores = tl.where(scores < 0, -SOFT_CAP, SOFT_CAP) * (1 - decay) / (1 + decay)
         age = positions[:, None] - history[None, :]
-        visible = written[None, :] & (age >= 0)
+        visible = written[None, :] & (history[None, :] < ends[:, None])
         if WINDOW > 0:
             visible = visible & (age < WINDOW)
         if CHUNK > 0:

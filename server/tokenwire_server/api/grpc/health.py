@@ -10,7 +10,7 @@ import grpc
 from google.protobuf.message import DecodeError
 from grpc_health.v1 import health_pb2
 
-from tokenwire_server.api.grpc.handlers import SERVICE_NAME
+from tokenwire_server.api.grpc.handlers import SERVICE_NAMES
 from tokenwire_server.api.grpc.statuses import Context
 from tokenwire_server.core.limiter import EvictingLimiter
 from tokenwire_server.service.service import Service
@@ -19,7 +19,7 @@ _HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"]
 HEALTH_SERVICE = _HEALTH.full_name
 
 _LIVENESS = "liveness"
-_NAMES = ("", SERVICE_NAME, _LIVENESS)
+_NAMES = ("", *SERVICE_NAMES, _LIVENESS)
 _Response = health_pb2.HealthCheckResponse
 
 _REQUEST_BYTES = 1024

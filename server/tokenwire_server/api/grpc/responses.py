@@ -1,17 +1,22 @@
 """Turn what the service gives into protobuf."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from google.protobuf.message import Message
 
+from tokenwire.v1 import embedding_pb2
 from tokenwire.v1 import generation_pb2 as pb
 from tokenwire_backends import Capability, TokenLogprob
+from tokenwire_backends.pooling import Vectors
 from tokenwire_server.core import limits
 from tokenwire_server.core.model import ServedModel
-from tokenwire_server.core.types import Chunk, given
+from tokenwire_server.core.types import CandidateScore, Chunk, EmbedRequest, Rank, Result, given
 
 _FROM_MODEL = ("fingerprint", "versions", "template_hash", "tool_format", "reasoning_format")
 _FROM_INFO = ("context_length", "revision", "device", "quantization", "execution_path", "fallbacks")
+# These bound the encoding of a value, of what surrounds a vector, and of the rest of a response.
+_FLOAT_BYTES, _EMBEDDING_BYTES, _RESPONSE_BYTES = 4, 8, 128
 
 
 def of_chunk(chunk: Chunk, pieces: Sequence[bytes]) -> pb.GenerateResponse:
@@ -51,6 +56,38 @@ def _fill(entry: pb.Logprob, source: TokenLogprob, pieces: Sequence[bytes]) -> N
         entry.alternatives.add(token_id=token, token_bytes=pieces[token], logprob=logprob)
 
 
+def of_scores(result: Result[list[CandidateScore]]) -> pb.ScoreResponse:
+    scores = [score._asdict() for score in result.value]
+    return pb.ScoreResponse(scores=scores, **_counts(result))
+
+
+def of_ranks(result: Result[list[Rank]]) -> embedding_pb2.RerankResponse:
+    ranks = [{"index": place, "score": score} for place, score in result.value]
+    return embedding_pb2.RerankResponse(ranks=ranks, **_counts(result))
+
+
+def check_embeddings_fit(request: EmbedRequest, model: ServedModel) -> None:
+    """Refuse, before anything is computed, the vectors that a client could not receive."""
+    size = _EMBEDDING_BYTES + _FLOAT_BYTES * model.embedding_size(request.dimensions)
+    most = (limits.RESPONSE_BYTES - _RESPONSE_BYTES) // size
+    if most < len(request.inputs) <= limits.INPUTS:
+        limits.check_response(limits.RESPONSE_BYTES + 1, f"send at most {most} inputs at a time")
+
+
+def encode_embeddings(result: Result[Vectors], model: ServedModel) -> bytes:
+    response = embedding_pb2.EmbedResponse(fingerprint=model.fingerprint, **_counts(result))
+    for vector in result.value:
+        response.embeddings.add(values=vector.tolist())
+    return response.SerializeToString()
+
+
+def _counts(result: Result[Any]) -> dict[str, Any]:
+    prompt, completion, cached, *_ = result.usage
+    usage = {"prompt_tokens": prompt, "completion_tokens": completion, "cached_tokens": cached}
+    usage["total_tokens"] = prompt + completion
+    return {"usage": usage, "truncated_tokens": result.truncated_tokens}
+
+
 def serialize(response: Message, hint: str) -> bytes:
     payload = response.SerializeToString()
     limits.check_response(len(payload), hint)
@@ -83,6 +120,8 @@ def of_model(model: ServedModel) -> pb.GetModelResponse:
         defaults=given(model.defaults),
         limits=in_force,
         adapters=sorted(info.adapters),
+        dimensions=model.embedding_size(None),
+        prompts=model.pooling.prompts if model.pooling else {},
         **{name: getattr(model, name) for name in _FROM_MODEL},
         **{name: getattr(info, name) for name in _FROM_INFO},
     )

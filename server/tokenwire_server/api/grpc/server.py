@@ -6,7 +6,7 @@ from typing import Any
 import grpc
 
 from tokenwire_server.api.grpc import statuses
-from tokenwire_server.api.grpc.handlers import SERVICE_NAME, GenerationHandlers
+from tokenwire_server.api.grpc.handlers import SERVICE_NAMES, Handlers
 from tokenwire_server.api.grpc.health import HEALTH_SERVICE, Health
 from tokenwire_server.api.grpc.listeners import listen
 from tokenwire_server.api.grpc.reflection import reflection_handlers
@@ -30,8 +30,8 @@ async def start_server(
     """Return the running server and its addresses."""
     checks = [_TokenCheck(guards.tokens, telemetry)] if guards.tokens else []
     server = grpc.aio.server(options=list(_options(settings).items()), interceptors=checks)
-    handlers = [GenerationHandlers(service, telemetry).handler(), Health(service).handler()]
-    server.add_generic_rpc_handlers(handlers + reflection_handlers(SERVICE_NAME, HEALTH_SERVICE))
+    handlers = [*Handlers(service, telemetry).handlers(), Health(service).handler()]
+    server.add_generic_rpc_handlers(handlers + reflection_handlers(*SERVICE_NAMES, HEALTH_SERVICE))
     files = guards.certificate
     addresses = listen(server, settings, partial(_credentials, files) if files else None)
     await server.start()

@@ -30,8 +30,9 @@ class _Operation:
     verb: str
     path: str
     handler: Handler
-    generates: bool = False
+    uses_model: bool = False
     chat: bool = False
+    task: str = ""
 
     @property
     def public_path(self) -> str:
@@ -48,6 +49,8 @@ def _operations(handlers: Handlers) -> list[_Operation]:
         generating("/v1/responses", responses.translate),
         generating("/v1/messages", anthropic.translate),
         _Operation("POST", "/v1/messages/count_tokens", handlers.count_tokens),
+        _Operation("POST", "/v1/embeddings", handlers.embed, True, task="embeddings"),
+        _Operation("POST", "/v1/rerank", handlers.rerank, True, task="rerank"),
         _Operation("POST", "/tokenize", handlers.tokenize),
         _Operation("POST", "/detokenize", handlers.detokenize),
         _Operation("GET", "/tokenizer_info", handlers.tokenizer_info),
@@ -131,8 +134,8 @@ def _wrong_verb(operation: _Operation, exchange: Exchange) -> CallError | None:
 
 def _record(operation: _Operation, exchange: Exchange) -> Record:
     route = f"{operation.verb} {operation.public_path}"
-    record = Record(route, None, exchange.headers.items(), "http", operation.generates)
-    record.chat = operation.chat
+    record = Record(route, None, exchange.headers.items(), "http", operation.uses_model)
+    record.chat, record.task = operation.chat, operation.task
     # A proxy may have set it, so one that is unfit is replaced, not refused.
     record.request_id = exchange.name_request(
         exchange.headers.get("x-request-id", ""), record.request_id

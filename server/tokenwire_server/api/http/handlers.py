@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from tokenwire_server.api.http import answers, anthropic, models, tokens
+from tokenwire_server.api.http import answers, anthropic, embeddings, models, tokens
 from tokenwire_server.api.http.exchange import ArrivingBodies, Exchange
 from tokenwire_server.api.http.fields import Fields, Ignored
 from tokenwire_server.api.http.openai.logprobs import spelling
@@ -16,7 +16,6 @@ from tokenwire_server.api.http.replies import Json, Reply, Translation
 from tokenwire_server.core import limits
 from tokenwire_server.core.errors import CallError, Reason
 from tokenwire_server.core.model import ServedModel
-from tokenwire_server.preprocess.pipeline import Preprocessor
 from tokenwire_server.service.service import Service
 from tokenwire_server.telemetry.record import Record
 from tokenwire_server.telemetry.reporter import Telemetry
@@ -47,24 +46,35 @@ class Handlers:
         with translation.sources.in_errors():
             await send(self._service, translation, call.record, call.exchange)
 
+    async def embed(self, call: Call) -> None:
+        request, sources, encode = await self._read(embeddings.read_embeddings, call)
+        with sources.in_errors():
+            result = await self._service.embed(request, call.record)
+        await self._send_encoded(partial(encode, result), result.value.size, call)
+
+    async def rerank(self, call: Call) -> None:
+        request, sources, encode = await self._read(embeddings.read_rerank, call)
+        with sources.in_errors():
+            result = await self._service.rerank(request, call.record)
+        await self._send_encoded(partial(encode, result), call.record.request_bytes, call)
+
     async def count_tokens(self, call: Call) -> None:
         [request], sources, *_ = await self._read(anthropic.translate, call)
         with sources.in_errors():
-            ids, _ = await self._service.preprocess(Preprocessor.tokenize, request, call.record)
+            ids, _ = await self._service.tokenize(request, call.record)
         await self._send({"input_tokens": len(ids)}, call)
 
     async def tokenize(self, call: Call) -> None:
         request, sources, spells = await self._read(tokens.read_tokenize, call)
         model = self._service.model
         with sources.in_errors():
-            ids, _ = await self._service.preprocess(Preprocessor.tokenize, request, call.record)
-        encode = partial(_encode_tokens, ids, model, spells)
-        await call.exchange.send_json(await self._service.offload(encode, len(ids), call.record))
+            ids, _ = await self._service.tokenize(request, call.record)
+        await self._send_encoded(partial(_encode_tokens, ids, model, spells), len(ids), call)
 
     async def detokenize(self, call: Call) -> None:
         request, sources = await self._read(tokens.read_detokenize, call)
         with sources.in_errors():
-            text = await self._service.preprocess(Preprocessor.detokenize, request, call.record)
+            text = await self._service.detokenize(request, call.record)
         await self._send({"prompt": text}, call)
 
     async def list_models(self, call: Call) -> None:
@@ -89,6 +99,9 @@ class Handlers:
             paths = (quote(path[:_PATH_CHARACTERS], safe="[]") for path in ignored.paths)
             call.exchange.response_headers["tokenwire-ignored"] = ", ".join(paths)
         return result
+
+    async def _send_encoded(self, encode: Callable[[], bytes], size: int, call: Call) -> None:
+        await call.exchange.send_json(await self._service.offload(encode, size, call.record))
 
     async def _send(self, value: Json, call: Call) -> None:
         await call.exchange.send_json(msgspec.json.encode(value))

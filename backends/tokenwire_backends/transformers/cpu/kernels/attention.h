@@ -15,7 +15,7 @@ struct Attention {
   void* value_pool;  // Values are [block][KV head][token][size].
   const float* sinks;  // Each head may have one more score, whose value is zero.
   int32_t heads, kv_heads, key_size, value_size;
-  int32_t window;  // With 0, a token sees all tokens before it.
+  int32_t window;  // With 0, a token sees others at any distance.
   int32_t chunk;  // Unless this is 0, a token sees only its own chunk of this many positions.
   float scale;
   float soft_cap;  // With 0, attention scores are not capped.
@@ -174,16 +174,22 @@ void attend(const Attention& layer, const Batch& batch, int rows, Tasks& tasks) 
     static thread_local std::vector<float> scratch;
     queries.clear();
     for (int token = 0; token < span.tokens; ++token) {
-      const int row = batch.row_of_token[span.first_token + token], end = span.position + token + 1;
-      int begin = layer.window ? std::max(0, end - layer.window) : 0;
-      if (layer.chunk) begin = (end - 1) / layer.chunk * layer.chunk;
+      const int row = batch.row_of_token[span.first_token + token], position = span.position + token;
+      int begin = 0;
+      int end = batch.visible_ends ? batch.visible_ends[span.first_token + token] : position + 1;
+      if (layer.window) {
+        begin = std::max(0, position + 1 - layer.window);
+        end = std::min(end, position + layer.window);
+      }
+      if (layer.chunk) begin = position / layer.chunk * layer.chunk;
       for (int index = 0; row < rows && index < sharing; ++index) {
         const int head = history.kv_head * sharing + index;
         queries.push_back({layer.queries[row] + head * layer.key_size,
                            layer.output[row] + head * layer.value_size, begin, end, head});
       }
     }
-    const int stride = ((span.position + span.tokens) / kLanes + kVectors + 1) * kLanes;
+    if (queries.empty()) return;
+    const int stride = (queries.back().end / kLanes + kVectors + 1) * kLanes;
     scratch.resize(std::max<size_t>(scratch.size(), kFloatRows * stride));
     for_row_tiles<kFloatRows>(queries.size(), [&](int first, auto count) {
       attend_tile<count>(&queries[first], history, scratch.data(), stride);

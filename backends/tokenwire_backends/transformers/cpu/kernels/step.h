@@ -21,6 +21,8 @@ struct Batch {
   const int32_t* block_tables;
   // Tokens whose logits are wanted have the first rows, so that later stages can skip the rest.
   const int32_t* row_of_token;
+  // Each token attends to the positions before its entry here. Without this table, it is causal.
+  const int32_t* visible_ends;
 };
 
 // Threads claim tasks instead of owning a share, so one that the system has descheduled holds up

@@ -1,0 +1,134 @@
+"""Load an embedding model or a reranker, on the fastest path that matches its own forward pass."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+
+from tokenwire_backends.loading import host
+from tokenwire_backends.loading.checkpoint import Checkpoint, reading
+from tokenwire_backends.options import LoadOptions, refuse_generation_options
+from tokenwire_backends.pooling import PoolingInput, Vectors, pooling_capabilities
+from tokenwire_backends.runtime.pooling_engine import (
+    CPU_BATCH_TOKENS,
+    GPU_BATCH_TOKENS,
+    LoadedPooler,
+    pooling_context,
+)
+from tokenwire_backends.transformers.attention import TorchKvPool
+from tokenwire_backends.transformers.cpu.attention import NativeKvPool
+from tokenwire_backends.transformers.device import fatal_device_errors
+from tokenwire_backends.transformers.gpu.attention import TritonKvPool
+from tokenwire_backends.transformers.pooling.encoders import (
+    CompiledEncoder,
+    Encoder,
+    PackedEncoder,
+    SerialEncoder,
+    first_position,
+)
+from tokenwire_backends.transformers.pooling.heads import ClassifierHead, Head, PoolingHead
+from tokenwire_backends.transformers.setup import TorchSetup
+from tokenwire_backends.transformers.trial import TRIAL_TEXT, Attempts
+
+log = logging.getLogger(__name__)
+
+# The longest is beyond the local attention of ModernBERT, and beyond one span of each kernel.
+_TRIAL_LENGTHS = (5, 100, 21)
+
+
+def load_pooler(
+    options: LoadOptions, checkpoint: Checkpoint, *, gpu_path: bool = False
+) -> LoadedPooler:
+    """Load the model. `gpu_path` takes the CUDA path on any device, so that a CPU can test it."""
+    refuse_generation_options(options)
+    files, tokenizer = checkpoint.pooling, checkpoint.tokenizer()
+    assert files
+    setup = TorchSetup(options, checkpoint, gpu_path=gpu_path)
+    base = setup.model if files.modes else setup.model.base_model
+    base.config.use_cache = False
+    window = checkpoint.window and checkpoint.window - first_position(base)
+    context = pooling_context(options, window, files.trained_length)
+    batch_tokens = CPU_BATCH_TOKENS if setup.device.type == "cpu" else GPU_BATCH_TOKENS
+
+    sample_ids = tokenizer.encode(TRIAL_TEXT) * max(_TRIAL_LENGTHS)
+    lengths = [min(length, context) for length in _TRIAL_LENGTHS]
+    types = getattr(base.config, "type_vocab_size", 0)
+    samples = [PoolingInput(sample_ids[n : 2 * n], n // 2 if types > 1 else n) for n in lengths]
+    sizes = {
+        "has_types": types > 0,
+        "most_tokens": max(batch_tokens, context),
+        "most_inputs": max(options.batch_inputs, len(samples)),
+    }
+    attempts = Attempts()
+    with reading(checkpoint.name, "weights"):
+        path, encoder = _choose_encoder(base, setup, sizes, samples, attempts)
+        head = PoolingHead(files, setup.device) if files.modes else ClassifierHead(setup.model)
+        pool = partial(_pool, encoder, head)
+        pool(samples)
+    host.return_freed_memory()
+
+    info = setup.info(
+        path,
+        attempts,
+        context_length=context,
+        max_concurrent=options.batch_inputs,
+        capabilities=pooling_capabilities(files.info),
+    )
+    log.info("context %d tokens, %d tokens a batch", context, batch_tokens)
+    return LoadedPooler(
+        info=info,
+        pooling=files.info,
+        tokenizer=tokenizer,
+        batch_tokens=batch_tokens,
+        pool=pool,
+        threads=setup.engine_threads(),
+    )
+
+
+@torch.inference_mode()
+def _pool(encoder: Encoder, head: Head, inputs: Sequence[PoolingInput]) -> Vectors:
+    with fatal_device_errors():
+        states = encoder(inputs).split([len(each.token_ids) for each in inputs])
+        outputs: Vectors = head(states, inputs).float().cpu().numpy()
+    return outputs
+
+
+def _choose_encoder(
+    model: Any,
+    setup: TorchSetup,
+    sizes: dict[str, Any],
+    samples: list[PoolingInput],
+    attempts: Attempts,
+) -> tuple[str, Encoder]:
+    serial = SerialEncoder(model, setup.device, has_types=sizes["has_types"])
+    with torch.inference_mode():
+        expected = serial(samples).float()
+    # Two runs round their activations differently in 8 or 16 bits.
+    tolerance = 1e-4 if setup.weights == "float32" else 0.1
+    for name, make in _packed_paths(model, setup, sizes):
+        with attempts.attempt(name, f"the {name} path") as undo:
+            encoder = make(undo)
+            with torch.inference_mode():
+                error = (encoder(samples) - expected).norm() / expected.norm()
+            if not error <= tolerance:
+                raise ValueError(f"its states differ from a plain forward pass by {error:.2%}")
+            return name, encoder
+    return "serial", serial
+
+
+def _packed_paths(
+    model: Any, setup: TorchSetup, sizes: dict[str, Any]
+) -> Iterator[tuple[str, Callable[[ExitStack], Encoder]]]:
+    """Yield the paths that are worth a try, fastest first."""
+    packed: Callable[..., Encoder] = partial(PackedEncoder, model, setup.device, **sizes)
+    dtype = model.dtype
+    if setup.gpu:
+        yield "gpu", lambda undo: packed(TritonKvPool(dtype, setup.device), undo)
+    if library := setup.library:
+        pool = NativeKvPool(library, dtype)
+        yield "compiled", partial(CompiledEncoder, model, library, pool, **sizes)
+        yield "compiled-kernels", partial(packed, NativeKvPool(library, dtype))
+    yield "uncompiled", partial(packed, TorchKvPool(dtype, setup.device))
