@@ -43,6 +43,7 @@ async def measure(threads: int, rounds: int) -> None:
         "Tokenwire on transformers": (EMBEDDING_MODEL, "--device=cpu"),
         "Tokenwire on transformers, int8": (EMBEDDING_MODEL, "--device=cpu", "--quantize=int8"),
         "Tokenwire on llama.cpp": (gguf,),
+        "Tokenwire on llama.cpp, flash attention": (gguf, "--engine-arg=flash_attn_type=enabled"),
     }
     trial, llama_seconds = _texts(-1)[: _TEXTS // 2], {}
     for flags in _LLAMA_FLAGS:

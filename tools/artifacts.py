@@ -15,6 +15,7 @@ from tools.workspace import CACHE, ROOT, pinned, run_quietly, say
 
 TEST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
@@ -72,6 +73,14 @@ def gguf_model(kind: str, name: str = TEST_MODEL) -> Path:
     if not target.exists():
         say(f"Converting {name} to {target.name} (a few minutes at most, once)")
         convert_to_gguf(hub_model(name), target, kind)
+    return target
+
+
+def gguf_mmproj(kind: str, name: str = VISION_MODEL) -> Path:
+    """Convert a hub model's image encoder to a GGUF file."""
+    target = CACHE / "models" / f"mmproj-{name.rpartition('/')[2]}-{kind}.gguf"
+    if not target.exists():
+        convert_to_gguf(hub_model(name), target, kind, "--mmproj")
     return target
 
 

@@ -41,6 +41,7 @@ class Capability(StrEnum):
     CHAT = auto()
     TOOLS = auto()
     REASONING = auto()
+    IMAGES = auto()  # This follows from `ModelInfo.vision`.
     SCORE = auto()  # This follows from `PROMPT_LOGPROBS`.
 
     def __repr__(self) -> str:

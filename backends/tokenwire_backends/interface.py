@@ -8,6 +8,8 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
+from tokenwire_backends.images import ImageSpan, Vision
+
 if TYPE_CHECKING:
     from tokenwire_backends.grammar.constraint import Constraint
 
@@ -49,6 +51,7 @@ class Job:
     """
 
     prompt_ids: tuple[int, ...]
+    images: tuple[ImageSpan, ...] = ()  # Only a backend with `ModelInfo.vision` gets any.
     # These ids start the answer and were generated elsewhere. They count towards every limit and
     # penalty.
     resumed_ids: tuple[int, ...] = ()
@@ -168,16 +171,18 @@ class ModelInfo:
     replays_sampler: bool = True
     execution_path: str = ""  # An engine with several ways of running a step names the one in use.
     fallbacks: tuple[str, ...] = ()  # These faster paths failed their check at startup.
+    vision: Vision | None = None  # A model that takes images has this.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EngineStats:
     # Running jobs hold this share of the KV cache; `None` means that it is unknown.
     cache_use: float | None = None
-    # These three are totals since startup.
+    # These are totals since startup.
     recomputed_tokens: int = 0
     accepted_drafts: int = 0
     rejected_drafts: int = 0
+    encoded_images: int = 0
 
 
 class Engine(Protocol):

@@ -145,6 +145,18 @@ class LoadOptions:
         choices=("delta", "cumulative"),
         backends=("python",),
     )
+    mmproj: str | None = option(
+        None,
+        "The GGUF file of the model's image encoder, on disk or on the hub.",
+        "FILE",
+        backends=("llama-cpp",),
+        pools=False,
+    )
+    no_images: bool = option(
+        False,
+        "Serve only text, and load no image encoder.",
+        backends=("transformers", "vllm"),
+    )
     no_prefix_cache: bool = option(
         False, "Compute every prompt afresh.", backends=("transformers", "llama-cpp", "vllm")
     )

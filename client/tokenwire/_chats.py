@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NotRequired, Protocol, TypeAlias, TypedDict
 
+from tokenwire.data_urls import decode_base64, decode_data_url
 from tokenwire.v1 import generation_pb2 as pb
 
 
@@ -20,7 +21,7 @@ _DERIVED_KEYS = ("annotations", "parsed", "provider_specific_fields")
 
 class Message(TypedDict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str
+    content: str | Sequence[str | bytes | Mapping[str, Any]]  # Bytes are an image's file.
     name: NotRequired[str]
     reasoning: NotRequired[str]
     tool_calls: NotRequired[Sequence[Mapping[str, Any] | pb.ToolCall]]
@@ -46,8 +47,17 @@ def to_message(message: object) -> pb.Message:
     fields["role"] = enum_value(pb.Role, "ROLE_", fields.get("role"))
     for key in _DERIVED_KEYS:
         fields.pop(key, None)
-    texts = (_text(fields.get("content", "")), fields.pop("refusal", ""))
-    fields["content"] = "\n".join(filter(None, texts))
+    items = _items(fields.pop("content", ""))
+    if refusal := fields.pop("refusal", ""):
+        items = [*filter(None, items), refusal]
+    texts = [item for item in items if isinstance(item, str)]
+    if len(texts) == len(items):  # A server of any release reads this.
+        fields["content"] = "\n".join(texts)
+    else:
+        fields["parts"] = [
+            pb.Part(text=item) if isinstance(item, str) else pb.Part(image=pb.Image(data=item))
+            for item in items
+        ]
     if thought := fields.pop("reasoning_content", ""):
         if fields.get("reasoning") not in (None, "", thought):
             raise ValueError("reasoning and reasoning_content differ; give one of them")
@@ -78,24 +88,32 @@ def enum_value(enum: Any, prefix: str, word: object) -> int:
     return int(values[word])
 
 
-def _text(content: object) -> str:
-    """Join a list of parts as lines."""
+def _items(content: object) -> list[str | bytes]:
+    """Return each text, and the bytes of each image."""
     if isinstance(content, str):
-        return content
+        return [content]
     if not isinstance(content, list | tuple):
         kind = type(content).__name__
-        raise TypeError(f"content must be a string or a list of text parts, not {kind}")
-    lines = []
-    for part in content:
-        fields = {"text": part} if isinstance(part, str) else part
-        if not isinstance(fields, Mapping):
-            raise TypeError(f"content must hold text parts, not {type(part).__name__}")
-        if not isinstance(line := fields.get("text", fields.get("refusal")), str):
-            raise ValueError(
-                f"content has a part of type {fields.get('type')!r}; only text is taken"
-            )
-        lines.append(line)
-    return "\n".join(lines)
+        raise TypeError(f"content must be a string or a list of parts, not {kind}")
+    return list(map(_item, content))
+
+
+def _item(part: object) -> str | bytes:
+    match part:
+        case str() | bytes():
+            return part
+        case {"text": str(text)} | {"refusal": str(text)}:
+            return text
+        case {"image": bytes(data)}:
+            return data
+        case {"image_url": {"url": str(url)} | str(url)}:
+            return decode_data_url(url)
+        case {"source": {"type": "base64", "data": str(encoded)}, "type": "image"}:
+            return decode_base64(encoded)
+        case Mapping():
+            taken = "only text, and images as bytes or a data URL, are taken"
+            raise ValueError(f"content has a part of type {part.get('type')!r}; {taken}")
+    raise TypeError(f"content must hold texts and images' bytes, not {type(part).__name__}")
 
 
 def _to_call(call: object) -> pb.ToolCall:

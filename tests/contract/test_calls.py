@@ -21,9 +21,8 @@ def test_get_model(client, backend, reference, engines):
     model = client.get_model()
     assert (model.model, model.backend) == ("smol", backend)
     assert model.vocab_size == reference.model.config.vocab_size
-    unmet = (
-        {"reasoning"} if engines.dtype_of(backend) == "float32" else {"reasoning", "exact_resume"}
-    )
+    unmet = {"reasoning", "embed", "rerank", "images"}
+    unmet |= set() if engines.dtype_of(backend) == "float32" else {"exact_resume"}
     assert set(model.capabilities) == documented_capabilities(backend) - unmet
     assert model.device.startswith("cuda") or not engines.gpu
     assert (

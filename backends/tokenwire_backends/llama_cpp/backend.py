@@ -16,10 +16,11 @@ from tokenwire_backends.llama_cpp.model import LlamaCppModel
 from tokenwire_backends.llama_cpp.pooling import load_pooler, pools
 from tokenwire_backends.llama_cpp.setup import LlamaSetup
 from tokenwire_backends.llama_cpp.tokenizer import GgufTokenizer
+from tokenwire_backends.llama_cpp.vision import MtmdEncoder
 from tokenwire_backends.loading import host
 from tokenwire_backends.options import LoadOptions
 from tokenwire_backends.runtime.cores import EngineThreads
-from tokenwire_backends.runtime.engine import BatchedBackend, LoadedModel
+from tokenwire_backends.runtime.engine import BatchedBackend, ImageSupport, LoadedModel
 from tokenwire_backends.runtime.host_sampling import HostSamplingRunner
 from tokenwire_backends.runtime.loop import BatchLoop, loop_capabilities
 from tokenwire_backends.runtime.pooling_engine import PoolingEngine
@@ -55,6 +56,13 @@ def load_model(options: LoadOptions, setup: LlamaSetup | None = None) -> LoadedM
         raise LoadError(f"llama.cpp gives wrong logits for cogvlm; serve {options.model} elsewhere")
     loras = {name: model.load_lora(Path(path)) for name, path in options.adapters.items()}
 
+    tokenizer, encoder = GgufTokenizer(model), None
+    if setup.mmproj:
+        how = {"gpu": bool(setup.gpu_layers), "exact": setup.is_exact(model)}
+        encoder = MtmdEncoder(
+            setup.mmproj, model, tokenizer.vocabulary, threads=setup.threads, **how
+        )
+
     outline = setup.outline()
 
     def parameters(cache_tokens: int, sequences: int, batch_tokens: int) -> dict[str, Any]:
@@ -78,6 +86,7 @@ def load_model(options: LoadOptions, setup: LlamaSetup | None = None) -> LoadedM
     info = setup.info(
         model,
         [gpu.name for gpu in fit.gpus],
+        *filter(None, [setup.mmproj]),
         context_length=sizes.context_length,
         end_ids=model.end_ids(),
         max_concurrent=sizes.slots,
@@ -88,10 +97,13 @@ def load_model(options: LoadOptions, setup: LlamaSetup | None = None) -> LoadedM
         adapters=dict.fromkeys(loras, 0),
     )
     chosen = parameters(sizes.cache_tokens, sizes.slots + spare, sizes.batch_tokens)
-    served = LlamaCppModel(model, sizes, loras, chosen)
+    position_axes = bool(encoder and encoder.has_position_axes)
+    served = LlamaCppModel(model, sizes, loras, chosen, position_axes=position_axes)
     cpu_threads = None if fit.gpus else EngineThreads(served.threads, served.use_threads)
     loop = BatchLoop.tuned(HostSamplingRunner(served), options, cpu_threads)
-    return LoadedModel(info, GgufTokenizer(model), loop)
+    longest_block = min(sizes.batch_tokens, served.ubatch_tokens)
+    images = encoder and ImageSupport(encoder, longest_block, cached=not options.no_prefix_cache)
+    return LoadedModel(info, tokenizer, loop, images)
 
 
 def _most_spare_slots(options: LoadOptions, model: bindings.Model, slots: int) -> int:

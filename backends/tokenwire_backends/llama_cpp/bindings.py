@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tokenwire_backends.errors import EngineDead, JobFailed, LoadError
-from tokenwire_backends.llama_cpp import devices
+from tokenwire_backends.llama_cpp import batch, devices
 from tokenwire_backends.llama_cpp.huge_pages import HugePages
 from tokenwire_backends.llama_cpp.library import api, bind, forget_errors, take_error
 from tokenwire_backends.pooling import Vectors
@@ -28,10 +28,6 @@ _LOAD_HINTS = {
     "": "download or convert it again",
 }
 
-_clear = bind("llama_batch_ext_clear")
-_add_token = bind("llama_batch_ext_add_token")
-_set_position = bind("llama_batch_ext_set_pos")
-_want_logits = bind("llama_batch_ext_set_output_logits")
 _remove = bind("llama_memory_seq_rm")
 _copy = bind("llama_memory_seq_cp")
 _oldest_position = bind("llama_memory_seq_pos_min")
@@ -129,6 +125,10 @@ class Model:
     @property
     def sliding_window(self) -> int:
         return int(api.llama_model_n_swa(self.pointer))
+
+    @property
+    def input_width(self) -> int:
+        return int(api.llama_model_n_embd_inp(self.pointer))
 
     @property
     def output_width(self) -> int:
@@ -254,6 +254,14 @@ class Context:
         buffer = (ctypes.c_float * (rows * self._model.vocab_size)).from_address(values)
         return np.frombuffer(memoryview(buffer), np.float32).reshape(rows, -1)
 
+    def process_bidirectionally(self, segment: Segment) -> None:
+        """Let each token attend to the whole segment, which must fit in `ubatch_tokens`."""
+        api.llama_set_causal_attn(self._pointer, False)
+        try:
+            self._run([segment])
+        finally:
+            api.llama_set_causal_attn(self._pointer, True)
+
     def pool(self, inputs: Sequence[Sequence[int]], width: int) -> Vectors:
         """Return the pooled output of each input, on a context that was made for embeddings."""
         if self._memory:
@@ -265,19 +273,8 @@ class Context:
         )
 
     def _run(self, segments: Sequence[Segment]) -> None:
-        batch, position = self._batch, ctypes.c_int32()
-        _clear(batch)
-        for segment in segments:
-            first_wanted = len(segment.token_ids) - segment.logit_rows
-            for offset, token in enumerate(segment.token_ids):
-                index = _add_token(batch, segment.slot, token)
-                if index < 0:
-                    raise ValueError(f"llama.cpp refused a token for the batch (code {index})")
-                position.value = segment.start + offset
-                _set_position(batch, index, position)
-                if offset >= first_wanted:
-                    _want_logits(batch, index, True)
-        status = api.llama_process(self._pointer, api.LLAMA_PROCESS_TYPE_DECODE, batch)
+        batch.fill(self._batch, segments)
+        status = api.llama_process(self._pointer, api.LLAMA_PROCESS_TYPE_DECODE, self._batch)
         if status:
             kind = EngineDead if status < -1 else JobFailed
             raise kind(f"llama_process returned {status}: {take_error()}")

@@ -47,6 +47,7 @@ def _on_log(level: int, text: bytes, _: object) -> None:
     log.debug("%s", line)
 
 
-_log_callback = api.llama_log_callback(_on_log)
-api.llama_log_set(_log_callback, None)
+operator_name = bind("ggml_op_desc", ctypes.c_char_p, ctypes.c_void_p)
+log_callback = api.llama_log_callback(_on_log)
+api.llama_log_set(log_callback, None)
 api.llama_backend_init()

@@ -8,7 +8,7 @@ from tokenwire_backends.errors import LoadError
 from tokenwire_backends.llama_cpp.bindings import Context, Model
 from tokenwire_backends.llama_cpp.devices import gpus
 from tokenwire_backends.llama_cpp.header import Header
-from tokenwire_backends.llama_cpp.library import api, bind
+from tokenwire_backends.llama_cpp.library import api, bind, operator_name
 from tokenwire_backends.llama_cpp.setup import LlamaSetup
 from tokenwire_backends.llama_cpp.tokenizer import GgufTokenizer
 from tokenwire_backends.options import LoadOptions, refuse_generation_options
@@ -28,7 +28,6 @@ _CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS, _DEFAULT_CONTEXT = 256, 2048, 8192
 
 # `op_params` follows a tensor's type, buffer, shape, strides and operator.
 _OP_PARAMS_OFFSET = 84
-_operator_name = bind("ggml_op_desc", ctypes.c_char_p, ctypes.c_void_p)
 _unary_name = bind("ggml_unary_op_name", ctypes.c_char_p, ctypes.c_int)
 
 
@@ -120,6 +119,6 @@ def _use_exact_gelu(node: int, *_: object) -> bool:
 
     llama.cpp gives BERT the tanh form from a float16 table, where the models were trained with erf.
     """
-    if _operator_name(node) == b"GELU":
+    if operator_name(node) == b"GELU":
         ctypes.c_int32.from_address(node + _OP_PARAMS_OFFSET).value = _EXACT_GELU
     return False

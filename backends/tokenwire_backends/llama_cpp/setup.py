@@ -36,6 +36,7 @@ class LlamaSetup:
             raise LoadError(f"--engine-arg {name} needs a GPU, and none is in use; leave it out")
         self.threads = options.threads or host.usable_threads()
         self.source = gguf_file(options.model, options.revision)
+        self.mmproj = _mmproj_file(options.mmproj) if options.mmproj else None
         self._model = partial(
             bindings.Model, self.source.path, n_gpu_layers=self.gpu_layers, **self.arguments.model
         )
@@ -77,6 +78,13 @@ class LlamaSetup:
             versions={"llama-cpp-python": bindings.VERSION},
             **served,
         )
+
+
+def _mmproj_file(name: str) -> Path:
+    try:
+        return gguf_file(name, None).path
+    except LoadError as error:
+        raise LoadError(f"--mmproj: {error}") from error
 
 
 def _suits_huge_pages(path: Path) -> bool:

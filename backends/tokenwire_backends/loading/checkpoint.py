@@ -50,6 +50,10 @@ class Checkpoint:
             self._templates = folder_templates(folder, self._tokenizer)
         with reading(name, "pooling configuration", folder):
             self.pooling = read_pooling(name, self.source, self.config, self._tokenizer)
+        self.image_processing: dict[str, Any] = {}  # It is empty unless images are to be served.
+        if hasattr(self.config, "vision_config") and not (options.no_images or self.pooling):
+            with reading(name, "image processor", folder):
+                self.image_processing = _read_image_processing(folder)
 
     @cached_property
     def weights(self) -> list[Path]:
@@ -142,6 +146,14 @@ def reading(model: str, part: str, folder: Path | None = None) -> Iterator[None]
         raise LoadError(
             f"cannot load the {part} of {model} ({first_line(error)}); {hint}"
         ) from error
+
+
+def _read_image_processing(folder: Path) -> dict[str, Any]:
+    """Older releases of the library save an image processor in a file of its own."""
+    own, whole = (
+        read_json(folder / f"{name}_config.json") for name in ("preprocessor", "processor")
+    )
+    return {**own, **whole} if own or "image_processor" in whole else {}
 
 
 def _read_tokenizer(folder: Path, trusted: bool) -> Any:

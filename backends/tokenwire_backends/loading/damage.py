@@ -16,6 +16,8 @@ _FILES_BY_PART = {
         *_TEMPLATE_FILES,
     ],
     "chat template": _TEMPLATE_FILES,
+    "image processor": ["*processor_config.json"],
+    "pooling configuration": ["modules.json", "*sentence*.json", "[0-9]*/config.json"],
 }
 
 

@@ -22,7 +22,7 @@ class Batch:
         An engine at a share of its usual `speed` gets less prefill, so that a step takes no longer.
         """
         self.scheduled: list[Scheduled] = []
-        self._chunk_ends = chunk_ends
+        self._chunk_ends, self._size = chunk_ends, size
         self._tokens, self._rows_left = 0, MOST_EXTRA_LOGIT_ROWS
         prefills = []
         for sequence in sequences:
@@ -52,13 +52,29 @@ class Batch:
     def _take(self, sequence: Sequence, most: int) -> None:
         start, last_row = sequence.computed, sequence.logits_from + self._rows_left
         end = min(self._chunk_ends.get(sequence, len(sequence.ids)), start + most, last_row + 1)
+        if end > start and sequence.images:
+            end = self._outside_bidirectional(sequence, end)
         if end > start:
             rows = max(0, end - sequence.logits_from)
             self._add(sequence, sequence.ids[start:end], rows)
             self._rows_left -= max(0, rows - 1)
 
+    def _outside_bidirectional(self, sequence: Sequence, end: int) -> int:
+        """Move a chunk's end out of tokens that attend to each other, since they need one pass.
+
+        A chunk that starts with them takes them all, even beyond the share of prefill.
+        """
+        start = sequence.computed
+        for block in (block for image in sequence.images for block in image.bidirectional):
+            if block.start < end < block.stop:
+                fits = block.start <= start and self._tokens + block.stop - start <= self._size
+                return block.stop if fits else block.start
+        return end
+
     def _add(self, sequence: Sequence, tokens: list[int], rows: int) -> None:
         adapter, table = sequence.job.adapter, sequence.block_table
         segment = Segment(sequence.slot, sequence.computed, tokens, rows, adapter, table)
+        if sequence.images:
+            segment.place(sequence.images)
         self.scheduled.append(Scheduled(sequence, segment))
         self._tokens += len(tokens)

@@ -7,7 +7,8 @@ for each piece of slow work. Where it cannot, or has not yet, that work rests mo
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 
 from tokenwire_backends.loading.host import usable_threads
@@ -48,6 +49,16 @@ class SlowWork:
             self._cores_are_short = busy_cores > max(_cores() - 1.5, 0.25)
             self._measured_at = now
         return rest if self._cores_are_short else 0
+
+
+@contextmanager
+def slow_work() -> Iterator[None]:
+    """Claim a core for a library's call, which cannot be made to rest."""
+    (work := SlowWork()).start()
+    try:
+        yield
+    finally:
+        work.stop()
 
 
 class EngineThreads:

@@ -2,26 +2,28 @@
 
 import asyncio
 import threading
-import time
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Hashable
 from concurrent.futures import Future
-from contextlib import closing, suppress
-from dataclasses import dataclass
-from queue import Empty, SimpleQueue
-from typing import Literal, TypeAlias
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
 
-from tokenwire_backends.errors import EngineDead, first_line
+from tokenwire_backends.errors import EngineDead, Unsupported, first_line
 from tokenwire_backends.interface import EngineStats, Job, ModelInfo, Step, Tokenizer
 from tokenwire_backends.runtime.delivery import Delivery, OutputQueue
+from tokenwire_backends.runtime.engine_thread import EngineThread, ImageEncoder, Message
+from tokenwire_backends.runtime.image_cache import ImageCache
 from tokenwire_backends.runtime.loop import StepLoop
-from tokenwire_backends.runtime.sequence import Sequence
+from tokenwire_backends.runtime.sequence import EncodedImage, Sequence
 
-_Message: TypeAlias = tuple[Literal["add", "remove"], Sequence] | Literal["ping", "close"]
 
-# An idle engine waits this share of a step's duration for each further request of a burst.
-_BATCH_WAIT_SHARE = 0.1
-_MAX_BATCH_WAIT_SECONDS = 0.002
-_LONGEST_BURST = 16
+@dataclass(frozen=True)
+class ImageSupport:
+    encoder: ImageEncoder
+    longest_block: int  # Tokens that attend to each other need one step, which holds this many.
+    cached: bool
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class LoadedModel:
     info: ModelInfo
     tokenizer: Tokenizer
     loop: StepLoop
+    images: ImageSupport | None = None
 
 
 class BatchedBackend:
@@ -43,9 +46,11 @@ class BatchedBackend:
     def __init__(self, load_model: Callable[[], LoadedModel]) -> None:
         self._load_model = load_model
         # Messages stay in order, so a cancelled job frees its slot before a later one asks for it.
-        self._input_queue: SimpleQueue[_Message] = SimpleQueue()
+        self._input_queue: SimpleQueue[Message] = SimpleQueue()
         self._delivery = Delivery()
         self._ping_replies: asyncio.Queue[EngineStats | None] = asyncio.Queue()
+        self._images: ImageCache[EncodedImage] | None = None
+        self._encodings: set[Future[EncodedImage]] = set()
         self._fatal_error: BaseException | None = None
         self._stopped = asyncio.Event()
 
@@ -56,10 +61,15 @@ class BatchedBackend:
         threading.Thread(target=self._work, args=arguments, name="engine", daemon=True).start()
         model = await asyncio.wrap_future(loaded)
         self.facts, self.tokenizer = model.info, model.tokenizer
+        if images := model.images:
+            self.facts = replace(model.info, vision=images.encoder)
+            encode = partial(self._encode, images.longest_block)
+            self._images = ImageCache(images.encoder.prepare, encode, enabled=images.cached)
 
     async def generate(self, job: Job) -> AsyncGenerator[Step, None]:
+        images = await self._images.entries(job) if self._images else ()
         self._check_alive()
-        sequence = Sequence.of(job)
+        sequence = Sequence.of(job, images)
         queue = self._delivery.queues[sequence] = OutputQueue()
         self._input_queue.put(("add", sequence))
         try:
@@ -81,11 +91,24 @@ class BatchedBackend:
         stats = await self._ping_replies.get()
         self._check_alive()
         assert stats
-        return stats
+        return replace(stats, encoded_images=self._images.misses) if self._images else stats
 
     async def close(self) -> None:
         self._input_queue.put("close")
         await self._stopped.wait()
+
+    async def _encode(self, longest_block: int, prepared: Any, _: Hashable) -> EncodedImage:
+        self._check_alive()
+        self._input_queue.put(("encode", prepared, result := Future[EncodedImage]()))
+        self._encodings.add(result)
+        try:
+            encoded = await asyncio.wrap_future(result)
+        finally:
+            self._encodings.remove(result)
+        if (tokens := max(map(len, encoded.bidirectional), default=0)) > longest_block:
+            why = f"takes an image of at most {longest_block} tokens, not {tokens}; scale it down"
+            raise Unsupported("chat.messages", why)
+        return encoded
 
     def _check_alive(self) -> None:
         if self._fatal_error:
@@ -94,6 +117,9 @@ class BatchedBackend:
     def _mark_dead(self, cause: BaseException) -> None:
         self._fatal_error = self._fatal_error or cause
         self._ping_replies.put_nowait(None)
+        for encoding in self._encodings:
+            if not encoding.done():
+                encoding.set_exception(EngineDead(first_line(cause)))
         for sequence in self._delivery.queues:
             error = EngineDead(first_line(cause))
             error.__cause__ = cause
@@ -107,47 +133,13 @@ class BatchedBackend:
             model = self._load_model()
             with closing(model.loop) as loop:
                 loaded.set_result(model)
-                self._serve(loop, events)
+                deliver = partial(events.call_soon_threadsafe, self._delivery.deliver)
+                answer_ping = partial(events.call_soon_threadsafe, self._ping_replies.put_nowait)
+                encoder = model.images.encoder if model.images else None
+                EngineThread(loop, encoder, self._input_queue, deliver, answer_ping).run()
         except BaseException as error:
             if not loaded.done():
                 loaded.set_exception(error)
             events.call_soon_threadsafe(self._mark_dead, error)
         finally:
             events.call_soon_threadsafe(self._stopped.set)
-
-    def _serve(self, loop: StepLoop, events: asyncio.AbstractEventLoop) -> None:
-        step_seconds = 0.0
-        while True:
-            batch_wait = min(step_seconds * _BATCH_WAIT_SHARE, _MAX_BATCH_WAIT_SECONDS)
-            for message in self._messages(wait=loop.idle, batch_wait=batch_wait):
-                match message:
-                    case "add", sequence:
-                        loop.add(sequence)
-                    case "remove", sequence:
-                        loop.remove(sequence)
-                    case "ping":
-                        events.call_soon_threadsafe(self._ping_replies.put_nowait, loop.stats())
-                    case "close":
-                        events.call_soon_threadsafe(
-                            self._mark_dead, EngineDead("the engine is closed")
-                        )
-                        return
-            if not loop.idle:
-                started = time.perf_counter()
-                if outcomes := loop.step():
-                    events.call_soon_threadsafe(self._delivery.deliver, outcomes)
-                step_seconds = time.perf_counter() - started
-
-    def _messages(self, *, wait: bool, batch_wait: float) -> Iterator[_Message]:
-        """Yield the queued messages. With `wait`, block for the first and collect its burst.
-
-        A request that misses a step by a millisecond waits for that whole step, and then needs one
-        more at the end. So an idle engine waits `batch_wait` seconds for each further message.
-        """
-        if wait:
-            yield self._input_queue.get()
-            with suppress(Empty):
-                for _ in range(_LONGEST_BURST):
-                    yield self._input_queue.get(timeout=batch_wait)
-        while not self._input_queue.empty():
-            yield self._input_queue.get()

@@ -21,8 +21,8 @@ log = logging.getLogger(__name__)
 
 # A shorter prefix saves less than it costs to share.
 _LEAST_PREFIX = 4
-# Prefixes share their blocks but not their lists of ids, so those need a bound of their own.
-_IDS_PER_CACHE_TOKEN = 16
+# Prefixes share their blocks but not their lists of keys, so those need a bound of their own.
+_KEYS_PER_CACHE_TOKEN = 16
 
 
 class KvStoreFailed(JobFailed):
@@ -40,7 +40,7 @@ class KvCacheManager:
         self._takes_checkpoints = store.drops_old_kv or not store.can_truncate
         self._batch_tokens = sizes.batch_tokens
         self._capacity = self._blocks_for(sizes.cache_tokens)
-        self._most_ids = sizes.cache_tokens * _IDS_PER_CACHE_TOKEN
+        self._most_keys = sizes.cache_tokens * _KEYS_PER_CACHE_TOKEN
         self._free_slots = list(reversed(range(sizes.slots + store.spare_slots)))
         self._running: dict[Sequence, None] = {}
         self._cached = PrefixIndex(most_protected=sizes.slots)
@@ -131,18 +131,18 @@ class KvCacheManager:
         del self._running[sequence]
         self._shrink(sequence)
         _drop(self._running_refs, sequence.block_table)
-        ids = sequence.ids[: sequence.computed]
-        stable = len(ids) if sequence.checkpoints else sequence.last_checkpoint or len(ids)
-        prefix = Prefix(sequence.partition, ids, sequence.slot, sequence.block_table, stable)
+        keys = sequence.keys[: sequence.computed]
+        stable = len(keys) if sequence.checkpoints else sequence.last_checkpoint or len(keys)
+        prefix = Prefix(sequence.partition, keys, sequence.slot, sequence.block_table, stable)
         sequence.computed, sequence.block_table = 0, array("i")
-        if keep_prefix and self._prefix_caching and len(ids) >= _LEAST_PREFIX:
+        if keep_prefix and self._prefix_caching and len(keys) >= _LEAST_PREFIX:
             self._keep(prefix)
         else:
             self._release(prefix)
 
     def _keep(self, prefix: Prefix) -> None:
         """Cache `prefix`, so that a conversation leaves one prefix and not one for each turn."""
-        runs = self._cached.neighbours(prefix.partition, prefix.ids)
+        runs = self._cached.neighbours(prefix.partition, prefix.keys)
         before, after = (next(run, None) for run in runs)
         if after and self._covers(after, prefix):
             self._release(prefix)
@@ -150,24 +150,24 @@ class KvCacheManager:
         if before and self._covers(prefix, before):
             self._evict(before)
         self._cached.add(prefix)
-        while self._cached.tokens > self._most_ids:
+        while self._cached.tokens > self._most_keys:
             self._evict(self._cached.next_to_evict())
 
     def _plan_checkpoints(self, sequence: Sequence, source: Sequence | Prefix | None) -> None:
         sequence.checkpoints, sequence.last_checkpoint = [], 0
         if not (self._takes_checkpoints and self.shares_with(sequence)):
             return
-        runs = self._cached.neighbours(sequence.partition, sequence.ids)
-        prompts = [(each.ids, each.stable) for run in runs for each in islice(run, 1)]
+        runs = self._cached.neighbours(sequence.partition, sequence.keys)
+        prompts = [(each.keys, each.stable) for run in runs for each in islice(run, 1)]
         prompts += [
-            (other.ids, other.answer_start)
+            (other.keys, other.answer_start)
             for other in self._running
             if other is not sequence and other.partition == sequence.partition
         ]
         branch = 0
-        for ids, length in prompts:
+        for keys, length in prompts:
             limit = min(length, sequence.answer_start)
-            branch = common_prefix(ids, sequence.ids, limit, above=branch) or branch
+            branch = common_prefix(keys, sequence.keys, limit, above=branch) or branch
         from_checkpoint = isinstance(source, Prefix) and source.stable == sequence.computed
         cached = sequence.computed if from_checkpoint else 0
         sequence.checkpoints = checkpoints.plan(
@@ -176,8 +176,8 @@ class KvCacheManager:
 
     def _checkpoint(self, sequence: Sequence, length: int) -> Prefix | None:
         """Return a cached copy of the sequence's first `length` tokens, unless there is no room."""
-        ids, table = sequence.ids[:length], self._shared_blocks(sequence, length)
-        earlier = self._cached.leading_to(sequence.partition, ids)
+        keys, table = sequence.keys[:length], self._shared_blocks(sequence, length)
+        earlier = self._cached.leading_to(sequence.partition, keys)
         if known := next((each for each in earlier if each.computed == length), None):
             self._cached.touch(known)
             return known
@@ -192,7 +192,7 @@ class KvCacheManager:
             self._evict(self._cached.next_to_evict())
         _add(self._refs, table)
         table.extend(self._new_block() for _ in range(needed))
-        checkpoint = Prefix(sequence.partition, ids, self._free_slots.pop(), table, length)
+        checkpoint = Prefix(sequence.partition, keys, self._free_slots.pop(), table, length)
         try:
             _on_behalf_of(sequence, self._store.copy, sequence.slot, checkpoint.slot, length)
             self._copy_partial_block(sequence, sequence.block_table, table, length)
@@ -210,12 +210,12 @@ class KvCacheManager:
         longest = _LEAST_PREFIX - 1
         runs: list[Iterable[Sequence | Prefix]] = [
             *([other] for other in self._running if other.partition == sequence.partition),
-            *self._cached.neighbours(sequence.partition, sequence.ids),
+            *self._cached.neighbours(sequence.partition, sequence.keys),
         ]
         for run in runs:
             for source in run:
                 limit = min(source.computed, sequence.logits_from)
-                if not (length := common_prefix(source.ids, sequence.ids, limit, above=longest)):
+                if not (length := common_prefix(source.keys, sequence.keys, limit, above=longest)):
                     break
                 if self._can_copy(source, length):
                     best, longest = source, length
@@ -229,8 +229,8 @@ class KvCacheManager:
 
     def _covers(self, long: Prefix, short: Prefix) -> bool:
         if self._takes_checkpoints:
-            return long.ids == short.ids
-        return long.ids[: short.computed] == short.ids and self._can_copy(long, short.computed)
+            return long.keys == short.keys
+        return long.keys[: short.computed] == short.keys and self._can_copy(long, short.computed)
 
     def _shared_blocks(self, source: Sequence | Prefix, length: int) -> BlockTable:
         store = self._store

@@ -13,20 +13,20 @@ class Prefix:
     """The KV that a sequence left behind. Its fields are named as those of `Sequence`."""
 
     partition: Partition
-    ids: list[int]
+    keys: list[int]
     slot: int
     block_table: BlockTable
-    # The next prompt of its conversation will start with this many of its ids, if not with all.
+    # The next prompt of its conversation will start with this many of its keys, if not with all.
     stable: int
     hits: int = 0
 
     @property
     def is_checkpoint(self) -> bool:
-        return self.stable == len(self.ids)
+        return self.stable == len(self.keys)
 
     @property
     def computed(self) -> int:
-        return len(self.ids)
+        return len(self.keys)
 
 
 class PrefixIndex:
@@ -65,19 +65,19 @@ class PrefixIndex:
         unprotected = (prefix for prefix in self._by_use if prefix not in self._protected)
         return next(unprotected, None) or self._protected[0]
 
-    def leading_to(self, partition: Partition, ids: list[int]) -> list[Prefix]:
-        """Return the prefixes whose stable ids are the start of `ids`."""
+    def leading_to(self, partition: Partition, keys: list[int]) -> list[Prefix]:
+        """Return the prefixes whose stable keys are the start of `keys`."""
         return [
             prefix
             for prefix in self._by_use
             if prefix.partition == partition
             and common_prefix(
-                prefix.ids, ids, min(prefix.stable, len(ids)), above=prefix.stable - 1
+                prefix.keys, keys, min(prefix.stable, len(keys)), above=prefix.stable - 1
             )
         ]
 
-    def neighbours(self, partition: Partition, ids: list[int]) -> list[Iterator[Prefix]]:
-        """Return the prefixes before `ids` and those after. Each run matches less as it goes."""
+    def neighbours(self, partition: Partition, keys: list[int]) -> list[Iterator[Prefix]]:
+        """Return the prefixes before `keys` and those after. Each run matches less as it goes."""
 
         def walk(places: range) -> Iterator[Prefix]:
             for place in places:
@@ -85,12 +85,12 @@ class PrefixIndex:
                     return
                 yield self._sorted[place]
 
-        middle = bisect_left(self._sorted, (partition, ids), key=_order)
+        middle = bisect_left(self._sorted, (partition, keys), key=_order)
         return [walk(range(middle - 1, -1, -1)), walk(range(middle, len(self._sorted)))]
 
 
 def common_prefix(a: list[int], b: list[int], limit: int, *, above: int) -> int:
-    """Count how many of their first `limit` ids are equal; 0 unless that is more than `above`."""
+    """Count how many of their first `limit` keys are equal; 0 unless that is more than `above`."""
     if limit <= above or a[above] != b[above] or a[:above] != b[:above]:
         return 0
     return above + bisect_left(
@@ -99,4 +99,4 @@ def common_prefix(a: list[int], b: list[int], limit: int, *, above: int) -> int:
 
 
 def _order(prefix: Prefix) -> tuple[Partition, list[int]]:
-    return prefix.partition, prefix.ids
+    return prefix.partition, prefix.keys

@@ -1,12 +1,13 @@
 """What the batch loop asks of an engine: to run a batch and return the sampled tokens."""
 
+from collections.abc import Iterator
 from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from tokenwire_backends.errors import JobFailed
 from tokenwire_backends.interface import TokenLogprob
-from tokenwire_backends.runtime.sequence import Sequence
+from tokenwire_backends.runtime.sequence import PlacedImage, Sequence
 from tokenwire_backends.runtime.sizing import Sizes
 
 
@@ -15,7 +16,7 @@ class Segment:
     """The tokens that one forward pass appends to one sequence."""
 
     slot: int
-    # The first token has this position, which is the number of tokens already in the cache.
+    # The first token has this index, which is the number of tokens already in the cache.
     start: int
     token_ids: Items[int]
     logit_rows: int  # This many of the last tokens need their logits.
@@ -24,6 +25,32 @@ class Segment:
     block_table: Items[int] = ()  # The table covers the new tokens too.
     # A token in one of these ranges of positions attends to all of it. No segment ends inside one.
     bidirectional: Items[range] = ()
+    images: Items[PlacedImage] = ()  # Each of these has at least one token in the segment.
+    # The images that end before the segment have moved its positions by this much.
+    position_shift: int = 0
+
+    def place(self, images: Items[PlacedImage]) -> None:
+        """Set the fields above from all the images of the segment's sequence."""
+        start, stop = self.start, self.start + len(self.token_ids)
+        earlier = (image for image in images if image.tokens.stop <= start)
+        self.position_shift = sum(image.encoded.position_shift for image in earlier)
+        self.images = [i for i in images if start < i.tokens.stop and i.tokens.start < stop]
+        self.bidirectional = [block for image in self.images for block in image.bidirectional]
+
+    def runs(self) -> Iterator[tuple[range, PlacedImage | None, int]]:
+        """Cut the segment into text and images. Yield each run's indices, image and position.
+
+        The position is that of a text's first token, or the one from which an image's own count.
+        """
+        start, stop, shift = self.start, self.start + len(self.token_ids), self.position_shift
+        for image in self.images:
+            if start < image.tokens.start:
+                yield range(start, image.tokens.start), None, start + shift
+            shown = range(max(start, image.tokens.start), min(stop, image.tokens.stop))
+            yield shown, image, image.position
+            start, shift = shown.stop, shift + image.encoded.position_shift
+        if start < stop:
+            yield range(start, stop), None, start + shift
 
 
 @dataclass(slots=True)

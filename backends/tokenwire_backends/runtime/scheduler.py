@@ -122,7 +122,7 @@ class Scheduler:
         longest = self._cache.longest_prefix(sequence) + _LEAST_AWAITED_PREFIX - 1
         for leader in leaders:
             limit = min(len(leader.ids), sequence.logits_from)
-            length = common_prefix(leader.ids, sequence.ids, limit, above=longest)
+            length = common_prefix(leader.keys, sequence.keys, limit, above=longest)
             if length > leader.computed:
                 self._followers[sequence], longest = (leader, length), length
         return sequence in self._followers

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 from tokenwire_backends.interface import Job, Step, TokenLogprob
 
@@ -12,6 +12,27 @@ from tokenwire_backends.interface import Job, Step, TokenLogprob
 Partition: TypeAlias = tuple[str, str]
 # Each step copies every table for the kernels, which for an array is one `memcpy`.
 BlockTable: TypeAlias = "array[int]"
+
+
+@dataclass(frozen=True, slots=True)
+class EncodedImage:
+    """What an encoder makes of an image's span. Its indices count from the start of the span."""
+
+    features: Any  # Only the engine that made these can read them.
+    nbytes: int
+    # With multi-axis positions an image takes fewer positions than tokens, and this is negative.
+    position_shift: int = 0
+    bidirectional: Items[range] = ()  # A token in one of these ranges attends to all of it.
+
+
+class PlacedImage(NamedTuple):
+    tokens: range  # These are its indices in the sequence.
+    position: int  # Its own positions count from this one.
+    encoded: EncodedImage
+
+    @property
+    def bidirectional(self) -> list[range]:
+        return [self.tokens[block.start : block.stop] for block in self.encoded.bidirectional]
 
 
 @dataclass(eq=False, slots=True)
@@ -22,11 +43,14 @@ class Sequence:
     partition: Partition
     # The ids are placeholders for a soft prompt, then the prompt, then the answer so far.
     ids: list[int]
+    # The prefix cache compares these. They are `ids`, but that each image starts with its hash.
+    keys: list[int]
     answer_start: int
     reported: int  # The caller knows this many of `ids`.
     # Logits are still needed from this position on. It is the last one, unless the job wants prompt
     # logprobs.
     logits_from: int
+    images: Items[PlacedImage] = ()
     computed: int = 0
     most_computed: int = 0  # This exceeds `computed` after a preemption.
     cached_tokens: int | None = None  # The count is known once the sequence has first run.
@@ -42,13 +66,21 @@ class Sequence:
     awaits_mask: bool = False  # It sits out each step until its grammar worker has answered.
 
     @classmethod
-    def of(cls, job: Job) -> Self:
+    def of(cls, job: Job, encoded: Items[EncodedImage] = ()) -> Self:
         ids = [*[0] * job.soft_tokens, *job.prompt_ids, *job.resumed_ids]
+        keys, images, shift = ids.copy() if encoded else ids, [], 0
+        for span, image in zip(job.images, encoded, strict=True):
+            start = job.soft_tokens + span.start
+            keys[start] = ~int.from_bytes(span.file.digest)  # No token has a negative id.
+            images.append(PlacedImage(range(start, start + span.length), start + shift, image))
+            shift += image.position_shift
         first_scored = job.soft_tokens + job.prompt_logprobs_from
         return cls(
             job=job,
             partition=(job.adapter, job.cache_salt),
             ids=ids,
+            keys=keys,
+            images=images,
             answer_start=job.soft_tokens + len(job.prompt_ids),
             reported=len(ids),
             logits_from=(len(ids) if job.prompt_logprobs is None else first_scored) - 1,
@@ -75,6 +107,8 @@ class Sequence:
     def append(self, token: int) -> None:
         self.finished = self.would_finish(token)
         self.ids.append(token)
+        if self.keys is not self.ids:
+            self.keys.append(token)
         self.logits_from += 1
 
     def report(

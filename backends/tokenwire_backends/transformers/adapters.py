@@ -14,6 +14,7 @@ from tokenwire_backends.errors import LoadError
 from tokenwire_backends.loading.adapter_files import Adapter, read_adapter
 from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.transformers.linear import PrepackedLinear
+from tokenwire_backends.transformers.model_class import towers
 
 
 class Adapters:
@@ -114,16 +115,23 @@ class Adapters:
                 raise mismatch(f"has shape {list(prompt.shape)}, not [tokens, {width}]")
             return Adapter(soft_prompt=placed(prompt))
         layers = dict(model.named_modules())
-        for layer, (down, up) in adapter.lora.items():
+        names = {module: name for name, module in layers.items()}
+        inside = names[model.get_decoder()]
+        # An adapter may have been trained on the text model alone, where its layers lie less deep.
+        lora = {
+            layer if layer in layers else f"{inside}.{layer.removeprefix('model.')}": weights
+            for layer, weights in adapter.lora.items()
+        }
+        vision = tuple(f"{tower}." for tower in towers(model, "vision_config"))
+        for given, (layer, (down, up)) in zip(adapter.lora, lora.items(), strict=True):
             # GPT-2 stores its weights transposed.
             if sorted(_weight_shape(layers.get(layer))) != sorted((down.shape[1], up.shape[0])):
-                raise mismatch(f"does not fit the layer {layer}")
-            # The output layer and the experts see only some of a batch's tokens.
-            if layers[layer] is model.get_output_embeddings() or ".experts." in layer:
+                raise mismatch(f"does not fit the layer {given}")
+            # These layers see only some of a batch's tokens, or none.
+            is_output = layers[layer] is model.get_output_embeddings()
+            if is_output or ".experts." in layer or layer.startswith(vision):
                 raise LoadError(f"the adapter {name} changes {layer}; merge it into the model")
-        return Adapter(
-            lora={k: (placed(down), placed(up)) for k, (down, up) in adapter.lora.items()}
-        )
+        return Adapter(lora={k: (placed(down), placed(up)) for k, (down, up) in lora.items()})
 
 
 def _weight_shape(layer: torch.nn.Module | None) -> Sequence[int]:

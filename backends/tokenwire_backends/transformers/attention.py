@@ -51,11 +51,12 @@ class TorchKvPool(KvPool):
             pool.flatten(0, 1).index_copy_(0, self._new_places, new.to(self._dtype))
             for pool, new in zip(layer, (keys, values), strict=True)
         )
+        shared = key_pool, value_pool, inputs, self._is_causal(inputs)
         if len(self._groups) == 1:
-            return self._groups[0].attend(queries, key_pool, value_pool, inputs)
+            return self._groups[0].attend(queries, *shared)
         output = queries.new_empty(*queries.shape[:2], values.shape[-1])
         for group in self._groups:
-            output[group.rows] = group.attend(queries[group.rows], key_pool, value_pool, inputs)
+            output[group.rows] = group.attend(queries[group.rows], *shared)
         return output
 
 
@@ -68,7 +69,7 @@ class _Group:
         self._lengths = [places.size for places in histories]
         self._device = device
         self.visible_ends: torch.Tensor | None = None
-        self._masks: dict[tuple[int | None, int | None, int], torch.Tensor | None] = {}
+        self._masks: dict[tuple[int | None, int | None, int, bool], torch.Tensor | None] = {}
         self.rows = torch.from_numpy(np.add.outer(offsets, np.arange(count)).ravel()).to(device)
         # Rows are padded with a position in use, since a masked NaN from an unwritten one would
         # still spread.
@@ -85,6 +86,7 @@ class _Group:
         key_pool: torch.Tensor,
         value_pool: torch.Tensor,
         inputs: AttentionInputs,
+        causal: bool,
     ) -> torch.Tensor:
         size, count = len(self._lengths), self._count
         kv_heads = key_pool.shape[1]
@@ -95,7 +97,7 @@ class _Group:
             folded.flatten(2, 3),
             self._read(key_pool).to(queries.dtype),
             self._read(value_pool).to(queries.dtype),
-            self._mask(inputs, sharing),
+            self._mask(inputs, sharing, causal),
             inputs,
         )
         unfolded: torch.Tensor = output.unflatten(2, (sharing, count)).permute(0, 3, 1, 2, 4)
@@ -105,14 +107,14 @@ class _Group:
         places = pool[self._span] if self._span else pool.index_select(0, self._places)
         return places.view(len(self._lengths), -1, *pool.shape[1:]).transpose(1, 2)
 
-    def _mask(self, inputs: AttentionInputs, sharing: int) -> torch.Tensor | None:
-        key = inputs.window, inputs.chunk, sharing
+    def _mask(self, inputs: AttentionInputs, sharing: int, causal: bool) -> torch.Tensor | None:
+        key = inputs.window, inputs.chunk, sharing, causal
         if key not in self._masks:
             self._masks[key] = self._make_mask(*key, inputs.queries.dtype)
         return self._masks[key]
 
     def _make_mask(
-        self, window: int | None, chunk: int | None, sharing: int, dtype: torch.dtype
+        self, window: int | None, chunk: int | None, sharing: int, causal: bool, dtype: torch.dtype
     ) -> torch.Tensor | None:
         longest, device = max(self._lengths), self._device
         if self._count == 1 and min(self._lengths) == longest <= (window or chunk or longest):
@@ -120,7 +122,7 @@ class _Group:
         lengths = torch.tensor(self._lengths, device=device)[:, None, None, None]
         query_positions = lengths + torch.arange(-self._count, 0, device=device)[:, None]
         key_positions = torch.arange(longest, device=device)
-        ends = query_positions + 1 if self.visible_ends is None else self.visible_ends
+        ends = query_positions + 1 if causal or self.visible_ends is None else self.visible_ends
         hidden = key_positions >= ends.view_as(query_positions)
         if window:
             hidden |= (key_positions - query_positions).abs() >= window

@@ -9,7 +9,7 @@ from tokenwire_backends.interface import Engine
 from tokenwire_backends.loading import host
 from tokenwire_backends.loading.checkpoint import Checkpoint
 from tokenwire_backends.options import LoadOptions
-from tokenwire_backends.runtime.engine import BatchedBackend, LoadedModel
+from tokenwire_backends.runtime.engine import BatchedBackend, ImageSupport, LoadedModel
 from tokenwire_backends.runtime.host_sampling import HostSamplingRunner
 from tokenwire_backends.runtime.loop import BatchLoop, loop_capabilities
 from tokenwire_backends.runtime.pooling_engine import PoolingEngine
@@ -21,11 +21,13 @@ from tokenwire_backends.transformers.device import (
 )
 from tokenwire_backends.transformers.execution_path import candidate_paths, choose_path
 from tokenwire_backends.transformers.gpu.startup import start_on_gpu
+from tokenwire_backends.transformers.model_class import towers
 from tokenwire_backends.transformers.pooling.loading import load_pooler
 from tokenwire_backends.transformers.rope import settle_long_rope
 from tokenwire_backends.transformers.setup import TorchSetup
 from tokenwire_backends.transformers.state_sizing import fit_states
 from tokenwire_backends.transformers.trial import TRIAL_TEXT, Trial
+from tokenwire_backends.transformers.vision.startup import ImageTrial
 
 
 def create(options: LoadOptions) -> Engine:
@@ -48,11 +50,15 @@ def load_model(
     setup = TorchSetup(options, checkpoint, gpu_path=gpu_path)
     model, device, quantized = setup.model, setup.device, bool(options.quantize)
     adapters = Adapters(model, options.adapters, device)
-    trial = Trial(model, adapters, device, tokenizer.encode(TRIAL_TEXT), quantized=quantized)
+    text_ids, images = tokenizer.encode(TRIAL_TEXT), None
+    trial = Trial(model, adapters, device, text_ids, quantized=quantized)
+    if towers(model, "vision_config"):
+        images = ImageTrial(model, checkpoint, tokenizer.vocabulary.pieces, device, trial, text_ids)
     paths = candidate_paths(
         model, adapters, device, setup.library, trial, quantized=quantized, gpu=setup.gpu
     )
     path, served = choose_path(model, paths, trial)
+    encoder = images.passed(served) if images else None
     host.return_freed_memory()
 
     def fit_sizes(policy: GpuPolicy | None) -> Sizes:
@@ -79,4 +85,7 @@ def load_model(
         | {Capability.LORA, Capability.SOFT_PROMPTS},
         adapters=adapters.soft_tokens,
     )
-    return LoadedModel(info, tokenizer, BatchLoop.tuned(runner, options, setup.engine_threads()))
+    loop = BatchLoop.tuned(runner, options, setup.engine_threads())
+    cached = not options.no_prefix_cache
+    support = ImageSupport(encoder, runner.sizes.batch_tokens, cached) if encoder else None
+    return LoadedModel(info, tokenizer, loop, support)

@@ -35,6 +35,8 @@ class KvPool(ABC):
 
     # If no KV is read after its own layer, all layers of one shape can use the same blocks.
     shares_layers = False
+    # In Gemma 4, an image's tokens attend to each other only in the layers with a window.
+    causal_without_window = False
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self._dtype, self._device = dtype, device
@@ -75,6 +77,10 @@ class KvPool(ABC):
         """Store the next layer's keys and values, and return its output as [token, head, size]."""
         self._next_layer += 1
         return self._attend(self.layer(self._next_layer - 1, inputs), inputs)
+
+    def _is_causal(self, inputs: AttentionInputs) -> bool:
+        """Tell whether a layer ignores the segments' bidirectional ranges."""
+        return self.causal_without_window and not inputs.window
 
     def _tensors(self) -> list[torch.Tensor]:
         return list(dict.fromkeys(tensor for layer in self._layers for tensor in layer))

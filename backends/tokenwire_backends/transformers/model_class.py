@@ -23,10 +23,12 @@ def choose_model_class(checkpoint: Checkpoint) -> Any:
         if "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {}):
             return transformers.AutoModelForCausalLM
         if all(head.endswith(_GENERATING_HEADS) for head in heads):
-            if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-                return transformers.AutoModelForCausalLM
-            if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+            sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+            if sees and (checkpoint.image_processing or not is_causal):
                 return transformers.AutoModelForImageTextToText
+            if is_causal:
+                return transformers.AutoModelForCausalLM
     kind = "an encoder-decoder" if config.is_encoder_decoder else "not a causal"
     what = f"{kind} model ({', '.join(heads) or config.model_type})"
     raise LoadError(f"{checkpoint.name} is {what}; {SERVABLE}")
@@ -39,15 +41,19 @@ def drop_pooler(model: Any) -> tuple[str, ...]:
     return ("pooler.",)
 
 
-def drop_encoders(model: Any) -> tuple[str, ...]:
-    """Free the vision and audio towers, and return the prefixes of their weights' names."""
-    configs = (getattr(model.config, name, None) for name in ("vision_config", "audio_config"))
-    kinds = tuple(type(config) for config in configs if config is not None)
-    prefixes: tuple[str, ...] = ()
-    for name, module in list(model.named_modules()):
-        is_tower = isinstance(module, transformers.PreTrainedModel) and type(module.config) in kinds
-        if is_tower and not name.startswith(prefixes):
-            parent, _, child = name.rpartition(".")
-            setattr(model.get_submodule(parent), child, None)
-            prefixes += (f"{name}.",)
-    return prefixes
+def towers(model: Any, config_name: str) -> dict[str, Any]:
+    """Return the encoders that `vision_config` or `audio_config` describes, by their names."""
+    kind, found = type(getattr(model.config, config_name, None)), dict[str, Any]()
+    for name, module in model.named_modules():
+        is_tower = isinstance(module, transformers.PreTrainedModel) and type(module.config) is kind
+        if is_tower and not name.startswith(tuple(f"{outer}." for outer in found)):
+            found[name] = module
+    return found
+
+
+def drop_towers(model: Any, config_name: str) -> tuple[str, ...]:
+    """Free these encoders, and return the prefixes of their weights' names."""
+    for name in (names := list(towers(model, config_name))):
+        parent, _, child = name.rpartition(".")
+        setattr(model.get_submodule(parent), child, None)
+    return tuple(f"{name}." for name in names)

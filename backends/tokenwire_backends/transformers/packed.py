@@ -17,6 +17,7 @@ from tokenwire_backends.transformers.kv_pool import BLOCK_SIZE, AttentionInputs,
 from tokenwire_backends.transformers.mixers import find_mixers
 from tokenwire_backends.transformers.model import TorchModel
 from tokenwire_backends.transformers.packed_attention import replace_attention
+from tokenwire_backends.transformers.vision.features import showing_images
 
 
 class PackedModel(TorchModel):
@@ -51,7 +52,12 @@ class PackedModel(TorchModel):
 
     def logits(self, segments: Sequence[Segment]) -> torch.Tensor:
         self._adapters.select(segments)
-        return self._run(segments).float()
+        with showing_images(self._model, segments):
+            return self._run(segments).float()
+
+    def keep_full_attention_causal(self, causal: bool) -> None:
+        """Say whether only the layers with a sliding window heed `Segment.bidirectional`."""
+        self._pool.causal_without_window = causal
 
     def copy_block(self, source: int, target: int) -> None:
         self._pool.copy_block(source, target)
@@ -85,6 +91,7 @@ def pack(segments: Sequence[Segment]) -> tuple[list[int], list[int], list[int]]:
     wanted: list[int] = []
     for segment in segments:
         tokens += segment.token_ids
-        positions += range(segment.start, segment.start + len(segment.token_ids))
+        first = segment.start + segment.position_shift
+        positions += range(first, first + len(segment.token_ids))
         wanted += range(len(tokens) - segment.logit_rows, len(tokens))
     return tokens, positions, wanted

@@ -42,8 +42,14 @@ def replace_attention(model: Any, undo: ExitStack) -> None:
             module.packed_chunk = chunk if kinds[index] == "chunked_attention" else None
         if getattr(module, "attn_temperature_tuning", False):
             undo.enter_context(module.register_forward_pre_hook(_give_positions, with_kwargs=True))
-    undo.callback(model.set_attn_implementation, model.config._attn_implementation)
-    model.set_attn_implementation(_IMPLEMENTATION)
+    undo.callback(_set_implementation, model, model.config._attn_implementation)
+    _set_implementation(model, _IMPLEMENTATION)
+
+
+def _set_implementation(model: Any, name: str) -> None:
+    """A vision tower keeps its own."""
+    parts = [key for key in model.config.sub_configs if key != "vision_config"]
+    model.set_attn_implementation(dict.fromkeys(["", *parts], name))
 
 
 def attention_inputs(

@@ -15,6 +15,7 @@ from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.runtime.sizing import Sizes
 from tokenwire_backends.transformers.adapters import Adapters
 from tokenwire_backends.transformers.model import TorchModel
+from tokenwire_backends.transformers.vision.features import showing_images
 
 # Models use these names for their state, as an argument of `forward` and a field of its result.
 _STATE_NAMES = ("cache", "state", "cache_params", "past_key_values")
@@ -59,6 +60,8 @@ class SerialModel(TorchModel):
 
     def _advance(self, segment: Segment) -> torch.Tensor:
         parts = [segment]
+        if self._token_by_token and segment.images:
+            raise NotImplementedError("it takes an image's tokens only one at a time")
         if self._token_by_token and segment.start:
             singles = enumerate(segment.token_ids, segment.start)
             parts = [replace(segment, start=position, token_ids=[id_]) for position, id_ in singles]
@@ -68,7 +71,8 @@ class SerialModel(TorchModel):
             state = {self._state_name: self._states.get(segment.slot)}
             tokens = torch.tensor([part.token_ids], device=self._device)
             self._adapters.select([part])
-            output = self._model(input_ids=tokens, use_cache=True, **state, **arguments)
+            with showing_images(self._model, [part]):
+                output = self._model(input_ids=tokens, use_cache=True, **state, **arguments)
             self._states[segment.slot] = next(output[n] for n in _STATE_NAMES if n in output)
             rows.append(output.logits[0])
         logits = torch.cat(rows)

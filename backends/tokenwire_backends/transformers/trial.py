@@ -96,7 +96,10 @@ class Trial(Attempts):
         neighbour = Segment(0, 0, self._ids[-1:], 0, block_table=_NEIGHBOUR_BLOCKS)
         own = Segment(1, _LENGTH - 1, self._ids[-1:], 1, block_table=_OWN_BLOCKS)
         actual = model.forward([*[neighbour] * (batch_size - 1), own])
-        self._judge(self._error(actual, self._expected[-1:]))
+        self.compare(actual, self._expected[-1:])
+
+    def compare(self, actual: Logits, expected: Logits) -> None:
+        self._judge(self._error(actual, expected))
 
     def error_of(self, model: LogitsModel) -> float:
         """Compute the logits in chunks behind an unrelated neighbour, and return their error."""

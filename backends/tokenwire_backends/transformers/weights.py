@@ -24,8 +24,9 @@ from tokenwire_backends.transformers.cpu.memory import Arena
 from tokenwire_backends.transformers.linear import OneDnnLinear, PrepackedLinear, TorchInt8Linear
 from tokenwire_backends.transformers.model_class import (
     choose_model_class,
-    drop_encoders,
     drop_pooler,
+    drop_towers,
+    towers,
 )
 from tokenwire_backends.transformers.placement import placement_arguments
 
@@ -101,7 +102,11 @@ def _from_pretrained(
             **{**arguments, **options.engine_args},
         )
     model, report = loaded
-    dropped = drop_encoders(model)
+    dropped = drop_towers(model, "audio_config")
+    # A fine-tune of the text model may have kept the configuration of a tower, and not its weights.
+    vision = tuple(f"{name}." for name in towers(model, "vision_config"))
+    if not checkpoint.image_processing or any(k.startswith(vision) for k in report["missing_keys"]):
+        dropped += drop_towers(model, "vision_config")
     if checkpoint.pooling and checkpoint.pooling.modes:
         dropped += drop_pooler(model)
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(dropped)):

@@ -45,7 +45,9 @@ def read_checkpoint(options: LoadOptions) -> Checkpoint:
     return Checkpoint(options, read_config)
 
 
-def engine_arguments(options: LoadOptions, checkpoint: Checkpoint) -> dict[str, Any]:
+def engine_arguments(
+    options: LoadOptions, checkpoint: Checkpoint, *, images: bool = False
+) -> dict[str, Any]:
     """Return the fields of `AsyncEngineArgs`. A size of `None` leaves the choice to vLLM."""
     return {
         "model": str(checkpoint.folder),
@@ -58,8 +60,9 @@ def engine_arguments(options: LoadOptions, checkpoint: Checkpoint) -> dict[str, 
         "generation_config": "vllm",
         "disable_log_stats": True,
         "structured_outputs_config": StructuredOutputsConfig(backend="guidance"),
-        # A multimodal model then loads no encoder, and sets no memory aside for one.
-        "language_model_only": True,
+        # With this, a multimodal model loads no encoder, and sets no memory aside for one.
+        "language_model_only": not images,
+        **(_image_arguments() if images else {}),
         **_tokenizer_arguments(checkpoint.folder),
         **({"enable_prefix_caching": False} if options.no_prefix_cache else {}),
         **_lora_arguments(options),
@@ -89,6 +92,16 @@ def slot_count(options: LoadOptions, config: VllmConfig) -> int:
     """
     ranks = 1 if options.max_concurrent else config.parallel_config.data_parallel_size
     return int(config.scheduler_config.max_num_seqs * ranks)
+
+
+def _image_arguments() -> dict[str, Any]:
+    return {
+        "limit_mm_per_prompt": {"video": 0, "audio": 0},
+        # vLLM's own cache would have to see the images in the order of the engine's requests.
+        "mm_processor_cache_gb": 0,
+        # A CPU takes minutes to encode the largest batch, and sizes its KV cache without that.
+        "skip_mm_profiling": current_platform.is_cpu(),
+    }
 
 
 def _tokenizer_arguments(folder: Path) -> dict[str, Any]:

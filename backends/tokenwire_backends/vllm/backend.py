@@ -2,9 +2,11 @@
 
 import asyncio
 import hashlib
+import logging
 import os
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any
 
 from vllm import SamplingParams
@@ -14,9 +16,10 @@ from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
 from tokenwire_backends.capabilities import TOKEN_CAPABILITIES, Capability
-from tokenwire_backends.errors import LoadError
+from tokenwire_backends.errors import LoadError, first_line
 from tokenwire_backends.interface import (
     Engine,
+    EngineStats,
     Job,
     Sampling,
     Step,
@@ -34,6 +37,9 @@ from tokenwire_backends.vllm.grammar import Grammars
 from tokenwire_backends.vllm.outputs import lacks_prompt_logprobs, to_step
 from tokenwire_backends.vllm.pooling import VllmPooler
 from tokenwire_backends.vllm.sampling import sampling_arguments
+from tokenwire_backends.vllm.vision import VllmVision
+
+log = logging.getLogger(__name__)
 
 
 def create(options: LoadOptions) -> Engine:
@@ -52,6 +58,7 @@ class VllmBackend(VllmEngine):
     def __init__(self, options: LoadOptions, checkpoint: Checkpoint) -> None:
         super().__init__(options, checkpoint)
         self._grammars = Grammars(self.tokenizer.vocabulary, checkpoint.end_ids)
+        self._vision: VllmVision | None = None
         self._loras = {
             name: LoRARequest(name, number, path)
             for number, (name, path) in enumerate(options.adapters.items(), 1)
@@ -77,9 +84,13 @@ class VllmBackend(VllmEngine):
         # vLLM would read no cached prefix for a job with prompt logprobs. One that wants only the
         # last of them tries the cache first, and runs again if that has covered too much.
         skips = (False, True) if job.prompt_logprobs_from > 1 else (None,)
+        ids = [*job.prompt_ids, *job.resumed_ids]
+        prompt = tokens_input(ids, cache_salt=_salt(job))
+        if self._vision and job.images:
+            prompt = await self._vision.prompt(job, ids, _salt(job))
         with self._noticing_death():
             for skip in skips:
-                outputs = self._outputs(job, **arguments, skip_reading_prefix_cache=skip)
+                outputs = self._outputs(job, prompt, **arguments, skip_reading_prefix_cache=skip)
                 async with aclosing(outputs):
                     async for output in outputs:
                         if skip is False and lacks_prompt_logprobs(output, job):
@@ -91,17 +102,45 @@ class VllmBackend(VllmEngine):
                     else:
                         return
 
-    def _outputs(self, job: Job, **arguments: Any) -> Any:
+    def _outputs(self, job: Job, prompt: Any, **arguments: Any) -> Any:
         return self._engine.generate(
-            tokens_input([*job.prompt_ids, *job.resumed_ids], cache_salt=_salt(job)),
+            prompt,
             SamplingParams(**arguments, output_kind=RequestOutputKind.DELTA, skip_clone=True),
             next(self._request_ids),
             lora_request=self._loras.get(job.adapter),
         )
 
+    async def ping(self) -> EngineStats:
+        stats = await super().ping()
+        return replace(stats, encoded_images=self._vision.cache.misses) if self._vision else stats
+
     def _start_engine(self) -> None:
+        """A model whose image encoder cannot be used still serves text."""
+        options = self._options
+        images = bool(self._checkpoint.image_processing)
+        if not images or options.engine_args.get("language_model_only"):
+            self._start_with(images=False)
+            return
+        try:
+            self._start_with(images=True)
+        except LoadError as error:
+            log.warning("this model cannot take images: %s", error)
+            self._start_with(images=False)
+        else:
+            try:
+                vision = VllmVision(
+                    self._engine, self.tokenizer, cached=not options.no_prefix_cache
+                )
+                vision.layout(256, 64)
+                self._vision = vision
+            except Exception as error:
+                log.warning("this model cannot take images: %s", first_line(error))
+        fallbacks = () if self._vision else ("images",)
+        self.facts = replace(self.facts, vision=self._vision, fallbacks=fallbacks)
+
+    def _start_with(self, *, images: bool) -> None:
         self._start(
-            engine_arguments(self._options, self._checkpoint),
+            engine_arguments(self._options, self._checkpoint, images=images),
             capabilities=TOKEN_CAPABILITIES | {Capability.LORA},
             adapters=dict.fromkeys(self._loras, 0),
             replays_sampler=False,

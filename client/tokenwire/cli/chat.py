@@ -1,8 +1,11 @@
 """The `tokenwire chat` command."""
 
+import os
 import re
+import shlex
 import sys
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import click
@@ -15,9 +18,10 @@ from tokenwire.cli.turns import read_turns
 # A path, or a sentence that starts with a slash, is a question.
 _COMMAND = re.compile(r"/[A-Za-z]+")
 _HELP = """\
-/clear  forgets the conversation
-/exit   ends it, as Ctrl-D does
-/help   shows this
+/image FILE  shows an image with the next question
+/clear       forgets the conversation
+/exit        ends it, as Ctrl-D does
+/help        shows this
 Ctrl-C stops an answer. At a terminal, a pasted paragraph is one turn.
 """
 
@@ -25,12 +29,14 @@ Ctrl-C stops an answer. At a terminal, a pasted paragraph is one turn.
 @click.command()
 @connection_options
 @shared.system_option
+@shared.image_option
 @shared.answer_options
-def chat(connection: Connection, system: str | None, **options: Any) -> None:
+def chat(connection: Connection, system: str | None, images: list[bytes], **options: Any) -> None:
     """Hold a conversation.
 
     Ctrl-C stops an answer, /clear forgets the conversation, and Ctrl-D or /exit ends it. When the
-    context is full, the oldest turns are left out.
+    context is full, the oldest turns are left out. Each --image goes with the first question, and
+    /image FILE adds one to the next.
     """
     history = shared.system_messages(system)
     failed = False
@@ -42,14 +48,20 @@ def chat(connection: Connection, system: str | None, **options: Any) -> None:
             if turn == "/exit":
                 break
             if turn == "/clear":
-                history = shared.system_messages(system)
+                history, images = shared.system_messages(system), []
             elif turn == "/help":
                 output.write_aside(_HELP)
+            elif turn.split()[0] == "/image":
+                try:
+                    images.append(_read_image(turn.removeprefix("/image").strip()))
+                except (OSError, ValueError) as error:
+                    output.write_error(f"/image: {error}")
+                    failed = True
             elif _COMMAND.fullmatch(turn):
                 output.write_error(f"{turn} is not a command; /help lists them")
                 failed = True
             else:
-                question: Message = {"role": "user", "content": turn}
+                question, images = shared.user_message(turn, images), []
                 try:
                     if answer := _answer(client, [*history, question], options):
                         history += [question, {"role": "assistant", "content": answer}]
@@ -58,6 +70,15 @@ def chat(connection: Connection, system: str | None, **options: Any) -> None:
                     failed = True
     # A script that pipes its questions in must be able to tell that one went unanswered.
     sys.exit(failed and not sys.stdin.isatty())
+
+
+def _read_image(typed: str) -> bytes:
+    """A terminal quotes or escapes the name of a file that is dragged into it."""
+    if not typed:
+        raise ValueError("give the name of a file")
+    if not (path := Path(os.path.expanduser(typed))).exists():
+        path = Path(os.path.expanduser(" ".join(shlex.split(typed))))
+    return path.read_bytes()
 
 
 def _answer(client: Client, messages: list[Message], options: dict[str, Any]) -> str:

@@ -14,6 +14,7 @@ _FILE = click.File("rb")
 @click.command()
 @connection_options
 @shared.prompt_options
+@shared.image_option
 @shared.answer_options
 @shared.switch("--suppress-eos", "Do not let the model end its turn.")
 @shared.switch("--echo", "Print the prompt before the answer.")
@@ -28,6 +29,7 @@ def generate(
     text: str | None,
     chat: bool,
     system: str | None,
+    images: list[bytes],
     messages: IO[bytes] | None,
     json_schema: IO[bytes] | None,
     choice: tuple[str, ...],
@@ -45,11 +47,13 @@ def generate(
     if constraints > 1:
         raise click.UsageError("give only one of --json-schema, --regex and --choice")
     if messages:
-        question = [] if text is None else shared.read_input(text, True, None)["messages"]
+        if images and text is None:
+            raise click.UsageError("--image goes with TEXT; give a question about it")
+        question = [] if text is None else shared.read_input(text, True, None, images)["messages"]
         history = files.read_messages(messages)
         options["messages"] = [*shared.system_messages(system), *history, *question]
     else:
-        options |= shared.read_input(text, chat, system)
+        options |= shared.read_input(text, chat, system, images)
     if options["template_args"] and "messages" not in options:
         raise click.UsageError("--thinking and --no-thinking are for a chat; add --chat")
     with connection.open() as client:

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import click
@@ -40,6 +40,14 @@ timeout_option = click.option(
     "--timeout", type=float, metavar="SECONDS", help="A deadline for the answer."
 )
 system_option = click.option("--system", metavar="TEXT", help="A system message.")
+image_option = click.option(
+    "--image",
+    "images",
+    type=click.File("rb"),
+    multiple=True,
+    callback=lambda _, __, files: [file.read() for file in files],
+    help="A PNG, JPEG or WebP file to ask about. Repeatable.",
+)
 prompt_options = together(
     click.argument("text", required=False),
     click.option("--chat", is_flag=True, help="Send TEXT as a user's message, not as raw text."),
@@ -75,7 +83,9 @@ answer_options = together(
 )
 
 
-def read_input(text: str | None, chat: bool, system: str | None) -> dict[str, Any]:
+def read_input(
+    text: str | None, chat: bool, system: str | None, images: Sequence[bytes] = ()
+) -> dict[str, Any]:
     """Return the `prompt` or the `messages` that a command's arguments describe."""
     if text is None and sys.stdin.isatty():
         raise click.UsageError("give TEXT, or pipe it to standard input")
@@ -86,9 +96,14 @@ def read_input(text: str | None, chat: bool, system: str | None) -> dict[str, An
             raise click.ClickException(
                 f"standard input is not UTF-8 (byte {error.start})"
             ) from error
-    if not chat and system is None:
+    if not (chat or images) and system is None:
         return {"prompt": text}
-    return {"messages": [*system_messages(system), {"role": "user", "content": text}]}
+    return {"messages": [*system_messages(system), user_message(text or "", images)]}
+
+
+def user_message(text: str, images: Sequence[bytes]) -> Message:
+    """The images come first, as most models were trained."""
+    return {"role": "user", "content": [*images, text] if images else text}
 
 
 def system_messages(system: str | None) -> list[Message]:

@@ -172,20 +172,36 @@ class ToolCall(_message.Message):
     def __init__(self, index: _Optional[int] = ..., id: _Optional[str] = ..., name: _Optional[str] = ..., arguments: _Optional[str] = ..., withdrawn: bool = ...) -> None: ...
 
 class Message(_message.Message):
-    __slots__ = ("role", "content", "name", "reasoning", "tool_calls", "tool_call_id")
+    __slots__ = ("role", "content", "name", "reasoning", "tool_calls", "tool_call_id", "parts")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     CONTENT_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     REASONING_FIELD_NUMBER: _ClassVar[int]
     TOOL_CALLS_FIELD_NUMBER: _ClassVar[int]
     TOOL_CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
     role: Role
     content: str
     name: str
     reasoning: str
     tool_calls: _containers.RepeatedCompositeFieldContainer[ToolCall]
     tool_call_id: str
-    def __init__(self, role: _Optional[_Union[Role, str]] = ..., content: _Optional[str] = ..., name: _Optional[str] = ..., reasoning: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., tool_call_id: _Optional[str] = ...) -> None: ...
+    parts: _containers.RepeatedCompositeFieldContainer[Part]
+    def __init__(self, role: _Optional[_Union[Role, str]] = ..., content: _Optional[str] = ..., name: _Optional[str] = ..., reasoning: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., tool_call_id: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ...) -> None: ...
+
+class Part(_message.Message):
+    __slots__ = ("text", "image")
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    image: Image
+    def __init__(self, text: _Optional[str] = ..., image: _Optional[_Union[Image, _Mapping]] = ...) -> None: ...
+
+class Image(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
 class Tokens(_message.Message):
     __slots__ = ("ids",)
@@ -513,7 +529,7 @@ class Defaults(_message.Message):
     def __init__(self, sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., output: _Optional[_Union[Output, _Mapping]] = ..., added_stop_sequences: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("request_bytes", "messages", "stop_sequences", "stop_sequence_bytes", "stop_token_ids", "logit_bias_entries", "max_concurrent", "max_tokens", "max_queue", "choices", "logprobs", "tools", "constraint_bytes", "json_depth", "candidates", "inputs")
+    __slots__ = ("request_bytes", "messages", "stop_sequences", "stop_sequence_bytes", "stop_token_ids", "logit_bias_entries", "max_concurrent", "max_tokens", "max_queue", "choices", "logprobs", "tools", "constraint_bytes", "json_depth", "candidates", "inputs", "images", "image_bytes", "image_pixels")
     REQUEST_BYTES_FIELD_NUMBER: _ClassVar[int]
     MESSAGES_FIELD_NUMBER: _ClassVar[int]
     STOP_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
@@ -530,6 +546,9 @@ class Limits(_message.Message):
     JSON_DEPTH_FIELD_NUMBER: _ClassVar[int]
     CANDIDATES_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_PIXELS_FIELD_NUMBER: _ClassVar[int]
     request_bytes: int
     messages: int
     stop_sequences: int
@@ -546,4 +565,7 @@ class Limits(_message.Message):
     json_depth: int
     candidates: int
     inputs: int
-    def __init__(self, request_bytes: _Optional[int] = ..., messages: _Optional[int] = ..., stop_sequences: _Optional[int] = ..., stop_sequence_bytes: _Optional[int] = ..., stop_token_ids: _Optional[int] = ..., logit_bias_entries: _Optional[int] = ..., max_concurrent: _Optional[int] = ..., max_tokens: _Optional[int] = ..., max_queue: _Optional[int] = ..., choices: _Optional[int] = ..., logprobs: _Optional[int] = ..., tools: _Optional[int] = ..., constraint_bytes: _Optional[int] = ..., json_depth: _Optional[int] = ..., candidates: _Optional[int] = ..., inputs: _Optional[int] = ...) -> None: ...
+    images: int
+    image_bytes: int
+    image_pixels: int
+    def __init__(self, request_bytes: _Optional[int] = ..., messages: _Optional[int] = ..., stop_sequences: _Optional[int] = ..., stop_sequence_bytes: _Optional[int] = ..., stop_token_ids: _Optional[int] = ..., logit_bias_entries: _Optional[int] = ..., max_concurrent: _Optional[int] = ..., max_tokens: _Optional[int] = ..., max_queue: _Optional[int] = ..., choices: _Optional[int] = ..., logprobs: _Optional[int] = ..., tools: _Optional[int] = ..., constraint_bytes: _Optional[int] = ..., json_depth: _Optional[int] = ..., candidates: _Optional[int] = ..., inputs: _Optional[int] = ..., images: _Optional[int] = ..., image_bytes: _Optional[int] = ..., image_pixels: _Optional[int] = ...) -> None: ...

@@ -26,7 +26,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _SERVER_IMPORTS = (
     *("grpc_reflection", "grpc_status", "huggingface_hub", "jinja2", "llguidance", "numpy"),
     *("opentelemetry", "prometheus_client", "psutil", "jsonschema_rs", "jsonschema_specifications"),
-    *("msgspec", "starlette", "uvicorn"),
+    *("msgspec", "PIL", "starlette", "uvicorn"),
 )
 
 

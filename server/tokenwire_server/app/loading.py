@@ -85,6 +85,7 @@ class ModelSetup:
             Capability.TOOLS: chat and chat.tool_format,
             Capability.REASONING: chat and chat.reasoning_format,
             Capability.CONSTRAINTS: compiler,
+            Capability.IMAGES: chat and gives_tokens and info.vision,
             Capability.SCORE: Capability.PROMPT_LOGPROBS in info.capabilities,
         }
         if settings.no_resume:
@@ -108,7 +109,7 @@ class ModelSetup:
         )
         self._check_defaults(model.vocab_size)
         self._check_settings(model, hooks)
-        return Preprocessor(model, tokenizer, chat, compiler, hooks)
+        return Preprocessor(model, tokenizer, chat, compiler, hooks, info.vision)
 
     def _identity(self, info: ModelInfo, tokenizer: Tokenizer) -> dict[str, Any]:
         return {

@@ -4,7 +4,7 @@ Names and meanings are those of `generation.proto`, so an error's field path is 
 request, `None` or an empty collection means unset, and no string may hold a lone surrogate.
 """
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass
 from enum import Enum, IntEnum, auto
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -76,10 +76,22 @@ class ToolCall:
     withdrawn: bool = False
 
 
+@dataclass(frozen=True)
+class Image:
+    data: bytes = b""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Part:
+    text: str | None = None
+    image: Image | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Message:
     role: Role = Role.UNSPECIFIED
     content: str = ""
+    parts: Sequence[Part] = ()
     name: str = ""
     reasoning: str = ""
     tool_calls: Sequence[ToolCall] = ()
@@ -109,6 +121,13 @@ class Chat:
     tools: Sequence[Tool] = ()
     tool_choice: ToolChoice = ToolChoice()
     template_args_json: str = ""
+
+    def images(self) -> Iterator[tuple[str, Image]]:
+        """Yield each image in order, with its field."""
+        for index, message in enumerate(self.messages):
+            for place, part in enumerate(message.parts):
+                if part.image:
+                    yield f"chat.messages[{index}].parts[{place}].image", part.image
 
     @property
     def must_call(self) -> bool:

@@ -76,6 +76,7 @@ def token_job(
     resumed_ids = tuple(request.resume.token_ids) if request.resume else ()
     return Job(
         prompt_ids=tuple(prompt.ids),
+        images=prompt.spans,
         resumed_ids=resumed_ids,
         sampling=sampling,
         max_tokens=max(rules.max_tokens, 1),
@@ -88,7 +89,7 @@ def token_job(
         repeatable=model.auto_seed or options.sampling.seed is not None,
         constraint=constraint,
         logprobs=options.output.logprobs,
-        prompt_logprobs=None if resumed_ids else options.output.prompt_logprobs,
+        prompt_logprobs=None if resumed_ids or prompt.spans else options.output.prompt_logprobs,
     )
 
 

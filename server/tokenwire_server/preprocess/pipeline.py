@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from tokenwire_backends import Job, Sampling, Tokenizer
 from tokenwire_backends.grammar.constraint import ConstraintCompiler
+from tokenwire_backends.images import Vision
 from tokenwire_server.core import limits
 from tokenwire_server.core.errors import invalid
 from tokenwire_server.core.model import ServedModel
@@ -24,6 +25,7 @@ from tokenwire_server.preprocess.grammar import (
     has_grammar,
     read_schemas,
 )
+from tokenwire_server.preprocess.images import find_spans
 from tokenwire_server.preprocess.output import OutputFormats
 from tokenwire_server.preprocess.prompt import LengthBudget, Prompt, PromptBuilder
 from tokenwire_server.preprocess.resume_token import ResumeTokens
@@ -73,9 +75,10 @@ class Preprocessor:
         chat: ChatFormat | None,
         compiler: ConstraintCompiler | None,
         extensions: Hooks,
+        vision: Vision | None = None,
     ) -> None:
         self.model, self._compiler, self._extensions = model, compiler, extensions
-        self._prompts = PromptBuilder(model, tokenizer, chat)
+        self._prompts = PromptBuilder(model, tokenizer, chat, vision)
         self._output_formats = OutputFormats(model, tokenizer, chat)
         self._resume_tokens = ResumeTokens(model)
 
@@ -97,7 +100,7 @@ class Preprocessor:
         resumable = resume.is_resumable(
             request, options, has_grammar(request, output_format), model
         )
-        token = self._resume_tokens.token(pinned, request, prompt.ids) if resumable else ""
+        token = self._resume_tokens.token(pinned, request, prompt) if resumable else ""
         if request.resume:
             room = model.info.context_length - soft_tokens - len(prompt.ids)
             own_limit = jobs.length_limit(model.max_tokens_cap, room)
@@ -149,6 +152,7 @@ class Preprocessor:
         budget.check(len(prompt.ids) + len(longest), field, "with this candidate ")
         job = Job(
             prompt_ids=tuple(prompt.ids),
+            images=prompt.spans,
             sampling=Sampling(temperature=0),
             max_tokens=1,
             adapter=request.adapter,
@@ -235,4 +239,4 @@ class Preprocessor:
 def _with_token_hooks(prompt: Prompt, hooks: Hooks, budget: LengthBudget) -> Prompt:
     ids = hooks.on_tokens(list(prompt.ids))
     budget.check(len(ids), prompt.field)
-    return replace(prompt, ids=ids)
+    return replace(prompt, ids=ids, spans=find_spans(ids, prompt.shown))

@@ -10,15 +10,21 @@ from itertools import dropwhile
 from typing import Any
 
 from tokenwire_backends import Tokenizer
+from tokenwire_backends.images import ImageSpan, Vision
 from tokenwire_server.core.errors import CallError, Reason
 from tokenwire_server.core.model import ServedModel
 from tokenwire_server.core.types import Request
 from tokenwire_server.postprocess.detokenizer import detokenize
-from tokenwire_server.preprocess.chat.conversation import Conversation, opening_length
+from tokenwire_server.preprocess.chat.conversation import (
+    IMAGE_STAND_IN,
+    Conversation,
+    opening_length,
+)
 from tokenwire_server.preprocess.chat.format import ChatFormat
 from tokenwire_server.preprocess.chunks import encode_in_chunks
 from tokenwire_server.preprocess.extensions import Hooks
 from tokenwire_server.preprocess.guard import SpecialTokenGuard
+from tokenwire_server.preprocess.images import ImageLayouts, PromptImage
 
 # A text up to this many characters is tokenized whole, even if most of it is then truncated.
 _COUNTED_CHARACTERS = 2**20
@@ -59,15 +65,25 @@ class Prompt:
     chat: Conversation | None = None
     ids: Sequence[int] = ()
     truncated_tokens: int = 0  # These are not in `ids`.
+    images: Sequence[PromptImage] = ()  # These are all of the request's, even if it is truncated.
+    shown: Sequence[PromptImage] = ()  # These are in `ids`, in this order.
+    spans: tuple[ImageSpan, ...] = ()  # They are known once `ids` are final.
 
 
 class PromptBuilder:
     """It is safe to share between threads."""
 
-    def __init__(self, model: ServedModel, tokenizer: Tokenizer, chat: ChatFormat | None) -> None:
+    def __init__(
+        self,
+        model: ServedModel,
+        tokenizer: Tokenizer,
+        chat: ChatFormat | None,
+        vision: Vision | None = None,
+    ) -> None:
         self._model, self._chat_format = model, chat
         self._vocabulary = vocabulary = tokenizer.vocabulary
         self._guard = SpecialTokenGuard(tokenizer)
+        self._layouts = ImageLayouts(vision, vocabulary) if vision else None
         self._encode_plain = partial(tokenizer.encode_plain, after_special=True)
         # A tokenizer that only counts has no piece for its one id, and so gives no such bound.
         self._longest_piece = max(map(len, vocabulary.pieces)) if any(vocabulary.pieces[:1]) else 0
@@ -82,33 +98,48 @@ class PromptBuilder:
             return Prompt("prompt", add_bos, hooks.on_input(request.prompt or "", None))
         chat = Conversation.of(request.chat, now)
         for message in chat.messages:
-            message["content"] = hooks.on_input(message["content"], message["role"])
+            runs = IMAGE_STAND_IN.split(message["content"])
+            is_all = len(runs) == 1
+            runs[::2] = [
+                hooks.on_input(t, message["role"]) if t or is_all else "" for t in runs[::2]
+            ]
+            message["content"] = "".join(runs)
         if not request.chat.allow_special_tokens:
             chat = self._guarded(chat)
-        return self._rendered(chat, add_bos)
+        prompt = Prompt("chat", add_bos)
+        if self._layouts:
+            chat = replace(chat, image_marker=self._layouts.marker)
+            prompt = replace(prompt, images=self._layouts.read(request.chat))
+        return self._rendered(prompt, chat)
 
     def tokenize(self, prompt: Prompt, budget: LengthBudget) -> Prompt:
         if prompt.text is None:
             ids = self._one_bos(prompt.ids, True) if prompt.add_bos else prompt.ids
             return replace(prompt, ids=ids)
         # The tokenizer is spared what even the longest tokens could not fit.
-        text, skipped = prompt.text, 0
+        text = prompt.text
         kept = max(budget.context * self._longest_piece, _COUNTED_CHARACTERS)
         if not budget.truncates:
             budget.check(self._fewest_tokens(text), prompt.field, "at least ")
         elif self._longest_piece and len(text) > kept + _HEAD_CHARACTERS:
             text = text[:_HEAD_CHARACTERS] + text[-kept:]
-        ids = self._one_bos(self._guard.encode(text), prompt.add_bos)
-        if len(text) < len(prompt.text):
-            skipped = round(len(ids) * (len(prompt.text) / len(text) - 1))
-        return replace(prompt, text=self._guard.reveal(text), ids=ids, truncated_tokens=skipped)
+        tokenized_share = len(text) / len(prompt.text) if prompt.text else 1
+        if self._layouts and prompt.images:
+            ids, shown = self._layouts.encode(text, prompt.images, self._guard.encode)
+            text = self._layouts.spell(text, prompt.images)
+        else:
+            ids, shown = self._guard.encode(text), []
+        ids = self._one_bos(ids, prompt.add_bos)
+        skipped = round(len(ids) * (1 / tokenized_share - 1))
+        text = self._guard.reveal(text)
+        return replace(prompt, text=text, ids=ids, truncated_tokens=skipped, shown=shown)
 
     def truncate(self, prompt: Prompt, budget: LengthBudget) -> Prompt:
         """Cut the prompt's start if the request allows it, and refuse one that is too long."""
         ids, length = prompt.ids, len(prompt.ids) + prompt.truncated_tokens
         if (target := budget.cut_to(length)) is not None:
             if prompt.chat:
-                prompt = self._last_turns(prompt.chat, prompt.add_bos, target, budget.context)
+                prompt = self._last_turns(prompt, prompt.chat, target, budget.context)
             else:
                 has_bos = ids[0] == self._vocabulary.bos_id
                 kept = self._one_bos(ids[max(len(ids) - target + has_bos, 0) :], has_bos)
@@ -144,11 +175,11 @@ class PromptBuilder:
             return dict(zip(keys, map(self._disguise, value.values()), strict=True))
         return list(map(self._disguise, value)) if isinstance(value, list) else value
 
-    def _rendered(self, chat: Conversation, add_bos: bool) -> Prompt:
+    def _rendered(self, prompt: Prompt, chat: Conversation) -> Prompt:
         assert self._chat_format  # Validation has refused a chat on a model with no template.
-        return Prompt("chat", add_bos, self._chat_format.render(chat), chat)
+        return replace(prompt, text=self._chat_format.render(chat), chat=chat)
 
-    def _last_turns(self, chat: Conversation, add_bos: bool, target: int, context: int) -> Prompt:
+    def _last_turns(self, whole: Prompt, chat: Conversation, target: int, context: int) -> Prompt:
         """Keep the opening instructions and as many of the last turns as fit, but at least one."""
         messages = chat.messages
         opening = opening_length(messages) % len(messages)
@@ -156,7 +187,7 @@ class PromptBuilder:
 
         def last(count: int) -> Prompt:
             kept = replace(chat, messages=[*messages[:opening], *messages[turns[-count] :]])
-            return self._rendered(kept, add_bos)
+            return self._rendered(whole, kept)
 
         def too_many(count: int) -> bool:
             if self._fewest_tokens((prompt := last(count)).text or "") > target:

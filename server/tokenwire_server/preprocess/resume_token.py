@@ -23,6 +23,7 @@ from tokenwire_server.core.model import ServedModel
 from tokenwire_server.core.types import Defaults, Request, given
 from tokenwire_server.preprocess import validation
 from tokenwire_server.preprocess.defaults import NEUTRAL, overlay
+from tokenwire_server.preprocess.prompt import Prompt
 
 _FIELD = "resume.resume_token"
 # Replicas of different releases read each other's tokens. Both versions have one layout, but differ
@@ -87,13 +88,15 @@ class ResumeTokens:
         version, seed = 2 if differs else 1, secrets.randbits(_SEED_BITS)
         return PinnedSettings(version, model.fingerprint, _ALL_FORMATS, seed, now, *self._own)
 
-    def token(self, pinned: PinnedSettings, request: Request, prompt_ids: Sequence[int]) -> str:
+    def token(self, pinned: PinnedSettings, request: Request, prompt: Prompt) -> str:
         """A request and its resumption get equal tokens if, and only if, they ask for the same."""
         clock = (pinned.now - _EPOCH) // timedelta(seconds=1)
         numbers = (pinned.seed, clock, pinned.context_length, pinned.max_tokens_cap or 0)
         head = _HEAD.pack(pinned.version, bytes.fromhex(pinned.fingerprint), *numbers)
         data = head + pinned.encoded_defaults
-        digest = hashlib.sha256(data + struct.pack(f"<{len(prompt_ids)}i", *prompt_ids))
+        digest = hashlib.sha256(data + struct.pack(f"<{len(prompt.ids)}i", *prompt.ids))
+        for span in prompt.spans:  # Images of one size have the same ids.
+            digest.update(span.file.digest)
         options = given(request, without=(*_UNPINNED, *_NOT_IN_THE_PROTO))
         fields = pb.GenerateRequest(**options).ListFields()
         if request.chat:

@@ -1,7 +1,7 @@
 """Check a request against the proto's ranges, the limits and the model's capabilities."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from math import inf
 from typing import Any
 
@@ -153,10 +153,12 @@ def check_token_ids(field: str, ids: Collection[int], vocab_size: float) -> None
             raise invalid(field, f"token id {token} is outside the vocabulary of {vocab_size}")
 
 
-def check_tool_calls(messages: Iterable[Any]) -> None:
+def check_totals(messages: Collection[Any]) -> None:
     """An API may call this on its own form of the messages, before it converts them."""
     calls = sum(len(message.tool_calls) for message in messages)
     limits.check_count("chat.messages", calls, limits.TOOL_CALLS, "tool calls")
+    parts = sum(len(message.parts) for message in messages)
+    limits.check_count("chat.messages", parts, limits.PARTS, "parts")
 
 
 def option_needs(options: Options) -> Iterator[tuple[Capability, str]]:
@@ -204,6 +206,7 @@ def _check_input(request: Request, model: ServedModel, choices: str) -> None:
     if request.chat:
         model.require_task(None)
         _check_chat(request.chat, model)
+        _check_images(request, [field for field, _ in request.chat.images()], model)
     elif request.tokens:
         check_token_ids("tokens.ids", request.tokens.ids, model.vocab_size)
     elif request.prompt is None:
@@ -218,7 +221,7 @@ def _check_chat(chat: Chat, model: ServedModel) -> None:
     if not chat.messages:
         raise invalid("chat.messages", "is empty; send at least one message")
     limits.check_size("chat.messages", chat.messages, limits.MESSAGES)
-    check_tool_calls(chat.messages)
+    check_totals(chat.messages)
     if chat.add_generation_prompt and chat.continue_final_message:
         raise invalid("chat.add_generation_prompt", "cannot be true with continue_final_message")
     for index, message in enumerate(chat.messages):
@@ -227,6 +230,11 @@ def _check_chat(chat: Chat, model: ServedModel) -> None:
             require(Capability.TOOLS, field, model)
         if not message.role:
             raise invalid(f"{field}.role", "is not set")
+        if message.parts and message.content:
+            raise invalid(f"{field}.parts", "cannot be set with `content`; make that a text part")
+        for place, part in enumerate(message.parts):
+            if part.text is None and not part.image:
+                raise invalid(f"{field}.parts[{place}]", "is empty; set text or image")
         for name, owner in _ROLE_OF_FIELD.items():
             if getattr(message, name) and message.role is not owner:
                 raise invalid(f"{field}.{name}", f"is only for ROLE_{owner.name}")
@@ -238,6 +246,17 @@ def _check_chat(chat: Chat, model: ServedModel) -> None:
     if Capability.CHAT not in model.capabilities:
         hint = "this model has no chat template; send `prompt`, or set --chat-template"
         raise CallError(Reason.NO_CHAT_TEMPLATE, hint, field="chat")
+
+
+def _check_images(request: Request, fields: list[str], model: ServedModel) -> None:
+    if not fields:
+        return
+    if Capability.IMAGES not in model.capabilities:
+        message = f"{model.name} takes no images on this server; send only text"
+        raise CallError(Reason.UNSUPPORTED, message, field=fields[0])
+    limits.check_size("chat.messages", fields, limits.IMAGES, "images")
+    if request.output.prompt_logprobs is not None:
+        raise invalid("output.prompt_logprobs", "cannot be set with images, which have none")
 
 
 def _check_tools(chat: Chat) -> None:

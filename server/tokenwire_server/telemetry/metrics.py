@@ -113,6 +113,7 @@ class Metrics:
             ("recomputed_tokens", "Tokens recomputed after preemption.", engine.recomputed_tokens),
             ("accepted_draft_tokens", "Draft tokens that were accepted.", engine.accepted_drafts),
             ("rejected_draft_tokens", "Draft tokens that were rejected.", engine.rejected_drafts),
+            ("encoded_images", "Images that no cache had.", engine.encoded_images),
             ("dropped_log_lines", "Lines that the log had to drop.", totals.dropped_log_lines()),
         ):
             yield CounterMetricFamily(f"tokenwire_{name}", help, count)

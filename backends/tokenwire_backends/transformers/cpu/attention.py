@@ -89,5 +89,9 @@ class NativeKvPool(KvPool):
         tensors = [tensor.float().contiguous() for tensor in inputs[:3]]
         output = tensors[0].new_empty(*inputs.queries.shape[:2], inputs.values.shape[2])
         stages = self.stages(layer, inputs, [Rows.of(tensor) for tensor in (*tensors, output)])
-        native.Pipeline(self._library, stages).run(self._batch)
+        batch = self._batch
+        if self._is_causal(inputs):
+            batch = native.Batch.from_buffer_copy(batch)
+            batch.visible_ends = None
+        native.Pipeline(self._library, stages).run(batch)
         return output.to(inputs.queries.dtype)

@@ -19,7 +19,7 @@ from tokenwire_backends.transformers.packed import PackedModel, pack
 class CompiledModel(PackedModel):
     """A model that runs each step as one compiled program.
 
-    A step with a LoRA runs the model's Python code instead, on the same kernels and KV pool.
+    A step with a LoRA or an image runs the model's Python code, on the same kernels and KV pool.
     """
 
     _pool: NativeKvPool
@@ -38,7 +38,7 @@ class CompiledModel(PackedModel):
         self._step = BoundProgram(self._program, self._pool, sizes.batch_tokens)
 
     def _run(self, segments: Sequence[Segment]) -> torch.Tensor:
-        if self._adapters.lora_selected:
+        if self._adapters.lora_selected or any(segment.images for segment in segments):
             return super()._run(segments)
         tokens, positions, wanted = pack(segments)
         # Tokens whose logits are wanted take the first rows, so the last stages skip the others.

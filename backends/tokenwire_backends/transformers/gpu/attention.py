@@ -111,7 +111,7 @@ class TritonKvPool(KvPool):
         query_tiles = -(-spans.most_tokens * group // query_tile)
         kernels.attend[*grid, query_tiles * splits](
             *(*_strided(queries), partial, log_totals, inputs.sinks, inputs.scale, splits, *cache),
-            spans.visible_ends,
+            None if self._is_causal(inputs) else spans.visible_ends,
             WINDOW=inputs.window or 0,
             CHUNK=inputs.chunk or 0,
             SOFT_CAP=float(inputs.soft_cap or 0),

@@ -33,7 +33,11 @@ def compile_layers(model: Any, undo: ExitStack) -> None:
     torch._inductor.config.compile_threads = 1
     # A symbolic float would be a tensor on the host, which a CUDA graph cannot read.
     torch._dynamo.config.specialize_float = True
-    layers = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
+    layers = [
+        each
+        for each in model.get_decoder().modules()
+        if isinstance(each, GradientCheckpointingLayer)
+    ]
     if not layers:
         raise NotImplementedError("it does not mark its decoder layers")
     for layer in layers:

@@ -69,8 +69,9 @@ class GpuModel(PackedModel):
         super().close()
 
     def _run(self, segments: Sequence[Segment]) -> torch.Tensor:
-        # Adapters work through Python hooks, which a graph does not replay.
-        if self._graphs and not self._adapters.any_selected:
+        # Adapters and images work through Python hooks, which a graph does not replay.
+        has_hooks = self._adapters.any_selected or any(segment.images for segment in segments)
+        if self._graphs and not has_hooks:
             logits = self._graphs.run(segments)
             if logits is not None:
                 return logits

@@ -14,7 +14,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from tokenwire.v1 import generation_pb2 as pb
 from tokenwire_server.core import limits, types
 from tokenwire_server.core.errors import CallError, Reason, StartupError
-from tokenwire_server.preprocess.validation import check_tool_calls
+from tokenwire_server.preprocess.validation import check_totals
 
 # Every other message or enum of a request has a counterpart of the same name.
 _RENAMED = {
@@ -71,7 +71,7 @@ def _convert(message: Message, path: str) -> Any:
     # These limits come before the walk, which a million empty messages would otherwise hold up.
     if isinstance(message, pb.Chat):
         _check_lengths(message)
-        check_tool_calls(message.messages)
+        check_totals(message.messages)
     for field, value in message.ListFields():
         name = path + field.name
         if enum := field.enum_type:
@@ -84,7 +84,7 @@ def _convert(message: Message, path: str) -> Any:
             value = dict(value)
         elif field.message_type:
             value = tuple(_convert(item, f"{name}[{index}].") for index, item in enumerate(value))
-        elif not isinstance(value, int | float | str):
+        elif not isinstance(value, int | float | str | bytes):
             # A comprehension lets go of the GIL on its way through millions of ids.
             value = tuple([item for item in value])  # noqa: C416
         values[field.name] = value

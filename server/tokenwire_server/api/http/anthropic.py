@@ -6,7 +6,8 @@ import msgspec
 
 from tokenwire_server.api.http import errors
 from tokenwire_server.api.http.blocks import Block, BlockReply, Kind
-from tokenwire_server.api.http.chats import ChatBuilder, Turn, text_of, text_of_part
+from tokenwire_server.api.http.chats import ChatBuilder, Turn
+from tokenwire_server.api.http.content import content_of, read_part, text_of
 from tokenwire_server.api.http.fields import Fields, Int32
 from tokenwire_server.api.http.replies import Json, Translation, named_event, new_id
 from tokenwire_server.api.http.requests import RequestBuilder
@@ -101,14 +102,15 @@ def _read_message(message: Fields, chat: ChatBuilder) -> None:
         elif kind == "thinking":
             turn.thoughts.append(block.need("thinking", str))
         elif kind != "redacted_thinking":  # Only Anthropic can read that.
-            turn.texts.append(text_of_part(block, kind))
+            turn.content.append(read_part(block, kind))
 
 
 def _read_result(block: Fields, chat: ChatBuilder) -> None:
-    text = text_of(block, "content")
-    # No chat template has a mark for a tool that failed.
-    text = f"Error: {text}" if block.take("is_error", bool) else text
-    chat.add_turn(Role.TOOL, block.path, text).tool_call_id = block.need("tool_use_id", str)
+    content = content_of(block, "content")
+    if block.take("is_error", bool):  # No chat template has a mark for a tool that failed.
+        text = content.pop(0) if content and isinstance(content[0], str) else ""
+        content.insert(0, f"Error: {text}")
+    chat.add_turn(Role.TOOL, block.path, *content).tool_call_id = block.need("tool_use_id", str)
 
 
 class MessageReply(BlockReply):

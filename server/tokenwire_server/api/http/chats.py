@@ -5,12 +5,15 @@ from typing import Any
 
 import msgspec
 
+from tokenwire_server.api.http.content import Item
 from tokenwire_server.api.http.fields import Fields, Int32
 from tokenwire_server.api.http.requests import RequestBuilder
 from tokenwire_server.core.errors import invalid
 from tokenwire_server.core.types import (
     Chat,
+    Image,
     Message,
+    Part,
     Request,
     Role,
     Tool,
@@ -20,23 +23,6 @@ from tokenwire_server.core.types import (
 )
 from tokenwire_server.preprocess.chat.format import THINKING_SWITCH
 
-_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
-
-
-def text_of(fields: Fields, name: str) -> str:
-    """Return a field that is a string, or a list of text parts to join as lines."""
-    if not isinstance(fields.peek(name), list):
-        return fields.take(name, str) or ""
-    return "\n".join(text_of_part(part, part.take("type", str)) for part in fields.objects(name))
-
-
-def text_of_part(part: Fields, kind: str | None) -> str:
-    if kind == "refusal":
-        return part.need("refusal", str)
-    if kind is not None and kind not in _TEXT_PARTS:
-        raise part.unsupported("type", f"is {kind!r}, but this server takes only text")
-    return part.need("text", str)
-
 
 @dataclass
 class Turn:
@@ -44,16 +30,27 @@ class Turn:
 
     role: Role
     index: int
-    texts: list[str] = field(default_factory=list)
+    content: list[Item] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
     name: str = ""
     tool_call_id: str = ""
 
-    def message(self) -> Message:
+    def message(self, sources: dict[str, str]) -> Message:
+        """Return the message, and note in `sources` where each of its images came from."""
+        parts: list[Part] = []
+        for item in filter(None, self.content):
+            if isinstance(item, str):
+                parts.append(Part(text=item))
+            else:
+                data, sources[f"chat.messages[{self.index}].parts[{len(parts)}].image"] = item
+                parts.append(Part(image=Image(data)))
+        texts = [part.text for part in parts if part.text]
+        has_images = len(texts) < len(parts)
         return Message(
             role=self.role,
-            content="\n".join(filter(None, self.texts)),
+            content="" if has_images else "\n".join(texts),
+            parts=parts if has_images else (),
             name=self.name,
             reasoning="\n".join(filter(None, self.thoughts)),
             tool_calls=self.calls,
@@ -73,8 +70,8 @@ class ChatBuilder:
         for name in ("tool_choice", "add_generation_prompt", "continue_final_message"):
             self._sources[f"chat.{name}"] = name
 
-    def add_turn(self, role: Role, source: str, *texts: str) -> Turn:
-        self.turns.append(turn := Turn(role, len(self.turns), list(texts)))
+    def add_turn(self, role: Role, source: str, *content: Item) -> Turn:
+        self.turns.append(turn := Turn(role, len(self.turns), list(content)))
         self._sources[f"chat.messages[{turn.index}]"] = source
         return turn
 
@@ -125,7 +122,7 @@ class ChatBuilder:
             raise invalid(self._sources["chat"], "is required, with at least one message")
         continues = continues or bool(body.take("continue_final_message", bool))
         chat = Chat(
-            messages=[turn.message() for turn in self.turns],
+            messages=[turn.message(self._sources) for turn in self.turns],
             add_generation_prompt=body.take("add_generation_prompt", bool),
             continue_final_message=continues,
             tools=self.tools,

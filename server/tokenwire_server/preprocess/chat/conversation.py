@@ -1,18 +1,24 @@
 """A chat in the shape that transformers gives to templates."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import count, groupby
 from typing import Any, Self, TypeAlias
 
 from tokenwire_server.core.errors import invalid
-from tokenwire_server.core.types import Chat, Message, Tool, ToolCall
+from tokenwire_server.core.types import Chat, Message, Part, Tool, ToolCall
 from tokenwire_server.preprocess.json_fields import parse_object
 
 Entry: TypeAlias = dict[str, Any]  # This is a message, a call or a tool.
 
 INSTRUCTION_ROLES = ("system", "developer")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # Templates do not agree on one.
+# A message's content is always a string, in which one character stands in for each image. No
+# request can hold such a character, since it is a lone surrogate.
+IMAGE_STAND_IN = re.compile("([\udc00-\udcff])")
+_FIRST_STAND_IN = 0xDC00
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -23,11 +29,17 @@ class Conversation:
     variables: Mapping[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    # The stand-ins replace this in what the template writes for an image, or else all of that.
+    image_marker: str = ""
 
     @classmethod
     def of(cls, chat: Chat, now: datetime) -> Self:
         called: dict[str, str] = {}
-        messages = [_message(f"chat.messages[{i}]", m, called) for i, m in enumerate(chat.messages)]
+        stand_ins = map(chr, count(_FIRST_STAND_IN))
+        messages = [
+            _message(f"chat.messages[{index}]", message, called, stand_ins)
+            for index, message in enumerate(chat.messages)
+        ]
         tools = [_tool(f"chat.tools[{i}].parameters_json", t) for i, t in enumerate(chat.tools)]
         opens_turn = chat.add_generation_prompt is not False and not chat.continue_final_message
         return cls(
@@ -46,6 +58,10 @@ class Conversation:
         )
 
 
+def image_index(stand_in: str) -> int:
+    return ord(stand_in) - _FIRST_STAND_IN
+
+
 def opening_length(messages: Sequence[Entry]) -> int:
     """Count the instructions that the messages start with."""
     others = (i for i, message in enumerate(messages) if message["role"] not in INSTRUCTION_ROLES)
@@ -61,7 +77,9 @@ def tool_entry(name: str, description: str, schema: Mapping[str, Any]) -> Entry:
     return {"type": "function", "function": function}
 
 
-def _message(field: str, message: Message, called: dict[str, str]) -> Entry:
+def _message(
+    field: str, message: Message, called: dict[str, str], stand_ins: Iterator[str]
+) -> Entry:
     """`called` holds the tool of each call so far, by id."""
     calls = [_call(f"{field}.tool_calls[{i}]", call) for i, call in enumerate(message.tool_calls)]
     called |= {call.id: call.name for call in message.tool_calls if call.id}
@@ -73,7 +91,16 @@ def _message(field: str, message: Message, called: dict[str, str]) -> Entry:
     }
     # Templates test whether a key is defined, so what is unset must be absent.
     present = {key: value for key, value in optional.items() if value}
-    return {"role": message.role.name.lower(), "content": message.content} | present
+    content = message.content or "".join(_runs(message.parts, stand_ins))
+    return {"role": message.role.name.lower(), "content": content} | present
+
+
+def _runs(parts: Sequence[Part], stand_ins: Iterator[str]) -> Iterator[str]:
+    for are_texts, run in groupby(parts, lambda part: not part.image):
+        if are_texts:
+            yield "\n".join(part.text or "" for part in run)
+        else:
+            yield from (next(stand_ins) for _ in run)
 
 
 def _call(field: str, call: ToolCall) -> Entry:

@@ -90,6 +90,7 @@ class Layout:
             {**chat.variables, **self._named_tokens, **ours},
             add_generation_prompt=chat.add_generation_prompt,
             continue_final_message=chat.continue_final_message,
+            image_marker=chat.image_marker,
         )
 
     def _render_any_schema(self, chat: Conversation, changes: Sequence[Rewrite]) -> str:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -18,7 +19,7 @@ from jinja2.sandbox import SandboxedEnvironment
 from tokenwire.text_files import decode
 from tokenwire_server.core.errors import CallError, Reason, StartupError, invalid
 from tokenwire_server.core.workers import checkpoint
-from tokenwire_server.preprocess.chat.conversation import Entry
+from tokenwire_server.preprocess.chat.conversation import IMAGE_STAND_IN, Entry
 
 _BUILT_IN = resources.files(__package__) / "templates"
 # This marks where the final message ends. No request can hold it, since it is a lone surrogate.
@@ -41,7 +42,9 @@ class ChatTemplate:
         environment = _environment()
         self._template = environment.from_string(source)
         self.variables = frozenset(meta.find_undeclared_variables(environment.parse(source)))
+        self._image_text = ""
         self._style = next(filter(self._shows_content, _STYLES), _STYLES[0])
+        self._image_text = self._written_for_an_image()
 
     def render(
         self,
@@ -50,9 +53,25 @@ class ChatTemplate:
         *,
         add_generation_prompt: bool,
         continue_final_message: bool = False,
+        image_marker: str = "",
     ) -> str:
-        if not continue_final_message:
-            return self._render(messages, variables, add_generation_prompt, self._style)
+        """Return the prompt, with each image's stand-in where the template has put that image."""
+        contents = (message["content"] or "" for message in messages)
+        images = [image for content in contents for image in IMAGE_STAND_IN.findall(content)]
+        if continue_final_message:
+            text = self._render_open(messages, variables, add_generation_prompt)
+        else:
+            text = self._render(messages, variables, add_generation_prompt, self._style)
+        if images and self._image_text:
+            text = self._with_stand_ins(text, images, image_marker)
+        if images and sorted(IMAGE_STAND_IN.findall(text)) != sorted(images):
+            message = "the chat template would drop or repeat an image; put it in a user's message"
+            raise CallError(Reason.TEMPLATE_REJECTED, message, field="chat.messages")
+        return text
+
+    def _render_open(
+        self, messages: Sequence[Entry], variables: Mapping[str, Any], add_generation_prompt: bool
+    ) -> str:
         *earlier, final = messages
         marked = {**final, "content": f"{final['content']}{_END_OF_CONTENT} "}
         rendered = self._render([*earlier, marked], variables, add_generation_prompt, self._style)
@@ -63,13 +82,35 @@ class ChatTemplate:
         # If the space after the mark is gone, the template trims messages.
         return text if rest.startswith(" ") else text.rstrip()
 
+    def _with_stand_ins(self, text: str, images: list[str], marker: str) -> str:
+        if len(runs := text.split(self._image_text)) > len(images) + 1:
+            message = f"a text holds {self._image_text}, which marks an image; remove it"
+            raise CallError(Reason.TEMPLATE_REJECTED, message, field="chat.messages")
+        if len(runs) <= len(images):
+            return text
+        marker = marker if marker and marker in self._image_text else self._image_text
+        written = [self._image_text.replace(marker, image, 1) for image in images]
+        return "".join(map("".join, zip(runs, [*written, ""], strict=True)))
+
     def _shows_content(self, style: _Style) -> bool:
-        question, tokens = "Is it here?", dict.fromkeys(("bos_token", "eos_token"), "")
+        return "Is it here?" in self._render_question("Is it here?", style)
+
+    def _written_for_an_image(self) -> str:
+        """Return the text of an image part. If there is none, stand-ins pass through as text."""
+        first, second = ({"type": "text", "text": text} for text in ("Zebra", "Quail"))
+        without = self._render_question([first, second], self._style)
+        shown = self._render_question([first, {"type": "image"}, second], self._style)
+        # A template that knows nothing of parts prints the list itself.
+        if not (without and shown) or "'type'" in shown or '"type"' in shown:
+            return ""
+        start = len(os.path.commonprefix([without, shown]))  # noqa: RUF071
+        return shown[start : start + len(shown) - len(without)].strip()
+
+    def _render_question(self, content: object, style: _Style) -> str:
+        tokens = dict.fromkeys(("bos_token", "eos_token"), "")
         with suppress(CallError):
-            return question in self._render(
-                [{"role": "user", "content": question}], tokens, True, style
-            )
-        return False
+            return self._render([{"role": "user", "content": content}], tokens, True, style)
+        return ""
 
     def _render(
         self,
@@ -80,8 +121,13 @@ class ChatTemplate:
     ) -> str:
         # Some templates change their messages in place.
         copies = [dict(message) for message in messages]
-        for message in copies if style.takes_parts else ():
-            message["content"] = [{"type": "text", "text": message["content"] or ""}]
+        for message in copies:
+            if isinstance(content := message["content"] or "", list):
+                continue
+            if self._image_text and IMAGE_STAND_IN.search(content):
+                message["content"] = list(map(_part, filter(None, IMAGE_STAND_IN.split(content))))
+            elif style.takes_parts:
+                message["content"] = [{"type": "text", "text": content}]
         pieces = self._pieces(
             {"documents": None, **variables},
             tools=variables.get("tools") or ([] if style.needs_tools else None),
@@ -100,6 +146,10 @@ class ChatTemplate:
         except Exception as error:
             message = f"the chat template refused the conversation: {error}"
             raise CallError(Reason.TEMPLATE_REJECTED, message, field="chat.messages") from error
+
+
+def _part(run: str) -> Entry:
+    return {"type": "image"} if IMAGE_STAND_IN.match(run) else {"type": "text", "text": run}
 
 
 def built_in_names() -> list[str]:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from tokenwire_server.api.http.chats import ChatBuilder, text_of
+from tokenwire_server.api.http.chats import ChatBuilder
+from tokenwire_server.api.http.content import content_of
 from tokenwire_server.api.http.fields import Fields, Int32
 from tokenwire_server.api.http.openai import logprobs
 from tokenwire_server.api.http.openai.choices import (
@@ -54,8 +55,8 @@ def _read_message(message: Fields, chat: ChatBuilder) -> None:
     role = message.word("role", "system", "developer", "user", "assistant", "tool")
     message.refuse("function_call", _USE_TOOLS)
     message.refuse("audio", "is not supported")
-    texts = (text_of(message, "content"), message.take("refusal", str) or "")
-    turn = chat.add_turn(Role[role.upper()], message.path, *texts)
+    content = (*content_of(message, "content"), message.take("refusal", str) or "")
+    turn = chat.add_turn(Role[role.upper()], message.path, *content)
     turn.name = message.take("name", str) or ""
     turn.tool_call_id = message.take("tool_call_id", str) or ""
     turn.thoughts += dict.fromkeys(message.take(name, str) or "" for name in _REASONING_FIELDS)

@@ -2,7 +2,8 @@
 
 import msgspec
 
-from tokenwire_server.api.http.chats import ChatBuilder, Turn, text_of
+from tokenwire_server.api.http.chats import ChatBuilder, Turn
+from tokenwire_server.api.http.content import content_of, text_of
 from tokenwire_server.api.http.fields import Fields, Int32
 from tokenwire_server.api.http.openai.response_events import ResponseReply
 from tokenwire_server.api.http.openai.tools import called_name, read_tools
@@ -74,7 +75,7 @@ def _read_item(item: Fields, chat: ChatBuilder) -> None:
         raise item.unsupported("type", _STATELESS)
     kind = item.word("type", *_ITEMS, default="message")
     if kind == "function_call_output":
-        turn = chat.add_turn(Role.TOOL, item.path, text_of(item, "output"))
+        turn = chat.add_turn(Role.TOOL, item.path, *content_of(item, "output"))
         turn.tool_call_id = item.need("call_id", str)
     elif kind == "function_call":
         turn = _assistant_turn(item, chat)
@@ -84,9 +85,9 @@ def _read_item(item: Fields, chat: ChatBuilder) -> None:
         if thought := text_of(item, "content") or text_of(item, "summary"):
             _assistant_turn(item, chat).thoughts.append(thought)
     elif (role := item.word("role", "system", "developer", "user", "assistant")) == "assistant":
-        _assistant_turn(item, chat).texts.append(text_of(item, "content"))
+        _assistant_turn(item, chat).content.append(text_of(item, "content"))
     else:
-        chat.add_turn(Role[role.upper()], item.path, text_of(item, "content"))
+        chat.add_turn(Role[role.upper()], item.path, *content_of(item, "content"))
 
 
 def _assistant_turn(item: Fields, chat: ChatBuilder) -> Turn:
