@@ -16,7 +16,7 @@ SLOW_PYTEST := pytest --timeout=400
 
 .PHONY: run check test test-vllm test-exllamav2 test-gpu test-polyglot test-deploy test-image
 .PHONY: test-quick test-http test-models test-agent test-ecosystem test-gpu-path gpu-kit test-gpu-kit
-.PHONY: bench-gpu lint bench soak stubs docs dev
+.PHONY: test-embeddings test-vision bench-gpu lint bench soak stubs docs dev
 
 run:
 	@$(SETUP) $(if $(findstring gguf,$(MODEL))$(findstring GGUF,$(MODEL)),llama-cpp,transformers)
@@ -43,6 +43,15 @@ test-models: dev
 	@echo "==> Running every family of templates and architectures (about 5 minutes on 2 cores)"
 	$(BIN)/$(SLOW_PYTEST) tests/models $(ARGS)
 
+test-embeddings: dev
+	@$(BIN)/python -m tools.artifacts
+	$(BIN)/$(SLOW_PYTEST) tests/pooling $(ARGS)
+
+test-vision: dev
+	@$(BIN)/python -m tools.artifacts
+	@echo "==> Running the models that take images (about 5 minutes on 2 cores)"
+	$(BIN)/$(SLOW_PYTEST) tests/vision $(ARGS)
+
 # This downloads SmolLM3-3B, which takes 10 GB of disk with its GGUF.
 test-agent: dev
 	$(BIN)/pytest --timeout=1800 tests/agent $(ARGS)
@@ -54,8 +63,9 @@ test-ecosystem: dev
 
 test-vllm: dev
 	@$(BIN)/python -m tools.engine_environments vllm
-	@echo "==> Running the contract suite on vLLM (about 11 minutes on 2 cores)"
-	$(BIN)/$(SLOW_PYTEST) --backends vllm tests/contract tests/engines/test_vllm.py $(ARGS)
+	@echo "==> Running the contract suite on vLLM (about 15 minutes on 2 cores)"
+	$(BIN)/$(SLOW_PYTEST) --backends vllm tests/contract tests/engines/test_vllm.py \
+		tests/pooling/test_contract.py tests/vision/test_contract.py $(ARGS)
 
 # The real library without a GPU; its forward pass is a stand-in.
 test-exllamav2: dev

@@ -28,12 +28,12 @@ def hub_model(name: str = TEST_MODEL) -> Path:
     return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["[!0-9]*/*"]))
 
 
-def hub_tokenizer() -> Path:
-    """Return a folder with the test model's tokenizer, and download no weights for it."""
+def hub_tokenizer(name: str = TEST_MODEL) -> Path:
+    """Return a folder with a model's tokenizer, and download no weights for it."""
     from huggingface_hub import snapshot_download
 
     patterns = ["*.json", "*.txt"]
-    return Path(snapshot_download(TEST_MODEL, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
 
 
 def llama_cpp_source() -> Path:

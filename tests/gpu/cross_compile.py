@@ -36,8 +36,8 @@ def attend(capability, dtype, heads, size, options):
     triton.runtime.driver.set_active(driver)
     pool = TritonKvPool(dtype, torch.device("cpu"))
     pool.resize(128)
-    for tokens in (1, 100):
-        pool.begin([Segment(0, 0, range(tokens), 0, block_table=range(8))])
+    for tokens, bidirectional in ((1, ()), (100, ()), (100, [range(50)])):
+        pool.begin([Segment(0, 0, range(tokens), 0, "", range(8), bidirectional)])
         tensors = (torch.empty(tokens, count, size, dtype=dtype) for count in (heads, 8, 8))
         pool.attend(AttentionInputs(*tensors, 0.1, **options))
 

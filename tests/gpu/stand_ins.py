@@ -53,12 +53,21 @@ def attend_in_torch(pool, layer, inputs):
 
     def launch():
         tables, plain = spans.block_tables.tolist(), TorchKvPool(output.dtype, output.device)
-        fields = (span for span in spans.fields.view(-1, 4).tolist() if span[1])
-        segments = [
-            Segment(0, start, range(n), 0, "", tables[at : at + ceil((start + n) / BLOCK_SIZE)])
-            for _, n, start, at in fields
-        ]
+        segments = []
+        for _, count, start, at in (s for s in spans.fields.view(-1, 4).tolist() if s[1]):
+            table = tables[at : at + ceil((start + count) / BLOCK_SIZE)]
+            if (
+                segments
+                and (last := segments[-1]).start + len(last.token_ids) == start
+                and at == last.slot
+            ):
+                last.token_ids, last.block_table = range(len(last.token_ids) + count), table
+            else:
+                segments.append(Segment(at, start, range(count), 0, "", table))
+        plain.causal_without_window = pool.causal_without_window
         plain.begin(segments)
+        for group in plain._groups if spans.visible_ends is not None else ():
+            group.visible_ends = spans.visible_ends[group.rows]
         output.copy_(plain._attend(layer, inputs))
 
     if isinstance(recording := _get_current_dispatch_mode(), _Recording):

@@ -22,7 +22,7 @@ TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 STEPS = [(1, 70), (2, 71), (100, 72), (107, 140), (108, 149), (108, 150), (150, 150)]
 
 
-def formula(queries, keys, values, window, soft_cap, sinks, chunk):
+def formula(queries, keys, values, window, soft_cap, sinks, chunk, bidirectional=()):
     """Compute attention by the formula. The tensors are [token, head, size]."""
     group = queries.shape[1] // keys.shape[1]
     keys, values = (each.double().repeat_interleave(group, dim=1) for each in (keys, values))
@@ -31,7 +31,10 @@ def formula(queries, keys, values, window, soft_cap, sinks, chunk):
         scores = soft_cap * torch.tanh(scores / soft_cap)
     age = torch.arange(LENGTH)[:, None] - torch.arange(LENGTH)
     chunks = torch.arange(LENGTH) // (chunk or LENGTH)
-    weights = scores.exp() * ((age >= 0) & (age < (window or LENGTH)) & (chunks[:, None] == chunks))
+    visible = age >= 0
+    for block in bidirectional:
+        visible[block.start : block.stop, block.start : block.stop] = True
+    weights = scores.exp() * (visible & (age < (window or LENGTH)) & (chunks[:, None] == chunks))
     totals = weights.sum(2, keepdim=True)
     if sinks is not None:
         totals += sinks.double().exp()[:, None, None]
@@ -77,6 +80,22 @@ def test_attention_equals_the_formula(
         wanted = torch.cat([expected[n][ids] for n, ids in chunks])
         errors = (actual - wanted).flatten(1).norm(dim=1) / wanted.flatten(1).norm(dim=1)
         assert errors.max() < TOLERANCES[dtype] * (1 if kind is TritonKvPool else 3)
+
+
+@pytest.mark.parametrize("kind", [TritonKvPool, TorchKvPool])
+@pytest.mark.parametrize("window", [None, 90])
+def test_the_tokens_of_a_bidirectional_range_attend_to_each_other(device, dtype, kind, window):
+    torch.manual_seed(0)
+    tensors = [torch.randn(LENGTH, heads, 32).to(dtype) for heads in (4, 2, 2)]
+    blocks = [range(3, 9), range(40, 125)]
+    expected = formula(*tensors, window, None, None, None, blocks)
+    pool = kind(dtype, device)
+    pool.resize(160)
+    for ids in (range(9), range(9, 30), range(30, LENGTH)):
+        pool.begin([Segment(0, ids.start, ids, 0, "", range(9, -1, -1), blocks)])
+        inputs = AttentionInputs(*(each[ids].to(device) for each in tensors), SCALE, window)
+        error = (pool.attend(inputs).cpu() - expected[ids]).norm() / expected[ids].norm()
+        assert error < TOLERANCES[dtype]
 
 
 @pytest.mark.parametrize("block_table", [[0], [0, 2]])

@@ -1,4 +1,4 @@
-"""Real Envoy on the configuration in `deploy/`, moved to loopback."""
+"""Real Envoy on a configuration that the project ships, moved to loopback."""
 
 import json
 import re
@@ -18,20 +18,11 @@ def _endpoints(ports):
     return f"- lb_endpoints: {json.dumps(endpoints)}"
 
 
-class Envoy(Endpoint):
-    def __init__(self, folder, replica_ports, idle_timeout="120s", edits=None, http_ports=()):
-        port, self._admin, self.http_port = free_port(), free_port(), free_port()
-        config = (ROOT / "deploy/envoy.yaml").read_text()
-        grpc_replicas, http_replicas = re.findall(r"- lb_endpoints:(?:\n {14}.*)+", config)
-        changes = {
-            "port_value: 9901": f"port_value: {self._admin}",
-            "0.0.0.0, port_value: 50051": f"127.0.0.1, port_value: {port}",
-            "0.0.0.0, port_value: 8000": f"127.0.0.1, port_value: {self.http_port}",
-            "idle_timeout: 120s": f"idle_timeout: {idle_timeout}",
-            grpc_replicas: _endpoints(replica_ports),
-            http_replicas: _endpoints(http_ports),
-            **(edits or {}),
-        }
+class EnvoyProcess(Endpoint):
+    def __init__(self, source, folder, port, changes):
+        """Run the file `source` with each of `changes`, which must make it listen on `port`."""
+        self._admin, config = free_port(), source.read_text()
+        changes = {"port_value: 9901": f"port_value: {self._admin}", **changes}
         for old, new in changes.items():
             assert config.count(old) == 1
             config = config.replace(old, new)
@@ -57,3 +48,19 @@ class Envoy(Endpoint):
     def stop(self):
         self._process.kill()
         self._process.wait()
+
+
+class Envoy(EnvoyProcess):
+    def __init__(self, folder, replica_ports, idle_timeout="120s", edits=None, http_ports=()):
+        source, port, self.http_port = ROOT / "deploy/envoy.yaml", free_port(), free_port()
+        grpc_replicas, http_replicas = re.findall(
+            r"- lb_endpoints:(?:\n {14}.*)+", source.read_text()
+        )
+        changes = {
+            "0.0.0.0, port_value: 50051": f"127.0.0.1, port_value: {port}",
+            "0.0.0.0, port_value: 8000": f"127.0.0.1, port_value: {self.http_port}",
+            "idle_timeout: 120s": f"idle_timeout: {idle_timeout}",
+            grpc_replicas: _endpoints(replica_ports),
+            http_replicas: _endpoints(http_ports),
+        }
+        super().__init__(source, folder, port, changes | (edits or {}))

@@ -140,26 +140,34 @@ def train_tokenizer(folder):
 def save_model(folder, tokenizer_folder, architecture, **overrides):
     tokens = {"vocab_size": VOCAB_SIZE, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
     text, tower = MULTIMODAL.get(architecture, (architecture, None))
-    config = AutoConfig.for_model(text, **ARCHITECTURES.get(text, _ATTENTION) | tokens | overrides)
+    config = AutoConfig.for_model(text, **settings_of(text) | tokens | overrides)
     if tower:
         parts = {"text_config": config.to_dict(), "vision_config": dict(tower)}
         config = AutoConfig.for_model(architecture, **parts)
     torch.manual_seed(0)
     model = (AutoModelForImageTextToText if tower else AutoModelForCausalLM).from_config(config)
-    # Fresh weights are so small that the context hardly matters, which would hide a wrong cache.
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            if weight.dim() == 2 and min(weight.shape) >= 16:
-                weight.normal_(std=1.6 / weight.shape[1] ** 0.5)
-            elif weight.dim() == 3 and "conv" in name:
-                weight.normal_(std=0.5)
-            elif weight.dim() == 3 and "experts" in name:
-                weight.normal_(std=0.1)
-            elif name.endswith("A_log"):  # A recurrent state must outlast a few tokens.
-                weight.uniform_(-4, -1)
+    enlarge_weights(model)
     shutil.copytree(tokenizer_folder, folder, dirs_exist_ok=True)
     model.save_pretrained(folder)
     return folder
+
+
+def settings_of(architecture):
+    return ARCHITECTURES.get(architecture, _ATTENTION)
+
+
+@torch.no_grad()
+def enlarge_weights(model):
+    """With fresh weights the context hardly matters, which would hide a wrong cache."""
+    for name, weight in model.named_parameters():
+        if weight.dim() == 2 and min(weight.shape) >= 16:
+            weight.normal_(std=1.6 / weight.shape[1] ** 0.5)
+        elif weight.dim() == 3 and "conv" in name:
+            weight.normal_(std=0.5)
+        elif weight.dim() == 3 and "experts" in name:
+            weight.normal_(std=0.1)
+        elif name.endswith("A_log"):  # A recurrent state must outlast a few tokens.
+            weight.uniform_(-4, -1)
 
 
 def save_adapter(folder, model_folder, kind, seed, targets=("q_proj", "v_proj", "down_proj")):

@@ -102,7 +102,8 @@ def load_model(options: LoadOptions, setup: LlamaSetup | None = None) -> LoadedM
     cpu_threads = None if fit.gpus else EngineThreads(served.threads, served.use_threads)
     loop = BatchLoop.tuned(HostSamplingRunner(served), options, cpu_threads)
     longest_block = min(sizes.batch_tokens, served.ubatch_tokens)
-    images = encoder and ImageSupport(encoder, longest_block, cached=not options.no_prefix_cache)
+    cached = not options.no_prefix_cache
+    images = ImageSupport(encoder, longest_block, cached) if encoder else None
     return LoadedModel(info, tokenizer, loop, images)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from llama_cpp import mtmd_cpp
 
-from tokenwire_backends.errors import JobFailed, LoadError
+from tokenwire_backends.errors import JobFailed, LoadError, Unsupported
 from tokenwire_backends.images import ImageFile, span_within
 from tokenwire_backends.interface import Vocabulary
 from tokenwire_backends.llama_cpp.batch import Embeddings
@@ -103,7 +103,12 @@ class MtmdEncoder:
         return self._ids(_Chunks(self._context, (width, height), None))
 
     def prepare(self, file: ImageFile) -> _Chunks:
-        return _Chunks(self._context, file.size, file.decode().tobytes())
+        pixels = file.decode().tobytes()
+        try:
+            return _Chunks(self._context, file.size, pixels)
+        except ValueError as error:  # It lays out some thin images that it cannot resize.
+            why = "takes no image of {} by {} pixels ({})".format(*file.size, error)
+            raise Unsupported("chat.messages", why) from None
 
     def encode(self, prepared: _Chunks, pause: Callable[[], None]) -> EncodedImage:
         span = span_within(self._ids(prepared), self._pieces)

@@ -133,8 +133,9 @@ class BatchedBackend:
             model = self._load_model()
             with closing(model.loop) as loop:
                 loaded.set_result(model)
-                deliver = partial(events.call_soon_threadsafe, self._delivery.deliver)
-                answer_ping = partial(events.call_soon_threadsafe, self._ping_replies.put_nowait)
+                send: Callable[..., object] = events.call_soon_threadsafe
+                deliver = partial(send, self._delivery.deliver)
+                answer_ping = partial(send, self._ping_replies.put_nowait)
                 encoder = model.images.encoder if model.images else None
                 EngineThread(loop, encoder, self._input_queue, deliver, answer_ping).run()
         except BaseException as error:
