@@ -111,7 +111,7 @@ REFUSALS = [
     (CHAT, {"messages": None}, "messages"),
     (CHAT, {"messages": "Hi"}, "messages"),
     (CHAT, {"messages": [{"role": "wizard", "content": "Hi"}]}, "messages[0].role"),
-    (CHAT, {"messages": user([IMAGE])}, "messages[0].content[0].type"),
+    (CHAT, {"messages": user([IMAGE])}, "messages[0].content[0].image_url.url"),
     (CHAT, {"temperature": "warm"}, "temperature"),
     (CHAT, {"temperature": -1}, "temperature"),
     (CHAT, {"max_completion_tokens": 0}, "max_completion_tokens"),

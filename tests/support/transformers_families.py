@@ -11,7 +11,7 @@ class Family(NamedTuple):
     name: str
     path: str
     recurrent: bool = False  # It has layers with a recurrent state.
-    multimodal: bool = False  # Its checkpoint has a vision tower, and only its text is served.
+    multimodal: bool = False  # Its checkpoint has a vision tower, but no processor for images.
 
 
 FAMILIES = (

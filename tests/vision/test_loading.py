@@ -1,6 +1,7 @@
 """Which models take images, and what the operator's options change."""
 
 import shutil
+import sys
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -8,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.pictures import asking, circle, png, saved
 from tests.support.reference import user
 from tests.support.servers import refused, run_command
+from tests.support.snippets import snippets
 from tests.support.vision_reference import VisionReference, assert_own_answer
 from tests.vision.conftest import GREEDY, serving
 from tools import artifacts
@@ -15,12 +17,16 @@ from tools import artifacts
 CHAT = asking(png(0), "What is this?")
 
 
-def test_smolvlm_equals_plain_transformers(engines):
+def test_smolvlm_equals_plain_transformers(engines, tmp_path):
     engines.require("transformers")
     folder = artifacts.hub_model(artifacts.VISION_MODEL)
-    chat = asking(saved(circle("red"), "JPEG"), "Describe the shape and its colour.")
+    (photo := tmp_path / "photo.jpg").write_bytes(saved(circle("red"), "JPEG"))
+    chat = asking(photo.read_bytes(), "Describe the shape and its colour.")
+    [program] = snippets("docs/images.md", "python")
     with engines.serve("transformers", folder) as server:
         answer = server.client.complete(messages=chat, **GREEDY | {"max_tokens": 24})
+        program = program.replace("localhost:50051", server.target).replace("photo.jpg", str(photo))
+        assert run_command("-c", program, command=[sys.executable]).stdout.strip()
     assert_own_answer(VisionReference(folder), chat, answer)
     assert "circle" in answer.text.lower()
 

@@ -80,11 +80,10 @@ class PromptBuilder:
         chat: ChatFormat | None,
         vision: Vision | None = None,
     ) -> None:
-        self._model, self._chat_format = model, chat
+        self._model, self._tokenizer, self._chat_format = model, tokenizer, chat
         self._vocabulary = vocabulary = tokenizer.vocabulary
         self._guard = SpecialTokenGuard(tokenizer)
         self._layouts = ImageLayouts(vision, vocabulary) if vision else None
-        self._encode_plain = partial(tokenizer.encode_plain, after_special=True)
         # A tokenizer that only counts has no piece for its one id, and so gives no such bound.
         self._longest_piece = max(map(len, vocabulary.pieces)) if any(vocabulary.pieces[:1]) else 0
 
@@ -150,7 +149,7 @@ class PromptBuilder:
 
     def continuation(self, text: str) -> list[int]:
         """Tokenize plain text that follows a prompt, so with no space of the tokenizer's own."""
-        return encode_in_chunks(self._encode_plain, text)
+        return encode_in_chunks(partial(self._tokenizer.encode_plain, after_special=True), text)
 
     def text_of(self, prompt: Prompt, *, keep_special_tokens: bool) -> str:
         if prompt.text is not None:
