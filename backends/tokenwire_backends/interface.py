@@ -4,7 +4,7 @@ A backend turns token ids into more token ids. Templates, text, stop sequences, 
 reasons are decided once, above it, so that no two engines can disagree on them.
 """
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -171,6 +171,9 @@ class ModelInfo:
     replays_sampler: bool = True
     execution_path: str = ""  # An engine with several ways of running a step names the one in use.
     fallbacks: tuple[str, ...] = ()  # These faster paths failed their check at startup.
+    # The chat template may call these by name.
+    template_functions: Mapping[str, Callable[..., str]] = field(default_factory=dict)
+    needed_options: frozenset[str] = frozenset()  # The engine has no default for these options.
     vision: Vision | None = None  # A model that takes images has this.
 
 

@@ -145,6 +145,13 @@ class LoadOptions:
         choices=("delta", "cumulative"),
         backends=("python",),
     )
+    loop_options: str | None = option(
+        None,
+        "The options that a loop honours, such as temperature,top_p or none. Others are refused. "
+        "The default is those that its parameters take.",
+        "NAMES",
+        backends=("python",),
+    )
     mmproj: str | None = option(
         None,
         "The GGUF file of the model's image encoder, on disk or on the hub.",

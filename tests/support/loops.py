@@ -5,6 +5,7 @@ import ctypes
 import json
 import threading
 import time
+from types import SimpleNamespace
 
 from tools import artifacts
 
@@ -59,6 +60,61 @@ def echo(prompt, temperature=1.0):
 
 def needs_temperature(prompt, temperature):
     yield prompt
+
+
+def takes_anything(prompt, **options):
+    yield json.dumps(options)
+
+
+def load_small_model():
+    return SimpleNamespace(config=SimpleNamespace(n_positions=512)), None
+
+
+class LlamaEngine:
+    """A common shape of engine. Its loop yields the prompt's count, and at last the whole count."""
+
+    def __init__(self, threads):
+        self.threads, self.model, self.tokenizer = threads, None, None
+
+    def load_model(self, model_path, n_ctx=512):
+        from llama_cpp import Llama
+
+        self.model = self.tokenizer = Llama(
+            model_path, n_ctx=n_ctx, n_threads=self.threads, verbose=False
+        )
+
+    def apply_chat_template(self, messages):
+        turns = (f"<|im_start|>{m['role']}\n{m['content']}<|im_end|>\n" for m in messages)
+        return "".join(turns) + "<|im_start|>assistant\n"
+
+    def stream(self, prompt, temperature, max_new_tokens=64, **ignored):
+        text, count = "", len(self.model.tokenize(prompt.encode(), special=True))
+        options = {"temperature": temperature, "max_tokens": max_new_tokens, "stream": True}
+        for chunk in self.model.create_completion(prompt, **options):
+            text += chunk["choices"][0]["text"]
+            yield text, count
+        yield text, count + len(self.model.tokenize(text.encode(), add_bos=False))
+
+
+class Parrot:
+    """An engine with no model, whose parts come in their other forms."""
+
+    def load_model(self):
+        self.greeting = "Hello"
+
+    def tokenizer(self):
+        return SimpleNamespace(encode=str.split)
+
+    @staticmethod
+    def apply_chat_template(conversation, tokenize=True, add_generation_prompt=False):
+        said = [m["content"] for m in conversation if m["role"] != "system"]
+        return [0] if tokenize else " | ".join(said) + " >" * add_generation_prompt
+
+    def speak(self, prompt, stop):
+        yield f"{self.greeting} {prompt}"
+
+
+parrot = Parrot()
 
 
 class Endless:

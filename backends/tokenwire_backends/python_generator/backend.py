@@ -11,6 +11,7 @@ from typing import Any
 from tokenwire_backends.capabilities import Capability
 from tokenwire_backends.errors import JobFailed
 from tokenwire_backends.interface import EngineStats, Job, ModelInfo, TextJob, TextStep, Tokenizer
+from tokenwire_backends.python_generator.claims import Claims
 from tokenwire_backends.python_generator.counting import Counter
 from tokenwire_backends.python_generator.deltas import CumulativeDeltas, Deltas, read_yield
 
@@ -105,6 +106,7 @@ class _Call:
         )
         options = job.text.options
         self._deltas = CumulativeDeltas(options.get("stop", ())) if loop.cumulative else Deltas()
+        self._claims = Claims(cumulative=loop.cumulative)
         self._counts_text = Capability.TOKEN_COUNTS in loop.info.capabilities
         counting = loop.tokenizer if self._counts_text else None
         self._counter = Counter(counting, job.max_tokens, "max_tokens" in options)
@@ -165,7 +167,7 @@ class _Call:
 
     def _accept(self, item: object) -> None:
         self.yields += 1
-        yielded = read_yield(item)
+        yielded = self._claims.checked(read_yield(item))
         step = self._counter.step(self._deltas.feed(yielded), yielded)
         if step.last and not self._counts_text:
             # The loop's own count covers the held text too.

@@ -29,7 +29,8 @@ class Counter:
         if self._tokenizer:
             text, over = self._count(self._tokenizer, text)
         else:
-            claimed = self._claims.answer_tokens
+            # Only what is certain may end the answer.
+            claimed = claims.least_tokens if claims else self._claims.answer_tokens
             self._tokens = max(
                 self._tokens, self._tokens + bool(text) if claimed is None else claimed
             )

@@ -19,6 +19,7 @@ class Yielded:
     answer_tokens: int | None = None
     prompt_tokens: int | None = None
     hit_limit: bool = False
+    least_tokens: int | None = None  # The answer has this many, whatever the loop counts.
 
 
 def read_yield(item: object) -> Yielded:

@@ -3,19 +3,20 @@
 import hashlib
 import logging
 import platform
+from dataclasses import fields
 from functools import partial
 from typing import Any
 
 from tokenwire_backends.capabilities import OPTIONS, Capability
-from tokenwire_backends.errors import LoadError, first_line
-from tokenwire_backends.interface import ModelInfo, TextBackend, TextJob
+from tokenwire_backends.errors import LoadError
+from tokenwire_backends.interface import ModelInfo, Sampling, TextBackend, TextJob
 from tokenwire_backends.loading import host
-from tokenwire_backends.loading.references import import_reference
 from tokenwire_backends.loading.templates import named_template
 from tokenwire_backends.options import LoadOptions
 from tokenwire_backends.python_generator.backend import LoadedLoop, YieldLoopBackend
 from tokenwire_backends.python_generator.signatures import Function
-from tokenwire_backends.python_generator.tokenizer import adapt_tokenizer
+from tokenwire_backends.python_generator.source import Loaded, LoopSource
+from tokenwire_backends.python_generator.tokenizer import adapt_tokenizer, is_llama
 from tokenwire_backends.runtime.sizing import default_context
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,11 @@ _INPUTS = {"prompt", "messages", "params"}
 _PARAMS_OPTIONS = {"temperature", "top_p", "top_k", "repetition_penalty", "stop_token_ids"}
 # A loop that formats `messages` itself gets this template, which only gives the prompt a length.
 _PLAIN_TEMPLATE = "{% for message in messages %}{{ message.content ~ '\n' }}{% endfor %}"
+_LAYOUT = "apply_chat_template"
+_WINDOW_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "n_positions", "n_ctx")
+# A loop may require these parameters, since `--default` can set the options that fill them.
+_DEFAULTED = {field.name: field.name for field in fields(Sampling)}
+_DEFAULTED |= dict.fromkeys(("max_tokens", "max_new_tokens"), "max_tokens")
 _FLAGS = ("revision", "dtype", "trust_remote_code", "device", "threads")
 
 
@@ -36,46 +42,44 @@ def create(options: LoadOptions) -> TextBackend:
 
 
 def _load(options: LoadOptions) -> LoadedLoop:
-    loop = Function(import_reference(options.model), options.model)
-    loader = Function(import_reference(options.loader), options.loader) if options.loader else None
-    if not loop.names & _INPUTS:
+    source = LoopSource(options.model, options.loader)
+    if not source.loop.names & _INPUTS:
         raise LoadError(f"{options.model} needs a parameter named prompt, messages or params")
     given = dict(options.engine_args)
     given |= {name: getattr(options, name) for name in _FLAGS if getattr(options, name)}
-    for name in given:
-        if not (loop.takes(name) or (loader and loader.takes(name))):
-            raise LoadError(f"neither the loop nor a loader takes `{name}`; leave that setting out")
+    fixed = {k: v for k, v in given.items() if not any(each.takes(k) for each in source.setup)}
+    if unknown := next((name for name in fixed if not source.loop.takes(name)), None):
+        raise LoadError(f"neither the loop nor a loader takes `{unknown}`; leave that setting out")
+    honoured = _honoured_options(source.loop, options.loop_options)
 
     fallbacks = {"device": "cpu", "threads": host.usable_threads(), "stream_interval": 1}
-    model, raw_tokenizer = _run_loader(loader, fallbacks, given) if loader else (None, None)
-    tokenizer, capabilities = adapt_tokenizer(raw_tokenizer)
-    window = getattr(getattr(model, "config", None), "max_position_embeddings", None)
+    loaded = source.load(fallbacks, given)
+    loop, model = loaded.loop, loaded.model
+    tokenizer, capabilities = adapt_tokenizer(loaded.tokenizer, model)
+    window = _window(model) or _window(loaded.tokenizer)
     context_length = options.context_length or default_context(window)
     device = options.device or str(getattr(model, "device", "cpu"))
     offered = {"context_len": context_length} | given
-    offered |= {"model": model, "tokenizer": raw_tokenizer} if loader else {}
-    offered = loop.bind(fallbacks | {"device": device}, {*offered, *_INPUTS}) | offered
-    fixed = {name: value for name, value in given.items() if not (loader and loader.takes(name))}
+    offered |= {"model": model, "tokenizer": loaded.tokenizer} if source.setup else {}
+    # The server checks that the operator's defaults give these to every call.
+    needed = {name for name in loop.required if name in _DEFAULTED and name not in offered}
+    fallbacks |= {"device": device, "stop": []}
+    offered = loop.bind(fallbacks, {*offered, *_INPUTS, *needed}) | offered
 
-    takes_prompt = bool(loop.names & {"prompt", "params"})
-    if "params" in loop.names:
-        # Such a loop reads its options from there, even if it also has `**kwargs`.
-        capabilities |= _PARAMS_OPTIONS | (OPTIONS & loop.names)
-    else:
-        capabilities |= set(filter(loop.takes, OPTIONS))
-    capabilities |= {Capability.CONTINUE_FINAL_MESSAGE} if takes_prompt else set()
-    template = named_template(raw_tokenizer, "default")
-    if not template and "messages" in loop.names:
-        template = _PLAIN_TEMPLATE
+    capabilities |= honoured
+    if loop.names & {"prompt", "params"}:
+        capabilities.add(Capability.CONTINUE_FINAL_MESSAGE)
     identity = repr(
-        (options.model, options.loader, getattr(model, "name_or_path", "").split("/")[-1])
+        (options.model, options.loader, str(getattr(model, "name_or_path", "")).split("/")[-1])
     )
     info = ModelInfo(
         context_length=context_length,
         max_concurrent=options.max_concurrent or 1,
         end_ids=frozenset(),
         capabilities=frozenset(capabilities),
-        chat_template=template,
+        chat_template=_template(loaded),
+        template_functions={_LAYOUT: loaded.lay_out_chat} if loaded.lay_out_chat else {},
+        needed_options=frozenset(_DEFAULTED[name] for name in needed),
         sampling_defaults={},
         fingerprint=hashlib.sha256(identity.encode()).hexdigest(),
         revision=options.revision or "",
@@ -88,18 +92,43 @@ def _load(options: LoadOptions) -> LoadedLoop:
     return LoadedLoop(info, tokenizer, start, cumulative=options.loop_text == "cumulative")
 
 
-def _run_loader(
-    loader: Function, fallbacks: dict[str, Any], given: dict[str, Any]
-) -> tuple[Any, Any]:
-    offered = loader.bind(fallbacks, given)
-    try:
-        loaded = loader.call(offered, given)
-    except Exception as error:
-        log.exception("the loader failed")
-        raise LoadError(f"the loader raised {type(error).__name__}: {first_line(error)}") from error
-    if not (isinstance(loaded, tuple) and len(loaded) == 2):
-        raise LoadError("the loader must return (model, tokenizer); the tokenizer may be None")
-    return loaded
+def _honoured_options(loop: Function, listed: str | None) -> set[str]:
+    """Only the operator knows what a loop reads from `params` or `**kwargs`."""
+    has_params = "params" in loop.names
+    if listed is None:
+        # Such a loop reads its options from `params`, even if it also has `**kwargs`.
+        return (
+            _PARAMS_OPTIONS | (OPTIONS & loop.names)
+            if has_params
+            else {*filter(loop.takes, OPTIONS)}
+        )
+    names = set(listed.replace(",", " ").split()) - {"none", "max_tokens", "max_new_tokens", "stop"}
+    for name in sorted(names):
+        if name not in OPTIONS:
+            known = ", ".join(sorted(OPTIONS))
+            raise LoadError(f"--loop-options {name} is not known; use none, or some of {known}")
+        if not (has_params or loop.takes(name)):
+            raise LoadError(f"--loop-options {name}: the loop has no such parameter; leave it out")
+    return names
+
+
+def _window(model: Any) -> int | None:
+    config = getattr(model, "config", None)
+    for holder in (config, getattr(config, "text_config", None), model):
+        for key in _WINDOW_KEYS:
+            value = getattr(holder, key, None)
+            if isinstance(value := value() if callable(value) else value, int) and value > 0:
+                return value
+    return None
+
+
+def _template(loaded: Loaded) -> str | None:
+    if loaded.lay_out_chat:
+        return f"{{{{ {_LAYOUT}(messages, add_generation_prompt) }}}}"
+    llamas = filter(is_llama, (loaded.tokenizer, loaded.model))
+    own = named_template(loaded.tokenizer, "default")
+    own = own or next((each.metadata.get("tokenizer.chat_template") for each in llamas), None)
+    return own or (_PLAIN_TEMPLATE if "messages" in loaded.loop.names else None)
 
 
 def _start(loop: Function, offered: dict[str, Any], fixed: dict[str, Any], job: TextJob) -> Any:

@@ -19,7 +19,7 @@ class Function:
         self.names = {p.name for p in parameters if p.kind in _BY_NAME}
         self.takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
         variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
-        self._required = [
+        self.required = [
             p.name for p in parameters if p.default is p.empty and p.kind not in variadic
         ]
 
@@ -31,16 +31,18 @@ class Function:
 
         Raise `LoadError` if a required argument is in neither `fallbacks` nor `coming`.
         """
-        for name in self._required:
+        for name in self.required:
             if name not in fallbacks and name not in coming:
                 flag = (
                     "--loader" if name in ("model", "tokenizer") else f"--engine-arg {name}=VALUE"
                 )
                 hint = f"give it a default, or set {flag}"
                 raise LoadError(f"{self._reference} needs the argument `{name}`; {hint}")
-        return {name: value for name, value in fallbacks.items() if name in self._required}
+        return {name: value for name, value in fallbacks.items() if name in self.required}
 
-    def call(self, offered: Mapping[str, Any], given: Mapping[str, Any]) -> Any:
+    def call(self, offered: Mapping[str, Any], given: Mapping[str, Any], *first: Any) -> Any:
         """Call the function. `offered` fills only named parameters, and `given` `**kwargs` too."""
         arguments = {name: value for name, value in offered.items() if name in self.names}
-        return self._function(**arguments | {k: v for k, v in given.items() if self.takes(k)})
+        return self._function(
+            *first, **arguments | {k: v for k, v in given.items() if self.takes(k)}
+        )

@@ -16,6 +16,7 @@ from tokenwire_backends.pooling import PoolingBackend
 from tokenwire_server.api.grpc.requests import operator_defaults
 from tokenwire_server.core.errors import CallError, StartupError
 from tokenwire_server.core.model import ServedModel, turn_end_ids
+from tokenwire_server.core.types import given
 from tokenwire_server.formats.registry import REASONING_FORMATS, TOOL_FORMATS
 from tokenwire_server.preprocess import validation
 from tokenwire_server.preprocess.chat.format import ChatFormat
@@ -70,8 +71,8 @@ class ModelSetup:
     def for_generation(self, info: ModelInfo, tokenizer: Tokenizer, hooks: Hooks) -> Preprocessor:
         settings, gives_tokens = self._settings, Capability.TOKEN_IDS in info.capabilities
         chat = compiler = end_of_turn = None
-        if template := self._template or _own_template(info.chat_template):
-            tool_template = None if self._template else _own_template(info.tool_template)
+        if template := self._template or _own_template(info.chat_template, info):
+            tool_template = None if self._template else _own_template(info.tool_template, info)
             chosen = (settings.tool_format, settings.reasoning_format)
             names = chosen if gives_tokens else ("none", "none")
             chat = ChatFormat(template, tool_template, tokenizer.vocabulary.named_tokens, *names)
@@ -132,6 +133,11 @@ class ModelSetup:
         for capability, field in validation.option_needs(self._defaults):
             if capability not in model.capabilities:
                 raise StartupError(f"--default {field}: this {backend} cannot take it")
+        defaulted = given(self._defaults.sampling) | given(self._defaults.stopping)
+        defaulted |= {"max_tokens": settings.max_tokens} if settings.max_tokens else {}
+        for name in sorted(model.info.needed_options - defaulted.keys()):
+            hint = f"give it a default, or set --default {name}=VALUE"
+            raise StartupError(f"{settings.model} needs the argument `{name}`; {hint}")
         for name, soft_tokens in model.info.adapters.items():
             if soft_tokens > model.info.context_length - 4:
                 raise StartupError(f"the adapter {name} fills the context; raise --context-length")
@@ -158,9 +164,11 @@ def _fingerprint(info: ModelInfo, chat: ChatFormat | None, formats: Container[st
     return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:32]
 
 
-def _own_template(source: str | None) -> ChatTemplate | None:
+def _own_template(source: str | None, info: ModelInfo) -> ChatTemplate | None:
     try:
-        return (built_in(source) or ChatTemplate(source)) if source else None
+        return (
+            (built_in(source) or ChatTemplate(source, info.template_functions)) if source else None
+        )
     except jinja2.TemplateSyntaxError as error:
         cause = f"line {error.lineno} of the model's chat template does not compile"
         log.warning("chat is off: %s (%s); set --chat-template", cause, error.message)

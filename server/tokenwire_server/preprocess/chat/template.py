@@ -35,11 +35,12 @@ _STYLES = (_Style(), _Style(takes_parts=True), _Style(needs_tools=True))
 
 
 class ChatTemplate:
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, functions: Mapping[str, object] | None = None) -> None:
         """It raises `jinja2.TemplateSyntaxError`."""
         self.hash = hashlib.sha256(source.encode()).hexdigest()
         self.source = source
         environment = _environment()
+        environment.globals |= functions or {}
         self._template = environment.from_string(source)
         self.variables = frozenset(meta.find_undeclared_variables(environment.parse(source)))
         self._image_text = ""
