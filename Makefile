@@ -16,7 +16,7 @@ SLOW_PYTEST := pytest --timeout=400
 
 .PHONY: run check test test-vllm test-exllamav2 test-gpu test-polyglot test-deploy test-image
 .PHONY: test-quick test-http test-models test-agent test-ecosystem test-gpu-path gpu-kit test-gpu-kit
-.PHONY: test-embeddings test-vision bench-gpu lint bench soak stubs docs dev
+.PHONY: test-embeddings test-vision test-deepspeed bench-gpu lint bench soak stubs docs dev
 
 run:
 	@$(SETUP) $(if $(findstring gguf,$(MODEL))$(findstring GGUF,$(MODEL)),llama-cpp,transformers)
@@ -66,6 +66,10 @@ test-vllm: dev
 	@echo "==> Running the contract suite on vLLM (about 15 minutes on 2 cores)"
 	$(BIN)/$(SLOW_PYTEST) --backends vllm tests/contract tests/engines/test_vllm.py \
 		tests/pooling/test_contract.py tests/vision/test_contract.py $(ARGS)
+
+test-deepspeed: dev
+	@$(BIN)/python -m tools.engine_environments deepspeed
+	$(BIN)/$(SLOW_PYTEST) --deepspeed tests/loops/test_offloading_examples.py -k deepspeed $(ARGS)
 
 # The real library without a GPU; its forward pass is a stand-in.
 test-exllamav2: dev

@@ -18,6 +18,7 @@ from benchmarks import (
     engines,
     http_cost,
     llama_flags,
+    offloading,
     own_cost,
     quality,
 )
@@ -58,7 +59,7 @@ _PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
     "transformers": lambda options: asyncio.run(
         engines.transformers(options.threads, options.rounds)
     ),
-    "offloading": lambda options: asyncio.run(engines.offloading(options.threads, options.rounds)),
+    "offloading": lambda options: asyncio.run(offloading.measure(options.threads, options.rounds)),
     "vllm": lambda options: asyncio.run(engines.vllm(options.rounds)),
 }
 

@@ -1,4 +1,4 @@
-"""Compare plain text on floating-point weights: with the release, other servers and offloading."""
+"""Compare plain text on floating-point weights: with the release, and with other servers."""
 
 import asyncio
 import os
@@ -14,7 +14,6 @@ from benchmarks.rounds import alternate, warm_up
 from benchmarks.tables import describe_run, format_median, format_ratios, print_table
 from tools.artifacts import TEST_MODEL, commit_source, hub_model
 from tools.engine_environments import VLLM_VARIABLES, engine_python
-from tools.workspace import CACHE
 
 _Launch: TypeAlias = AbstractAsyncContextManager[servers.Server]
 # vLLM's worker spins for a second after its last step, on the cores that the other server uses.
@@ -62,17 +61,6 @@ async def vllm(rounds: int) -> None:
     workloads = {"plain-16": rounds, "plain-64": rounds}
     launches = [_on_equal_terms(launch) for launch in launches]
     await _compare(title, launches, TEST_MODEL, workloads, start_together=True)
-
-
-async def offloading(threads: int, rounds: int) -> None:
-    arguments = (hub_model(), "--threads", threads, "--device=cpu")
-    spilling = ("--max-memory=200MB", "--offload-folder", CACHE / "offload")
-    launches = [
-        servers.tokenwire(*arguments, *spilling, name="`--max-memory 200MB`"),
-        servers.tokenwire(*arguments, name="all in memory"),
-    ]
-    title = f"Offloading {describe_run(TEST_MODEL, threads, rounds)}"
-    await _compare(title, launches, TEST_MODEL, {"plain-1": rounds})
 
 
 @asynccontextmanager

@@ -30,6 +30,7 @@ def pytest_addoption(parser):
     parser.addoption("--tiny", action="store_true", help="make a model instead of downloading one")
     parser.addoption("--plain", action="store_true", help="with no prefix cache or speculation")
     parser.addoption("--gpu", action="store_true", help="--tiny, on CUDA, on each installed engine")
+    parser.addoption("--deepspeed", action="store_true", help="make its environment, and test it")
     parser.addoption("--gpu-path", action="store_true", help="take the GPU path on a CPU")
     parser.addoption(
         "--dtype", choices=TOLERANCES, default="float32", help="for each engine that supports it"

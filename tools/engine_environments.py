@@ -55,6 +55,25 @@ def ecosystem_python() -> Path:
     return _borrowing_python(side_environment("ecosystem", "--no-deps", *pins, minutes=2))
 
 
+def deepspeed_python() -> Path:
+    """Return an interpreter with DeepSpeed, and with the main environment's torch."""
+    pins = (ROOT / "tools/pins/deepspeed.txt").read_text().split()
+    return _borrowing_python(side_environment("deepspeed", "--no-deps", *pins))
+
+
+def deepspeed_variables() -> dict[str, str]:
+    """DeepSpeed compiles its operators with `ninja` at their first use."""
+    return {
+        "PATH": f"{deepspeed_python().parent}{os.pathsep}{os.environ['PATH']}",
+        "PYTHONPATH": os.pathsep.join(
+            str(ROOT / part) for part in ("client", "server", "backends")
+        ),
+        "TORCH_EXTENSIONS_DIR": str(CACHE / "torch-extensions"),
+        "DS_ACCELERATOR": "cpu",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+
+
 def _borrowing_python(folder: Path) -> Path:
     """Return a side environment's interpreter, which now falls back on the main one's packages."""
     packages = next(folder.parent.glob("lib/*/site-packages"))
@@ -93,6 +112,7 @@ def compile_exllamav2() -> dict[str, str]:
 if __name__ == "__main__":
     # `exllamav2 ARGUMENTS` runs its Python. Any other name only makes the environment.
     engine, *arguments = sys.argv[1:]
-    interpreter = ecosystem_python() if engine == "ecosystem" else engine_python(engine)
+    borrowing = {"ecosystem": ecosystem_python, "deepspeed": deepspeed_python}
+    interpreter = borrowing[engine]() if engine in borrowing else engine_python(engine)
     if engine == "exllamav2":
         os.execve(interpreter, [str(interpreter), *arguments], compile_exllamav2())

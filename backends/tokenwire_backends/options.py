@@ -128,7 +128,7 @@ class LoadOptions:
     )
     offload_folder: str | None = option(
         None,
-        "Where weights beyond --max-memory go.",
+        "Where weights beyond --max-memory go. The default is the compile cache's folder.",
         "PATH",
         backends=("transformers",),
         pools=False,

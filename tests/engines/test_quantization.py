@@ -148,8 +148,6 @@ def test_any_decoder_on_any_path(
 
 
 def test_what_cannot_be_quantized(tiny_model, tmp_path):
-    with pytest.raises(LoadError, match="int8 does not work with --max-memory"):
-        load_model(LoadOptions(model=str(tiny_model()), quantize="int8", max_memory={"": "1GB"}))
     config = shutil.copytree(tiny_model(), tmp_path / "model") / "config.json"
     quantized = {"quantization_config": {"quant_method": "gptq"}}
     config.write_text(json.dumps(json.loads(config.read_text()) | quantized))

@@ -7,7 +7,6 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import psutil
 import pytest
 from safetensors.numpy import load_file
 
@@ -17,7 +16,6 @@ from tests.support.servers import ServerProcess, refused
 from tokenwire import FinishReason
 from tokenwire_backends import LoadError, LoadOptions
 from tokenwire_backends.transformers.backend import load_model
-from tools import artifacts
 
 PROMPT = "Good morning all"
 
@@ -88,19 +86,3 @@ def test_adapters_that_cannot_be_served(tiny_model, peft, tmp_path):
     ]:
         with pytest.raises(LoadError, match=complaint):
             load_model(LoadOptions(model=str(tiny_model(architecture)), adapters={"a": str(path)}))
-
-
-def test_offloading_gives_the_same_tokens_in_less_memory(real_server, reference, tmp_path):
-    def resident(server):
-        return psutil.Process(server.process.pid).memory_info().rss
-
-    flags = ("--device=cpu", "--max-memory=200MB", "--offload-folder", tmp_path)
-
-    def offloaded():
-        with ServerProcess(artifacts.hub_model(), *flags) as server:
-            answer = server.client.complete("Once upon a time", temperature=0, max_tokens=6)
-            reference.assert_greedy("Once upon a time", answer.token_ids, 6)
-            return resident(server)
-
-    # The weights take 538 MB. Now and then a start leaves up to 300 MB of fragmented heap behind.
-    assert any(offloaded() < resident(real_server("transformers")) - 200e6 for _ in range(4))

@@ -259,7 +259,7 @@ def test_a_near_tie_between_experts_in_16_bits_costs_no_path(tiny_model, archite
 def test_an_offloaded_hybrid_model_is_batched(tiny_model, tmp_path):
     folder = tiny_model("qwen3_5_text")
     loaded = load(folder, max_memory={"": "3MB"}, offload_folder=str(tmp_path))
-    assert loaded.info.execution_path == "uncompiled"
+    assert loaded.info.execution_path == "compiled-kernels"
     assert interleaved_error(loaded, Reference(folder)) < 1e-4
 
 

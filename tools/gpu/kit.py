@@ -26,7 +26,7 @@ _WHEELS = (
 )
 _FOLDERS = ("benchmarks", "tests", "tools")
 # The tests train their tokenizers on the licence, and read the table of capabilities.
-_FILES = ("LICENSE", "docs/engines.md", "pyproject.toml")
+_FILES = ("examples/flexgen_opt.py", "LICENSE", "docs/engines.md", "pyproject.toml")
 # pip matches a platform's tag exactly, so each glibc up to Ubuntu 22.04's is named.
 _PLATFORMS = ("manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, 36)))
 

@@ -43,6 +43,7 @@ TESTS = {
     ),
     "llama-cpp": _tests("llama-cpp", "float32", *_ENGINE_TESTS, needs="llama_cpp"),
     "vllm": _tests("vllm", "bfloat16", needs="vllm"),
+    "flexgen": Part("pytest", ["tests/engines/test_flexgen.py"], needs="flexgen"),
 }
 PARTS = TESTS | {
     "bench": Part("benchmarks.gpu", ["transformers"]),

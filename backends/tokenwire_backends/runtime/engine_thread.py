@@ -22,7 +22,8 @@ Message: TypeAlias = (
 
 # An idle engine waits this share of a step's duration for each further request of a burst.
 _BATCH_WAIT_SHARE = 0.1
-_MAX_BATCH_WAIT_SECONDS = 0.002
+# That is cut to this, but never below this share of a step that takes seconds.
+_MAX_BATCH_WAIT_SECONDS, _LEAST_BATCH_WAIT_SHARE = 0.002, 0.01
 _LONGEST_BURST = 16
 # An encoder runs at least this long between two steps. On a GPU, that is most of an image.
 _ENCODER_TURN_SECONDS = 0.02
@@ -131,6 +132,7 @@ class EngineThread:
         """
         if wait:
             batch_wait = min(self._step_seconds * _BATCH_WAIT_SHARE, _MAX_BATCH_WAIT_SECONDS)
+            batch_wait = max(batch_wait, self._step_seconds * _LEAST_BATCH_WAIT_SHARE)
             yield self._messages.get()
             with suppress(Empty):
                 for _ in range(_LONGEST_BURST):

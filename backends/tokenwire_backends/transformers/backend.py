@@ -29,6 +29,9 @@ from tokenwire_backends.transformers.state_sizing import fit_states
 from tokenwire_backends.transformers.trial import TRIAL_TEXT, Trial
 from tokenwire_backends.transformers.vision.startup import ImageTrial
 
+# A step then spends its time on reading weights, which a larger batch shares.
+_SLOTS_WHEN_OFFLOADING = 64
+
 
 def create(options: LoadOptions) -> Engine:
     # One text is tokenized at a time, so the library's thread pool would only crowd the engine's.
@@ -63,6 +66,8 @@ def load_model(
 
     def fit_sizes(policy: GpuPolicy | None) -> Sizes:
         wanted, free_bytes = options, free_memory(device)
+        if setup.offloaded_bytes and not options.max_concurrent:
+            wanted = replace(options, max_concurrent=_SLOTS_WHEN_OFFLOADING)
         if not served.can_truncate:
             slots, served.spare_slots = fit_states(options, served.bytes_per_slot, free_bytes)
             wanted = replace(options, max_concurrent=slots)

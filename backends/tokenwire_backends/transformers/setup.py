@@ -19,6 +19,7 @@ from tokenwire_backends.transformers.cpu.library import Library
 from tokenwire_backends.transformers.cpu.linear import check_linear_kernels
 from tokenwire_backends.transformers.device import choose_device, choose_dtype, set_up_cuda
 from tokenwire_backends.transformers.gpu.compiler import keep_compiled_code_in
+from tokenwire_backends.transformers.placement import Offloading
 from tokenwire_backends.transformers.rope import freeze_rope
 from tokenwire_backends.transformers.trial import Attempts
 from tokenwire_backends.transformers.weights import is_quantized, load_weights
@@ -44,10 +45,16 @@ class TorchSetup:
         if obstacle and options.quantize:
             raise LoadError(f"--quantize {options.quantize} {obstacle}")
         prepack = not (obstacle or self.gpu)
-        library = _load_kernels(options) if prepack else None
+        library, offloading = _load_kernels(options) if prepack else None, None
+        if prepack and options.max_memory:
+            offloading = _own_offloading(checkpoint, options, device, dtype, library)
+            prepack, library = bool(offloading), library if offloading else None
         self.model = model = load_weights(
-            checkpoint, options, dtype, device, library, prepack=prepack
+            checkpoint, options, dtype, device, library, prepack=prepack, offloading=offloading
         )
+        self.offloaded_bytes: int = getattr(model, "offloaded_bytes", 0)
+        if self.offloaded_bytes:
+            log.info("each step reads %d MiB of offloaded weights", self.offloaded_bytes >> 20)
         freeze_rope(model)
         stored = None
         if is_quantized(model):
@@ -86,11 +93,29 @@ def _obstacle_to_prepacking(
     """Return why the linear layers cannot be prepacked, or an empty string if they can."""
     if device.type != "cpu":
         return f"is for a CPU, and the model is on {device}; leave it out, or add --device cpu"
-    if options.max_memory:
-        return "does not work with --max-memory; leave one of them out"
     if checkpoint.quantization and options.quantize:
         return f"needs float weights, and these are {checkpoint.quantization}; leave it out"
     return ""
+
+
+def _own_offloading(
+    checkpoint: Checkpoint,
+    options: LoadOptions,
+    device: torch.device,
+    dtype: torch.dtype | str,
+    library: Library | None,
+) -> Offloading | None:
+    offloading = Offloading.of(options, device)
+    if not (
+        obstacle := offloading.obstacle(checkpoint, dtype) if library else "there are no kernels"
+    ):
+        return offloading
+    if options.quantize:
+        raise LoadError(
+            f"--quantize {options.quantize} cannot offload this model, since {obstacle}"
+        )
+    log.warning("accelerate offloads this model, which is slower, since %s", obstacle)
+    return None
 
 
 def _load_kernels(options: LoadOptions) -> Library | None:

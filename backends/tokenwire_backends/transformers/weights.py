@@ -21,6 +21,7 @@ from tokenwire_backends.transformers.cpu.experts import holds_experts, prepack_e
 from tokenwire_backends.transformers.cpu.library import Library
 from tokenwire_backends.transformers.cpu.linear import NativeLinear
 from tokenwire_backends.transformers.cpu.memory import Arena
+from tokenwire_backends.transformers.cpu.offload import OffloadingArena
 from tokenwire_backends.transformers.linear import OneDnnLinear, PrepackedLinear, TorchInt8Linear
 from tokenwire_backends.transformers.model_class import (
     choose_model_class,
@@ -28,7 +29,7 @@ from tokenwire_backends.transformers.model_class import (
     drop_towers,
     towers,
 )
-from tokenwire_backends.transformers.placement import placement_arguments
+from tokenwire_backends.transformers.placement import Offloading, placement_arguments
 
 log = logging.getLogger(__name__)
 
@@ -54,18 +55,26 @@ def load_weights(
     library: Library | None,
     *,
     prepack: bool,
+    offloading: Offloading | None = None,
 ) -> Any:
+    """With `offloading`, our own kernels keep to `--max-memory`, and otherwise accelerate does."""
     # In the checkpoint's own type, the library maps the weights and reads none of them.
-    widens_later = bool(options.quantize) and dtype == torch.float32
-    model = _from_pretrained(checkpoint, options, "auto" if widens_later else dtype, device)
+    widens_later = bool(options.quantize or offloading) and dtype == torch.float32
+    placement = {} if offloading else placement_arguments(options, device)
+    model = _from_pretrained(checkpoint, options, "auto" if widens_later else dtype, placement)
     if not prepack or is_quantized(model):
         return model
     compute_dtype = torch.float32 if widens_later else model.dtype
-    if packer := _choose_packer(library, options.quantize, compute_dtype):
+    arena = _offloading_arena(model, offloading, compute_dtype) if offloading else Arena()
+    if packer := _choose_packer(library, arena, options.quantize, compute_dtype):
         files = _MappedFiles(checkpoint.weights)
-        _prepack_linears(model, packer, compute_dtype, files)
+        try:
+            _prepack_linears(model, packer, compute_dtype, files)
+        except OSError as error:
+            raise LoadError(f"cannot offload ({error}); set another --offload-folder") from error
         if library:
             _prepack_experts(model, packer, compute_dtype, files)
+    model.offloaded_bytes = arena.offloaded_bytes
     if options.quantize:
         _warn_if_mostly_unquantized(model)
     if widens_later:
@@ -79,13 +88,15 @@ def is_quantized(model: Any) -> bool:
 
 
 def _from_pretrained(
-    checkpoint: Checkpoint, options: LoadOptions, dtype: torch.dtype | str, device: torch.device
+    checkpoint: Checkpoint,
+    options: LoadOptions,
+    dtype: torch.dtype | str,
+    arguments: dict[str, Any],
 ) -> Any:
     model_class = choose_model_class(checkpoint)
     for name in options.engine_args:
         if flag := _ARGUMENTS_WITH_FLAGS.get(name):
             raise LoadError(f"--engine-arg {name} is set by the server; use {flag}")
-    arguments = placement_arguments(options, device)
     # In some releases SDPA ignores a soft cap, and the plain forward pass would be the wrong one.
     if getattr(checkpoint.config.get_text_config(), "attn_logit_softcapping", None):
         arguments["attn_implementation"] = "eager"
@@ -116,11 +127,24 @@ def _from_pretrained(
     return model.eval()
 
 
+def _offloading_arena(model: Any, offloading: Offloading, dtype: torch.dtype) -> Arena:
+    """The embedding table stays mapped, so of the rest only the linear layers can leave memory."""
+    linear = [layer.weight for layer in model.modules() if type(layer) in _ORDINARY]
+    leaving = {id(weight) for weight in (*linear, model.get_input_embeddings().weight)}
+    staying = dtype.itemsize * sum(p.numel() for p in model.parameters() if id(p) not in leaving)
+    if staying > offloading.cap_bytes:
+        log.warning(
+            "%d MiB of the weights cannot be offloaded, which is above the cap", staying >> 20
+        )
+    room = max(offloading.cap_bytes - staying, 0)
+    return OffloadingArena(offloading.folder, room, sum(weight.numel() for weight in linear))
+
+
 def _choose_packer(
-    library: Library | None, quantize: str | None, dtype: torch.dtype
+    library: Library | None, arena: Arena, quantize: str | None, dtype: torch.dtype
 ) -> _Packer | None:
     if library:
-        return partial(NativeLinear, library=library, arena=Arena(), quantize=quantize)
+        return partial(NativeLinear, library=library, arena=arena, quantize=quantize)
     if quantize:
         return TorchInt8Linear
     return OneDnnLinear if dtype == torch.float32 and OneDnnLinear.AVAILABLE else None
@@ -189,10 +213,26 @@ def _widen_all_but_embedding(model: Any) -> None:
     table = embedding.weight.detach()
     del embedding.weight
     embedding.weight = table
-    embedding.register_forward_hook(lambda _, __, output: output.float())
+    if type(embedding) is torch.nn.Embedding:
+        embedding.register_forward_hook(lambda _, __, output: output.float())
+    else:
+        embedding.padding_idx = None
+        embedding.forward = partial(_embed_in_float32, embedding, embedding.forward, table)
     # The library reads a model's type from its first parameter, and some have none left.
     embedding.type_marker = torch.nn.Parameter(torch.empty(0))
     model.float()
+
+
+def _embed_in_float32(
+    embedding: Any, forward: Callable[..., Any], table: torch.Tensor, ids: torch.Tensor
+) -> Any:
+    """Run an embedding that computes, as Gemma's does, on a widened copy of the rows in use."""
+    used, places = ids.unique(return_inverse=True)
+    embedding.weight = table[used].float()
+    try:
+        return forward(places)
+    finally:
+        embedding.weight = table
 
 
 class _MappedFiles:

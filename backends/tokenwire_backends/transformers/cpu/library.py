@@ -1,7 +1,7 @@
 """The compiled kernels as Python sees them. Each structure mirrors one in `kernels/`."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import POINTER, Structure, c_char_p, c_float, c_int, c_int32, c_int64, c_void_p
 from typing import Any, NamedTuple, Self
 
@@ -100,6 +100,8 @@ class Stage(NamedTuple):
     kernel: int
     arguments: Structure
     logit_rows_only: bool = False
+    # A product with offloaded weights has one projection, and this returns its tiles' address.
+    fetch: Callable[[], int] | None = None
 
 
 class _Stage(Structure):
@@ -129,17 +131,27 @@ class Library:
 
 
 class Pipeline:
-    """Stages that run one after another in a single call, which releases the GIL."""
+    """Stages that run one after another in a single call, which releases the GIL.
+
+    A stage with offloaded weights starts a new call, once they have been read.
+    """
 
     def __init__(self, library: Library, stages: Sequence[Stage]) -> None:
         self._run = library.run_stages
-        self._stages = stages  # The table holds only the addresses of their arguments.
-        self._table = (_Stage * len(stages))(
-            *(
-                _Stage(kernel, ctypes.addressof(arguments), only)
-                for kernel, arguments, only in stages
-            )
-        )
+        self._stages = stages  # The tables hold only the addresses of their arguments.
+        calls: list[list[Stage]] = []
+        for stage in stages:
+            if stage.fetch or not calls:
+                calls.append([])
+            calls[-1].append(stage)
+        self._calls = [(call[0], (_Stage * len(call))(*map(_entry, call))) for call in calls]
 
     def run(self, batch: Batch) -> None:
-        self._run(self._table, len(self._table), ctypes.byref(batch), torch.get_num_threads())
+        for first, table in self._calls:
+            if first.fetch:
+                first.arguments.projections[0].tiles = first.fetch()
+            self._run(table, len(table), ctypes.byref(batch), torch.get_num_threads())
+
+
+def _entry(stage: Stage) -> _Stage:
+    return _Stage(stage.kernel, ctypes.addressof(stage.arguments), stage.logit_rows_only)

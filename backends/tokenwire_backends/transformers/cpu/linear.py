@@ -9,7 +9,7 @@ import torch
 from tokenwire_backends.transformers.cpu import library as native
 from tokenwire_backends.transformers.cpu.compiler import CompileError
 from tokenwire_backends.transformers.cpu.library import Library, Rows, Stage
-from tokenwire_backends.transformers.cpu.memory import Arena
+from tokenwire_backends.transformers.cpu.memory import Arena, Tiles
 from tokenwire_backends.transformers.linear import PrepackedLinear
 
 # A correct kernel stays within this relative error for each format.
@@ -34,12 +34,17 @@ class NativeLinear(PrepackedLinear):
         self._kernels = kernels = library.linear(self.format)
         self._groups = -(-self.in_features // kernels.group)
         panels = -(-self.out_features // kernels.panel)
-        self._tiles = arena.zeros(panels * self._groups * kernels.tile_bytes)
-        if weight.dtype == torch.bfloat16:
-            pack, source = kernels.pack_bfloat16, weight.contiguous()
-        else:
-            pack, source = kernels.pack_float32, weight.float().contiguous()
-        pack(source.data_ptr(), *source.shape, self._tiles.data_ptr(), torch.get_num_threads())
+
+        def pack(part: range, address: int) -> None:
+            rows = weight[part.start * kernels.panel : part.stop * kernels.panel]
+            if rows.dtype == torch.bfloat16:
+                kernel, source = kernels.pack_bfloat16, rows.contiguous()
+            else:
+                kernel, source = kernels.pack_float32, rows.float().contiguous()
+            kernel(source.data_ptr(), *source.shape, address, torch.get_num_threads())
+
+        panel_bytes = self._groups * kernels.tile_bytes
+        self.tiles = list(arena.store(panels, panel_bytes, pack, weights=weight.numel()))
         self._padded_bias = torch.zeros(panels * kernels.panel, dtype=torch.float32)
         if bias is not None:
             self._padded_bias[: len(bias)] = bias
@@ -49,18 +54,34 @@ class NativeLinear(PrepackedLinear):
         """Return how much scratch memory the kernel needs for each row of input."""
         return int(self._groups * self._kernels.input_bytes)
 
-    def projection(self, output: Rows) -> native.Projection:
-        pointers = self._tiles.data_ptr(), self._padded_bias.data_ptr()
-        return native.Projection(*pointers, output, self.out_features)
+    def projection(self, tiles: Tiles, output: Rows) -> native.Projection:
+        """Describe the outputs that `tiles` give. If those are offloaded, they have no address."""
+        first, stop = (end * self._kernels.panel for end in (tiles.panels.start, tiles.panels.stop))
+        bias = self._padded_bias[first:]
+        own = Rows((output.data or 0) + first * bias.itemsize, output.stride)
+        address = None if tiles.memory is None else tiles.memory.data_ptr()
+        return native.Projection(
+            address, bias.data_ptr(), own, min(stop, self.out_features) - first
+        )
 
     def stages(
         self, source: Rows, scratch: torch.Tensor, outputs: Sequence[tuple["NativeLinear", Rows]]
     ) -> list[Stage]:
         """Return the stages of one fused projection for layers with this format and input."""
-        projections = [layer.projection(output) for layer, output in outputs]
-        table = (native.Projection * len(projections))(*projections)
-        linear = native.Linear(source, scratch.data_ptr(), self.in_features, len(table), table)
-        return [Stage(self._kernels.prepare, linear), Stage(self._kernels.multiply, linear)]
+
+        def linear(projections: list[native.Projection]) -> native.Linear:
+            table = (native.Projection * len(projections))(*projections)
+            return native.Linear(source, scratch.data_ptr(), self.in_features, len(table), table)
+
+        parts = [
+            (t.fetch, layer.projection(t, rows)) for layer, rows in outputs for t in layer.tiles
+        ]
+        resident, multiply = linear([p for fetch, p in parts if not fetch]), self._kernels.multiply
+        return [
+            Stage(self._kernels.prepare, resident),
+            *([Stage(multiply, resident)] if resident.projection_count else []),
+            *(Stage(multiply, linear([p]), fetch=fetch) for fetch, p in parts if fetch),
+        ]
 
     def multiply(self, rows: torch.Tensor) -> torch.Tensor:
         source = rows.float().contiguous()
@@ -88,7 +109,7 @@ class GroupedLinear(torch.nn.Module):
         ]
         self.layers: Any = torch.nn.ModuleList(layers)
         self._table = (native.Projection * len(layers))(
-            *(each.projection(Rows()) for each in layers)
+            *(each.projection(each.tiles[0], Rows()) for each in layers)
         )
 
     def forward(

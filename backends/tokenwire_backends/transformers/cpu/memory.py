@@ -2,7 +2,9 @@
 
 import math
 import mmap
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 import torch
 
@@ -18,11 +20,28 @@ def huge_zeros(*shape: int, dtype: torch.dtype) -> torch.Tensor:
     return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
+class Tiles(NamedTuple):
+    """Some panels of a layer's packed weights. A panel holds those of a few outputs."""
+
+    panels: range
+    memory: torch.Tensor | None
+    fetch: Callable[[], int] | None = None  # Tiles that are not in memory have this for an address.
+
+
 class Arena:
     """An allocator that lays weights end to end, since many are smaller than a huge page."""
 
+    offloaded_bytes = 0
+
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
+
+    def store(
+        self, panels: int, panel_bytes: int, pack: Callable[[range, int], None], *, weights: int
+    ) -> Iterator[Tiles]:
+        """Keep a layer of this many `weights`. `pack` writes some of its panels at an address."""
+        pack(range(panels), (memory := self.zeros(panels * panel_bytes)).data_ptr())
+        yield Tiles(range(panels), memory)
 
     def zeros(self, size: int) -> torch.Tensor:
         size += -size % _ALIGNMENT
