@@ -95,5 +95,5 @@ def test_commands_are_not_sent_to_the_model(scripted):
     typed = "/help\n/claer\n/etc/hosts\n/exit\nUnasked\n"
     result = run_command("chat", "--max-tokens=4", "--target", server.target, stdin=typed)
     assert (result.returncode, result.stdout) == (1, "A file\n")
-    assert "/clear  forgets the conversation" in result.stderr
+    assert "/clear       forgets the conversation" in result.stderr
     assert "Error: /claer is not a command" in result.stderr

@@ -113,10 +113,14 @@ def test_reflection_describes_the_whole_contract(gguf):
     with ServerProcess(gguf) as server:
         database = ProtoReflectionDescriptorDatabase(server.channel)
         assert "grpc.health.v1.Health" in database.get_services()
-        service = DescriptorPool(database).FindServiceByName("tokenwire.v1.GenerationService")
+        pool = DescriptorPool(database)
+        service = pool.FindServiceByName("tokenwire.v1.GenerationService")
+        embedding = pool.FindServiceByName("tokenwire.v1.EmbeddingService")
+    assert set(embedding.methods_by_name) == {"Embed", "Rerank"}
     assert set(service.methods_by_name) == {
         "Generate",
         "Complete",
+        "Score",
         "Tokenize",
         "Detokenize",
         "GetModel",
