@@ -63,7 +63,7 @@ test-ecosystem: dev
 
 test-vllm: dev
 	@$(BIN)/python -m tools.engine_environments vllm
-	@echo "==> Running the contract suite on vLLM (about 15 minutes on 2 cores)"
+	@echo "==> Running the contract suite on vLLM (about 20 minutes on 2 cores)"
 	$(BIN)/$(SLOW_PYTEST) --backends vllm tests/contract tests/engines/test_vllm.py \
 		tests/pooling/test_contract.py tests/vision/test_contract.py $(ARGS)
 

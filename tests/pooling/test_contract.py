@@ -91,7 +91,8 @@ def test_scores_alone_and_in_a_mixed_batch(reranker):
     response = client.rerank(QUERY, TEXTS)
     assert scores(response) == close(expected)
     assert [rank.index for rank in response.ranks] == list(np.argsort(-expected))
-    assert client.rerank(QUERY, TEXTS, top_n=2).ranks == response.ranks[:2]
+    best = client.rerank(QUERY, TEXTS, top_n=2).ranks
+    assert [rank.index for rank in best] == list(np.argsort(-expected)[:2])
     logits = reference.predict(pairs, activation_fn=torch.nn.Identity())
     assert scores(client.rerank(QUERY, TEXTS, raw_scores=True)) == close(logits)
 

@@ -106,7 +106,9 @@ def test_int8_stays_close(serve):
 
 
 def test_a_decoder_embeds_on_llama_cpp(serve, tmp_path, tiny_model):
-    encoder = modules.Transformer(str(tiny_model()), processor_kwargs={"pad_token": "<unk>"})
+    # With a chat template, sentence-transformers would lay each text out as a message.
+    plain = {"pad_token": "<unk>", "chat_template": None}
+    encoder = modules.Transformer(str(tiny_model()), processor_kwargs=plain)
     layers = [encoder, modules.Pooling(256, "lasttoken"), modules.Normalize()]
     SentenceTransformer(modules=layers).save(str(tmp_path), create_model_card=False)
     shutil.copy(tiny_model() / "tokenizer.model", tmp_path)

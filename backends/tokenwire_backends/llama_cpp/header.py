@@ -7,7 +7,7 @@ from pathlib import Path
 from tokenwire_backends.llama_cpp.library import api, bind
 
 _POINTER, _TEXT, _INDEX = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64
-_UINT32, _STRING = 4, 8  # These are values of `gguf_type`.
+_UINT32, _BOOL, _STRING = 4, 7, 8  # These are values of `gguf_type`.
 
 
 class _Options(ctypes.Structure):
@@ -21,6 +21,7 @@ _find_tensor = bind("gguf_find_tensor", _INDEX, _POINTER, _TEXT)
 _type_of = bind("gguf_get_kv_type", ctypes.c_int, _POINTER, _INDEX)
 _READERS = {
     _UINT32: bind("gguf_get_val_u32", ctypes.c_uint32, _POINTER, _INDEX),
+    _BOOL: bind("gguf_get_val_bool", ctypes.c_bool, _POINTER, _INDEX),
     _STRING: bind("gguf_get_val_str", _TEXT, _POINTER, _INDEX),
 }
 
@@ -28,6 +29,7 @@ _READERS = {
 @dataclass(frozen=True)
 class Header:
     pooling_type: int = api.LLAMA_POOLING_TYPE_NONE
+    is_causal: bool = True
     token_types: int = 1
     has_pooler: bool = False  # A classification head has this dense layer, and then its output.
     has_classifier: bool = False
@@ -44,8 +46,11 @@ def read_header(path: Path) -> Header:
 
     try:
         architecture = bytes(value(b"general.architecture", _STRING) or b"")
+        # llama.cpp's own writer stores "unspecified", which is -1, without its sign.
+        pooling_type = ctypes.c_int32(int(value(architecture + b".pooling_type", _UINT32) or 0))
         return Header(
-            pooling_type=int(value(architecture + b".pooling_type", _UINT32) or 0),
+            pooling_type=max(pooling_type.value, api.LLAMA_POOLING_TYPE_NONE),
+            is_causal=value(architecture + b".attention.causal", _BOOL) is not False,
             token_types=int(value(b"tokenizer.ggml.token_type_count", _UINT32) or 1),
             has_pooler=_find_tensor(file, b"cls.weight") >= 0,
             has_classifier=_find_tensor(file, b"cls.output.weight") >= 0,

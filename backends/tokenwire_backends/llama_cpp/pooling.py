@@ -33,7 +33,7 @@ _unary_name = bind("ggml_unary_op_name", ctypes.c_char_p, ctypes.c_int)
 
 def pools(header: Header, options: LoadOptions) -> bool:
     """A file that names no pooling can be given one with `--engine-arg pooling_type`."""
-    has_head = header.has_pooler or header.has_classifier
+    has_head = not header.is_causal and (header.has_pooler or header.has_classifier)
     chosen = str(options.engine_args.get("pooling_type", "")).lower() in ("mean", "cls", "last")
     return header.pooling_type > api.LLAMA_POOLING_TYPE_NONE or has_head or chosen
 

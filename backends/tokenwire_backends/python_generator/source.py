@@ -31,47 +31,56 @@ class LoopSource:
         # This has the loop's parameters, and is the loop itself unless that needs an instance.
         self.loop = Function(partial(self._found, None) if self._class else self._found, reference)
         self._loader = Function(import_reference(loader), loader) if loader else None
+        # These run at startup, and get the operator's settings that they name.
         self.setup = [self._loader] if self._loader else []
         if self._class:
             self.setup.append(Function(self._class, self._class.__name__))
-            if not loader and callable(load_model := getattr(self._class, "load_model", None)):
-                on_instance = (
-                    partial(load_model, None)
-                    if _is_method(self._class, "load_model")
-                    else load_model
+            if not loader and (load_model := getattr(self._class, "load_model", None)):
+                needs_instance = _is_method(self._class, "load_model")
+                self.setup.append(
+                    Function(partial(load_model, *[None] * needs_instance), "load_model")
                 )
-                self.setup.append(Function(on_instance, "load_model"))
 
     def load(self, fallbacks: Mapping[str, Any], given: Mapping[str, Any]) -> Loaded:
-        def run(function: Function) -> Any:
-            offered = function.bind(fallbacks, given)
-            try:
-                return function.call(offered, given)
-            except Exception as error:
-                log.exception("the loader failed")
-                cause = f"{type(error).__name__}: {first_line(error)}"
-                raise LoadError(f"the loader raised {cause}") from error
-
-        loop, loader, engine = self.loop, self._loader, getattr(self._found, "__self__", None)
         for function in self.setup:  # A missing argument should not wait for a long load.
             function.bind(fallbacks, given)
+        run = partial(_run, fallbacks=fallbacks, given=given)
         if self._class:
-            engine = run(Function(self._class, self._class.__name__))
-            loop = Function(partial(self._found, engine), self._reference)
+            engine, loader = run(Function(self._class, self._class.__name__)), self._loader
             if not loader and hasattr(engine, "load_model"):
                 loader = Function(engine.load_model, "load_model")
-        result = run(loader) if loader else None
-        is_pair = isinstance(result, tuple) and len(result) == 2
-        if not (self._class or (loader and engine and not is_pair)):
-            if loader and not is_pair:
-                raise LoadError(
-                    "the loader must return (model, tokenizer); the tokenizer may be None"
-                )
-            return Loaded(loop, *result or ())
-        model, tokenizer = result if is_pair else (_part(engine, "model", result), None)
-        template = getattr(engine, "apply_chat_template", None)
-        layout = template and partial(_lay_out, Function(template, "apply_chat_template"))
-        return Loaded(loop, model, _part(engine, "tokenizer", tokenizer), layout)
+            loop = Function(partial(self._found, engine), self._reference)
+            return _of_engine(loop, engine, run(loader) if loader else None)
+        if not self._loader:
+            return Loaded(self.loop)
+        if _is_pair(result := run(self._loader)):
+            return Loaded(self.loop, *result)
+        if inspect.ismethod(self._found):
+            return _of_engine(self.loop, self._found.__self__, result)
+        raise LoadError("the loader must return (model, tokenizer); the tokenizer may be None")
+
+
+def _run(function: Function, fallbacks: Mapping[str, Any], given: Mapping[str, Any]) -> Any:
+    offered = function.bind(fallbacks, given)
+    try:
+        return function.call(offered, given)
+    except Exception as error:
+        log.exception("the loader failed")
+        raise LoadError(f"the loader raised {type(error).__name__}: {first_line(error)}") from error
+
+
+def _of_engine(loop: Function, engine: Any, result: Any) -> Loaded:
+    """Take what the engine holds, or else what its loader returned."""
+    model, tokenizer = result if _is_pair(result) else (result, None)
+    template = getattr(engine, "apply_chat_template", None)
+    layout = template and partial(_lay_out, Function(template, "apply_chat_template"))
+    return Loaded(
+        loop, _part(engine, "model", model), _part(engine, "tokenizer", tokenizer), layout
+    )
+
+
+def _is_pair(result: object) -> bool:
+    return isinstance(result, tuple) and len(result) == 2
 
 
 def _class_of(reference: str) -> type | None:
