@@ -15,7 +15,7 @@ from typing import Any
 import deepspeed
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.integrations import HfDeepSpeedConfig
+from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
 
 class ZeroEngine:
@@ -46,14 +46,15 @@ class ZeroEngine:
         # One process is the whole group, so it needs no launcher.
         os.environ.setdefault("LOCAL_RANK", "0")
         backend = deepspeed.get_accelerator().communication_backend_name()
-        store = torch.distributed.HashStore()
+        store = torch.distributed.HashStore()  # type: ignore[attr-defined]
         torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
         # While this object lives, transformers offloads each layer as it loads it.
         self._loading = HfDeepSpeedConfig(config)
         model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
         engine, *_ = deepspeed.initialize(model=model, config=config)
         self.model: Any = engine.module.eval()
-        self.device, self.tokenizer = engine.device, AutoTokenizer.from_pretrained(name)
+        self.tokenizer: Any = AutoTokenizer.from_pretrained(name)
+        self.device = engine.device
 
     @torch.no_grad()
     def generate(

@@ -6,8 +6,9 @@ import sys
 import pytest
 from safetensors.torch import load_file, save_file
 
+from tests.support import tiny_models
 from tests.support.pictures import asking, circle, png, saved
-from tests.support.reference import user
+from tests.support.reference import Reference, user
 from tests.support.servers import refused, run_command
 from tests.support.snippets import snippets
 from tests.support.vision_reference import VisionReference, assert_own_answer
@@ -81,6 +82,17 @@ def test_fewer_bits_stay_near_the_reference(tiny, options):
         answer = server.client.complete(messages=CHAT, **GREEDY)
     rows = reference.logprobs(CHAT, answer.token_ids)
     assert (rows.max(1) - rows[range(len(rows)), answer.token_ids]).max() < 0.5
+
+
+def test_a_lora_for_the_text_model_alone_applies_to_an_images_tokens(tiny, tmp_path):
+    [folder], plain = tiny("qwen3_5")
+    lora = tiny_models.save_adapter(tmp_path, folder, "lora", seed=0)
+    merged = Reference(folder, lora).model.merge_and_unload().model.state_dict()
+    (adapted := VisionReference(folder)).model.get_decoder().load_state_dict(merged)
+    with serving("transformers", folder, adapters={"a": str(lora)}) as server:
+        for name, reference in (("a", adapted), ("", plain)):
+            answer = server.client.complete(messages=CHAT, adapter=name, **GREEDY)
+            assert_own_answer(reference, CHAT, answer)
 
 
 def test_a_size_that_the_model_refuses(tiny):

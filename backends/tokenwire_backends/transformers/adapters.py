@@ -116,7 +116,7 @@ class Adapters:
             return Adapter(soft_prompt=placed(prompt))
         layers = dict(model.named_modules())
         names = {module: name for name, module in layers.items()}
-        inside = names[model.get_decoder()]
+        inside = names.get(model.get_decoder(), "")
         # An adapter may have been trained on the text model alone, where its layers lie less deep.
         lora = {
             layer if layer in layers else f"{inside}.{layer.removeprefix('model.')}": weights
