@@ -3,16 +3,23 @@
 import shlex
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 
 import pytest
 
 from tests.support.envoy import EnvoyProcess
-from tests.support.servers import ServerProcess, free_port, refused, run_command
+from tests.support.servers import ServerProcess, eventually, free_port, refused, run_command
 from tests.support.snippets import commands
+from tokenwire import TokenwireError
 from tools.workspace import ROOT
 
 PAGE = "examples/README.md"
+
+
+def routes_to(client, name):
+    with suppress(TokenwireError):
+        return client.get_model(metadata={"tokenwire-model": name}).model == name
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the tests' Envoy is built for Linux")
@@ -34,7 +41,8 @@ def test_three_models_answer_behind_one_address(tmp_path):
         envoy = stack.enter_context(EnvoyProcess(config, tmp_path, port, changes))
         for name in ("embedder", "reranker", "writer"):
             envoy.wait_until_healthy(1, name)
-            assert envoy.client.get_model(metadata={"tokenwire-model": name}).model == name
+            # Envoy listens a little later than it checks health.
+            eventually(partial(routes_to, envoy.client, name))
 
         _, script, question = shlex.split(asking)
         result = run_command(ROOT / script, question, envoy.target, command=[sys.executable])
