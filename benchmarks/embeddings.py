@@ -8,6 +8,7 @@ import asyncio
 import multiprocessing
 import random
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -28,6 +29,7 @@ _Contender: TypeAlias = Callable[[Sequence[str]], Awaitable[float]]
 
 _CALLERS, _TEXTS = 32, 768
 _SHORTEST, _LONGEST = 8, 240  # A text's tokens are spread evenly between these on a log scale.
+_CALLS_ON_A_CONNECTION = 50  # llama-server closes a connection that has made many more.
 _EMBED = "/tokenwire.v1.EmbeddingService/Embed"
 _BATCH_SIZES = (8, 16, 32, 64, 128)
 _LLAMA_FLAGS = [
@@ -120,13 +122,14 @@ async def _llama_server(threads: int, flags: str) -> AsyncIterator[_Contender]:
 async def _serve_seconds(
     port: int, embed: Callable[[Connection, str], Awaitable[object]], texts: Sequence[str]
 ) -> float:
-    unsent = iter(texts)
+    unsent = deque(texts)
 
     async def caller() -> None:
-        async with connect(port) as connection:
-            for text in unsent:
-                if not await embed(connection, text):
-                    raise RuntimeError("a call gave no vector")
+        while unsent:
+            async with connect(port) as connection:
+                for _ in range(_CALLS_ON_A_CONNECTION):
+                    if unsent and not await embed(connection, unsent.popleft()):
+                        raise RuntimeError("a call gave no vector")
 
     start = time.perf_counter()
     await asyncio.gather(*(caller() for _ in range(_CALLERS)))
