@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -19,12 +19,13 @@ from benchmarks.models import MODELS, load_tokenizer
 from benchmarks.processes import Process
 from benchmarks.tables import describe_run, format_median, format_ratios, print_table
 from benchmarks.texts import Texts
+from benchmarks.workloads import stories
 from tools.artifacts import hub_model
 from tools.engine_environments import deepspeed_python, deepspeed_variables
 from tools.workspace import CACHE, ROOT, say
 
 _MODEL = MODELS["1.7b"]
-_STREAMS, _PROMPT_TOKENS, _ANSWER_TOKENS = 16, 32, 64
+_STREAMS = 16
 
 
 @dataclass
@@ -50,10 +51,10 @@ async def measure(threads: int, rounds: int) -> None:
             seconds = partial(_served_seconds, server)
             contenders.append(_Contender(f"Tokenwire, {name}", server.process, seconds))
         for each in contenders:
-            await each.seconds(_requests(0, 2)[:2])
+            await each.seconds([replace(request, tokens=2) for request in _requests(0)[:2]])
         for number in range(rounds):
             for each in contenders[:: -1 if number % 2 else 1]:
-                await _run_round(each, _requests(number + 1, _ANSWER_TOKENS))
+                await _run_round(each, _requests(number + 1))
         print_table(
             f"Offloading {describe_run(_MODEL, threads, rounds)}, within {cap / 1e6:,.0f} MB",
             [
@@ -66,9 +67,9 @@ async def measure(threads: int, rounds: int) -> None:
 
 async def _run_round(contender: _Contender, requests: Sequence[Request]) -> None:
     counters = psutil.Process(contender.process.pid).io_counters
-    before = counters().read_bytes
-    contender.rates.append(_STREAMS * _ANSWER_TOKENS / await contender.seconds(requests))
-    contender.read_bytes.append((counters().read_bytes - before) / _ANSWER_TOKENS)
+    before, steps = counters().read_bytes, requests[0].tokens
+    contender.rates.append(len(requests) * steps / await contender.seconds(requests))
+    contender.read_bytes.append((counters().read_bytes - before) / steps)
     say(f"{contender.name}: {contender.rates[-1]:.1f} tokens/s")
 
 
@@ -82,11 +83,8 @@ def _row(own: _Contender, baselines: Sequence[_Contender]) -> list[str]:
     return [own.name, format_median(own.rates), *ratios, *map(format_median, sizes)]
 
 
-def _requests(number: int, tokens: int) -> list[Request]:
-    texts = Texts(load_tokenizer(_MODEL), "offloading", number)
-    return [
-        Request(texts.story(_PROMPT_TOKENS), tokens, salt=f"{number} {n}") for n in range(_STREAMS)
-    ]
+def _requests(number: int) -> list[Request]:
+    return stories(_STREAMS, Texts(load_tokenizer(_MODEL), "offloading", number))
 
 
 async def _served_seconds(server: servers.Server, requests: Sequence[Request]) -> float:

@@ -60,7 +60,7 @@ def plain(streams: int) -> Workload:
 
 
 async def _plain(streams: int, server: Server, texts: Texts) -> list[float]:
-    responses = await at_once(server.stream, _stories(streams, texts))
+    responses = await at_once(server.stream, stories(streams, texts))
     return [streams * _ANSWER_TOKENS / _end(responses)]
 
 
@@ -106,7 +106,7 @@ async def _conversation(server: Server, texts: Texts) -> list[float]:
 
 async def _long_prompt(server: Server, texts: Texts) -> list[float]:
     responses = [Response() for _ in range(4)]
-    pairs = zip(responses, _stories(4, texts), strict=True)
+    pairs = zip(responses, stories(4, texts), strict=True)
     running = asyncio.gather(*(each.read(server.stream, request) for each, request in pairs))
     while not (running.done() or all(len(each.ids) >= 8 for each in responses)):
         await asyncio.sleep(0.01)
@@ -116,7 +116,7 @@ async def _long_prompt(server: Server, texts: Texts) -> list[float]:
     return [worst * 1000, long.arrivals[0] * 1000]
 
 
-def _stories(count: int, texts: Texts) -> list[Request]:
+def stories(count: int, texts: Texts) -> list[Request]:
     prompts = [texts.story(_PROMPT_TOKENS) for _ in range(count)]
     return [Request(prompt, _ANSWER_TOKENS, salt=_salt(prompt)) for prompt in prompts]
 

@@ -97,13 +97,13 @@ def load_model(options: LoadOptions, setup: LlamaSetup | None = None) -> LoadedM
         adapters=dict.fromkeys(loras, 0),
     )
     chosen = parameters(sizes.cache_tokens, sizes.slots + spare, sizes.batch_tokens)
-    position_axes = bool(encoder and encoder.has_position_axes)
-    served = LlamaCppModel(model, sizes, loras, chosen, position_axes=position_axes)
+    mrope = bool(encoder and encoder.uses_mrope)
+    served = LlamaCppModel(model, sizes, loras, chosen, mrope=mrope)
     cpu_threads = None if fit.gpus else EngineThreads(served.threads, served.use_threads)
     loop = BatchLoop.tuned(HostSamplingRunner(served), options, cpu_threads)
-    longest_block = min(sizes.batch_tokens, served.ubatch_tokens)
+    longest_bidirectional = min(sizes.batch_tokens, served.ubatch_tokens)
     cached = not options.no_prefix_cache
-    images = ImageSupport(encoder, longest_block, cached) if encoder else None
+    images = ImageSupport(encoder, longest_bidirectional, cached) if encoder else None
     return LoadedModel(info, tokenizer, loop, images)
 
 

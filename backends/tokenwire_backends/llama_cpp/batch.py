@@ -36,10 +36,10 @@ def fill(batch: Any, segments: Sequence[Segment]) -> None:
             index = _add_with_images(batch, segment)
         else:
             first = segment.start + segment.position_shift
-            for position.value, token in enumerate(segment.token_ids, first):
-                _set_position(
-                    batch, index := _added(_add_token(batch, segment.slot, token)), position
-                )
+            for offset, token in enumerate(segment.token_ids):
+                index = _added(_add_token(batch, segment.slot, token))
+                position.value = first + offset
+                _set_position(batch, index, position)
         for row in range(segment.logit_rows):
             _want_logits(batch, index - row, True)
 

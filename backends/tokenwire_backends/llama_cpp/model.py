@@ -31,13 +31,11 @@ class LlamaCppModel(LogitsModel):
         loras: Mapping[str, int],
         parameters: Mapping[str, Any],
         *,
-        position_axes: bool = False,
+        mrope: bool = False,
     ) -> None:
-        """With `position_axes`, the tokens of an image may share a position."""
+        """With `mrope`, the tokens of an image may share a position."""
         # llama.cpp cuts a sequence by position, so the position of each token is then kept.
-        self._positions: defaultdict[int, list[int]] | None = (
-            defaultdict(list) if position_axes else None
-        )
+        self._positions: defaultdict[int, list[int]] | None = defaultdict(list) if mrope else None
         self._loras = loras
         self._adapter = ""
         self._context = Context(model, **parameters)

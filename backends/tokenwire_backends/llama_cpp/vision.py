@@ -96,7 +96,7 @@ class MtmdEncoder:
         weakref.finalize(self, _free, self._context, model).atexit = False
         if not mtmd.mtmd_support_vision(self._context):
             raise LoadError(f"--mmproj {path.name} encodes no images; leave it out")
-        self.has_position_axes = bool(mtmd.mtmd_decode_use_mrope(self._context))
+        self.uses_mrope = bool(mtmd.mtmd_decode_use_mrope(self._context))
         self._bidirectional = bool(mtmd.mtmd_decode_use_non_causal(self._context, None))
 
     def layout(self, width: int, height: int) -> list[int]:
@@ -133,7 +133,7 @@ class MtmdEncoder:
         return [token for _, count, ids in chunks for token in ids or [self._placeholder] * count]
 
     def _positions(self, chunk: Any, count: int, first: int) -> list[Sequence[int]]:
-        tile = self.has_position_axes and mtmd.mtmd_input_chunk_get_tokens_image(chunk)
+        tile = self.uses_mrope and mtmd.mtmd_input_chunk_get_tokens_image(chunk)
         if not tile:
             return [(position,) * 4 for position in range(first, first + count)]
         places = (mtmd.mtmd_image_tokens_get_decoder_pos(tile, first, i) for i in range(count))

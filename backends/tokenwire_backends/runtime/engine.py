@@ -22,7 +22,8 @@ from tokenwire_backends.runtime.sequence import EncodedImage, Sequence
 @dataclass(frozen=True)
 class ImageSupport:
     encoder: ImageEncoder
-    longest_block: int  # Tokens that attend to each other need one step, which holds this many.
+    # Tokens that attend to each other need one step, which holds this many.
+    longest_bidirectional: int
     cached: bool
 
 
@@ -63,7 +64,7 @@ class BatchedBackend:
         self.facts, self.tokenizer = model.info, model.tokenizer
         if images := model.images:
             self.facts = replace(model.info, vision=images.encoder)
-            encode = partial(self._encode, images.longest_block)
+            encode = partial(self._encode, images.longest_bidirectional)
             self._images = ImageCache(images.encoder.prepare, encode, enabled=images.cached)
 
     async def generate(self, job: Job) -> AsyncGenerator[Step, None]:
@@ -97,7 +98,7 @@ class BatchedBackend:
         self._input_queue.put("close")
         await self._stopped.wait()
 
-    async def _encode(self, longest_block: int, prepared: Any, _: Hashable) -> EncodedImage:
+    async def _encode(self, longest_bidirectional: int, prepared: Any, _: Hashable) -> EncodedImage:
         self._check_alive()
         self._input_queue.put(("encode", prepared, result := Future[EncodedImage]()))
         self._encodings.add(result)
@@ -105,9 +106,9 @@ class BatchedBackend:
             encoded = await asyncio.wrap_future(result)
         finally:
             self._encodings.remove(result)
-        if (tokens := max(map(len, encoded.bidirectional), default=0)) > longest_block:
-            why = f"takes an image of at most {longest_block} tokens, not {tokens}; scale it down"
-            raise Unsupported("chat.messages", why)
+        if (tokens := max(map(len, encoded.bidirectional), default=0)) > longest_bidirectional:
+            why = f"takes an image of at most {longest_bidirectional} tokens, not {tokens}"
+            raise Unsupported("chat.messages", f"{why}; scale it down")
         return encoded
 
     def _check_alive(self) -> None:

@@ -20,7 +20,7 @@ class EncodedImage:
 
     features: Any  # Only the engine that made these can read them.
     nbytes: int
-    # With multi-axis positions an image takes fewer positions than tokens, and this is negative.
+    # This is M-RoPE's position delta: an image then takes fewer positions than it has tokens.
     position_shift: int = 0
     bidirectional: Items[range] = ()  # A token in one of these ranges attends to all of it.
 

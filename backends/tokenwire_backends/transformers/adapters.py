@@ -14,7 +14,7 @@ from tokenwire_backends.errors import LoadError
 from tokenwire_backends.loading.adapter_files import Adapter, read_adapter
 from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.transformers.linear import PrepackedLinear
-from tokenwire_backends.transformers.model_class import towers
+from tokenwire_backends.transformers.model_class import tower_prefixes
 
 
 class Adapters:
@@ -122,7 +122,7 @@ class Adapters:
             layer if layer in layers else f"{inside}.{layer.removeprefix('model.')}": weights
             for layer, weights in adapter.lora.items()
         }
-        vision = tuple(f"{tower}." for tower in towers(model, "vision_config"))
+        vision = tower_prefixes(model, "vision_config")
         for given, (layer, (down, up)) in zip(adapter.lora, lora.items(), strict=True):
             # GPT-2 stores its weights transposed.
             if sorted(_weight_shape(layers.get(layer))) != sorted((down.shape[1], up.shape[0])):

@@ -51,9 +51,15 @@ def towers(model: Any, config_name: str) -> dict[str, Any]:
     return found
 
 
+def tower_prefixes(model: Any, config_name: str) -> tuple[str, ...]:
+    """Return what the names of these encoders' layers and weights start with."""
+    return tuple(f"{name}." for name in towers(model, config_name))
+
+
 def drop_towers(model: Any, config_name: str) -> tuple[str, ...]:
-    """Free these encoders, and return the prefixes of their weights' names."""
-    for name in (names := list(towers(model, config_name))):
-        parent, _, child = name.rpartition(".")
+    """Free these encoders, and return their prefixes."""
+    prefixes = tower_prefixes(model, config_name)
+    for prefix in prefixes:
+        parent, _, child = prefix.removesuffix(".").rpartition(".")
         setattr(model.get_submodule(parent), child, None)
-    return tuple(f"{name}." for name in names)
+    return prefixes

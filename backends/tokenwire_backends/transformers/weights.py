@@ -27,7 +27,7 @@ from tokenwire_backends.transformers.model_class import (
     choose_model_class,
     drop_pooler,
     drop_towers,
-    towers,
+    tower_prefixes,
 )
 from tokenwire_backends.transformers.placement import Offloading, placement_arguments
 
@@ -115,7 +115,7 @@ def _from_pretrained(
     model, report = loaded
     dropped = drop_towers(model, "audio_config")
     # A fine-tune of the text model may have kept the configuration of a tower, and not its weights.
-    vision = tuple(f"{name}." for name in towers(model, "vision_config"))
+    vision = tower_prefixes(model, "vision_config")
     if not checkpoint.image_processing or any(k.startswith(vision) for k in report["missing_keys"]):
         dropped += drop_towers(model, "vision_config")
     if checkpoint.pooling and checkpoint.pooling.modes:

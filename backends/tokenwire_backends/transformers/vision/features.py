@@ -15,7 +15,7 @@ class Features:
     """The decoder's inputs for the tokens of one image's span."""
 
     embeddings: torch.Tensor  # These are [token, width].
-    positions: torch.Tensor | None  # Multi-axis positions are [axis, token], and count from 0.
+    positions: torch.Tensor | None  # M-RoPE's positions are [axis, token], and count from 0.
     # Qwen3-VL adds these to the outputs of its first layers. They are [layer, token, width].
     deepstack: torch.Tensor | None
 

@@ -70,6 +70,7 @@ def _load_processor(checkpoint: Checkpoint) -> Any:
     settings, _ = kind.get_processor_dict(folder)
     parts = dict.fromkeys(kind.get_attributes()) | {
         "image_processor": transformers.AutoImageProcessor.from_pretrained(folder),
+        # It gets a tokenizer of its own, since some processors add tokens to theirs.
         "tokenizer": transformers.AutoTokenizer.from_pretrained(folder, mistral_format=False),
     }
     return ForImages.from_dict(settings | parts)
