@@ -12,7 +12,7 @@ llama-cpp)
     for extension in SSE42 AVX AVX2 BMI2 F16C FMA; do
         portable="$portable -DGGML_$extension=ON"
     done
-    CMAKE_ARGS="$portable -DLLAVA_BUILD=OFF ${CMAKE_ARGS:-}" \
+    CMAKE_ARGS="$portable ${CMAKE_ARGS:-}" \
         pip install --constraint pins.txt --no-binary llama-cpp-python llama-cpp-python
     # The wheel holds each library six times over.
     rm -rf "${packages:?}/include" "${packages:?}/lib" "${packages:?}/lib64"

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from tests.support import tiny_models
 from tests.support.pictures import asking, circle, png, saved
 from tests.support.reference import Reference, user
-from tests.support.servers import refused, run_command
+from tests.support.servers import ServerProcess, refused, run_command
 from tests.support.snippets import snippets
 from tests.support.vision_reference import VisionReference, assert_own_answer
 from tests.vision.conftest import GREEDY, serving
@@ -127,3 +127,13 @@ def test_a_wrong_mmproj_is_one_line(engines, tiny, tmp_path):
         result = run_command("serve", *arguments, "--listen", "127.0.0.1:0")
         assert result.returncode
         assert says in result.stderr.splitlines()[-1]
+
+
+def test_llama_cpp_that_was_built_without_mtmd_still_serves_text(engines, tiny, tmp_path):
+    engines.require("llama-cpp")
+    arguments, _ = tiny("idefics3", "llama-cpp")
+    lacking = {"MTMD_CPP_LIB": str(tmp_path)}
+    with ServerProcess(arguments[0], env=lacking) as server:
+        assert server.client.complete("Hi", min_tokens=2, max_tokens=2).usage.completion_tokens == 2
+    result = run_command("serve", *arguments, "--listen", "127.0.0.1:0", env=lacking)
+    assert "--mmproj needs llama.cpp's mtmd library" in result.stderr.splitlines()[-1]

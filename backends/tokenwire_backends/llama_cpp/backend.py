@@ -16,7 +16,6 @@ from tokenwire_backends.llama_cpp.model import LlamaCppModel
 from tokenwire_backends.llama_cpp.pooling import load_pooler, pools
 from tokenwire_backends.llama_cpp.setup import LlamaSetup
 from tokenwire_backends.llama_cpp.tokenizer import GgufTokenizer
-from tokenwire_backends.llama_cpp.vision import MtmdEncoder
 from tokenwire_backends.loading import host
 from tokenwire_backends.options import LoadOptions
 from tokenwire_backends.runtime.cores import EngineThreads
@@ -58,6 +57,11 @@ def load_model(options: LoadOptions, setup: LlamaSetup | None = None) -> LoadedM
 
     tokenizer, encoder = GgufTokenizer(model), None
     if setup.mmproj:
+        try:
+            from tokenwire_backends.llama_cpp.vision import MtmdEncoder
+        except FileNotFoundError as error:
+            hint = "install llama-cpp-python again, without -DLLAVA_BUILD=OFF"
+            raise LoadError(f"--mmproj needs llama.cpp's mtmd library; {hint}") from error
         how = {"gpu": bool(setup.gpu_layers), "exact": setup.is_exact(model)}
         encoder = MtmdEncoder(
             setup.mmproj, model, tokenizer.vocabulary, threads=setup.threads, **how
