@@ -33,9 +33,20 @@ def _on_accelerate(model: Path, cap_bytes: int, folder: Path) -> Any:
 
 def _on_deepspeed(model: Path, cap_bytes: int, folder: Path) -> Any:
     """Its buffers come on top of the cap."""
+    from deepspeed.runtime.swap_tensor.partitioned_param_swapper import PartitionedParamStatus
+
     from examples.deepspeed_zero import ZeroEngine
 
-    (engine := ZeroEngine()).load_model(str(model), "bfloat16", str(folder), cap_bytes // 2)
+    (engine := ZeroEngine()).load_model(str(model), "bfloat16", str(folder))
+    # Only its optimizer heeds `max_in_cpu`, so the share that fits is brought into memory here.
+    for weight in engine.model.parameters():
+        partition, size = weight.ds_tensor, weight.ds_numel * weight.element_size()
+        if partition.status == PartitionedParamStatus.NOT_AVAILABLE and size <= cap_bytes:
+            resident = torch.empty(partition.ds_numel, dtype=weight.dtype)
+            weight.nvme_swapper.swap_into_buffer(weight, resident)
+            partition.data, partition.final_location = resident, None
+            partition.status = PartitionedParamStatus.AVAILABLE
+            cap_bytes -= size
     return engine.model
 
 

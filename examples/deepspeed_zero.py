@@ -24,13 +24,10 @@ class ZeroEngine:
         name: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
         dtype: str = "float32",
         nvme_path: str | None = None,
-        cpu_parameters: int = 0,
     ) -> None:
-        """With `nvme_path`, up to `cpu_parameters` of the weights still wait in memory."""
         text = AutoConfig.from_pretrained(name).get_text_config()
         largest = text.hidden_size * max(text.vocab_size, 4 * text.hidden_size)
-        on_disk = {"device": "nvme", "nvme_path": nvme_path, "max_in_cpu": cpu_parameters}
-        on_disk |= {"buffer_size": largest, "buffer_count": 8}
+        on_disk = {"device": "nvme", "nvme_path": nvme_path, "buffer_size": largest}
         config = {
             "train_micro_batch_size_per_gpu": 1,
             "bf16": {"enabled": dtype == "bfloat16"},
