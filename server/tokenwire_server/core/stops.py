@@ -10,7 +10,6 @@ class StopMatcher:
     def __init__(self, sequences: Iterable[str]) -> None:
         self._sequences = sorted(set(sequences))
         self._held = ""
-        self.after_match = ""  # What followed the last match in the text that completed it.
 
     def feed(self, text: str, *, armed: bool = True) -> tuple[str, str | None]:
         """Return the text that is now safe to send, and the sequence that `text` completed, if any.
@@ -23,7 +22,7 @@ class StopMatcher:
         window = self._held + text
         if armed and (match := self._first_match(window, fresh_from)):
             start, sequence = match
-            self._held, self.after_match = "", window[start + len(sequence) :]
+            self._held = ""
             return window[:start], sequence
         # The scan ends where the held text will start, so no character is passed over twice.
         safe = next((i for i in range(len(window)) if self._may_grow(window[i:])), len(window))
