@@ -19,11 +19,11 @@ import psutil
 from benchmarks import servers
 from benchmarks.calls import SAMPLED, Request, Response, Stream
 from benchmarks.models import load_tokenizer
-from benchmarks.processes import free_port
 from benchmarks.tables import describe_run, format_median, format_ratios, print_table
 from benchmarks.texts import Texts
 from benchmarks.wire import HOST, connect
 from tools.artifacts import TEST_MODEL, gguf_model, hub_model
+from tools.ports import free_port
 from tools.workspace import say
 
 _HTTP, _GRPC = "HTTP", "gRPC"

@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import socket
 import subprocess
 import tempfile
 import time
@@ -13,7 +12,6 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.wire import HOST
 from tokenwire import TokenwireError
 
 _START_SECONDS, _STOP_SECONDS = 900, 10
@@ -58,11 +56,6 @@ async def running(
                 process.wait(_STOP_SECONDS)
             except subprocess.TimeoutExpired:
                 process.kill()
-
-
-def free_port() -> int:
-    with socket.create_server((HOST, 0)) as probe:
-        return int(probe.getsockname()[1])
 
 
 def _tail(path: str) -> str:

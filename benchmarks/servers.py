@@ -12,12 +12,13 @@ from typing import Any
 
 from benchmarks.calls import Request, Stream
 from benchmarks.models import load_tokenizer
-from benchmarks.processes import Process, free_port, running
+from benchmarks.processes import Process, running
 from benchmarks.wire import HOST, Connection, connect, http_lines
 from tokenwire import Client
 from tokenwire.v1 import generation_pb2 as pb
 from tools.artifacts import hub_model, llama_cpp_program
 from tools.engine_environments import openvino_programs, transformers_command, vllm_command
+from tools.ports import free_port
 
 TOKENWIRE = (sys.executable, "-m", "tokenwire")
 NO_MODEL = (sys.executable, "-m", "benchmarks.no_model")

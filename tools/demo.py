@@ -20,6 +20,7 @@ from tokenwire import Client, TokenwireError
 from tokenwire_backends import LoadError
 from tokenwire_backends.registry import default_backend
 from tokenwire_server.app.command import serve
+from tools.ports import free_port
 from tools.workspace import has_nvidia_gpu, say
 
 _QUESTION = "In two sentences: why is the sky blue?"
@@ -32,7 +33,7 @@ _ENGINE_PACKAGES = {"transformers": "transformers", "llama-cpp": "llama_cpp"}
 
 def main(model: str, *flags: str) -> int:
     tokenwire = os.path.relpath(Path(sys.executable).with_name("tokenwire"))
-    target = f"127.0.0.1:{_free_port(_GRPC_PORT)}"
+    target = f"127.0.0.1:{_port(_GRPC_PORT)}"
     say(f"Starting {model}" + ("" if Path(model).exists() else " (a first download takes minutes)"))
     try:
         backend = _backend(model, flags)
@@ -46,7 +47,7 @@ def main(model: str, *flags: str) -> int:
         say("Quantizing it to int8; ARGS='--dtype float32' serves it as it is")
         flags = (*flags, "--quantize=int8")
     if not (http := _http_address(flags)):
-        http = f"127.0.0.1:{_free_port(_HTTP_PORT)}"
+        http = f"127.0.0.1:{_port(_HTTP_PORT)}"
         flags = (*flags, f"--http-listen={http}")
     # The server's log passes through here, so that it cannot break into the answer. A terminal of
     # its own keeps its progress bars, and a process group of its own makes Ctrl-C reach it once.
@@ -108,14 +109,12 @@ def _relay(log: int, screen: threading.Lock) -> None:
                 os.write(sys.stderr.fileno(), data)
 
 
-def _free_port(preferred: int) -> int:
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind(("127.0.0.1", preferred))
-        except OSError:
-            probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+def _port(preferred: int) -> int:
+    try:
+        socket.create_server(("127.0.0.1", preferred)).close()
+    except OSError:
+        return free_port()
+    return preferred
 
 
 def _is_ready(client: Client) -> bool:

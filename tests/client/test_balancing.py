@@ -8,9 +8,10 @@ import pytest
 from tests.support.fleet import NO_PROXY, free_ports, on_port, target_of
 from tests.support.mock_dns import MockDns
 from tests.support.scripted import ScriptedModel
-from tests.support.servers import ServerThread, eventually, free_port, refused, text_of
+from tests.support.servers import ServerThread, eventually, refused, text_of
 from tokenwire import Client, _channel, _retries
 from tokenwire.v1 import generation_pb2 as pb
+from tools.ports import free_port
 
 # gRPC's own retries give up on a request above 256 KiB.
 LARGE = {"tokens": [300] * 150_000, "truncation": "keep_end"}

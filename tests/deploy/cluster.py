@@ -5,7 +5,8 @@ import subprocess
 
 import trustme
 
-from tests.support.servers import eventually, free_port, run_command
+from tests.support.servers import eventually, run_command
+from tools.ports import free_port
 
 
 class ControlPlane:

@@ -13,13 +13,13 @@ from tests.support.servers import (
     TIMEOUT,
     ServerProcess,
     eventually,
-    free_port,
     refused,
     text_of,
     tokens_of,
 )
 from tokenwire.v1 import generation_pb2 as pb
 from tools.artifacts import gguf_model
+from tools.ports import free_port
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux", reason="the tests' Envoy is built for Linux"

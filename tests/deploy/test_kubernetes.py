@@ -11,8 +11,9 @@ import yaml
 from tests.deploy.cluster import ControlPlane
 from tests.deploy.replicas import replica, seconds_to_stop
 from tests.support.scrape import Scrape
-from tests.support.servers import eventually, free_port, run_command
+from tests.support.servers import eventually, run_command
 from tokenwire.v1 import generation_pb2 as pb
+from tools.ports import free_port
 from tools.workspace import ROOT
 
 VARIANTS = sorted(folder.name for folder in (ROOT / "deploy/kubernetes").iterdir())

@@ -9,11 +9,12 @@ import pytest
 
 from tests.support.scrape import Scrape
 from tests.support.scripted import scripted_info
-from tests.support.servers import TIMEOUT, ServerThread, eventually, free_port, refused
+from tests.support.servers import TIMEOUT, ServerThread, eventually, refused
 from tokenwire import TokenwireError
 from tokenwire_backends import EngineDead
 from tokenwire_backends.pooling import Frame, PoolingInfo, pooling_capabilities
 from tokenwire_backends.runtime.pooling_engine import LoadedPooler, PoolingEngine
+from tools.ports import free_port
 
 BUDGET = 40
 

@@ -11,13 +11,13 @@ from tests.support.servers import (
     TIMEOUT,
     ServerThread,
     eventually,
-    free_port,
     refused,
     run_command,
     text_of,
 )
 from tokenwire import Client
 from tokenwire.v1 import generation_pb2 as pb
+from tools.ports import free_port
 
 
 def start(server):

@@ -13,7 +13,8 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.support.scripted import ScriptedModel
-from tests.support.servers import TIMEOUT, ServerThread, eventually, free_port
+from tests.support.servers import TIMEOUT, ServerThread, eventually
+from tools.ports import free_port
 
 SERVING, NOT_SERVING = map(
     health_pb2.HealthCheckResponse.ServingStatus.Value, ("SERVING", "NOT_SERVING")

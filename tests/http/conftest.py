@@ -9,7 +9,8 @@ from transformers import AutoTokenizer
 
 from tests.support.families import QWEN, Speaker
 from tests.support.real_templates import real_templates, with_markers
-from tests.support.servers import TIMEOUT, free_port
+from tests.support.servers import TIMEOUT
+from tools.ports import free_port
 
 _SDK_OPTIONS = {"api_key": "unused", "max_retries": 0, "timeout": TIMEOUT}
 

@@ -5,7 +5,7 @@ import asyncio
 from benchmarks import servers
 from benchmarks.calls import Request, Response
 from benchmarks.wire import HOST, connect
-from tests.support.servers import free_port
+from tools.ports import free_port
 
 
 def test_the_server_without_a_model_answers_both_bare_clients(monkeypatch):

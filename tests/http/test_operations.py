@@ -17,10 +17,11 @@ from tests.http.conftest import anthropic_client, openai_client
 from tests.support.certificates import Pki
 from tests.support.http_client import COMPLETIONS, Call, body_for, streamed_text
 from tests.support.scripted import ScriptedModel
-from tests.support.servers import TIMEOUT, ServerThread, eventually, free_port
+from tests.support.servers import TIMEOUT, ServerThread, eventually
 from tokenwire_server.app.server import Server
 from tokenwire_server.core.errors import StartupError
 from tokenwire_server.settings import Settings
+from tools.ports import free_port
 
 STREAM = body_for(COMPLETIONS, stream=True)
 PAGE = "https://app.example"

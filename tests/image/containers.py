@@ -7,8 +7,9 @@ from contextlib import suppress
 
 import psutil
 
-from tests.support.servers import TIMEOUT, Endpoint, eventually, free_port, run_command
+from tests.support.servers import TIMEOUT, Endpoint, eventually, run_command
 from tools.image import IMAGE, builder
+from tools.ports import free_port
 
 
 def image_config():

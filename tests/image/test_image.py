@@ -11,10 +11,12 @@ import subprocess
 import pytest
 
 from tests.image.containers import Container, image_config
-from tests.support.servers import TIMEOUT, Endpoint, eventually, free_port, run_command, tokens_of
+from tests.support.pictures import asking, circle, saved
+from tests.support.servers import TIMEOUT, Endpoint, eventually, run_command, tokens_of
 from tests.support.snippets import commands
-from tools.artifacts import gguf_model
+from tools.artifacts import VISION_MODEL, gguf_mmproj, gguf_model
 from tools.image import builder
+from tools.ports import free_port
 from tools.workspace import ROOT
 
 STORY = "Once upon a time"
@@ -24,7 +26,13 @@ STORY = "Once upon a time"
 def models(tmp_path_factory):
     """Give a folder of models that the image's own user can read."""
     folder = tmp_path_factory.mktemp("models")
-    shutil.copy(gguf_model("f32"), folder / "smol.gguf").chmod(0o644)
+    files = {
+        "smol": gguf_model("f32"),
+        "vision": gguf_model("q8_0", VISION_MODEL),
+        "mmproj": gguf_mmproj("q8_0"),
+    }
+    for name, path in files.items():
+        shutil.copy(path, folder / f"{name}.gguf").chmod(0o644)
     folder.chmod(0o755)
     return folder
 
@@ -57,6 +65,15 @@ def test_it_serves_http_only_when_told_to(models):
         reply = json.loads(run_command(*request, command=["curl"]).stdout)
         expected = container.client.complete(STORY, temperature=0, max_tokens=16)
     assert reply["choices"][0]["text"] == expected.text
+
+
+def test_it_answers_about_a_picture(models):
+    files = {"TOKENWIRE_MODEL": "/models/vision.gguf", "TOKENWIRE_MMPROJ": "/models/mmproj.gguf"}
+    chat = asking(saved(circle("green")), "What color is the circle?")
+    with Container(models, **files) as container:
+        container.wait_until_ready()
+        answer = container.client.complete(messages=chat, temperature=0, max_tokens=6)
+    assert "green" in answer.text.lower()
 
 
 def test_its_health_check_follows_the_server(container):

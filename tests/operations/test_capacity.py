@@ -8,9 +8,10 @@ import psutil
 import pytest
 
 from tests.support.envoy import Envoy
-from tests.support.servers import TOKENWIRE, ServerProcess, eventually, free_port
+from tests.support.servers import TOKENWIRE, ServerProcess, eventually
 from tokenwire.v1 import generation_pb2 as pb
 from tools.artifacts import gguf_model
+from tools.ports import free_port
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Envoy and rlimit need Linux")
 

@@ -13,10 +13,11 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from tests.support.certificates import Pki
 from tests.support.reference import user
-from tests.support.servers import ServerProcess, free_port, refused, run_command, text_of
+from tests.support.servers import ServerProcess, refused, run_command, text_of
 from tokenwire import Client, TokenwireError
 from tokenwire_server.api.grpc import listeners
 from tokenwire_server.settings import Settings
+from tools.ports import free_port
 
 BAD_TOKEN = ("UNAUTHENTICATED", "BAD_TOKEN")
 

@@ -16,7 +16,6 @@ from tests.support.servers import (
     TIMEOUT,
     ServerProcess,
     eventually,
-    free_port,
     refused,
     run_command,
     tokens_of,
@@ -24,6 +23,7 @@ from tests.support.servers import (
 from tokenwire import Client
 from tokenwire.v1 import generation_pb2 as pb
 from tools.artifacts import gguf_model
+from tools.ports import free_port
 from tools.programs import promtool_program
 from tools.workspace import ROOT
 

@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.envoy import Envoy
 from tests.support.fleet import BARE, FragileFleet, on_port, routed
-from tests.support.servers import TIMEOUT, ServerProcess, eventually, free_port, run_command
+from tests.support.servers import TIMEOUT, ServerProcess, eventually, run_command
 from tests.support.snippets import commands
 from tokenwire.v1 import generation_pb2 as pb
 from tokenwire_backends import EngineDead
@@ -20,6 +20,7 @@ from tokenwire_server.api.grpc import handlers
 from tokenwire_server.service import admission
 from tools.artifacts import gguf_model
 from tools.polyglot import COMMANDS, GENERATED
+from tools.ports import free_port
 from tools.programs import conda_program
 
 SHORT = "In one sentence: what is a café in Zürich?"

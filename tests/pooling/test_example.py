@@ -9,9 +9,10 @@ from functools import partial
 import pytest
 
 from tests.support.envoy import EnvoyProcess
-from tests.support.servers import ServerProcess, eventually, free_port, refused, run_command
+from tests.support.servers import ServerProcess, eventually, refused, run_command
 from tests.support.snippets import commands
 from tokenwire import TokenwireError
+from tools.ports import free_port
 from tools.workspace import ROOT
 
 PAGE = "examples/README.md"

@@ -6,8 +6,9 @@ import subprocess
 import urllib.request
 from contextlib import suppress
 
-from tests.support.servers import Endpoint, eventually, free_port
+from tests.support.servers import Endpoint, eventually
 from tokenwire import Client
+from tools.ports import free_port
 from tools.programs import envoy_program
 from tools.workspace import ROOT
 
@@ -34,16 +35,28 @@ class EnvoyProcess(Endpoint):
         self.client = Client(self.target)  # By default, the client resumes streams.
 
     def wait_until_healthy(self, count, cluster="tokenwire"):
-        eventually(lambda: self._healthy(cluster) == count)
+        def has_count():
+            flags = (health.values() for health in self._health(cluster).values())
+            return sum(True not in each for each in flags) == count
 
-    def _healthy(self, cluster):
+        try:
+            eventually(has_count)
+        except AssertionError as error:
+            error.add_note(f"Envoy should have {count} healthy of {self._health(cluster)}")
+            raise
+
+    def _health(self, cluster):
+        """Give each host's flags, by its port."""
         assert self._process.poll() is None
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         url = f"http://127.0.0.1:{self._admin}/clusters?format=json"
         with suppress(OSError), opener.open(url) as response:
             clusters = {each["name"]: each for each in json.load(response)["cluster_statuses"]}
-            hosts = clusters.get(cluster, {}).get("host_statuses", [])
-            return sum(not any(v is True for v in host["health_status"].values()) for host in hosts)
+            return {
+                host["address"]["socket_address"]["port_value"]: host["health_status"]
+                for host in clusters.get(cluster, {}).get("host_statuses", [])
+            }
+        return {}
 
     def stop(self):
         self._process.kill()

@@ -5,8 +5,9 @@ from contextlib import ExitStack, contextmanager
 
 from tests.support.envoy import Envoy
 from tests.support.mock_dns import MockDns
-from tests.support.servers import ServerProcess, eventually, free_port
+from tests.support.servers import ServerProcess, eventually
 from tokenwire_backends import EngineDead
+from tools.ports import free_port
 
 # This template passes the question on as it is, so that a scripted model can be told what to
 # answer.
@@ -16,10 +17,7 @@ NO_PROXY = [("grpc.enable_http_proxy", 0)]
 
 
 def free_ports(count):
-    ports = set()
-    while len(ports) < count:
-        ports.add(free_port())
-    return list(ports)
+    return [free_port() for _ in range(count)]
 
 
 def target_of(ports):

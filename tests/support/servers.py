@@ -3,7 +3,6 @@
 import asyncio
 import os
 import re
-import socket
 import subprocess
 import sys
 import tempfile
@@ -35,12 +34,6 @@ def eventually(condition, timeout=TIMEOUT):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
     return result
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def tokens_of(chunks):
@@ -146,6 +139,8 @@ class ServerProcess(Endpoint):
         return dict(pair.split("=") for pair in line.split())
 
     def stop(self):
+        # pytest shows this if the test has failed.
+        print(f"{self.process!r} logged:\n{self.log[-2000:]}")
         self.process.terminate()
         try:
             with suppress(subprocess.TimeoutExpired):
