@@ -31,6 +31,16 @@ def test_drafts_save_steps_where_the_answer_copies():
     assert loop.stats().accepted_drafts == 60 - len(runner.batches)
 
 
+def test_a_long_draft_is_taken_where_a_short_one_would_not_pay():
+    """llama.cpp has such costs on some CPUs: its batched kernel starts to gain beyond 4 tokens."""
+    costs = StepCosts({1: 1, 4: 3.6, 16: 7})
+    loop, runner = new_loop(lambda ids: ids[-40], batch_tokens=512, costs=costs)
+    job = sequence(OPENING, 200)
+    finish(loop, job)
+    assert job.ids == (OPENING * 6)[:240]
+    assert sum(costs.of(len(batch[0].token_ids)) for batch in runner.batches[1:]) < 200 * 0.55
+
+
 def test_drafting_backs_off_where_it_misses():
     loop, _ = new_loop(mixing, batch_tokens=512)
     finish(loop, sequence([0], 600))

@@ -40,6 +40,10 @@ class StepCosts:
         piece = bisect_right(self._sizes, tokens) - 1
         return self._costs[piece] + self._slopes[piece] * (tokens - self._sizes[piece])
 
+    def least_increase(self, tokens: int) -> float:
+        """Return the least that any token beyond these adds to a step."""
+        return min(self._slopes[bisect_right(self._sizes, tokens) - 1 :])
+
     def __str__(self) -> str:
         return (
             f"a step of 4 tokens costs {self.of(4):.1f} single steps, and of 16, {self.of(16):.1f}"

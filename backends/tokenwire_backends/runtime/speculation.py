@@ -29,8 +29,8 @@ class Speculator:
             return
         tokens = sum(len(scheduled.segment.token_ids) for scheduled in batch)
         room = min(_MOST_DRAFT_TOKENS, batch_tokens - tokens)
-        expected = float(len(batch))
-        if (least := self._break_even(tokens, expected)) >= 1:
+        least = _MARGIN * self._costs.least_increase(tokens) * len(batch) / self._costs.of(tokens)
+        if least >= 1:
             return
         candidates = []
         for scheduled in batch:
@@ -42,20 +42,28 @@ class Speculator:
                 candidates.append((chance, scheduled, token))
         # A draft's chances fall from token to token, so this keeps each draft in order.
         candidates.sort(key=lambda candidate: -candidate[0])
-        for chance, scheduled, token in candidates[:room]:
-            if chance <= self._break_even(tokens, expected) or not self._append(scheduled, token):
+        chances = [chance for chance, *_ in candidates[:room]]
+        for _, scheduled, token in candidates[: self._worthwhile(chances, tokens, len(batch))]:
+            if not self._append(scheduled, token):
                 return
-            tokens, expected = tokens + 1, expected + chance
 
     def forget(self, sequence: Sequence) -> None:
         self._lookups.pop(sequence, None)
         if self._share_ngrams and sequence.generated:
             self._shared.add(sequence)
 
-    def _break_even(self, tokens: int, expected: float) -> float:
-        """Return the acceptance chance at which one more draft token leaves throughput equal."""
-        cost = self._costs.of(tokens)
-        return _MARGIN * (self._costs.of(tokens + 1) - cost) * expected / cost
+    def _worthwhile(self, chances: list[float], tokens: int, expected: float) -> int:
+        """Return how many draft tokens pay, in a step of `tokens` that gives `expected`.
+
+        On some kernels the first few tokens cost the most, so a run may pay where its start cannot.
+        """
+        taken, gain = 0, 0.0
+        for count, chance in enumerate(chances, 1):
+            gain += chance
+            growth = self._costs.of(tokens + count) / self._costs.of(tokens + taken) - 1
+            if gain > _MARGIN * growth * expected:
+                taken, expected, gain = count, expected + gain, 0.0
+        return taken
 
     def _lookup(self, sequence: Sequence) -> PromptLookup:
         if sequence not in self._lookups:
