@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import replace
@@ -20,12 +21,18 @@ _Launch: TypeAlias = AbstractAsyncContextManager[servers.Server]
 _VLLM_SPIN_SECONDS = 1.5
 
 
+def released_command() -> tuple[str, ...]:
+    """The release's own command would look for `serve` in today's entry points."""
+    source = commit_source(RELEASED_COMMIT)
+    path = os.pathsep.join(str(source / part) for part in ("client", "server", "backends"))
+    program = "import click, tokenwire_server.command as c; click.Group(commands=[c.serve])()"
+    return ("env", f"PYTHONPATH={path}", sys.executable, "-c", program)
+
+
 async def floats(threads: int, rounds: int) -> None:
     """Compare float32 and bfloat16 with the release. 16 streams are slow, so they run once."""
-    model, source = MODELS["360m"], commit_source(RELEASED_COMMIT)
+    model, released = MODELS["360m"], released_command()
     arguments = (hub_model(model), "--threads", threads, "--device=cpu")
-    path = os.pathsep.join(str(source / part) for part in ("client", "server", "backends"))
-    released = ("env", f"PYTHONPATH={path}", *servers.TOKENWIRE)
     launches = [
         servers.tokenwire(*arguments, "--dtype=float32", name="float32"),
         servers.tokenwire(*arguments, "--dtype=bfloat16", name="bfloat16"),
