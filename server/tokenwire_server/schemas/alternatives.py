@@ -130,18 +130,24 @@ class Expander:
         self.spend(1 + (min(left.domain.size, right.domain.size) + len(left.parts)) // _PER_STEP)
         domain, held = left.domain & right.domain, set(map(id, left.parts))
         parts = (*left.parts, *(part for part in right.parts if id(part) not in held))
-        if left.parts and right.parts and "object" in domain.types and self._clash(parts):
+        # Parts that have already been joined were compared then.
+        new = parts[len(left.parts) :] if len(left.parts) > 1 else parts
+        if left.parts and right.parts and "object" in domain.types and self._clash(parts, new):
             domain &= _NO_OBJECT
         return Alternative(domain, parts, right.conditions + left.conditions) if domain else None
 
-    def _clash(self, parts: Sequence[Json]) -> bool:
-        """Tell whether the parts disagree on a required property, such as a union's tag."""
-        for name in {name for part in parts for name in part.get("required", ())}:
+    def _clash(self, parts: Sequence[Json], new: Sequence[Json]) -> bool:
+        """Tell whether the new parts contradict a required property, such as a union's tag."""
+        names = {name for part in parts for name in part.get("required", ())}
+        if all("additionalProperties" not in part for part in new):
+            names &= {n for p in new for n in (*p.get("required", ()), *p.get("properties", ()))}
+        for name in names:
             checkpoint()
             domain = ANY
             for part in parts:
                 others = "patternProperties" in part or part.get("additionalProperties", True)
-                domain &= self._domain(part.get("properties", {}).get(name, others))
+                if (schema := part.get("properties", {}).get(name, others)) is not True:
+                    domain &= self._domain(schema)
             if not domain:
                 return True
         return False
