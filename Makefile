@@ -16,7 +16,8 @@ SLOW_PYTEST := pytest --timeout=400
 
 .PHONY: run check test test-vllm test-exllamav2 test-gpu test-polyglot test-deploy test-image
 .PHONY: test-quick test-http test-models test-agent test-ecosystem test-gpu-path gpu-kit test-gpu-kit
-.PHONY: test-embeddings test-vision test-deepspeed bench-gpu lint bench soak stubs docs dev
+.PHONY: test-embeddings test-vision test-deepspeed test-install
+.PHONY: bench-gpu lint bench soak stubs docs dev
 
 run:
 	@$(SETUP) $(if $(findstring gguf,$(MODEL))$(findstring GGUF,$(MODEL)),llama-cpp,transformers)
@@ -38,9 +39,13 @@ test-http: dev
 	@$(BIN)/python -m tools.artifacts
 	$(BIN)/pytest tests/http $(ARGS)
 
+test-install: dev
+	@$(BIN)/python -m tools.artifacts
+	$(BIN)/$(SLOW_PYTEST) tests/install $(ARGS)
+
 test-models: dev
 	@$(BIN)/python -m tools.artifacts
-	@echo "==> Running every family of templates and architectures (about 5 minutes on 2 cores)"
+	@echo "==> Running every family of templates and architectures (about 6 minutes on 2 cores)"
 	$(BIN)/$(SLOW_PYTEST) tests/models $(ARGS)
 
 test-embeddings: dev

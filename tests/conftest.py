@@ -1,5 +1,7 @@
+import tempfile
 from contextlib import ExitStack
 from functools import cache
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -10,7 +12,7 @@ from tests.support import gguf_files, tiny_chat, tiny_models
 from tests.support.engines import TOLERANCES, Engines
 from tests.support.reference import Reference, ReferenceTokenizer
 from tests.support.scripted import ScriptedModel
-from tests.support.servers import ServerThread
+from tests.support.servers import ServerThread, run_command
 from tokenwire_backends.grammar.constraint import ConstraintCompiler
 from tokenwire_backends.loading.tokenizer import HubTokenizer
 from tools import artifacts
@@ -159,3 +161,33 @@ def scripted(byte_level):
 
         yield start
     assert not [rule for model in models for rule in model.runner.violations]
+
+
+@pytest.fixture(scope="session")
+def gguf(tiny_model):
+    """Give the model that starts fastest."""
+    return tiny_model("llama", "llama-cpp")
+
+
+@pytest.fixture
+def fails_to_start():
+    """Give a function that runs `tokenwire serve` and returns the one line that it fails with."""
+
+    def serve(*arguments, listen="127.0.0.1:0", **options):
+        result = run_command("serve", *arguments, "--listen", listen, **options)
+        assert result.returncode == 1, result.stderr
+        lines = result.stderr.splitlines()
+        assert lines[-1].startswith("Error: ")
+        assert not [
+            line for line in lines[:-1] if line and " INFO " not in line and "%|" not in line
+        ]
+        return lines[-1]
+
+    return serve
+
+
+@pytest.fixture
+def socket_path():
+    # `tmp_path` can be longer than a socket's name may be.
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder, "socket")

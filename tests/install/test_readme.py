@@ -1,4 +1,4 @@
-"""The README's snippets, with only the model and the port changed, and the manual's links."""
+"""The README's snippets, with only the model and the port changed."""
 
 import json
 import os
@@ -32,7 +32,7 @@ def paste_curl_line(output):
 
 
 def test_each_command_has_a_test():
-    """`docker` is in `tests/image`, `grpcurl` in `tests/polyglot`, and `make test` is this run."""
+    """`docker` is in `tests/image`, `grpcurl` in `tests/polyglot`, and `make test` in `.ci/run`."""
     starts = [" ".join(command.split()[:2]) for command in commands("README.md")]
     assert starts == [
         *("make run", "make test", "curl -N"),
