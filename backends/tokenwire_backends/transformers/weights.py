@@ -157,6 +157,7 @@ def _prepack_linears(
     layers = model.named_modules()
     names = [name for name, layer in layers if type(layer) in _ORDINARY and layer.weight.is_cpu]
     _settle_weights(model, names)
+    _copy_vectors(model)
     for name in names:
         layer = model.get_submodule(name)
         weight = _weight_of(layer)
@@ -192,6 +193,16 @@ def _settle_weights(model: Any, linears: list[str]) -> None:
         width = len(_weight_of(layer))
         layer.forward = lambda rows, width=width: rows.new_zeros(*rows.shape[:-1], width)
     model(input_ids=torch.tensor([[0]]))
+
+
+def _copy_vectors(model: Any) -> None:
+    """Take the norms' weights and the biases out of the checkpoint's mapped file.
+
+    One read may map a huge page, and would bring back the released weights that share it.
+    """
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data = parameter.data.clone()
 
 
 def _weight_of(layer: Any) -> Any:
