@@ -1,7 +1,5 @@
 """Servers with an HTTP port, and the vendors' own SDKs to call them."""
 
-import tempfile
-
 import anthropic
 import openai
 import pytest
@@ -43,10 +41,9 @@ def serve(scripted):
 
 
 @pytest.fixture
-def socket_address():
+def socket_address(socket_path):
     """A Unix socket holds far fewer unread bytes than TCP on loopback does."""
-    with tempfile.TemporaryDirectory() as folder:  # `tmp_path` can be too long for its name.
-        yield f"unix:{folder}/http"
+    return f"unix:{socket_path}"
 
 
 @pytest.fixture(scope="session")
