@@ -45,7 +45,7 @@ test-install: dev
 
 test-models: dev
 	@$(BIN)/python -m tools.artifacts
-	@echo "==> Running every family of templates and architectures (about 6 minutes on 2 cores)"
+	@echo "==> Running every family of templates and architectures (about 5 minutes on 2 cores)"
 	$(BIN)/$(SLOW_PYTEST) tests/models $(ARGS)
 
 test-embeddings: dev

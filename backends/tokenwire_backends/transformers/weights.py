@@ -157,7 +157,7 @@ def _prepack_linears(
     layers = model.named_modules()
     names = [name for name, layer in layers if type(layer) in _ORDINARY and layer.weight.is_cpu]
     _settle_weights(model, names)
-    _copy_vectors(model)
+    _copy_norms_and_biases(model)
     for name in names:
         layer = model.get_submodule(name)
         weight = _weight_of(layer)
@@ -195,10 +195,10 @@ def _settle_weights(model: Any, linears: list[str]) -> None:
     model(input_ids=torch.tensor([[0]]))
 
 
-def _copy_vectors(model: Any) -> None:
-    """Take the norms' weights and the biases out of the checkpoint's mapped file.
+def _copy_norms_and_biases(model: Any) -> None:
+    """Take these small weights out of the checkpoint's mapped file.
 
-    One read may map a huge page, and would bring back the released weights that share it.
+    Reading one there may map a whole huge page, and so the released weights around it.
     """
     for parameter in model.parameters():
         if parameter.ndim == 1:
