@@ -6,11 +6,10 @@ from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
-from transformers import AutoTokenizer
 
 from tests.support import gguf_files, tiny_chat, tiny_models
 from tests.support.engines import TOLERANCES, Engines
-from tests.support.reference import Reference, ReferenceTokenizer
+from tests.support.reference import Reference, ReferenceTokenizer, file_tokenizer
 from tests.support.scripted import ScriptedModel
 from tests.support.servers import ServerThread, run_command
 from tokenwire_backends.grammar.constraint import ConstraintCompiler
@@ -142,7 +141,7 @@ def byte_level(reference_tokenizer):
 
 @pytest.fixture(scope="session")
 def sentence_piece(sentencepiece_folder):
-    return HubTokenizer(AutoTokenizer.from_pretrained(sentencepiece_folder), tiny_models.VOCAB_SIZE)
+    return HubTokenizer(file_tokenizer(sentencepiece_folder), tiny_models.VOCAB_SIZE)
 
 
 @pytest.fixture

@@ -3,12 +3,17 @@
 from collections import Counter
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+
+
+def file_tokenizer(folder):
+    """Return `tokenizer.json` as it is, where `AutoTokenizer` would apply its class's rules."""
+    return PreTrainedTokenizerFast.from_pretrained(folder)
 
 
 class ReferenceTokenizer:
     def __init__(self, folder):
-        self.tokenizer = AutoTokenizer.from_pretrained(folder)
+        self.tokenizer = file_tokenizer(folder)
 
     def ids(self, prompt):
         """Return the tokens of a text, or of a list of messages."""

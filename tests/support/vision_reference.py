@@ -8,8 +8,9 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
-from transformers import AutoImageProcessor, AutoModelForImageTextToText, AutoTokenizer
+from transformers import AutoImageProcessor, AutoModelForImageTextToText
 
+from tests.support.reference import file_tokenizer
 from tokenwire_backends.loading.sources import read_json
 
 
@@ -34,7 +35,7 @@ class VisionReference:
 
     def __init__(self, folder):
         self.model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).eval()
-        self.tokenizer = AutoTokenizer.from_pretrained(folder)
+        self.tokenizer = file_tokenizer(folder)
         settings = read_json(folder / "processor_config.json")
         kind = getattr(transformers, settings.pop("processor_class"))
         # The parts for video need torchvision.

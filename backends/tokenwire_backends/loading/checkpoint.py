@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 from transformers import AutoConfig, AutoTokenizer
 
 from tokenwire_backends.errors import LoadError, first_line
@@ -42,7 +43,7 @@ class Checkpoint:
             self.config: Any = read_config(folder)
             self._generation = dict(read_json(folder / "generation_config.json"))
         with reading(name, "tokenizer", folder):
-            self._tokenizer = _read_tokenizer(folder, trusted)
+            self._tokenizer = read_tokenizer(folder, trusted=trusted)
             # With no files to read, transformers makes a tokenizer of special tokens alone.
             if not self._tokenizer.encode("a", add_special_tokens=False):
                 raise LoadError(f"{name} has no tokenizer files; add its tokenizer.json")
@@ -156,14 +157,17 @@ def _read_image_processing(folder: Path) -> dict[str, Any]:
     return {**own, **whole} if own or "image_processor" in whole else {}
 
 
-def _read_tokenizer(folder: Path, trusted: bool) -> Any:
+def read_tokenizer(folder: Path, *, trusted: bool = False) -> Any:
     """Return a tokenizer with the `tokenizers` library underneath, as Mistral's own has not."""
-    if (folder / "tokenizer.json").exists() or not (tekken := folder / "tekken.json").exists():
-        return AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=trusted, mistral_format=False
-        )
-    from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+    arguments: dict[str, Any] = {"trust_remote_code": trusted, "mistral_format": False}
+    if (whole := folder / "tokenizer.json").exists():
+        # Left to itself, a class of transformers takes only the vocabulary from this file, and
+        # splits text by rules of its own, which need not be those that the model was trained with.
+        arguments["tokenizer_object"] = tokenizers.Tokenizer.from_file(str(whole))
+    elif (tekken := folder / "tekken.json").exists():
+        from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 
-    tokenizer: Any = convert_tekken_tokenizer(str(tekken))
-    tokenizer.add_bos_token = True  # Mistral's own does, and the conversion leaves it out.
-    return tokenizer
+        tokenizer: Any = convert_tekken_tokenizer(str(tekken))
+        tokenizer.add_bos_token = True  # Mistral's own does, and the conversion leaves it out.
+        return tokenizer
+    return AutoTokenizer.from_pretrained(folder, **arguments)

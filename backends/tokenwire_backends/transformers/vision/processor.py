@@ -9,7 +9,7 @@ from PIL import Image
 
 from tokenwire_backends.errors import first_line
 from tokenwire_backends.images import ImageFile, span_within
-from tokenwire_backends.loading.checkpoint import Checkpoint
+from tokenwire_backends.loading.checkpoint import Checkpoint, read_tokenizer
 
 Inputs = dict[str, Any]  # These are arguments of the model's `forward`.
 
@@ -71,6 +71,6 @@ def _load_processor(checkpoint: Checkpoint) -> Any:
     parts = dict.fromkeys(kind.get_attributes()) | {
         "image_processor": transformers.AutoImageProcessor.from_pretrained(folder),
         # It gets a tokenizer of its own, since some processors add tokens to theirs.
-        "tokenizer": transformers.AutoTokenizer.from_pretrained(folder, mistral_format=False),
+        "tokenizer": read_tokenizer(folder),
     }
     return ForImages.from_dict(settings | parts)
