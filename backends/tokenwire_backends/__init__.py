@@ -30,10 +30,6 @@ if TYPE_CHECKING:
     from tokenwire_backends.runtime.runner import Segment
     from tokenwire_backends.runtime.sizing import Sizes
 
-# These are the names under which the two were first released.
-ModelFacts = ModelInfo
-Score = TokenLogprob
-
 __all__ = [
     "TOKEN_CAPABILITIES",
     "Backend",
@@ -45,10 +41,8 @@ __all__ = [
     "LoadError",
     "LoadOptions",
     "LogitsModel",
-    "ModelFacts",
     "ModelInfo",
     "Sampling",
-    "Score",
     "Segment",
     "Sizes",
     "Step",

@@ -51,7 +51,7 @@ def to_message(message: object) -> pb.Message:
     if refusal := fields.pop("refusal", ""):
         items = [*filter(None, items), refusal]
     texts = [item for item in items if isinstance(item, str)]
-    if len(texts) == len(items):  # A server of any release reads this.
+    if len(texts) == len(items):
         fields["content"] = "\n".join(texts)
     else:
         fields["parts"] = [

@@ -18,14 +18,8 @@ class Failure(Enum):
     UNFIT = auto()  # This replica lacks something that another one may have.
 
 
-_REFUSALS = {
-    "LOADING": Failure.NOT_READY,
-    "SHUTTING_DOWN": Failure.EVICTED,
-    "QUEUE_FULL": Failure.FULL,
-} | dict.fromkeys(
-    ("RESUME_INCOMPATIBLE", "UNSUPPORTED", "UNKNOWN_FIELD", "UNKNOWN_MODEL", "UNKNOWN_ADAPTER"),
-    Failure.UNFIT,
-)
+_REFUSALS = {"LOADING": Failure.NOT_READY, "QUEUE_FULL": Failure.FULL}
+_UNFIT = {"RESUME_INCOMPATIBLE", "UNSUPPORTED", "UNKNOWN_FIELD", "UNKNOWN_MODEL", "UNKNOWN_ADAPTER"}
 _BROKEN = {grpc.StatusCode[name] for name in ("UNAVAILABLE", "INTERNAL", "UNKNOWN", "CANCELLED")}
 # gRPC and Envoy say only in words that a request was never sent. Words that are not known here make
 # a failure suspect, which is the safe side.
@@ -43,10 +37,10 @@ def classify(error: TokenwireError, *, answered: bool) -> Failure:
         return Failure.FINAL
     if error._verdict == "safe":
         return _REFUSALS.get(error.reason, Failure.EVICTED)
-    if error._verdict == "once" or error.reason == "ENGINE_DEAD":
+    if error._verdict == "once":
         return Failure.SUSPECT
     if error.reason:
-        return _REFUSALS.get(error.reason, Failure.FINAL)
+        return Failure.UNFIT if error.reason in _UNFIT else Failure.FINAL
     if error.code not in _BROKEN:
         return Failure.FINAL
     # gRPC cancels a call that arrives as the server exits.

@@ -84,10 +84,11 @@ function classify(error: ServiceError, hasMessage: boolean): Failure {
   const verdict = trailer(error, "tokenwire-retry");
   const reason = reasonOf(error);
   if (verdict === "never") return "final";
-  if (reason === "QUEUE_FULL") return "full";
-  if (reason === "LOADING") return "unavailable";
-  if (verdict === "safe" || reason === "SHUTTING_DOWN") return "evicted";
-  if (verdict === "once" || reason === "ENGINE_DEAD") return "suspect";
+  if (verdict === "once") return "suspect";
+  if (verdict === "safe") {
+    if (reason === "QUEUE_FULL") return "full";
+    return reason === "LOADING" ? "unavailable" : "evicted";
+  }
   if (reason) return UNFIT.test(reason) ? "unfit" : "final";
   if (!BROKEN.includes(error.code)) return "final";
   // CANCELLED proves nothing here, since Node.js may report a dropped connection that way.

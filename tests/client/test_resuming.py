@@ -1,4 +1,4 @@
-"""The clients against a server that fails on cue and, like the first release, gives no verdict."""
+"""The clients against a server that fails on cue."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +14,7 @@ RESET = ("INTERNAL", "")
 DEAD = ("UNAVAILABLE", "ENGINE_DEAD")
 FULL = ("RESOURCE_EXHAUSTED", "QUEUE_FULL")
 DRAINED = ("UNAVAILABLE", "SHUTTING_DOWN")
+VERDICTS = {"ENGINE_DEAD": "once", "QUEUE_FULL": "safe", "SHUTTING_DOWN": "safe", "LOADING": "safe"}
 START = {"resume_token": "T", "request_id": "made"}
 HEAD = pb.GenerateResponse(start=START, text="a", token_ids=[1])
 BEAT = pb.GenerateResponse(start=START, progress={"queue_position": 1})
@@ -31,7 +32,8 @@ def play(request, tmp_path, pauses):
         stream.timeouts.append(context.time_remaining())
         for entry in scripts.pop(0):
             if isinstance(entry, tuple):
-                context.set_trailing_metadata([("tokenwire-error", entry[1])] if entry[1] else [])
+                trailers = {"tokenwire-error": entry[1], "tokenwire-retry": VERDICTS.get(entry[1])}
+                context.set_trailing_metadata([pair for pair in trailers.items() if pair[1]])
                 context.abort(grpc.StatusCode[entry[0]], "on cue")
             yield entry.SerializeToString()
 

@@ -142,8 +142,7 @@ def test_a_span_continues_the_callers_trace_and_is_sent_before_the_exit(gguf, co
     values = {pair.key: pair.value for pair in (*call.attributes, *exports[0].resource.attributes)}
     assert values["service.name"].string_value == "writer"
     assert {key for key in values if key.startswith(("rpc.", "gen_ai."))} <= conventional_names()
-    for status in (rpc_attributes.RPC_STATUS_CODE, "rpc.response.status_code"):
-        assert values[status].string_value == "OK"
+    assert values[rpc_attributes.RPC_STATUS_CODE].string_value == "OK"
     for key, choices in (
         (rpc_attributes.RPC_SYSTEM_NAME, rpc_attributes.RpcSystemNameValues),
         (gen_ai_attributes.GEN_AI_OPERATION_NAME, gen_ai_attributes.GenAiOperationNameValues),

@@ -4,6 +4,9 @@ import pytest
 
 from tests.release.releases import TODAY
 
+# The changelog gives the upgrade step for each of these.
+REMOVED = ("ModelFacts", "Score")
+
 
 def traits(exports, *, needs):
     return {
@@ -17,6 +20,7 @@ def traits(exports, *, needs):
 @pytest.mark.parametrize("package", ["tokenwire", "tokenwire_backends"])
 def test_every_released_name_is_exported_and_compatible(release, package):
     old, new = (source.ask("exports.py", package) for source in (release, TODAY))
+    old = {name: old[name] for name in old if name.partition(".")[0] not in REMOVED}
     assert traits(old, needs=False)
     assert sorted(old.keys() - new.keys()) == []
     new = {name: new[name] for name in old}

@@ -100,7 +100,6 @@ def _transport_attributes(record: Record) -> dict[str, Any]:
         "rpc.system.name": record.protocol,
         "rpc.method": record.route,
         "rpc.status_code": record.status,
-        "rpc.response.status_code": record.status,  # Queries may still use this older name.
     }
 
 

@@ -1,4 +1,4 @@
-"""An extension that relies on what the first release says: `on_output` runs on an event loop."""
+"""An extension that relies on what the release's manual says: `on_output` runs on an event loop."""
 
 import asyncio
 

@@ -55,7 +55,7 @@ async def observe(client):
     scores = [s for score in scored.choices[0].logprobs for s in (score, *score.alternatives)]
     tokens = await settled(client.tokenize(messages=CHAT))
     model = MessageToDict(await settled(client.get_model()), preserving_proto_field_name=True)
-    facts = ("model", "backend", "context_length", "vocab_size", "fingerprint", "defaults")
+    facts = ("model", "backend", "context_length", "vocab_size", "defaults")
     seen = {
         "generate": summary(Completion.join(chunks)),
         "complete": summary(sampled),

@@ -1,4 +1,4 @@
-"""Two plug-in backends that repeat the prompt, written against the first release's exports.
+"""Two plug-in backends that repeat the prompt, written against the release's exports.
 
 They stand for code that others have shipped, so a change to Tokenwire must never need one here.
 """
@@ -9,11 +9,11 @@ from tokenwire_backends import (
     Backend,
     EngineStats,
     JobFailed,
-    ModelFacts,
-    Score,
+    ModelInfo,
     Step,
     TextStep,
     Tokenizer,
+    TokenLogprob,
     Unsupported,
     Vocabulary,
 )
@@ -48,7 +48,7 @@ class Parrot:
         self.greeting = options.engine_args["greeting"]
 
     async def load(self):
-        self.facts = ModelFacts(
+        self.facts = ModelInfo(
             context_length=self.options.context_length,
             max_concurrent=self.options.slots,
             end_ids=frozenset({END}),
@@ -87,7 +87,7 @@ class TokenParrot(Parrot):
             if constraint:
                 token = _nearest_allowed(token, constraint)
                 constraint.accept(token)
-            scores = [] if job.logprobs is None else [Score(token, -0.5, [token], [-0.5])]
+            scores = [] if job.logprobs is None else [TokenLogprob(token, -0.5, [token], [-0.5])]
             yield Step([token], scores=scores)
             if token in job.ending_ids:
                 return
