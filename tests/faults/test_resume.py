@@ -135,6 +135,47 @@ def test_what_does_not_match_is_refused(scripted):
             server.client.complete(**request, resume={"resume_token": token})
 
 
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"settings": {"extension": (f"{__name__}:Rewords",)}},
+        {"settings": {"extension": (f"{__name__}:Retokenizes",)}},
+        {"settings": {"extension": (f"{__name__}:Overfills",)}},
+        {"end_ids": frozenset({END, 3})},
+    ],
+    ids=["text", "ids", "too long", "end ids"],
+)
+def test_a_replica_that_gives_the_model_something_else_takes_the_blame(scripted, other):
+    template = "{{ messages[0].content }}"
+    (_, first), (_, second) = (scripted(chat_template=template, **each) for each in ({}, other))
+    for request, changed in [
+        ({"prompt": "Go"}, {"prompt": "Go "}),
+        ({"messages": user("Go")}, {"messages": user("Go ")}),
+        ({"prompt": "Go"}, {"prompt": "Go", "temperature": 0}),
+    ]:
+        resume = held(first.client.complete(**request, max_tokens=1).choices[0].start)
+        with refused("FAILED_PRECONDITION", "RESUME_INCOMPATIBLE", "resume"):
+            second.client.complete(**request, max_tokens=1, resume=resume)
+        with pytest.raises(TokenwireError) as caught:
+            second.client.complete(**changed, max_tokens=1, resume=resume)
+        assert caught.value.reason in ("RESUME_MISMATCH", "PROMPT_TOO_LONG")
+
+
+class Rewords:
+    def on_input(self, text, role):
+        return f"{text}!"
+
+
+class Retokenizes:
+    def on_tokens(self, ids):
+        return [300, *ids]
+
+
+class Overfills:
+    def on_input(self, text, role):
+        return text + " and" * 5000
+
+
 def test_a_token_that_is_damaged_anywhere_is_refused_in_good_order(scripted):
     _, server = scripted(settings={"default": ("top_k=5",), "stop": ("zzz",)})
     request = {"prompt": "Go", "max_tokens": 3, "truncation": "keep_end"}

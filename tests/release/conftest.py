@@ -1,17 +1,16 @@
-"""Every test in this folder runs for every release, and takes its expected values from that."""
+"""The tests in this folder take their expected values from the release."""
 
-import shutil
 from contextlib import ExitStack
 from functools import cache
 
 import pytest
 
-from tests.release.releases import PROGRAMS, RELEASES, TODAY, check_out, write_metadata
+from tests.release.releases import RELEASE, TODAY, check_out, install_parrots
 
 
-@pytest.fixture(scope="package", params=RELEASES)
-def release(request, tmp_path_factory):
-    return check_out(request.param, tmp_path_factory.mktemp("release"))
+@pytest.fixture(scope="package")
+def release(tmp_path_factory):
+    return check_out(RELEASE, tmp_path_factory.mktemp("release"))
 
 
 @pytest.fixture(scope="package")
@@ -39,11 +38,7 @@ def real_servers(release, real_server, chat_model, engines):
 @pytest.fixture(scope="package")
 def plugin_servers(release, tmp_path_factory):
     """Give the release's server of a backend in `programs/parrot.py`, and today's."""
-    site = tmp_path_factory.mktemp("site")
-    for program in ("parrot.py", "audit.py"):
-        shutil.copy(PROGRAMS / program, site)
-    backends = {"token-parrot": "parrot:TokenParrot", "text-parrot": "parrot:TextParrot"}
-    write_metadata(site, "parrot", "1", {"tokenwire.backends": backends})
+    site = install_parrots(tmp_path_factory.mktemp("site"))
     options = ("--engine-arg", "greeting=Hi: ", "--metrics-listen", "127.0.0.1:0")
     setting = {"path": [site], "env": {"TOKENWIRE_CONTEXT_LENGTH": "200"}}
     with ExitStack() as stack:

@@ -1,8 +1,9 @@
-"""The released commits, and the means to run their code or today's in another process."""
+"""The released commit, and the means to run its code or today's in another process."""
 
 import json
 import shutil
 import sys
+import tarfile
 import tomllib
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -12,10 +13,9 @@ from pathlib import Path
 import pytest
 
 from tests.support.servers import ServerProcess, run_command
-from tools.artifacts import commit_source
 from tools.workspace import ROOT
 
-RELEASES = ("5e5f42b",)
+RELEASE = "38dd424"
 
 PROGRAMS = Path(__file__).parent / "programs"
 _PACKAGES = {"client": "tokenwire", "server": "tokenwire_server", "backends": "tokenwire_backends"}
@@ -56,7 +56,11 @@ def check_out(commit, folder):
     """Unpack a release from git's history, or skip the test if the history lacks the commit."""
     if run_command("cat-file", "-e", f"{commit}^{{commit}}", command=_GIT).returncode:
         pytest.skip(f"git's history lacks the release {commit}; try `git fetch --unshallow`")
-    shutil.copytree(commit_source(commit), folder, dirs_exist_ok=True)
+    run_command(
+        "archive", "--output", folder / "source.tar", commit, command=_GIT
+    ).check_returncode()
+    with tarfile.open(folder / "source.tar") as archive:
+        archive.extractall(folder, filter="data")
 
     # Without metadata of its own, the release would get `serve` from today's entry points.
     project = tomllib.loads((folder / "pyproject.toml").read_text())["project"]
@@ -66,6 +70,15 @@ def check_out(commit, folder):
     origins = {package: str(folder / top / package) for top, package in _PACKAGES.items()}
     assert release.ask("origins.py", *origins) == origins | {"serve": release.version}
     return release
+
+
+def install_parrots(site):
+    """Make a folder that offers the plug-ins of `programs/`, and return it."""
+    for program in ("parrot.py", "audit.py"):
+        shutil.copy(PROGRAMS / program, site)
+    backends = {"token-parrot": "parrot:TokenParrot", "text-parrot": "parrot:TextParrot"}
+    write_metadata(site, "parrot", "1", {"tokenwire.backends": backends})
+    return site
 
 
 def write_metadata(folder, name, version, entry_points):

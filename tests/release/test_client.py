@@ -55,7 +55,7 @@ def test_a_released_command_prints_the_same(outputs, line):
 @pytest.mark.parametrize(
     ("line", "keys"),
     [
-        ("info", ["model", "backend", "context_length", "fingerprint", "template_hash"]),
+        ("info", ["model", "backend", "context_length", "template_hash"]),
         ("bench --requests 2 --prompt-words 2 --max-tokens 2", ["model", "failed"]),
     ],
 )

@@ -6,9 +6,6 @@ import pytest
 
 from tests.release.releases import TODAY
 
-# When unset, this flag follows the engine's slots, so a test below asks a server for its value.
-UNSET_QUEUE = [["serve", "model"], {}, "--max-queue"]
-
 
 def test_every_released_flag_variable_default_and_choice_parses_to_the_same(release, tmp_path):
     old = release.ask("flags.py")
@@ -18,7 +15,7 @@ def test_every_released_flag_variable_default_and_choice_parses_to_the_same(rele
     assert [outcome for outcome in old["outcomes"] if not isinstance(outcome, dict)] == []
     cases = zip(old["lines"], old["outcomes"], new["outcomes"], strict=True)
     changed = [(line, before, now) for line, before, now in cases if now != before]
-    assert [case for case in changed if case[0] != UNSET_QUEUE] == []
+    assert changed == []
 
 
 @pytest.mark.parametrize("backend", ["token-parrot", "text-parrot"])

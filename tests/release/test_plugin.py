@@ -78,13 +78,20 @@ def test_its_constrained_answer_is_resumed_from_the_release(clients):
     ],
     ids=lambda options: next(iter(options)),
 )
-def test_both_derive_the_same_resume_token_from_any_field(clients, options):
+def test_today_derives_the_releases_resume_token_from_any_field(clients, options):
     """A server accepts a token only if it derives that same one from the request."""
     options = options if "messages" in options else options | {"prompt": "cracker"}
-    for first, second in (clients, reversed(clients)):
-        whole = first.complete(**options)
-        held = {"resume_token": whole.choices[0].start.resume_token}
-        assert second.complete(resume=held, **options).token_ids == whole.token_ids
+    old, new = clients
+    whole = old.complete(**options)
+    held = {"resume_token": whole.choices[0].start.resume_token}
+    assert new.complete(resume=held, **options).token_ids == whole.token_ids
+
+
+def test_the_release_sends_a_stream_of_today_on_to_another_replica(clients):
+    old, new = clients
+    held = {"resume_token": new.complete("cracker").choices[0].start.resume_token}
+    with refused("FAILED_PRECONDITION", "RESUME_INCOMPATIBLE", "resume"):
+        old.complete("cracker", resume=held)
 
 
 def test_its_errors_keep_their_reasons(clients):

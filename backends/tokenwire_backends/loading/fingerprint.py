@@ -27,3 +27,13 @@ def fingerprint_files(paths: Iterable[Path]) -> str:
                     file.seek(_HEAD_BYTES + span * sample // _SAMPLES - _SAMPLE_BYTES)
                     digest.update(file.read(_SAMPLE_BYTES))
     return digest.hexdigest()
+
+
+def fingerprint_adapter(path: Path) -> str:
+    """Return a hash of every byte of an adapter, which is one file or a PEFT folder."""
+    files = (path, path / "adapter_config.json", path / "adapter_model.safetensors")
+    digest = hashlib.sha256()
+    for each in filter(Path.is_file, files):
+        with each.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()

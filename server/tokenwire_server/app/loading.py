@@ -5,12 +5,14 @@ import logging
 from collections.abc import Container
 from importlib.metadata import version
 from math import inf
+from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from tokenwire_backends import Capability, ModelInfo, Tokenizer
 from tokenwire_backends.grammar.constraint import ConstraintCompiler
+from tokenwire_backends.loading.fingerprint import fingerprint_adapter
 from tokenwire_backends.options import refuse_generation_options
 from tokenwire_backends.pooling import PoolingBackend
 from tokenwire_server.api.grpc.requests import operator_defaults
@@ -93,7 +95,8 @@ class ModelSetup:
             derived |= dict.fromkeys((Capability.RESUME, Capability.EXACT_RESUME))
         present = {capability for capability, source in derived.items() if source}
         formats = (Capability.TOOLS, Capability.REASONING)
-        fewer = map(frozenset, ([], formats[:1], formats[1:]))
+        subsets = map(frozenset, ([], formats[:1], formats[1:], formats))
+        adapters = {name: fingerprint_adapter(Path(at)) for name, at in settings.adapters.items()}
         model = ServedModel(
             **self._identity(info, tokenizer),
             capabilities=frozenset(info.capabilities).difference(derived) | present,
@@ -106,7 +109,8 @@ class ModelSetup:
             tool_format=chat.tool_format if chat else "",
             reasoning_format=chat.reasoning_format if chat else "",
             end_of_turn=end_of_turn,
-            earlier_fingerprints={_fingerprint(info, chat, each): each for each in fewer},
+            adapter_fingerprints=adapters,
+            earlier_fingerprints={_fingerprint(info, chat, each): each for each in subsets},
         )
         self._check_defaults(model.vocab_size)
         self._check_settings(model, hooks)

@@ -44,7 +44,8 @@ class ServedModel:
     tool_format: str = ""
     reasoning_format: str = ""
     end_of_turn: int | str | None = None  # A chat's turn also ends with this token, or this text.
-    # An earlier release may not have known a format. Its fingerprints map to those that it knew.
+    adapter_fingerprints: Mapping[str, str] = field(default_factory=dict)
+    # Resume tokens of versions 1 and 2 hold one of these. Each maps to the formats that it covers.
     earlier_fingerprints: Mapping[str, frozenset[str]] = field(default_factory=dict)
 
     @property

@@ -93,7 +93,8 @@ class Preprocessor:
         context = pinned.context_length - soft_tokens
         budget = LengthBudget(context, options.stopping.max_tokens, bool(request.truncation))
         hooks = self._extensions.for_request()
-        prompt = self._prompt(request, hooks, pinned.now, budget)
+        with resume.rendering(request, pinned):
+            prompt = self._prompt(request, hooks, pinned.now, budget)
 
         limit = jobs.length_limit(budget.max_tokens, context - len(prompt.ids))
         output_format = self._output_formats.of(request, options, prompt, pinned)
@@ -101,10 +102,11 @@ class Preprocessor:
             request, options, has_grammar(request, output_format), model
         )
         token = self._resume_tokens.token(pinned, request, prompt) if resumable else ""
+        resume.check_token(request, token, pinned, model)
         if request.resume:
             room = model.info.context_length - soft_tokens - len(prompt.ids)
             own_limit = jobs.length_limit(model.max_tokens_cap, room)
-            limit = resume.check(request.resume, token, limit, own_limit, model)
+            limit = resume.length_limit(request.resume, limit, own_limit, model)
         self._show_ids_to_hooks(request, prompt)
 
         schemas = read_schemas(request)
@@ -123,7 +125,7 @@ class Preprocessor:
         if options.output.echo and not job.resumed_ids:  # It went out with the first token.
             echo = prompts.text_of(prompt, keep_special_tokens=rules.keep_special_tokens)
         resumed = resume.replay(job, choices[0].answer, hooks)
-        resume.follow_constraint(job, field := constraint_field(request))
+        resume.follow_constraint(job, field := constraint_field(request), pinned)
         resume.check_answer(resumed, choices[0].check, field)
         return Plan(
             job=job,

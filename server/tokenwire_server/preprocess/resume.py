@@ -1,5 +1,8 @@
 """Check a resumption, and bring postprocessing to where the broken stream had left it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from tokenwire_backends import Capability, Job
 from tokenwire_backends.errors import ConstraintFailed
 from tokenwire_backends.grammar.matcher import TokenRejected
@@ -11,7 +14,7 @@ from tokenwire_server.postprocess.answer import Answer
 from tokenwire_server.preprocess.extensions import Hooks
 from tokenwire_server.preprocess.grammar import refusal
 from tokenwire_server.preprocess.jobs import Limit
-from tokenwire_server.preprocess.resume_token import incompatible
+from tokenwire_server.preprocess.resume_token import PinnedSettings, incompatible
 from tokenwire_server.preprocess.validation import check_token_ids
 from tokenwire_server.schemas.check import AnswerCheck, violated
 
@@ -24,13 +27,38 @@ def is_resumable(request: Request, options: Options, has_grammar: bool, model: S
     return model.info.replays_sampler or not (penalizes or has_grammar)
 
 
-def check(resume: Resume, own_token: str, pinned: Limit, own: Limit, model: ServedModel) -> Limit:
-    """Check the token, and return the lower of its length limit and this replica's own."""
+@contextmanager
+def rendering(request: Request, pinned: PinnedSettings) -> Iterator[None]:
+    """Report a refusal of a prompt that the stream's first replica took as this replica's fault."""
+    try:
+        yield
+    except CallError as error:
+        is_refusal = error.reason.status == "INVALID_ARGUMENT"
+        if request.resume and is_refusal and not pinned.blames(request):
+            raise incompatible(f"this replica refuses the prompt ({error})") from error
+        raise
+
+
+def check_token(
+    request: Request, own_token: str, pinned: PinnedSettings, model: ServedModel
+) -> None:
+    """Raise unless this replica makes the same token of the request as the first one did."""
+    if not request.resume:
+        return
     if not own_token:
         raise model.unsupported("resume", "cannot rebuild the state of this request")
-    if resume.resume_token != own_token:
+    if request.resume.resume_token == own_token:
+        return
+    if pinned.blames(request):
         message = "the token is for another prompt or other settings; send the request as it was"
         raise CallError(Reason.RESUME_MISMATCH, message, field="resume")
+    if not pinned.request_hash:
+        raise incompatible("this release makes another prompt of the request, or that has changed")
+    raise incompatible("this replica makes another prompt, or has another adapter or other end ids")
+
+
+def length_limit(resume: Resume, pinned: Limit, own: Limit, model: ServedModel) -> Limit:
+    """Check the resumed ids, and return the lower of the token's limit and this replica's own."""
     check_token_ids("resume.token_ids", resume.token_ids, model.vocab_size)
     if own[0] >= pinned[0]:
         return pinned
@@ -51,7 +79,7 @@ def replay(job: Job, answer: Answer, hooks: Hooks) -> Delta:
     return merge(deltas)
 
 
-def follow_constraint(job: Job, field: str) -> None:
+def follow_constraint(job: Job, field: str, pinned: PinnedSettings) -> None:
     if not (job.constraint and job.resumed_ids):
         return
     job.constraint.extend(job.resumed_ids)
@@ -60,6 +88,9 @@ def follow_constraint(job: Job, field: str) -> None:
             wait_for(work)
         job.constraint.forced()
     except TokenRejected as error:
+        if pinned.is_from_earlier_release:
+            why = f"this release's grammar does not allow the answer, at {error.index} tokens"
+            raise incompatible(why) from None
         message = f"break the constraint, at {error.index} tokens"
         raise invalid("resume.token_ids", message) from None
     except ConstraintFailed as failure:

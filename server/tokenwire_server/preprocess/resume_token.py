@@ -7,10 +7,11 @@ protobuf's encoding and field numbers, whichever protocol a request comes by.
 
 import base64
 import hashlib
+import json
 import secrets
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -26,19 +27,22 @@ from tokenwire_server.preprocess.defaults import NEUTRAL, overlay
 from tokenwire_server.preprocess.prompt import Prompt
 
 _FIELD = "resume.resume_token"
-# Replicas of different releases read each other's tokens. Both versions have one layout, but differ
-# in what each token of a chat's answer releases. See `PinnedSettings.is_first_version`.
-_VERSIONS = (1, 2)
+# The version that is issued. Earlier ones are still read. Raise it when the same request and prompt
+# get another grammar or another parser.
+_VERSION = 3
 _ALL_FORMATS = frozenset({Capability.TOOLS, Capability.REASONING})
-# These are the version, fingerprint, seed, clock, context and cap. The defaults and a hash follow.
+# These are the version, fingerprint, seed, clock, context and cap. They are followed by a hash of
+# the request as it was sent (from version 3), the defaults, and a hash of what the model was given.
 _HEAD = struct.Struct("<B16sQqII")
+_REQUEST_HASH_BYTES = 8
 _HASH_BYTES = 16
 # The clock is local time with no zone, as templates expect, so it reads the same in every zone.
 _EPOCH = datetime(1970, 1, 1)
 # JavaScript holds integers exactly up to here.
 _SEED_BITS = 53
-# These fields may differ between a request and its resumption, or the prompt's ids cover them.
-_UNPINNED = ("resume", "request_id", "priority", "model", "prompt", "chat", "tokens")
+# These fields may differ between a request and its resumption.
+_UNPINNED = ("resume", "request_id", "priority", "model")
+_INPUTS = ("prompt", "chat", "tokens")
 _NOT_IN_THE_PROTO = ("single_call", "prompt_only")
 
 
@@ -55,12 +59,24 @@ class PinnedSettings:
     max_tokens_cap: int | None
     defaults: Defaults
     encoded_defaults: bytes
+    request_hash: bytes = b""  # A new stream has none yet, and versions 1 and 2 never had one.
+
+    @property
+    def is_from_earlier_release(self) -> bool:
+        return self.version < _VERSION
 
     @property
     def is_first_version(self) -> bool:
         """Such a stream keeps the newlines before markers, sends each call whole, and ends only
         with the model's own tokens."""
         return self.version == 1
+
+    def blames(self, request: Request) -> bool:
+        """Return whether a resumption that does not match is known to have changed its request."""
+        if self.request_hash:
+            return self.request_hash != _hash_request(request)
+        # Token ids are neither rendered nor tokenized, so every release makes one prompt of them.
+        return request.tokens is not None
 
 
 class ResumeTokens:
@@ -80,32 +96,37 @@ class ResumeTokens:
             validation.require(Capability.RESUME, "resume", self._model)
             return self._read(request.resume.resume_token)
         now = datetime.now().replace(microsecond=0)
-        model, chat = self._model, request.chat
-        # Where the versions agree, the first lets a replica of any release go on with the stream.
-        differs = chat and (
-            chat.may_call or model.reasoning_format or model.end_of_turn is not None
-        )
-        version, seed = 2 if differs else 1, secrets.randbits(_SEED_BITS)
-        return PinnedSettings(version, model.fingerprint, _ALL_FORMATS, seed, now, *self._own)
+        fingerprint, seed = self._model.fingerprint, secrets.randbits(_SEED_BITS)
+        return PinnedSettings(_VERSION, fingerprint, _ALL_FORMATS, seed, now, *self._own)
 
     def token(self, pinned: PinnedSettings, request: Request, prompt: Prompt) -> str:
-        """A request and its resumption get equal tokens if, and only if, they ask for the same."""
+        """A request and its resumption get equal tokens only if the model is given the same."""
         clock = (pinned.now - _EPOCH) // timedelta(seconds=1)
         numbers = (pinned.seed, clock, pinned.context_length, pinned.max_tokens_cap or 0)
-        head = _HEAD.pack(pinned.version, bytes.fromhex(pinned.fingerprint), *numbers)
-        data = head + pinned.encoded_defaults
-        digest = hashlib.sha256(data + struct.pack(f"<{len(prompt.ids)}i", *prompt.ids))
+        data = _HEAD.pack(pinned.version, bytes.fromhex(pinned.fingerprint), *numbers)
+        setup = b""
+        if pinned.version >= 3:
+            data += pinned.request_hash or _hash_request(request)
+            setup = self._setup(request)
+        data += pinned.encoded_defaults
+        ids = struct.pack(f"<{len(prompt.ids)}i", *prompt.ids)
+        digest = hashlib.sha256(data + setup + ids)
         for span in prompt.spans:  # Images of one size have the same ids.
             digest.update(span.file.digest)
-        options = given(request, without=(*_UNPINNED, *_NOT_IN_THE_PROTO))
-        fields = pb.GenerateRequest(**options).ListFields()
+        options = given(request, without=(*_UNPINNED, *_INPUTS, *_NOT_IN_THE_PROTO))
+        listed = pb.GenerateRequest(**options).ListFields()
         if request.chat:
-            fields = [*fields, *pb.Chat(tool_choice=given(request.chat.tool_choice)).ListFields()]
+            listed = [*listed, *pb.Chat(tool_choice=given(request.chat.tool_choice)).ListFields()]
             # The prompt does not show which tools are strict.
             if strict := [tool.name for tool in request.chat.tools if tool.strict]:
                 digest.update(ascii(strict).encode())
-        digest.update(ascii(_canonical_fields(fields)).encode())
+        digest.update(ascii(_canonical_fields(listed)).encode())
         return base64.urlsafe_b64encode(data + digest.digest()[:_HASH_BYTES]).decode()
+
+    def _setup(self, request: Request) -> bytes:
+        """Describe what else shapes the answer on this replica, and is not in its fingerprint."""
+        adapter = self._model.adapter_fingerprints.get(request.adapter, "")
+        return ascii((adapter, sorted(self._model.info.end_ids))).encode()
 
     def _read(self, token: str) -> PinnedSettings:
         try:
@@ -114,11 +135,14 @@ class ResumeTokens:
             now = _EPOCH + timedelta(seconds=clock)
         except (ValueError, OverflowError, struct.error) as error:
             raise _malformed() from error
-        known = {**self._model.earlier_fingerprints} if version == 1 else {}
-        known[self._model.fingerprint] = _ALL_FORMATS
-        if version not in _VERSIONS or fingerprint.hex() not in known:
+        model, hash_end = self._model, _HEAD.size
+        known = model.earlier_fingerprints
+        if version >= 3:
+            known, hash_end = {model.fingerprint: _ALL_FORMATS}, _HEAD.size + _REQUEST_HASH_BYTES
+        if not 1 <= version <= _VERSION or fingerprint.hex() not in known:
             raise incompatible("the stream began on another model, or on a newer release")
-        defaults = _decode_defaults(encoded := data[_HEAD.size :])
+        request_hash, encoded = data[_HEAD.size : hash_end], data[hash_end:]
+        defaults = _decode_defaults(encoded)
         try:
             validation.check_options(defaults, self._model.vocab_size)
             validation.check_stop_sequences(_FIELD, defaults.added_stop_sequences)
@@ -127,8 +151,8 @@ class ResumeTokens:
         # A new stop would hold back text that the caller may already have.
         if not {*self._model.defaults.added_stop_sequences} <= {*defaults.added_stop_sequences}:
             raise incompatible("this server adds a stop sequence that the stream began without")
-        began = (version, fingerprint.hex(), known[fingerprint.hex()])
-        return PinnedSettings(*began, seed, now, context, cap or None, defaults, encoded)
+        began = (version, fingerprint.hex(), known[fingerprint.hex()], seed, now)
+        return PinnedSettings(*began, context, cap or None, defaults, encoded, request_hash)
 
 
 def incompatible(why: str) -> CallError:
@@ -137,6 +161,19 @@ def incompatible(why: str) -> CallError:
 
 def _malformed() -> CallError:
     return invalid(_FIELD, "is not one of ours; send `start.resume_token` as it came")
+
+
+def _hash_request(request: Request) -> bytes:
+    """Hash the request as it was sent. A field that a later release adds changes no hash."""
+
+    def to_json(value: Any) -> object:
+        if isinstance(value, bytes):
+            return hashlib.sha256(value).hexdigest()
+        values = ((f, getattr(value, f.name)) for f in fields(value) if f.name not in _UNPINNED)
+        return {f.name: each for f, each in values if each not in (f.default, {})}
+
+    text = json.dumps(request, default=to_json, sort_keys=True)
+    return hashlib.sha256(text.encode()).digest()[:_REQUEST_HASH_BYTES]
 
 
 def _decode_defaults(encoded: bytes) -> Defaults:
@@ -157,10 +194,10 @@ def _decode_defaults(encoded: bytes) -> Defaults:
     return overlay(Defaults(), values)
 
 
-def _canonical_fields(fields: Sequence[tuple[Any, Any]]) -> list[tuple[int, object]]:
+def _canonical_fields(listed: Sequence[tuple[Any, Any]]) -> list[tuple[int, object]]:
     """Protobuf's own encoding may differ between its releases, and orders a map as it likes."""
     canonical = []
-    for field, value in fields:
+    for field, value in listed:
         if isinstance(value, Message):
             value = _canonical_fields(value.ListFields())
         elif field.message_type:
