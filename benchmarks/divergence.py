@@ -7,27 +7,29 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.models import load_tokenizer, released_text, short_name
-from tools.artifacts import gguf_model, hub_model
+from benchmarks.models import load_tokenizer, short_name
+from tools.artifacts import gguf_model, hub_model, llama_cpp_source
 from tools.workspace import CACHE, pinned, say
 
 PIECE_TOKENS = 512
+# These are files of the pinned llama.cpp, so that no edit of this project moves the figures.
 TEXT_FILES = (
-    "README.md",
     "CONTRIBUTING.md",
-    "docs/architecture.md",
-    "docs/deployment.md",
-    "backends/tokenwire_backends/batching/cache.py",
-    "backends/tokenwire_backends/batching/sampler.py",
-    "client/tokenwire/_client.py",
-    "tools/environment.py",
+    "SECURITY.md",
+    "docs/development/HOWTO-add-model.md",
+    "grammars/README.md",
+    "gguf-py/gguf/gguf_reader.py",
+    "gguf-py/gguf/lazy.py",
+    "gguf-py/gguf/metadata.py",
+    "gguf-py/gguf/utility.py",
 )
 
 
 def pieces(model: str) -> list[list[int]]:
     """Tokenize the start of each file. Half are prose and half are code."""
     tokenizer = load_tokenizer(model)
-    return [tokenizer.encode(released_text(path)).ids[:PIECE_TOKENS] for path in TEXT_FILES]
+    texts = ((llama_cpp_source() / path).read_text(encoding="utf-8") for path in TEXT_FILES)
+    return [tokenizer.encode(text).ids[:PIECE_TOKENS] for text in texts]
 
 
 def reference_logprobs(model: str, threads: int) -> Path:

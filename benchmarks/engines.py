@@ -1,8 +1,7 @@
-"""Compare plain text on floating-point weights: with the release, and with other servers."""
+"""Compare plain text on floating-point weights: between types, and with other servers."""
 
 import asyncio
 import os
-import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import replace
@@ -10,10 +9,10 @@ from typing import TypeAlias
 
 from benchmarks import servers
 from benchmarks.calls import Request
-from benchmarks.models import MODELS, RELEASED_COMMIT
+from benchmarks.models import MODELS
 from benchmarks.rounds import alternate, warm_up
 from benchmarks.tables import describe_run, format_median, format_ratios, print_table
-from tools.artifacts import TEST_MODEL, commit_source, hub_model
+from tools.artifacts import TEST_MODEL, hub_model
 from tools.engine_environments import VLLM_VARIABLES, engine_python
 
 _Launch: TypeAlias = AbstractAsyncContextManager[servers.Server]
@@ -21,22 +20,13 @@ _Launch: TypeAlias = AbstractAsyncContextManager[servers.Server]
 _VLLM_SPIN_SECONDS = 1.5
 
 
-def released_command() -> tuple[str, ...]:
-    """The release's own command would look for `serve` in today's entry points."""
-    source = commit_source(RELEASED_COMMIT)
-    path = os.pathsep.join(str(source / part) for part in ("client", "server", "backends"))
-    program = "import click, tokenwire_server.command as c; click.Group(commands=[c.serve])()"
-    return ("env", f"PYTHONPATH={path}", sys.executable, "-c", program)
-
-
 async def floats(threads: int, rounds: int) -> None:
-    """Compare float32 and bfloat16 with the release. 16 streams are slow, so they run once."""
-    model, released = MODELS["360m"], released_command()
+    """Compare bfloat16 with float32. 16 streams are slow, so they run once."""
+    model = MODELS["360m"]
     arguments = (hub_model(model), "--threads", threads, "--device=cpu")
     launches = [
-        servers.tokenwire(*arguments, "--dtype=float32", name="float32"),
         servers.tokenwire(*arguments, "--dtype=bfloat16", name="bfloat16"),
-        servers.tokenwire(*arguments, command=released, name=f"float32 at {RELEASED_COMMIT}"),
+        servers.tokenwire(*arguments, "--dtype=float32", name="float32"),
     ]
     title = f"Floating point on {describe_run(model, threads, rounds)} (16 streams: 1 round)"
     await _compare(title, launches, model, {"plain-1": rounds, "plain-16": 1})

@@ -2,10 +2,9 @@
 
 import ast
 import random
+from pathlib import Path
 
 from tokenizers import Tokenizer
-
-from benchmarks.models import released_text
 
 _PEOPLE = (
     "A sailor",
@@ -25,12 +24,12 @@ _DEEDS = (
 _PLACES = ("the harbour", "a night train", "the last orchard", "a frozen lake", "the city archive")
 # Each round rewrites another function, because an n-gram index may remember an earlier answer.
 _RENAMES = [
-    ("backends/tokenwire_backends/references.py", "import_reference", "module", "package"),
-    ("backends/tokenwire_backends/host.py", "usable_threads", "cpus", "allowed"),
-    ("backends/tokenwire_backends/yield_loop/deltas.py", "read_yield", "shapes", "forms"),
-    ("backends/tokenwire_backends/fingerprint.py", "fingerprint_files", "digest", "hasher"),
-    ("server/tokenwire_server/planning/endings.py", "ending_tokens", "endings", "stops"),
-    ("server/tokenwire_server/telemetry/logs.py", "log_failure", "chain", "causes"),
+    ("import_reference", "module", "package"),
+    ("usable_threads", "cpus", "allowed"),
+    ("read_yield", "shapes", "forms"),
+    ("fingerprint_files", "digest", "hasher"),
+    ("ending_tokens", "endings", "stops"),
+    ("log_failure", "chain", "causes"),
 ]
 
 PERSON_SCHEMA = {
@@ -80,8 +79,8 @@ class Texts:
 
     def rewrite(self) -> tuple[list[int], int]:
         """Ask for a change to a function, and count the tokens that writing it again takes."""
-        path, function, old, new = _RENAMES[self._round % len(_RENAMES)]
-        source = _function_source(released_text(path), function)
+        function, old, new = _RENAMES[self._round % len(_RENAMES)]
+        source = _function_source(function)
         task = f"Task {self._round}: rename `{old}` to `{new}` and write the whole function again."
         request = self.encode(f"{task}\n\n```python\n{source}```")
         # A small model that is not given the first line writes some other program.
@@ -89,7 +88,8 @@ class Texts:
         return self.question(request, f"```python\n{first_line}"), len(self.encode(rest))
 
 
-def _function_source(module: str, name: str) -> str:
+def _function_source(name: str) -> str:
+    module = Path(__file__).with_name("functions.txt").read_text(encoding="utf-8")
     functions = (node for node in ast.parse(module).body if isinstance(node, ast.FunctionDef))
     function = next(node for node in functions if node.name == name)
     return f"{ast.get_source_segment(module, function)}\n"
