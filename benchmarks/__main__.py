@@ -10,6 +10,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
+from fnmatch import fnmatchcase
 
 from benchmarks import (
     client_start,
@@ -22,6 +23,8 @@ from benchmarks import (
     own_cost,
     quality,
 )
+from benchmarks.accuracy import run as accuracy
+from benchmarks.accuracy.cases import load_cases
 from benchmarks.models import MODELS
 from benchmarks.report import Report
 from benchmarks.workloads import LATENCY_WORKLOADS, USUAL_WORKLOADS
@@ -45,12 +48,25 @@ def _compare(size: str, options: argparse.Namespace) -> None:
         (ROOT / "docs/speed.svg").write_text(report.chart())
 
 
+def _accuracy(options: argparse.Namespace) -> None:
+    cases, patterns = load_cases(), options.accuracy_cases
+    for pattern in patterns:
+        if not any(fnmatchcase(case.name, pattern) for case in cases):
+            sys.exit(f"error: no case matches {pattern}; a name looks like {cases[0].name}")
+    cases = [case for case in cases if any(fnmatchcase(case.name, each) for each in patterns)]
+    for size in options.accuracy_models:
+        asyncio.run(
+            accuracy.measure(MODELS[size], options.accuracy_servers, cases, options.threads)
+        )
+
+
 _PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
     "360m": lambda options: _compare("360m", options),
     "1.7b": lambda options: _compare("1.7b", options),
     "quality": lambda options: quality.measure(
         [MODELS[size] for size in options.quality_models], options.threads
     ),
+    "accuracy": _accuracy,
     "float": lambda options: asyncio.run(engines.floats(options.threads, options.rounds)),
     "own-cost": lambda options: asyncio.run(own_cost.measure(options.rounds)),
     "http": lambda options: asyncio.run(http_cost.measure(options.threads, options.rounds)),
@@ -70,7 +86,10 @@ def _parse_arguments() -> argparse.Namespace:
     usual_parts = [part for part in _PARTS if part != "vllm"]
     add("--parts", nargs="+", choices=list(_PARTS), default=usual_parts, help="default: not vllm")
     add("--workloads", nargs="+", choices=USUAL_WORKLOADS, default=USUAL_WORKLOADS)
-    add("--quality-models", nargs="+", choices=list(MODELS), default=list(MODELS))
+    add("--quality-models", nargs="+", choices=list(MODELS), default=["360m", "1.7b"])
+    add("--accuracy-models", nargs="+", choices=list(MODELS), default=list(MODELS))
+    add("--accuracy-servers", nargs="+", choices=accuracy.SERVERS, default=list(accuracy.SERVERS))
+    add("--accuracy-cases", nargs="+", default=["*"], metavar="GLOB", help="such as 'named/*'")
     add("--reuse-flags", action="store_true", help="take llama-server's flags from the last trial")
     add("--no-llama-cpp", action="store_true", help="leave out Tokenwire on llama.cpp")
     add("--rounds", type=int, default=3)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shlex
 import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing
@@ -87,7 +88,7 @@ async def llama_server(model: Path, threads: int, flags: str) -> AsyncIterator[S
             gained, seen = event["tokens_predicted"] - seen, event["tokens_predicted"]
             yield [*event["tokens"], *[0] * gained][:gained]
 
-    command += ["--threads", threads, *flags.split()]
+    command += ["--threads", threads, *shlex.split(flags)]
     async with running(command, partial(_succeeds, port, "GET /health")) as process:
         yield Server(f"llama-server {flags}", process, port, stream)
 

@@ -1,0 +1,1 @@
+"""The accuracy part: how many extractions and tool calls each server gets right."""
