@@ -77,4 +77,5 @@ def parse(line, env, spelling):
 
 lines = json.loads(Path(sys.argv[1]).read_text()) if sys.argv[1:] else list(all_lines())
 parsed = {"lines": lines, "outcomes": [parse(*line) for line in lines]}
-print(json.dumps(parsed, default=lambda file: file.name))
+# A value that JSON lacks is an open file, or the bytes that were read from one.
+print(json.dumps(parsed, default=lambda file: len(file) if isinstance(file, bytes) else file.name))
