@@ -53,7 +53,8 @@ def all_lines():
     for name in main.list_commands(ROOT):
         parameters = main.get_command(ROOT, name).params
         for parameter in parameters:
-            needed = ["model" for other in parameters if other.required and other is not parameter]
+            others = (other for other in parameters if other.required and other is not parameter)
+            needed = [argument for other in others for argument in next(uses(other))[0]]
             default = [] if parameter.required else [([], {})]
             for arguments, env in (*default, *uses(parameter)):
                 yield [name, *needed, *arguments], env, spellings(parameter)[0]
