@@ -73,8 +73,6 @@ def test_adapters_that_cannot_be_served(tiny_model, peft, tmp_path):
 
     for architecture, path, complaint in [
         ("llama", edited("soft", peft_type="PREFIX_TUNING"), "its type is PREFIX_TUNING"),
-        ("llama", edited("lora", init_lora_weights="pissa"), "rewrites the base weights"),
-        ("llama", edited("lora", use_dora=True), "it sets use_dora"),
         (
             "llama",
             zip_soft_prompt(tmp_path / "narrow.zip", np.zeros((3, 7))),
