@@ -6,7 +6,9 @@ from contextlib import contextmanager
 from functools import partial
 from io import BytesIO
 
+import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL.ImageFile import ImageFile as OpenImage
 
 from tokenwire_backends.images import ImageFile
 from tokenwire_server.core import limits
@@ -14,6 +16,8 @@ from tokenwire_server.core.errors import CallError, invalid
 
 _FORMATS = ("PNG", "JPEG", "WEBP")
 _TURNED_SIDEWAYS = (5, 6, 7, 8)  # These are values of EXIF's orientation.
+# Pillow multiplies the greys of each of these layouts by this, as it reads them.
+_GREY_SCALES = {"L;2": 85, "L;4": 17, "I;16B": 1}
 
 # Our own limit is lower, and its error gives the figures.
 Image.MAX_IMAGE_PIXELS = None
@@ -37,9 +41,7 @@ def read_image(field: str, data: bytes) -> ImageFile:
 def _decode(field: str, data: bytes) -> Image.Image:
     """Return the image as a viewer shows it on a white page."""
     with _opened(field, data) as file:
-        image = ImageOps.exif_transpose(file)
-        if image.mode == "I;16":  # Pillow would clip these to 8 bits, which leaves a white page.
-            image = image.point(lambda value: value / 257)
+        image = ImageOps.exif_transpose(_in_eight_bits(file, data))
         if image.has_transparency_data:
             image = Image.alpha_composite(
                 Image.new("RGBA", image.size, "white"), image.convert("RGBA")
@@ -47,8 +49,34 @@ def _decode(field: str, data: bytes) -> Image.Image:
         return image.convert("RGB")
 
 
+def _in_eight_bits(file: OpenImage, data: bytes) -> Image.Image:
+    """Return a PNG of another depth with 8 bits a sample, and with its transparency key applied.
+
+    A key names a colour at the file's own depth, but Pillow compares it with samples of 8 bits.
+    """
+    layout = file.tile[0].args if file.format == "PNG" else None
+    if layout not in (*_GREY_SCALES, "RGB;16B"):
+        return file
+    file.load()
+    key = file.info.pop("transparency", None)
+    # Pillow's own conversion would clip 16-bit greys, which leaves a white page.
+    image = file.point(lambda value: value / 257).convert("L") if layout == "I;16B" else file
+    if key is None:
+        return image
+    if layout == "RGB;16B":
+        # Pillow keeps each sample's high byte. Read in the other byte order, it keeps the low one.
+        with Image.open(BytesIO(data), formats=["PNG"]) as swapped:
+            swapped.tile = [tile._replace(args="RGB;16L") for tile in swapped.tile]
+            high, low = np.divmod(key, 256)
+            keyed = (np.asarray(file) == high).all(-1) & (np.asarray(swapped) == low).all(-1)
+    else:
+        keyed = np.asarray(file) == key * _GREY_SCALES[layout]
+    image.paste("white", mask=Image.fromarray(keyed))
+    return image
+
+
 @contextmanager
-def _opened(field: str, data: bytes) -> Iterator[Image.Image]:
+def _opened(field: str, data: bytes) -> Iterator[OpenImage]:
     try:
         with Image.open(BytesIO(data), formats=_FORMATS) as image:
             yield image
