@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from tokenwire import Client, Message, TokenwireError
 from tokenwire.cli import output, shared
 from tokenwire.cli.connection import Connection, connection_options
 from tokenwire.cli.turns import read_turns
+from tokenwire.v1 import generation_pb2 as pb
 
 # A path, or a sentence that starts with a slash, is a question.
 _COMMAND = re.compile(r"/[A-Za-z]+")
@@ -35,8 +36,8 @@ def chat(connection: Connection, system: str | None, images: list[bytes], **opti
     """Hold a conversation.
 
     Ctrl-C stops an answer, /clear forgets the conversation, and Ctrl-D or /exit ends it. When the
-    context is full, the oldest turns are left out. Each --image goes with the first question, and
-    /image FILE adds one to the next.
+    context is full, it says so and leaves out the oldest turns. Each --image goes with the first
+    question, and /image FILE adds one to the next.
     """
     history = shared.system_messages(system)
     failed = False
@@ -63,8 +64,13 @@ def chat(connection: Connection, system: str | None, images: list[bytes], **opti
             else:
                 question, images = shared.user_message(turn, images), []
                 try:
-                    if answer := _answer(client, [*history, question], options):
+                    answer, last = _answer(client, [*history, question], options)
+                    if answer:
                         history += [question, {"role": "assistant", "content": answer}]
+                    shared.report_ending(last, options["max_tokens"])
+                except output.CommandError as error:
+                    error.show()
+                    failed = True
                 except TokenwireError as error:
                     output.write_error(connection.explain(error))
                     failed = True
@@ -81,18 +87,15 @@ def _read_image(typed: str) -> bytes:
     return path.read_bytes()
 
 
-def _answer(client: Client, messages: list[Message], options: dict[str, Any]) -> str:
-    """Print an answer, and return as much of it as was printed."""
-    parts = []
+def _answer(
+    client: Client, messages: list[Message], options: dict[str, Any]
+) -> tuple[str, pb.GenerateResponse]:
+    """Print an answer, and return as much of it as was printed, and its last message."""
+    parts, chunk = [], pb.GenerateResponse()
     stream = client.generate(messages=messages, **options)
-    try:
-        with closing(stream):
-            for chunk in stream:
-                parts.append(chunk.text)
-                shared.write_chunk(chunk)
-    except KeyboardInterrupt:
-        output.write("\n")
-    else:
-        output.write("\n")
-        shared.warn_if_cut_short(chunk)
-    return "".join(parts)
+    with suppress(KeyboardInterrupt), closing(stream):
+        for chunk in stream:
+            parts.append(chunk.text)
+            shared.write_chunk(chunk)
+    output.write("\n")
+    return "".join(parts), chunk

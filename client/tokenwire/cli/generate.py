@@ -38,8 +38,8 @@ def generate(
 ) -> None:
     """Stream an answer to TEXT, or to standard input.
 
-    The model's thinking goes to standard error. An answer that was cut short of its constraint is
-    an error.
+    The model's thinking goes to standard error. An answer that fills the context, or was cut short
+    of its constraint, is an error.
     """
     options["json_schema"] = files.read_schema(json_schema) if json_schema else None
     options["choices"] = choice or None
@@ -57,18 +57,29 @@ def generate(
     if options["template_args"] and "messages" not in options:
         raise click.UsageError("--thinking and --no-thinking are for a chat; add --chat")
     with connection.open() as client:
-        started = False
+        parts: list[str] = []
         try:
             for chunk in client.generate(**options):
-                started = True
+                parts.append(chunk.text)
                 if as_json:
                     shared.write_json(chunk)
                 else:
                     shared.write_chunk(chunk)
         finally:
-            if started and not as_json:
+            if parts and not as_json:
                 output.write("\n")
+        if _added_nothing("".join(parts), chunk, options):
+            model = client.get_model(timeout=options["timeout"])
+            hint = "; to ask it a question, add --chat" if "chat" in model.capabilities else ""
+            output.write_aside(f"[the model added nothing to the text{hint}]\n")
     if constraints and chunk.finish_reason != pb.FINISH_REASON_EOS:
         reason = pb.FinishReason.Name(chunk.finish_reason)
         raise click.ClickException(f"the answer was cut short of its constraint, by {reason}")
-    shared.warn_if_cut_short(chunk)
+    shared.report_ending(chunk, options["max_tokens"])
+
+
+def _added_nothing(printed: str, last: pb.GenerateResponse, options: dict[str, Any]) -> bool:
+    """Return whether the model ended a raw prompt at once, as a chat model often does."""
+    if "prompt" not in options or last.finish_reason != pb.FINISH_REASON_EOS:
+        return False
+    return not printed.removeprefix(options["prompt"] if options["echo"] else "").strip()

@@ -9,16 +9,11 @@ import click
 from google.protobuf import json_format
 from google.protobuf.message import Message as Proto
 
-from tokenwire import FinishReason, Message
+from tokenwire import Message
 from tokenwire.cli import output
 from tokenwire.v1 import generation_pb2 as pb
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-_CUT_SHORT = {
-    FinishReason.FINISH_REASON_MAX_TOKENS: "[cut short at the token limit]",
-    FinishReason.FINISH_REASON_CONTEXT_FULL: "[cut short: the context is full]",
-}
 
 
 def together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
@@ -111,6 +106,8 @@ def system_messages(system: str | None) -> list[Message]:
 
 
 def write_chunk(chunk: pb.GenerateResponse) -> None:
+    if count := chunk.start.truncated_tokens:
+        output.write_aside(f"[the context is full: the oldest {count} tokens are left out]\n")
     if chunk.reasoning:
         output.write_aside(chunk.reasoning)
     output.write(chunk.text)
@@ -123,6 +120,12 @@ def write_json(message: Proto, indent: int | None = None) -> None:
     output.write(json.dumps(fields, indent=indent, ensure_ascii=False) + "\n")
 
 
-def warn_if_cut_short(last: pb.GenerateResponse) -> None:
-    if last.finish_reason in _CUT_SHORT and sys.stderr.isatty():
-        output.write_aside(f"{_CUT_SHORT[last.finish_reason]}\n")
+def report_ending(last: pb.GenerateResponse, max_tokens: int | None) -> None:
+    """Raise if the context cut the answer short, and say so if a token limit did."""
+    if last.finish_reason == pb.FINISH_REASON_CONTEXT_FULL:
+        raise output.CommandError("the answer was cut short, because the context is full")
+    if last.finish_reason == pb.FINISH_REASON_MAX_TOKENS:
+        if not max_tokens or last.usage.completion_tokens < max_tokens:
+            output.write_aside("[cut short at the server's token limit]\n")
+        elif sys.stderr.isatty():  # A script knows of the limit that it set.
+            output.write_aside("[cut short at the token limit]\n")
