@@ -102,6 +102,7 @@ class ModelSetup:
             capabilities=frozenset(info.capabilities).difference(derived) | present,
             fingerprint=_fingerprint(info, chat, formats),
             defaults=defaults_in_force(self._defaults, info),
+            operator_stops=frozenset(settings.stop),
             max_tokens_cap=settings.max_tokens,
             auto_seed=not settings.no_auto_seed,
             template_hash=template.hash if template else "",

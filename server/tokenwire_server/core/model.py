@@ -37,6 +37,7 @@ class ServedModel:
     max_queue: int
     pooling: PoolingInfo | None = None  # A model that has this generates nothing.
     defaults: Defaults = field(default_factory=Defaults)
+    operator_stops: frozenset[str] = frozenset()  # These of the defaults' stops come from `--stop`.
     max_tokens_cap: int | None = None
     auto_seed: bool = False
     template_hash: str = ""

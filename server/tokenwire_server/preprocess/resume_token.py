@@ -148,8 +148,8 @@ class ResumeTokens:
             validation.check_stop_sequences(_FIELD, defaults.added_stop_sequences)
         except CallError as error:
             raise _malformed() from error
-        # A new stop would hold back text that the caller may already have.
-        if not {*self._model.defaults.added_stop_sequences} <= {*defaults.added_stop_sequences}:
+        # The operator's stops must hold, and a new one would hold back text that the caller has.
+        if not model.operator_stops <= {*defaults.added_stop_sequences}:
             raise incompatible("this server adds a stop sequence that the stream began without")
         began = (version, fingerprint.hex(), known[fingerprint.hex()], seed, now)
         return PinnedSettings(*began, context, cap or None, defaults, encoded, request_hash)
