@@ -11,7 +11,7 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 from tools.engine_environments import openvino_programs
-from tools.workspace import CACHE, ROOT, pinned, run_quietly, say
+from tools.workspace import CACHE, pinned, run_quietly, say
 
 TEST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -104,20 +104,6 @@ def openvino_model(name: str) -> Path:
             *("--task", "text-generation-with-past", "--weight-format", "int8", partial),
         )
         partial.rename(target)
-    return target
-
-
-def commit_source(commit: str) -> Path:
-    """Unpack a commit of this repository, and return its folder."""
-    target = CACHE / "commits" / commit
-    if not target.exists():
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-            packed, unpacked = Path(scratch, "source.tar"), Path(scratch, "source")
-            run_quietly("git", "archive", "--output", packed, commit, cwd=ROOT)
-            with tarfile.open(packed) as archive:
-                archive.extractall(unpacked, filter="data")
-            unpacked.rename(target)
     return target
 
 
