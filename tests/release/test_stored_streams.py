@@ -56,6 +56,11 @@ def test_a_stream_goes_on_from_any_token_as_its_release_would_have(streams, resu
         assert rest.finish_reason == stream["finish_reason"]
 
 
+def test_a_prompt_that_is_tokenized_otherwise_today_is_incompatible(resume):
+    with refused("FAILED_PRECONDITION", "RESUME_INCOMPATIBLE", "resume"):
+        resume("retokenized", 2)
+
+
 def test_another_prompt_may_be_the_releases_doing_unless_it_is_token_ids(resume):
     with refused("FAILED_PRECONDITION", "RESUME_INCOMPATIBLE", "resume"):
         resume("call", 1, messages=[{"role": "user", "content": "Bye"}])
