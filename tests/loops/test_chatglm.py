@@ -83,6 +83,11 @@ def test_the_first_two_generations_get_pairs(tmp_path):
             {"temperature": 1, "top_k": 5, "max_new_tokens": 400},
         ]
         assert answer.usage.completion_tokens == len(answer.text)
+        # Two control tokens come first. A raw prompt is laid out as a question too.
+        for asked in ({"prompt": "Hi"}, {"messages": user("Hi")}):
+            usage = client.complete(**asked).usage
+            assert usage.prompt_tokens == 2 + len("[Round 1]\n\n问：Hi\n\n答：")
+        assert client.complete("When?").text == "It was in 2023年, see [1] and ["
         with refused("INVALID_ARGUMENT", "TEMPLATE_REJECTED"):
             client.complete(messages=CHAT[:2])
         with refused("UNIMPLEMENTED", "UNSUPPORTED", "sampling.seed") as caught:
@@ -93,7 +98,13 @@ def test_the_first_two_generations_get_pairs(tmp_path):
 def test_the_third_generation_gets_roles(tmp_path):
     with serve_under_transformers_4(tmp_path, "Roles", seq_length=512) as server:
         answer = server.client.complete(messages=SYSTEM + CHAT)
-    assert json.loads(answer.text)[:2] == ["Bye", SYSTEM + CHAT[:2]]
+        assert json.loads(answer.text)[:2] == ["Bye", SYSTEM + CHAT[:2]]
+        # Two control tokens, a role's token and a newline for each message, and the last role's.
+        assert answer.usage.prompt_tokens == 2 + 4 * 2 + len("Be brief.你好HelloBye") + 1
+        longest = "x" * (511 - 5)
+        assert server.client.complete(messages=user(longest)).usage.prompt_tokens == 511
+        with refused("INVALID_ARGUMENT", "PROMPT_TOO_LONG"):
+            server.client.complete(messages=user(f"{longest}x"))
 
 
 def test_code_that_needs_an_older_transformers_says_so(tmp_path):

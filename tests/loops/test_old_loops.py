@@ -30,7 +30,9 @@ def test_no_text_is_lost_to_a_count(serve, kind, texts, counts):
         items = [*zip(texts, COUNTS[counts](prompt), strict=True)]
         for limit in (1, 2, 7, 12):
             assert play(client, items, max_tokens=limit) == (TEXTS[limit - 1], limit, "MAX_TOKENS")
-    assert play(client, items, max_tokens=20) == (TEXTS[-1], 12, "EOS")
+    # The prompt's count says nothing of the answer, whose 74 bytes then give an estimate.
+    tokens = 19 if counts == "the prompt's" else 12
+    assert play(client, items, max_tokens=20) == (TEXTS[-1], tokens, "EOS")
 
 
 def test_a_last_yield_with_the_whole_count(serve):

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support import loops
 from tests.support.engines import documented_capabilities
+from tests.support.http_client import GENERATING, Call, answer_text, body_for
 from tests.support.loops import TEXTS, WORDS
 from tests.support.reference import user
 from tests.support.servers import ServerProcess, eventually, refused, text_of
@@ -13,6 +14,7 @@ from tokenwire import FinishReason
 from tokenwire_backends import LoadError
 from tokenwire_server.core.errors import StartupError
 from tools import artifacts
+from tools.ports import free_port
 from tools.workspace import ROOT
 
 
@@ -28,7 +30,7 @@ def test_every_shape_of_yield(serve, loop, text, texts):
     client = serve(loop, text)
     pairs = [[piece, 2 * count] for count, piece in enumerate(texts, 1)]
     dictionaries = [{"text": piece, "usage": {"completion_tokens": n}} for piece, n in pairs]
-    assert play(client, texts) == ("red green blue", 3, "EOS")
+    assert play(client, texts) == ("red green blue", 4, "EOS")  # An estimate, from 14 bytes.
     for items in (pairs, dictionaries):
         assert play(client, [*items, items[-1]]) == ("red green blue", 6, "EOS")
     assert play(client, []) == ("", 0, "EOS")
@@ -55,6 +57,39 @@ def test_a_cumulative_loop_that_rewrites_its_ending(serve, items, text):
 
 def test_the_same_delta_twice_is_real(serve):
     assert play(serve("replay"), ["ha", "ha"])[0] == "haha"
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        [("Pay", 1), (" ", 1), ("1", 1), ("0", 1), ("0", 1), ("0", 1), (" euros", 1)],
+        [("Pay", 1), (" 1", 2), ("0", 1), ("0", 1), ("0", 1), (" euros", 2)],
+        [("", 0), ("0", 1), ("0", 1), ("7", 1)],
+        [("1", 1), ("00", 2), ("00", 2)],
+    ],
+    ids=range(4),
+)
+def test_a_count_of_each_piece_loses_no_text(serve, pieces):
+    assert play(serve("replay"), pieces)[::2] == ("".join(text for text, _ in pieces), "EOS")
+
+
+def test_a_count_of_each_piece_still_meets_the_limit(serve):
+    client = serve("replay")
+    for counts in ([1] * 9, [1] + [2] * 8):
+        assert play(client, [(" word", n) for n in counts], max_tokens=4)[0] == " word" * 4
+
+
+def test_a_cumulative_loop_that_changes_its_words_fails(serve):
+    client = serve("replay", "cumulative")
+    for texts in (
+        ["Say yes", "Say no"],
+        ["Say yes", "Say no, never"],
+        ["Pay 10.", "Pay 10,5"],
+        ["Yes, it is", "Yes"],
+    ):
+        with refused("INTERNAL", "JOB_FAILED"):
+            play(client, texts)
+    assert play(client, ["Yes", {"text": "", "finish_reason": "stop"}])[::2] == ("Yes", "EOS")
 
 
 def test_deltas_declared_cumulative_fail_instead_of_garbling(serve, caplog):
@@ -92,6 +127,28 @@ def test_with_no_tokenizer_usage_is_marked_as_estimated(serve):
     usage = client.complete(json.dumps([{"text": "a", "usage": {"prompt_tokens": 77}}])).usage
     assert (usage.prompt_tokens, usage.estimated) == (77, True)
     assert play(client, WORDS, max_tokens=2) == ("red green", 2, "MAX_TOKENS")
+
+
+def test_an_estimate_comes_from_bytes_and_cuts_no_answer_early(serve):
+    client, sentence = serve("replay"), "Forty characters stand in this sentence."
+    assert play(client, list(sentence), max_tokens=16) == (sentence, 10, "EOS")
+    assert play(client, [sentence]) == (sentence, 10, "EOS")
+    assert play(client, list(sentence), max_tokens=3) == (sentence[:9], 3, "MAX_TOKENS")
+    assert play(client, list("123"), max_tokens=3) == ("123", 3, "MAX_TOKENS")
+    assert play(client, [" international"] * 3, max_tokens=4)[::2] == (" international" * 3, "EOS")
+
+
+@pytest.mark.parametrize("tokenizer", [False, True])
+def test_an_estimate_is_marked_in_each_http_api(serve, tokenizer):
+    address = f"127.0.0.1:{free_port()}"
+    serve("spells", tokenizer=tokenizer, http_listen=(address,))
+    for path in GENERATING:
+        body = body_for(path, max_tokens=16, stream_options={"include_usage": True})
+        answer = Call(f"http://{address}", path, body).json
+        assert answer_text(path, answer) == loops.SENTENCE
+        assert answer["usage"].get("estimated", False) is not tokenizer
+        stream = Call(f"http://{address}", path, body | {"stream": True}).text
+        assert ('"estimated":true' in stream) is not tokenizer
 
 
 def test_stops_and_echo_are_ours(serve):

@@ -11,6 +11,7 @@ from tools import artifacts
 
 WORDS = ["red", " green", " blue"]
 TEXTS = ["red", "red green", "red green blue"]
+SENTENCE = "This loop yields one character at a time."
 
 
 def load_tokenizer():
@@ -37,6 +38,10 @@ async def replay_async(prompt):
     for item in replay(prompt):
         await asyncio.sleep(0)
         yield item
+
+
+def spells(messages):
+    yield from SENTENCE
 
 
 def widespread(model, tokenizer, params, device, context_len, stream_interval=2, **others):

@@ -24,6 +24,7 @@ class LoadedLoop:
     tokenizer: Tokenizer
     start: Callable[[TextJob], Any]  # `start` returns an iterable, either plain or async.
     cumulative: bool
+    knows_prompt: bool = False  # If true, the loop's `prompt_tokens` beats the tokenizer's count.
 
 
 class YieldLoopBackend:
@@ -167,8 +168,11 @@ class _Call:
 
     def _accept(self, item: object) -> None:
         self.yields += 1
-        yielded = self._claims.checked(read_yield(item))
-        step = self._counter.step(self._deltas.feed(yielded), yielded)
+        yielded = read_yield(item)
+        if self._counts_text and not self._loop.knows_prompt:
+            yielded = replace(yielded, prompt_tokens=None)
+        text = self._deltas.feed(yielded)
+        step = self._counter.step(text, self._claims.checked(yielded, adds_text=bool(text)))
         if step.last and not self._counts_text:
             # The loop's own count covers the held text too.
             step = replace(step, text=step.text + self._deltas.finish())

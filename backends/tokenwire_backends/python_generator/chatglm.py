@@ -6,6 +6,7 @@ That code needs transformers 4, so nothing here may need version 5.
 import inspect
 import json
 import logging
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -29,6 +30,33 @@ log = logging.getLogger(__name__)
 
 _OPTIONS = frozenset({"temperature", "top_p", "top_k", "repetition_penalty"})
 _NEWEST_THAT_WORKS = (4, 40)
+# The templates spell out the two tokens that the tokenizer adds to every text.
+_ADDED_TOKENS = re.compile(r"\A\[gMASK\]sop|\[gMASK\]<sop>\Z")
+# The third generation encodes a role's token, its newline and its message each by itself.
+_ROLE_TOKEN = re.compile(r"<\|(?:system|user|assistant|observation)\|>(\n?)")
+# The model writes this for its year of training, which `stream_chat` puts in once it is whole.
+_YEAR_MARK = "[[训练时间]]"
+
+
+class _PromptTokenizer(LengthOnlyTokenizer):
+    """A tokenizer that counts the control tokens of a rendered chat as tokens, not as text."""
+
+    def encode(self, text: str) -> list[int]:
+        parts = _ROLE_TOKEN.split(_ADDED_TOKENS.sub("", text))
+        roles = len(parts) // 2
+        plain = sum(len(self.encode_plain(part, after_special=True)) for part in parts)
+        return [0] * max(1, self._added + roles + plain)
+
+
+class _PromptLength:
+    """A logits processor that only notes how many ids the model got for its first token."""
+
+    def __init__(self) -> None:
+        self.tokens: int | None = None
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        self.tokens = self.tokens or input_ids.shape[-1]
+        return scores
 
 
 def create(options: LoadOptions) -> TextBackend:
@@ -79,7 +107,7 @@ def _load(options: LoadOptions) -> LoadedLoop:
         quantization=str(model.dtype).removeprefix("torch."),
         versions={"torch": str(torch.__version__), "transformers": transformers.__version__},
     )
-    return LoadedLoop(info, LengthOnlyTokenizer(tokenizer), start, cumulative=True)
+    return LoadedLoop(info, _PromptTokenizer(tokenizer), start, cumulative=True, knows_prompt=True)
 
 
 def _generation_and_window(model: Any) -> tuple[str, int | None]:
@@ -93,7 +121,7 @@ def _generation_and_window(model: Any) -> tuple[str, int | None]:
 
 def _stream_chat(
     model: Any, tokenizer: Any, generation: str, context_length: int, job: TextJob
-) -> Iterator[str]:
+) -> Iterator[dict[str, Any]]:
     arguments = {name: value for name, value in job.options.items() if name in _OPTIONS}
     if arguments.get("temperature") == 0:
         arguments |= {"do_sample": False, "temperature": 1.0}
@@ -105,13 +133,18 @@ def _stream_chat(
         history: list[Any] = [{"role": m["role"], "content": m["content"]} for m in earlier]
     else:
         query, history = _query_and_pairs(job.messages)
+    prompt = _PromptLength()
+    arguments["logits_processor"] = transformers.LogitsProcessorList([prompt])
+    text = ""
     for text, _ in model.stream_chat(
         tokenizer, query, history, max_length=context_length, **arguments
     ):
         # The third generation parses a tool call into a dictionary as it goes.
         if not isinstance(text, str):
             raise JobFailed(f"stream_chat gave a {type(text).__name__} instead of text")
-        yield text
+        if not text.endswith(tuple(_YEAR_MARK[:end] for end in range(1, len(_YEAR_MARK)))):
+            yield {"text": text, "usage": {"prompt_tokens": prompt.tokens}}
+    yield {"text": text, "usage": {"prompt_tokens": prompt.tokens}}
 
 
 def _query_and_pairs(messages: Sequence[Mapping[str, str]]) -> tuple[str, list[tuple[str, str]]]:

@@ -1,14 +1,19 @@
 """Make clean deltas of whatever a loop yields."""
 
 import operator
+import string
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import SupportsIndex
 
 from tokenwire_backends.errors import JobFailed
 
-# Detokenizer cleanup changes a few characters at the end. A longer change means a different text.
-_MAX_REWRITE = 16
+# A detokenizer's cleanup moves spaces, and ChatGLM's makes punctuation full-width.
+_HALF_WIDTH = {ord(mark) + 0xFEE0: mark for mark in string.punctuation}
+_REWRITTEN = (
+    "the loop rewrote text that was already sent; is it cumulative? "
+    "If it cuts off a stop sequence of its own, give that to --stop"
+)
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,10 @@ class Yielded:
     prompt_tokens: int | None = None
     hit_limit: bool = False
     least_tokens: int | None = None  # The answer has this many, whatever the loop counts.
+
+
+def utf8_length(text: str) -> int:
+    return len(text.encode(errors="replace"))
 
 
 def read_yield(item: object) -> Yielded:
@@ -44,16 +53,29 @@ class Deltas:
 
     def __init__(self) -> None:
         self._previous: Yielded | None = None
+        self._rises = 0
+        self._always_rose = True
 
     def feed(self, item: Yielded) -> str:
-        previous, self._previous = self._previous, item
-        # The same text twice is real, unless the loop's own count shows that nothing was added.
-        repeated = (
-            previous is not None
-            and item.answer_tokens is not None
-            and (item.text, item.answer_tokens) == (previous.text, previous.answer_tokens)
-        )
-        return "" if repeated else item.text
+        if not item.text or self._is_repeat(item):
+            return ""
+        if previous := self._previous:
+            self._rises += 1
+            self._always_rose &= (item.answer_tokens or 0) > (previous.answer_tokens or 0)
+        self._previous = item
+        return item.text
+
+    def _is_repeat(self, item: Yielded) -> bool:
+        """The same text twice is real, unless a running total shows that nothing was added.
+
+        A count may also be that of its own piece, so one rise proves little if the piece could
+        have that many tokens.
+        """
+        previous, count = self._previous, item.answer_tokens
+        if not (previous and count and self._always_rose):
+            return False
+        is_total = self._rises >= (1 if count > utf8_length(item.text) else 2)
+        return is_total and (item.text, count) == (previous.text, previous.answer_tokens)
 
     def finish(self) -> str:
         return ""
@@ -71,9 +93,12 @@ class CumulativeDeltas:
         self._sent = ""
         self._held = ""
         self._retracted = ""
+        self._latest = ""
 
     def feed(self, item: Yielded) -> str:
-        text = item.text
+        if self._sent and not item.text:  # Such a yield only brings a count or a reason.
+            return ""
+        text = self._latest = item.text
         before = self._sent + self._held
         if len(text) < len(before) and before.startswith(text):
             self._retracted = before[len(text) :]
@@ -91,6 +116,8 @@ class CumulativeDeltas:
         If the loop retracted what can only be the start of one stop sequence, that whole sequence
         is appended, so that the answer ends for its true reason.
         """
+        if not _letters(self._latest).startswith(_letters(self._sent)):
+            raise JobFailed(_REWRITTEN)
         cut = {stop for stop in self._stops if stop.startswith(self._retracted)}
         return self._held + (cut.pop() if self._retracted.strip() and len(cut) == 1 else "")
 
@@ -114,16 +141,19 @@ class CumulativeDeltas:
         return delta
 
 
+def _letters(text: str) -> str:
+    """Return what no cleanup changes."""
+    return "".join(text.split()).translate(_HALF_WIDTH)
+
+
 def _respelled(sent: str, text: str) -> str:
     """Return the start of `text` that stands for `sent`, or `sent` if `text` is not that far yet.
 
-    Detokenizer cleanup moves spaces and swaps punctuation, so the two are aligned by their other
-    characters.
+    Raise `JobFailed` if the two differ by more than a detokenizer's cleanup.
     """
-    old, new = "".join(sent.split()), "".join(text.split())
-    common = next((i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), None)
-    if common is not None and (not common or len(old) - common > _MAX_REWRITE):
-        raise JobFailed("the loop rewrote text that was already sent; is it cumulative?")
+    old, new = _letters(sent), _letters(text)
+    if not (new.startswith(old) or old.startswith(new)):
+        raise JobFailed(_REWRITTEN)
     if len(new) <= len(old):
         return sent
     ends = [0, *(i for i, character in enumerate(text, 1) if not character.isspace())]

@@ -10,6 +10,10 @@ from tokenwire_backends.interface import Tokenizer, Vocabulary
 _BYTES_PER_TOKEN = 4
 
 
+def estimated_tokens(utf8_bytes: int) -> int:
+    return -(-utf8_bytes // _BYTES_PER_TOKEN)
+
+
 class LengthOnlyTokenizer:
     """A tokenizer that only measures a text: its ids are all 0.
 
@@ -31,12 +35,15 @@ class LengthOnlyTokenizer:
         self._added = len(tokenizer.encode("")) if tokenizer is not None else 0
 
     def encode(self, text: str) -> list[int]:
-        if self._tokenizer is None:
-            return [0] * max(1, -(-len(text.encode()) // _BYTES_PER_TOKEN))
-        return [0] * max(1, len(self._tokenizer.encode(text)))
+        return [0] * self._length(text)
 
     def encode_plain(self, text: str, *, after_special: bool) -> list[int]:
-        return self.encode(text)[self._added :] if text else []
+        return [0] * (self._length(text) - self._added) if text else []
+
+    def _length(self, text: str) -> int:
+        if self._tokenizer is None:
+            return max(1, estimated_tokens(len(text.encode())))
+        return max(1, len(self._tokenizer.encode(text)))
 
 
 class LlamaTokenizer:
