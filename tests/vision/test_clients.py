@@ -53,6 +53,15 @@ def test_each_api_takes_a_data_url(server, answer_to, path):
     assert answer_to(asking(image_part(path, data_url(IMAGE)), QUESTION)) == text
 
 
+def test_ollamas_images_come_before_the_text(server, answer_to):
+    images = {"images": [base64.b64encode(IMAGE).decode()]}
+    question, expected = {"role": "user", "content": QUESTION}, answer_to(asking(IMAGE, QUESTION))
+    assert expected != answer_to([question])
+    for fields in ({"messages": [question | images]}, {"messages": [question], **images}):
+        body = Call(server, CHAT, fields | {"max_tokens": 6, "temperature": 0}).json
+        assert body["choices"][0]["message"]["content"] == expected
+
+
 @pytest.mark.parametrize(
     "encoded",
     [

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import msgspec
 
-from tokenwire_server.api.http import errors
+from tokenwire_server.api.http import constraints, errors
 from tokenwire_server.api.http.blocks import Block, BlockReply, Kind
-from tokenwire_server.api.http.chats import ChatBuilder, Turn
+from tokenwire_server.api.http.chats import ChatBuilder, Turn, function_of, is_function
 from tokenwire_server.api.http.content import content_of, read_part, text_of
-from tokenwire_server.api.http.fields import Fields, Int32
-from tokenwire_server.api.http.replies import Json, Translation, named_event, new_id
+from tokenwire_server.api.http.fields import Fields
+from tokenwire_server.api.http.replies import Json, Translation, estimate_mark, named_event, new_id
 from tokenwire_server.api.http.requests import RequestBuilder
 from tokenwire_server.core import limits
 from tokenwire_server.core.errors import CallError
@@ -35,44 +35,27 @@ _DELTAS = {
 def translate(body: Fields, model: ServedModel) -> Translation:
     builder = RequestBuilder(body, model)
     chat = ChatBuilder(builder, "messages")
-    for name in ("container", "mcp_servers"):
-        body.refuse(name, "is not supported, since this server runs no tools")
     builder.read_options()
-    builder.read("stopping.max_tokens", "max_tokens", Int32)
-    builder.read_stops("stop_sequences")
     config = body.object("output_config")
-    builder.read_format(config.object("format"))
-    builder.read_format(body.object("output_format"))
+    builder.constrain(constraints.of_format(config.object("format")))
     chat.read_effort(config, "effort")
-    shows_reasoning = _read_thinking(body.object("thinking"), chat)
     _read_tools(body, chat)
-    if system := text_of(body, "system"):
-        chat.add_turn(Role.SYSTEM, "system", system)
     for message in body.objects("messages", limits.MESSAGES):
         _read_message(message, chat)
+        chat.read_beside_content(message)
     streams = bool(body.take("stream", bool))
     prefilled = any(turn.role is Role.ASSISTANT and not turn.calls for turn in chat.turns[-1:])
     request = chat.build(streams=streams, continues=prefilled)
-    reply = MessageReply(request, builder.model_name, shows_reasoning)
+    reply = MessageReply(request, builder.model_name, chat.shows_reasoning)
     return Translation([request], builder.sources, reply, streams)
-
-
-def _read_thinking(thinking: Fields, chat: ChatBuilder) -> bool:
-    """Tell whether the caller wants to see it."""
-    kind = thinking.word("type", "enabled", "adaptive", "disabled", default="")
-    if kind:
-        chat.think(kind != "disabled", "thinking")
-    budget = thinking.take("budget_tokens", Int32)
-    chat.request.set("stopping.max_reasoning_tokens", budget, "thinking.budget_tokens")
-    return thinking.take("display", str) != "omitted"
 
 
 def _read_tools(body: Fields, chat: ChatBuilder) -> None:
     for tool in body.objects("tools", limits.TOOLS):
         # Anthropic's own tools come with no schema, so a model could not be shown them.
-        if tool.peek("type") in (None, "custom"):
-            tool.take("type", str)
-            chat.add_tool(tool.need("name", str), tool, "input_schema")
+        if is_function(tool) or tool.peek("type") == "custom":
+            function = function_of(tool, "custom")
+            chat.add_tool(function.need("name", str), function)
     choice = body.object("tool_choice")
     kind = choice.word("type", "auto", "any", "tool", "none", default="auto")
     if kind == "tool":
@@ -168,7 +151,7 @@ def _content(block: Block) -> Json:
 
 def _usage(usage: Usage) -> Json:
     """Here, the input does not include what was cached."""
-    return {
+    return estimate_mark(usage) | {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,
         "cache_creation_input_tokens": 0,
         "cache_read_input_tokens": usage.cached_tokens,

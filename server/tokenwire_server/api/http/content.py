@@ -1,13 +1,14 @@
 """Read a message's content, which is a string or a list of parts in the form of any of the APIs."""
 
 import binascii
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import groupby
 from typing import TypeAlias
 
 from tokenwire.data_urls import decode_base64, decode_data_url
 from tokenwire_server.api.http.fields import Fields
-from tokenwire_server.core.errors import invalid
+from tokenwire_server.core import limits
+from tokenwire_server.core.errors import CallError, Reason, invalid
 
 # An image is its bytes, and the path of the field that held them.
 Item: TypeAlias = str | tuple[bytes, str]
@@ -46,12 +47,23 @@ def read_part(part: Fields, kind: str | None) -> Item:
         is_nested = isinstance(part.peek("image_url"), dict)
         holder, name = (part.object("image_url"), "url") if is_nested else (part, "image_url")
         decode = decode_data_url
+    return _image(decode, holder.need(name, str), holder.path_of(name))
+
+
+def images_of(fields: Fields) -> list[Item]:
+    """Return Ollama's `images`, each of which is in base64."""
+    images, path = fields.take("images", list[str]) or [], fields.path_of("images")
+    limits.check_size(path, images, limits.IMAGES, "images")
+    return [_image(decode_base64, text, f"{path}[{index}]") for index, text in enumerate(images)]
+
+
+def _image(decode: Callable[[str], bytes], text: str, path: str) -> Item:
     try:
-        return decode(holder.need(name, str)), holder.path_of(name)
+        return decode(text), path
     except binascii.Error as error:
-        raise invalid(holder.path_of(name), f"is not valid base64 ({error})") from None
+        raise invalid(path, f"is not valid base64 ({error})") from None
     except ValueError as error:
-        raise holder.unsupported(name, str(error)) from None
+        raise CallError(Reason.UNSUPPORTED, str(error), field=path) from None
 
 
 def _text(part: Fields, kind: str | None, taken: str) -> str:

@@ -1,6 +1,6 @@
 """`/v1/embeddings` in OpenAI's shapes, and `/v1/rerank` in those that Cohere and Jina share.
 
-The options that those lack have the names of TEI or of vLLM.
+The options that those lack have the names of TEI or of vLLM. Other servers' names are synonyms.
 """
 
 import base64
@@ -16,6 +16,7 @@ from tokenwire_server.api.http.fields import Fields, Int32
 from tokenwire_server.api.http.replies import new_id
 from tokenwire_server.api.http.requests import Sources
 from tokenwire_server.core import limits
+from tokenwire_server.core.errors import invalid
 from tokenwire_server.core.model import ServedModel
 from tokenwire_server.core.types import EmbedRequest, Rank, RerankRequest, Result
 from tokenwire_server.preprocess.validation import check_model_name
@@ -25,6 +26,9 @@ R = TypeVar("R")
 _MOST_BYTES_OF_A_VALUE = {"float": 24, "base64": 6}
 # LangChain sends the ids of OpenAI's own tokenizer, which would give vectors of nonsense.
 _NO_IDS = "must be text, not token ids; in LangChain, set check_embedding_ctx_length=False"
+# Models name their prompts for queries and for documents in any of these ways, and so do callers.
+_QUERY = ("query", "search_query", "retrieval.query")
+_DOCUMENT = ("document", "passage", "corpus", "search_document", "retrieval.passage")
 
 
 class Reading(NamedTuple, Generic[R]):
@@ -35,13 +39,15 @@ class Reading(NamedTuple, Generic[R]):
 
 def read_embeddings(body: Fields, model: ServedModel) -> Reading[EmbedRequest]:
     shared = _shared_options(body, model, Capability.EMBED)
+    body.rename("input", "inputs")
+    body.rename("dimensions", "output_dimension")
     given = body.peek("input")
     if isinstance(given, list) and given and isinstance(given[0], int | list):
         raise body.unsupported("input", _NO_IDS)
     inputs = [body.need("input", str)] if isinstance(given, str) else body.need("input", list[str])
     limits.check_size("input", inputs, limits.INPUTS)
     encoding = body.word("encoding_format", *_MOST_BYTES_OF_A_VALUE, default="float")
-    dimensions, normalize = body.take("dimensions", Int32), body.take("normalize", bool)
+    dimensions, normalize = body.take("dimensions", Int32), _read_normalize(body)
     request = EmbedRequest(inputs=inputs, dimensions=dimensions, normalize=normalize, **shared)
     size = len(inputs) * model.embedding_size(dimensions) * _MOST_BYTES_OF_A_VALUE[encoding]
     limits.check_response(size, "send fewer inputs, or ask for base64", over_http=True)
@@ -53,8 +59,10 @@ def read_embeddings(body: Fields, model: ServedModel) -> Reading[EmbedRequest]:
 
 def read_rerank(body: Fields, model: ServedModel) -> Reading[RerankRequest]:
     shared = _shared_options(body, model, Capability.RERANK)
-    for name in ("rank_fields", "max_chunks_per_doc", "max_tokens_per_doc"):
-        body.refuse(name, "is not supported")
+    body.rename("documents", "texts")
+    body.rename("return_documents", "return_text")
+    body.rename("top_n", "top_k")
+    raw_scores = (body.take("raw_scores", bool), body.take("use_activation", bool) is False)
     if isinstance(given := body.peek("documents"), list) and given and isinstance(given[0], dict):
         texts = [each.need("text", str) for each in body.objects("documents", limits.INPUTS)]
     else:
@@ -62,7 +70,7 @@ def read_rerank(body: Fields, model: ServedModel) -> Reading[RerankRequest]:
     request = RerankRequest(
         query=body.need("query", str),
         texts=texts,
-        raw_scores=bool(body.take("raw_scores", bool)),
+        raw_scores=any(raw_scores),
         top_n=body.take("top_n", Int32) or None,  # In vLLM, 0 stands for all.
         **shared,
     )
@@ -75,10 +83,43 @@ def read_rerank(body: Fields, model: ServedModel) -> Reading[RerankRequest]:
 def _shared_options(body: Fields, model: ServedModel, task: Capability) -> dict[str, Any]:
     check_model_name(body.take("model", str) or "", model)
     model.require_task(task)
+    body.rename("truncate", "truncation")
     to_fit, truncates = body.take("truncate_prompt_tokens", Int32), body.take("truncate", bool)
     if to_fit not in (None, -1, model.info.context_length):
         raise body.unsupported("truncate_prompt_tokens", "takes only -1, which cuts to the context")
-    return {"truncate": bool(to_fit or truncates), "prompt_name": body.take("prompt_name", str)}
+    return {"truncate": bool(to_fit or truncates), "prompt_name": _read_prompt_name(body, model)}
+
+
+def _read_prompt_name(body: Fields, model: ServedModel) -> str | None:
+    """`input_type` and `task` say what the texts are for, which picks one of the prompts."""
+    body.discard("task", "embed", "")
+    body.rename("input_type", "task")
+    name, use = body.take("prompt_name", str), body.take("input_type", str)
+    if not use:
+        return name
+    prompts = model.pooling.prompts if model.pooling else {}
+    synonyms = next((each for each in (_QUERY, _DOCUMENT) if use in each), ())
+    found = next((each for each in (use, *synonyms) if each in prompts), None)
+    if found is None and use in _DOCUMENT and prompts.keys() & _QUERY:
+        found = ""  # A model that marks only its queries takes documents as they are.
+    if found is None:
+        known = ", ".join(sorted(prompts)) or "none"
+        raise body.unsupported(
+            "input_type", f"there is no prompt for {use!r}; this model has {known}"
+        )
+    if name not in (None, found):
+        raise invalid(
+            body.path_of("input_type"), "disagrees with prompt_name; send only one of them"
+        )
+    return found
+
+
+def _read_normalize(body: Fields) -> bool | None:
+    body.rename("normalize", "normalized", "use_activation")
+    normalize, norm = body.take("normalize", bool), body.take("embd_normalize", Int32)
+    if norm not in (None, -1, 2):
+        raise body.unsupported("embd_normalize", "can only be 2, or -1 for no normalising")
+    return norm == 2 if norm else normalize
 
 
 def _encode_embeddings(model_name: str, encoding: str, result: Result[Vectors]) -> bytes:

@@ -27,10 +27,11 @@ class Ignored(NamedTuple):
 class Fields:
     """One object of a body. An error names a field by its path from the top."""
 
-    def __init__(self, values: dict[str, Any], path: str, body: list[tuple[str, Any]]) -> None:
+    def __init__(self, values: dict[str, Any], path: str, body: list["Fields"]) -> None:
         """`body` gathers each object that has been opened. A field leaves it as it is read."""
         self.path, self._values, self._body = path, values, body
-        body.append((path, values))
+        self._origins: dict[str, str] = {}  # A field that was moved keeps the path that it came by.
+        body.append(self)
 
     @classmethod
     def of_body(cls, payload: bytes) -> Self:
@@ -49,7 +50,32 @@ class Fields:
         return [name for name in self._values if name in self]
 
     def path_of(self, name: str) -> str:
-        return _joined(self.path, name)
+        return self._origins.get(name) or (f"{self.path}.{name}" if self.path else name)
+
+    def rename(self, name: str, *synonyms: str) -> None:
+        """Let each of `synonyms` be read as `name`. Those that are set must agree."""
+        for synonym in synonyms:
+            if synonym in self:
+                self._move(self, synonym, name)
+
+    def flatten(self, name: str) -> None:
+        """Let the fields of the object `name` be read as this object's own."""
+        if isinstance(self.peek(name), dict):
+            nested = self.object(name)
+            self.adopt(nested, *nested.names())
+
+    def adopt(self, holder: "Fields", *names: str) -> None:
+        """Let these fields of `holder` be read as this object's own."""
+        for name in names:
+            checkpoint()
+            if name in holder:
+                self._move(holder, name, name)
+
+    def discard(self, name: str, *values: object) -> bool:
+        """Unset a field if it has one of `values`, and tell whether it had."""
+        if found := name in self and self._values[name] in values:
+            del self._values[name]
+        return found
 
     def peek(self, name: str) -> object:
         return self._values.get(name)
@@ -108,17 +134,20 @@ class Fields:
     def ignored(self) -> Ignored:
         """Count what is left of the whole body."""
         null, unused, paths = 0, 0, list[str]()
-        for path, values in self._body:
-            for name, value in values.items():
+        for fields in self._body:
+            for name, value in fields._values.items():
                 null += value is None
                 unused += value is not None
                 if value is not None and unused <= _NAMED_PATHS:
-                    paths.append(_joined(path, name))
+                    paths.append(fields.path_of(name))
         return Ignored(null, unused, paths)
 
-
-def _joined(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name
+    def _move(self, holder: "Fields", old: str, new: str) -> None:
+        value, path = holder._values.pop(old), holder.path_of(old)
+        if new not in self:
+            self._values[new], self._origins[new] = value, path
+        elif value != self._values[new]:
+            raise invalid(path, f"disagrees with {self.path_of(new)}; send only one of them")
 
 
 def _check_value_count(text: str) -> None:

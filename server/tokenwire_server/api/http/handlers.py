@@ -11,6 +11,13 @@ import msgspec
 from tokenwire_server.api.http import answers, anthropic, embeddings, models, tokens
 from tokenwire_server.api.http.exchange import ArrivingBodies, Exchange
 from tokenwire_server.api.http.fields import Fields, Ignored
+from tokenwire_server.api.http.known_fields import (
+    GENERATION,
+    POOLING,
+    PROMPT,
+    KnownFields,
+    refuse_unread,
+)
 from tokenwire_server.api.http.openai.logprobs import spelling
 from tokenwire_server.api.http.replies import Json, Reply, Translation
 from tokenwire_server.core import limits
@@ -39,7 +46,7 @@ class Handlers:
         self._arriving = ArrivingBodies()
 
     async def generate(self, translate: Reader[Translation], call: Call) -> None:
-        translation = await self._read(translate, call)
+        translation = await self._read(translate, call, GENERATION)
         call.exchange.name_request(translation.requests[0].request_id, call.record.request_id)
         call.stream = translation.reply if translation.streams else None
         send = answers.stream if translation.streams else answers.whole
@@ -47,32 +54,32 @@ class Handlers:
             await send(self._service, translation, call.record, call.exchange)
 
     async def embed(self, call: Call) -> None:
-        request, sources, encode = await self._read(embeddings.read_embeddings, call)
+        request, sources, encode = await self._read(embeddings.read_embeddings, call, POOLING)
         with sources.in_errors():
             result = await self._service.embed(request, call.record)
         await self._send_encoded(partial(encode, result), result.value.size, call)
 
     async def rerank(self, call: Call) -> None:
-        request, sources, encode = await self._read(embeddings.read_rerank, call)
+        request, sources, encode = await self._read(embeddings.read_rerank, call, POOLING)
         with sources.in_errors():
             result = await self._service.rerank(request, call.record)
         await self._send_encoded(partial(encode, result), call.record.request_bytes, call)
 
     async def count_tokens(self, call: Call) -> None:
-        [request], sources, *_ = await self._read(anthropic.translate, call)
+        [request], sources, *_ = await self._read(anthropic.translate, call, PROMPT)
         with sources.in_errors():
             ids, _ = await self._service.tokenize(request, call.record)
         await self._send({"input_tokens": len(ids)}, call)
 
     async def tokenize(self, call: Call) -> None:
-        request, sources, spells = await self._read(tokens.read_tokenize, call)
+        request, sources, spells = await self._read(tokens.read_tokenize, call, PROMPT)
         model = self._service.model
         with sources.in_errors():
             ids, _ = await self._service.tokenize(request, call.record)
         await self._send_encoded(partial(_encode_tokens, ids, model, spells), len(ids), call)
 
     async def detokenize(self, call: Call) -> None:
-        request, sources = await self._read(tokens.read_detokenize, call)
+        request, sources = await self._read(tokens.read_detokenize, call, {})
         with sources.in_errors():
             text = await self._service.detokenize(request, call.record)
         await self._send({"prompt": text}, call)
@@ -87,11 +94,11 @@ class Handlers:
     async def tokenizer_info(self, call: Call) -> None:
         await self._send(models.tokenizer_info(self._service.model), call)
 
-    async def _read(self, reader: Reader[T], call: Call) -> T:
+    async def _read(self, reader: Reader[T], call: Call, known: KnownFields) -> T:
         service, record = self._service, call.record
         service.check_accepting(record)  # An overloaded server does not even keep the body.
         payload = await call.exchange.read_body(self._arriving)
-        decoder = partial(_decode, reader, service.model)
+        decoder = partial(_decode, reader, known, service.model)
         result, ignored = await service.decode(decoder, payload, record)
         metrics = self._telemetry.metrics
         metrics.ignored_fields(record.method, null=ignored.null, unused=ignored.unused)
@@ -107,10 +114,14 @@ class Handlers:
         await call.exchange.send_json(msgspec.json.encode(value))
 
 
-def _decode(reader: Reader[T], model: ServedModel, payload: bytes) -> tuple[T, Ignored]:
+def _decode(
+    reader: Reader[T], known: KnownFields, model: ServedModel, payload: bytes
+) -> tuple[T, Ignored]:
     try:
         body = Fields.of_body(payload)
-        return reader(body, model), body.ignored()
+        result = reader(body, model)
+        refuse_unread(body, known)
+        return result, body.ignored()
     except RecursionError as error:
         message = f"a field is nested more than {limits.JSON_DEPTH} deep"
         raise CallError(Reason.LIMIT_EXCEEDED, message, limit=limits.JSON_DEPTH) from error

@@ -57,6 +57,11 @@ def named_event(data: Json) -> bytes:
     return b"event: %b\n%b" % (data["type"].encode(), event(data))
 
 
+def estimate_mark(usage: Usage) -> Json:
+    """Return what an API's `usage` gains if its counts are estimates."""
+    return {"estimated": True} if usage.estimated else {}
+
+
 def new_id(prefix: str) -> str:
     """Frameworks take equal ids for the same message, and a request's id need not be unique."""
     return prefix + secrets.token_hex(12)

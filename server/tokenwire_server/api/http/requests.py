@@ -1,6 +1,6 @@
 """Build the service's request from an API's fields, with the options that all the APIs share.
 
-Those that OpenAI lacks have vLLM's names and meanings.
+Those that OpenAI lacks have vLLM's names and meanings. Other servers' names are synonyms.
 """
 
 import re
@@ -9,12 +9,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from tokenwire_server.api.http import constraints
 from tokenwire_server.api.http.fields import Fields, Int32
 from tokenwire_server.core.errors import CallError, invalid
 from tokenwire_server.core.model import ServedModel
 from tokenwire_server.core.types import (
-    Choices,
-    ConstraintSpec,
     OutputOptions,
     Request,
     SamplingOptions,
@@ -31,6 +30,7 @@ _OPTIONS: dict[str, tuple[str, object]] = {
     "frequency_penalty": ("sampling.frequency_penalty", float),
     "presence_penalty": ("sampling.presence_penalty", float),
     "logit_bias": ("sampling.logit_bias", dict[Int32, float]),
+    "max_tokens": ("stopping.max_tokens", Int32),
     "min_tokens": ("stopping.min_tokens", Int32),
     "stop_token_ids": ("stopping.token_ids", tuple[Int32, ...]),
     "ignore_eos": ("stopping.suppress_eos", bool),
@@ -38,13 +38,23 @@ _OPTIONS: dict[str, tuple[str, object]] = {
     "request_id": ("request_id", str),
     "cache_salt": ("cache_salt", str),
 }
-_UNSUPPORTED = (
-    *("use_beam_search", "allowed_token_ids", "bad_words", "repetition_detection"),
-    *("logits_processors", "include_stop_str_in_output", "prompt_embeds", "kv_transfer_params"),
-    *("logprob_token_ids", "return_token_ids", "return_tokens_as_token_ids"),
-)
+_SYNONYMS = {
+    "max_tokens": (
+        *("max_completion_tokens", "max_output_tokens", "max_new_tokens"),
+        *("n_predict", "num_predict"),
+    ),
+    "min_tokens": ("min_new_tokens",),
+    "repetition_penalty": ("repeat_penalty",),
+    "ignore_eos": ("suppress_eos",),
+    "n": ("n_cmpl",),
+    "add_special_tokens": ("add_special",),
+    "truncation_side": ("truncation_direction",),
+    "thinking_token_budget": (
+        *("thinking_budget_tokens", "reasoning_budget_tokens", "max_reasoning_tokens"),
+    ),
+}
+_NO_PENALTIES = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
 _LEAST_TOP_P = 1e-9  # OpenAI takes 0 for the likeliest token alone, and so is this.
-_ANY_OBJECT = '{"type": "object"}'
 _LAST_STEP = re.compile(r"(\.\w+|\[\d+\])$")
 
 
@@ -71,18 +81,28 @@ class RequestBuilder:
     def __init__(self, body: Fields, model: ServedModel) -> None:
         self.body, self.model, self.sources = body, model, Sources()
         self._sections = defaultdict[str, dict[str, Any]](dict)
+        body.flatten("options")  # Ollama nests its options here,
+        body.flatten("parameters")  # and TGI here.
+        # llama-server and Ollama take -1 for no limit, and -2 for the rest of the context.
+        self.is_unlimited = body.discard("n_predict", -1, -2) | body.discard("num_predict", -1, -2)
+        if "max_completion_tokens" in body:
+            body.take("max_tokens", Int32)  # OpenAI's newer name wins over its older one.
+        for name, synonyms in _SYNONYMS.items():
+            body.rename(name, *synonyms)
         self.model_name = body.take("model", str) or model.name
         if self.model_name != model.name and self.model_name in model.info.adapters:
             self.set("adapter", self.model_name, "model")
         else:
             check_model_name(self.model_name, model)
+        body.rename("adapter", "adapter_id")
+        self.read("adapter", "adapter", str)
 
     def set(self, field: str, value: object, source: str) -> None:
         """Set a field by its path, unless `value` is `None`."""
         if value is not None:
             section, _, name = field.rpartition(".")
             self._sections[section][name] = value
-            self.sources[field] = source
+            self.sources[field] = self.body.path_of(source)
 
     def unset(self, field: str) -> None:
         section, _, name = field.rpartition(".")
@@ -101,22 +121,29 @@ class RequestBuilder:
         self.set("output.echo", False, "echo")
         for name, (field, kind) in _OPTIONS.items():
             self.read(field, name, kind)
-        for name in _UNSUPPORTED:
-            body.refuse(name, "is not supported")
-        body.refuse("length_penalty", "is not supported", 1)
         self._read_sampling()
-        self._read_constraints()
-        self._read_truncation()
-        self.read_stops("stop")
+        self.constrain(constraints.of_body(body))
+        self.read_truncation()
+        self._read_stops()
         if body.take("skip_special_tokens", bool) is False:
             self.set("output.keep_special_tokens", True, "skip_special_tokens")
         # For vLLM, the lower goes first.
         self.set("priority", -(body.take("priority", Int32) or 0), "priority")
 
-    def read_stops(self, name: str) -> None:
-        if (stops := self.body.take(name, str | list[str])) is not None:
-            listed = [stops] if isinstance(stops, str) else stops
-            self.set("stopping.sequences", tuple(filter(None, listed)), name)
+    def read_truncation(self) -> None:
+        body, name = self.body, "truncate_prompt_tokens"
+        cuts = {
+            "truncation": body.word("truncation", "auto", "disabled", default="") == "auto",
+            "truncate": body.peek("truncate") is True and body.discard("truncate", True),
+            name: body.discard(name, -1, "-1"),
+        }
+        body.refuse("truncate", "can only be true, which cuts a prompt to fit the context")
+        if name in body:
+            raise body.unsupported(name, "can only be -1, which cuts a prompt to fit the context")
+        for source in filter(cuts.get, cuts):
+            why = "only a prompt's start can be cut; send left"
+            body.refuse("truncation_side", why, "left", "Left")
+            self.set("truncation", Truncation.KEEP_END, source)
 
     def read_bos(self, *, default: bool) -> None:
         """By `default`, the tokenizer or the template decides."""
@@ -124,17 +151,11 @@ class RequestBuilder:
         if wanted is not None and wanted != default:
             self.set("add_bos", wanted and self.model.vocabulary.adds_bos, "add_special_tokens")
 
-    def read_format(self, form: Fields) -> None:
-        """Read `{"type": "json_schema", ...}` and its kin. Only chats nest the schema."""
-        kind = form.word("type", "text", "json_object", "json_schema", default="text")
-        if kind == "json_object":
-            self._constrain(form.path, json_schema=_ANY_OBJECT)
-        elif kind == "json_schema":
-            form = form.object("json_schema") if "json_schema" in form else form
-            form.take("strict", bool)  # Every schema is enforced.
-            if (schema := form.json("schema")) is None:
-                raise invalid(form.path_of("schema"), "is required")
-            self._constrain(form.path_of("schema"), json_schema=schema)
+    def constrain(self, found: constraints.Constraints) -> None:
+        for source, constraint in found:
+            if self.get("constraint") not in (None, constraint):
+                raise invalid(source, f"cannot be set together with {self.sources['constraint']}")
+            self.set("constraint", constraint, source)
 
     def build(self, **fields: Any) -> Request:
         sections = self._sections
@@ -153,37 +174,20 @@ class RequestBuilder:
         self.set("sampling.top_k", 0 if top_k == -1 else top_k, "top_k")
         if (seed := body.take("seed", int)) is not None and seed != -1:
             self.set("sampling.seed", seed % 2**64, "seed")
+        # As on TGI, any option of sampling turns it on.
+        shaping = (self.get(f"sampling.{name}") for name in ("temperature", "top_p", "top_k"))
+        if body.take("do_sample", bool) is False and all(each is None for each in shaping):
+            self.set("sampling.temperature", 0.0, "do_sample")
+        window = body.take("repeat_last_n", Int32)
+        penalizes = any(
+            self.get(f"sampling.{n}") not in (None, v) for n, v in _NO_PENALTIES.items()
+        )
+        if penalizes and window is not None and 0 <= window < self.model.info.context_length:
+            raise body.unsupported("repeat_last_n", "can only be -1, for the whole context")
 
-    def _read_truncation(self) -> None:
-        body, name = self.body, "truncate_prompt_tokens"
-        if (length := body.take(name, Int32)) is None:
-            return
-        if length != -1:
-            raise body.unsupported(name, "can only be -1, which cuts a prompt to fit the context")
-        body.refuse("truncation_side", "only a prompt's start can be cut; send left", "left")
-        self.set("truncation", Truncation.KEEP_END, name)
-
-    def _read_constraints(self) -> None:
-        body, nested = self.body, self.body.object("structured_outputs")
-        for fields, prefix in ((nested, ""), (body, "guided_")):
-            name = f"{prefix}json"
-            self._constrain(fields.path_of(name), json_schema=fields.json(name))
-            name = f"{prefix}regex"
-            self._constrain(fields.path_of(name), regex=fields.take(name, str))
-            name = f"{prefix}grammar"
-            self._constrain(fields.path_of(name), lark_grammar=fields.take(name, str))
-            name = f"{prefix}choice"
-            if (values := fields.take(name, list[str])) is not None:
-                self._constrain(fields.path_of(name), choices=Choices(values))
-            fields.refuse(f"{prefix}whitespace_pattern", "is not supported; JSON is compact")
-        self._constrain("regex", regex=body.take("regex", str))
-        if nested.take("json_object", bool):
-            self._constrain(nested.path_of("json_object"), json_schema=_ANY_OBJECT)
-        nested.refuse("structural_tag", "is not supported; use strict tools")
-
-    def _constrain(self, source: str, **kind: Any) -> None:
-        if None in kind.values():
-            return
-        if earlier := self.sources.get("constraint"):
-            raise invalid(source, f"cannot be set together with {earlier}")
-        self.set("constraint", ConstraintSpec(**kind), source)
+    def _read_stops(self) -> None:
+        for name in ("stop", "stop_sequences"):
+            if (stops := self.body.take(name, str | list[str])) is not None:
+                listed = filter(None, [stops] if isinstance(stops, str) else stops)
+                earlier = self.get("stopping.sequences") or ()
+                self.set("stopping.sequences", (*earlier, *listed), name)

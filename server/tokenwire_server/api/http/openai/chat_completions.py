@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from tokenwire_server.api.http.chats import ChatBuilder
+from tokenwire_server.api.http.chats import REASONING_FIELDS, ChatBuilder, function_of
 from tokenwire_server.api.http.content import content_of
 from tokenwire_server.api.http.fields import Fields, Int32
 from tokenwire_server.api.http.openai import logprobs
@@ -11,7 +11,7 @@ from tokenwire_server.api.http.openai.choices import (
     finish_reason,
     read_shared_options,
 )
-from tokenwire_server.api.http.openai.tools import function_of, read_tools
+from tokenwire_server.api.http.openai.tools import read_tools
 from tokenwire_server.api.http.replies import Json, Translation
 from tokenwire_server.api.http.requests import RequestBuilder
 from tokenwire_server.core import limits
@@ -19,32 +19,24 @@ from tokenwire_server.core.errors import invalid
 from tokenwire_server.core.model import ServedModel
 from tokenwire_server.core.types import Delta, Role, ToolCall, Usage
 
-_REASONING_FIELDS = ("reasoning", "reasoning_content")  # Clients know one or the other.
-_USE_TOOLS = "is not supported; use tools and tool_calls"
-
 
 def translate(body: Fields, model: ServedModel) -> Translation:
     builder = RequestBuilder(body, model)
-    for name in ("audio", "web_search_options", "moderation", "echo"):
-        body.refuse(name, "is not supported")
-    body.refuse("modalities", "can only be text", ["text"])
-    body.refuse("verbosity", "is not supported; ask for it in a message", "medium")
     streams = read_shared_options(builder)
     alternatives = body.take("top_logprobs", Int32)
     if body.take("logprobs", bool):
         builder.set("output.logprobs", alternatives or 0, "top_logprobs")
     elif alternatives:
         raise invalid("top_logprobs", "needs logprobs to be true")
-    request = read_chat(builder).build(streams=streams)
-    return Translation([request], builder.sources, ChatReply(builder), streams)
+    chat = read_chat(builder)
+    request = chat.build(streams=streams)
+    return Translation(
+        [request], builder.sources, ChatReply(builder, chat.shows_reasoning), streams
+    )
 
 
 def read_chat(builder: RequestBuilder) -> ChatBuilder:
     body, chat = builder.body, ChatBuilder(builder, "messages")
-    body.refuse("functions", _USE_TOOLS)
-    body.refuse("function_call", _USE_TOOLS, "none", "auto")
-    chat.read_effort(body.object("reasoning"), "effort")
-    chat.read_effort(body, "reasoning_effort")
     read_tools(body, chat)
     for message in body.objects("messages", limits.MESSAGES):
         _read_message(message, chat)
@@ -53,24 +45,21 @@ def read_chat(builder: RequestBuilder) -> ChatBuilder:
 
 def _read_message(message: Fields, chat: ChatBuilder) -> None:
     role = message.word("role", "system", "developer", "user", "assistant", "tool")
-    message.refuse("function_call", _USE_TOOLS)
-    message.refuse("audio", "is not supported")
     content = (*content_of(message, "content"), message.take("refusal", str) or "")
     turn = chat.add_turn(Role[role.upper()], message.path, *content)
-    turn.name = message.take("name", str) or ""
     turn.tool_call_id = message.take("tool_call_id", str) or ""
-    turn.thoughts += dict.fromkeys(message.take(name, str) or "" for name in _REASONING_FIELDS)
     for call in message.objects("tool_calls", limits.TOOL_CALLS):
         call_id, function = call.take("id", str) or "", function_of(call)
         chat.add_call(turn, call_id, function.need("name", str), function, "arguments")
+    chat.read_beside_content(message)
 
 
 class ChatReply(ChoicesReply):
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, builder: RequestBuilder) -> None:
+    def __init__(self, builder: RequestBuilder, shows_reasoning: bool) -> None:
         super().__init__(builder)
-        self._shows_reasoning = builder.body.take("include_reasoning", bool) is not False
+        self._shows_reasoning = shows_reasoning
         self._begun: set[int] = set()
         self._lost_a_call: set[int] = set()
 
@@ -117,7 +106,7 @@ class ChatReply(ChoicesReply):
 
     def _reasoning(self, delta: Delta) -> Json:
         shown = delta.reasoning and self._shows_reasoning
-        return dict.fromkeys(_REASONING_FIELDS, delta.reasoning) if shown else {}
+        return dict.fromkeys(REASONING_FIELDS, delta.reasoning) if shown else {}
 
 
 def _call(call: ToolCall) -> Json:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from tokenwire_server.api.http import errors
 from tokenwire_server.api.http.fields import Int32
-from tokenwire_server.api.http.replies import OUT_OF_ROOM, Json, Reply, event, new_id
+from tokenwire_server.api.http.replies import OUT_OF_ROOM, Json, Reply, estimate_mark, event, new_id
 from tokenwire_server.api.http.requests import RequestBuilder
 from tokenwire_server.core.errors import CallError
 from tokenwire_server.core.types import Chunk, Delta, Ending, FinishReason, Usage
@@ -17,10 +17,7 @@ def read_shared_options(builder: RequestBuilder) -> bool:
     body = builder.body
     builder.read_options()
     builder.read("n", "n", Int32)
-    builder.read("stopping.max_tokens", "max_tokens", Int32)
-    builder.read("stopping.max_tokens", "max_completion_tokens", Int32)
     builder.read("output.prompt_logprobs", "prompt_logprobs", Int32)
-    builder.read_format(body.object("response_format"))
     body.refuse("best_of", "is not supported, unless it equals n", builder.get("n") or 1)
     streams = bool(body.take("stream", bool))
     if streams and builder.get("output.prompt_logprobs") is not None:
@@ -86,7 +83,7 @@ class ChoicesReply(Reply):
 
 
 def _usage(usage: Usage) -> Json:
-    return {
+    return estimate_mark(usage) | {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,

@@ -25,7 +25,12 @@ _DEFAULT_MAX_TOKENS = 16  # This is OpenAI's.
 
 def translate(body: Fields, model: ServedModel) -> Translation:
     builder = RequestBuilder(body, model)
-    body.refuse("suffix", "is not supported; write the model's own markers into the prompt")
+    body.discard("raw", True)  # Ollama's word for a prompt with no template, as each is here.
+    body.rename("prompt", "inputs")
+    body.rename("echo", "return_full_text")
+    for synonym in ("top_logprobs", "n_probs", "top_n_tokens"):
+        body.discard(synonym, 0)
+        body.rename("logprobs", synonym)
     streams = read_shared_options(builder)
     builder.read_bos(default=True)
     builder.read("output.logprobs", "logprobs", Int32)
@@ -43,11 +48,11 @@ def translate(body: Fields, model: ServedModel) -> Translation:
 
 
 def _settle_length(builder: RequestBuilder) -> None:
-    field = "stopping.max_tokens"
+    field, operators = "stopping.max_tokens", builder.model.defaults.stopping.max_tokens
     if builder.get(field) == 0:
         builder.set("prompt_only", True, "max_tokens")
         builder.set(field, 1, "max_tokens")
-    elif builder.get(field) is None and not builder.model.defaults.stopping.max_tokens:
+    elif not (builder.get(field) or builder.is_unlimited or operators):
         least = builder.get("stopping.min_tokens") or 0
         builder.set(field, max(_DEFAULT_MAX_TOKENS, least), "max_tokens")
 

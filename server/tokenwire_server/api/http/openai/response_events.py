@@ -9,7 +9,7 @@ import msgspec
 from tokenwire_server.api.http import errors
 from tokenwire_server.api.http.blocks import Block, BlockReply, Kind
 from tokenwire_server.api.http.openai import logprobs
-from tokenwire_server.api.http.replies import OUT_OF_ROOM, Json, named_event, new_id
+from tokenwire_server.api.http.replies import OUT_OF_ROOM, Json, estimate_mark, named_event, new_id
 from tokenwire_server.api.http.requests import RequestBuilder
 from tokenwire_server.core import limits
 from tokenwire_server.core.errors import CallError
@@ -30,8 +30,8 @@ class ResponseReply(BlockReply):
         builder: RequestBuilder,
         repeated: Json,
         namespaced: Mapping[str, tuple[str, str]],
+        shows_reasoning: bool,
     ) -> None:
-        shows_reasoning = builder.body.take("include_reasoning", bool) is not False
         super().__init__(request, shows_reasoning=shows_reasoning)
         self._namespaced, self._vocabulary = namespaced, builder.model.vocabulary
         self._head = repeated | {
@@ -105,7 +105,7 @@ class ResponseReply(BlockReply):
         yield self._event("output_item.done", output_index=block.index, item=item)
 
     def _finished(self, usage: Usage) -> Json:
-        counts = {
+        counts = estimate_mark(usage) | {
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": usage.completion_tokens,

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from tokenwire_server.api.http import constraints
 from tokenwire_server.api.http.chats import ChatBuilder, Turn
 from tokenwire_server.api.http.content import content_of, text_of
 from tokenwire_server.api.http.fields import Fields, Int32
@@ -11,7 +12,7 @@ from tokenwire_server.api.http.replies import Json, Translation
 from tokenwire_server.api.http.requests import RequestBuilder
 from tokenwire_server.core import limits
 from tokenwire_server.core.model import ServedModel
-from tokenwire_server.core.types import Role, Truncation
+from tokenwire_server.core.types import Role
 
 _STATELESS = "this server stores nothing; send the whole conversation as input"
 _ITEMS = ("message", "reasoning", "function_call", "function_call_output")
@@ -33,21 +34,17 @@ def translate(body: Fields, model: ServedModel) -> Translation:
     chat = ChatBuilder(builder, "input")
     for name in ("previous_response_id", "conversation", "prompt", "background"):
         body.refuse(name, _STATELESS)
-    for name in ("moderation", "context_management"):
-        body.refuse(name, "is not supported")
+    body.refuse("context_management", "is not supported")
     body.take("metadata", dict[str, str])
     _read_options(body, builder)
-    chat.read_effort(body.object("reasoning"), "effort")
     namespaced = read_tools(body, chat)
-    if instructions := body.take("instructions", str):
-        chat.add_turn(Role.SYSTEM, "instructions", instructions)
     if isinstance(body.peek("input"), str):
         chat.add_turn(Role.USER, "input", body.need("input", str))
     for item in body.objects("input", limits.MESSAGES + limits.TOOL_CALLS):
         _read_item(item, chat)
     streams = bool(body.take("stream", bool))
     request = chat.build(streams=streams)
-    reply = ResponseReply(request, builder, repeated, namespaced)
+    reply = ResponseReply(request, builder, repeated, namespaced, chat.shows_reasoning)
     return Translation([request], builder.sources, reply, streams)
 
 
@@ -59,14 +56,12 @@ def _encode_repeated(body: Fields) -> Json:
 
 def _read_options(body: Fields, builder: RequestBuilder) -> None:
     builder.read_options()
-    builder.read("stopping.max_tokens", "max_output_tokens", Int32)
     text = body.object("text")
-    builder.read_format(text.object("format"))
+    builder.constrain(constraints.of_format(text.object("format")))
     text.refuse("verbosity", "is not supported; ask for it in the instructions", "medium")
-    if body.word("truncation", "auto", "disabled", default="disabled") == "auto":
-        builder.set("truncation", Truncation.KEEP_END, "truncation")
     alternatives = body.take("top_logprobs", Int32)
-    if "message.output_text.logprobs" in (body.take("include", list[str]) or ()) or alternatives:
+    included = "message.output_text.logprobs" in (body.take("include", list[str]) or ())
+    if body.take("logprobs", bool) or included or alternatives:
         builder.set("output.logprobs", alternatives or 0, "top_logprobs")
 
 
@@ -88,6 +83,8 @@ def _read_item(item: Fields, chat: ChatBuilder) -> None:
         _assistant_turn(item, chat).content.append(text_of(item, "content"))
     else:
         chat.add_turn(Role[role.upper()], item.path, *content_of(item, "content"))
+    if kind == "message":
+        chat.read_beside_content(item)
 
 
 def _assistant_turn(item: Fields, chat: ChatBuilder) -> Turn:

@@ -1,6 +1,6 @@
 """The tools of chat completions and of responses. The first nests each in `function`."""
 
-from tokenwire_server.api.http.chats import ChatBuilder
+from tokenwire_server.api.http.chats import ChatBuilder, function_of, is_function
 from tokenwire_server.api.http.fields import Fields
 from tokenwire_server.core import limits
 from tokenwire_server.core.errors import invalid
@@ -21,23 +21,15 @@ def read_tools(body: Fields, chat: ChatBuilder) -> dict[str, tuple[str, str]]:
             tool.take("type", str)
             name = tool.need("name", str)
             tools += [(name, inner) for inner in tool.objects("tools", limits.TOOLS)]
-        elif tool.peek("type") in (None, "function"):
+        elif is_function(tool):
             function = function_of(tool)
             full = full_name(namespace, name := function.need("name", str))
             if allowed is None or full in allowed:
-                chat.add_tool(full, function, "parameters")
+                chat.add_tool(full, function)
                 namespaced |= {full: (namespace, name)} if namespace else {}
     if missing := (allowed or set()).difference(tool.name for tool in chat.tools):
         raise invalid("tool_choice", f"{min(missing)!r} is not one of the tools")
-    if body.take("parallel_tool_calls", bool) is False:
-        chat.request.set("single_call", True, "parallel_tool_calls")
     return namespaced
-
-
-def function_of(entry: Fields) -> Fields:
-    """Return the fields of the function that a tool, a choice or a call is about."""
-    entry.word("type", "function", default="function")
-    return entry.object("function") if "function" in entry else entry
 
 
 def called_name(function: Fields) -> str:
@@ -54,6 +46,7 @@ def _read_choice(body: Fields, chat: ChatBuilder) -> set[str] | None:
         chat.choose_mode(body.word("tool_choice", "auto", "none", "required", default="auto"))
         return None
     choice = body.object("tool_choice")
+    choice.refuse("disable_parallel_tool_use", "is not for this route; use parallel_tool_calls")
     if choice.peek("type") != "allowed_tools":
         chat.tool_choice = ToolChoice(name=called_name(function_of(choice)))
         return None
