@@ -33,6 +33,29 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Bans:
+    """The tokens that a model's own files forbid it to sample."""
+
+    ids: frozenset[int] = frozenset()
+    first_ids: frozenset[int] = frozenset()  # None of these may start an answer.
+    # The last token of each may not follow the others, even if they begin in the prompt.
+    sequences: tuple[tuple[int, ...], ...] = ()
+
+    @property
+    def reach(self) -> int:
+        """Return how many of an answer's last tokens `after` needs."""
+        return max(map(len, self.sequences), default=1)
+
+    def after(self, prompt: Sequence[int], answer: Sequence[int]) -> set[int]:
+        """Return the tokens besides `ids` that may not come next."""
+        banned = set() if answer else set(self.first_ids)
+        if self.sequences:
+            tail = (*prompt[-self.reach :], *answer[-self.reach :])
+            banned.update(each[-1] for each in self.sequences if tail[1 - len(each) :] == each[:-1])
+        return banned
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class TextJob:
     """A request as a `TextBackend` needs it."""
 
@@ -59,9 +82,11 @@ class Job:
     max_tokens: int
     min_tokens: int = 0  # None of the first `min_tokens` tokens may be one of `ending_ids`.
     ending_ids: frozenset[int] = frozenset()
-    banned_ids: frozenset[int] = frozenset()
+    banned_ids: frozenset[int] = frozenset()  # These include `bans.ids`.
+    bans: Bans = Bans()  # These are the backend's own `ModelInfo.bans`.
     adapter: str = ""
     soft_tokens: int = 0  # The adapter takes this many positions before the prompt.
+    first_position: int = 0  # Only a backend sets this, for its own rotary embedding.
     cache_salt: str = ""  # Jobs share a prefix only if this and the adapter are equal.
     choice: int = 0  # Jobs that differ only in this must draw different tokens.
     repeatable: bool = True  # If false, no caller knows the seed, so the engine may ignore it.
@@ -159,6 +184,10 @@ class ModelInfo:
     tool_template: str | None = None  # Some models have a separate template for chats with tools.
     # The model's own defaults are keyed by the field names of `Sampling`.
     sampling_defaults: Mapping[str, float]
+    # These are its defaults for `max_tokens` and `min_tokens`.
+    stopping_defaults: Mapping[str, int] = field(default_factory=dict)
+    stop_sequences: Sequence[str] = ()  # Each of these texts ends any answer.
+    bans: Bans = Bans()
     fingerprint: str  # The fingerprint covers the weights and the tokenizer.
     revision: str
     device: str

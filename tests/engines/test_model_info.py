@@ -28,7 +28,7 @@ def checkpoint_with(tmp_path, folder, generation_config):
     ],
 )
 def test_the_models_own_sampling_defaults(tmp_path, tiny_model, config, defaults):
-    assert checkpoint_with(tmp_path, tiny_model(), config).sampling_defaults == defaults
+    assert checkpoint_with(tmp_path, tiny_model(), config).decoding.sampling_defaults == defaults
 
 
 def test_end_ids_come_from_the_tokenizer_and_the_generation_config(tmp_path, tiny_model):

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import tiny_models
 from tests.support.reference import Reference
 from tokenwire_backends import LoadOptions
 from tokenwire_backends.runtime.runner import Segment
@@ -129,23 +128,3 @@ def test_truncate(case, assert_close):
     else:
         with pytest.raises(ValueError, match="cannot be truncated"):
             model.truncate(1, 18)
-
-
-@pytest.mark.parametrize(("context_length", "length"), [(None, 20), (128, 40)])
-def test_long_rope_does_not_depend_on_a_neighbour(
-    engines, assert_close, tmp_path, sentencepiece_folder, context_length, length
-):
-    engines.require("transformers")
-    rope = {"rope_type": "longrope", "short_factor": [1.0] * 32, "long_factor": [4.0] * 32}
-    folder = tiny_models.save_model(
-        tmp_path,
-        sentencepiece_folder,
-        "phi3",
-        rope_parameters=rope,
-        original_max_position_embeddings=32,
-    )
-    model = load(engines, "transformers", folder, context_length=context_length, cache_tokens=256)
-    assert model.info.context_length == (context_length or 32)
-    assert model.info.execution_path == expected_path(engines, "compiled")
-    expected = Reference(folder).logits(A[:length])
-    assert_close(model.loop.runner.model.forward([segment(0, 0, A[:10], 10)]), expected[:10])

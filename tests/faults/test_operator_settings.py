@@ -13,7 +13,7 @@ from tokenwire_server.settings import Settings
 
 def test_the_caller_beats_the_operator_who_beats_the_model(scripted):
     _, server = scripted(
-        sampling_defaults={"temperature": 0.6, "top_k": 20, "top_p": 7},
+        sampling_defaults={"temperature": 0.6, "top_k": 20},
         settings={"default": ("temperature=0", "stopping.max_tokens=3", "echo=true")},
     )
     sampling = server.client.get_model().defaults.sampling

@@ -15,6 +15,7 @@ from tests.gpu.stand_ins import waits_for_device
 from tests.support.tiny_models import VOCAB_SIZE
 from tokenwire_backends import Job, JobFailed, LoadOptions, Sampling
 from tokenwire_backends.grammar.constraint import ConstraintCompiler
+from tokenwire_backends.interface import Bans
 from tokenwire_backends.runtime.costs import StepCosts
 from tokenwire_backends.runtime.host_sampling import HostSamplingRunner
 from tokenwire_backends.runtime.loop import BatchLoop
@@ -112,6 +113,11 @@ samplings = st.builds(
     seed=st.integers(0, 2**64 - 1),
     logit_bias=st.dictionaries(tokens, st.sampled_from([-20.0, 3.0, 8.5]), max_size=3),
 )
+# These are dense enough to meet most answers.
+BANS = Bans(
+    first_ids=frozenset(range(300, VOCAB_SIZE, 2)),
+    sequences=tuple((token, token + step) for token in range(300, 600) for step in (0, 1)),
+)
 jobs = st.builds(
     Job,
     prompt_ids=st.lists(tokens, min_size=1, max_size=30).map(tuple),
@@ -120,6 +126,7 @@ jobs = st.builds(
     min_tokens=st.sampled_from([0, 5]),
     ending_ids=st.just(frozenset({END})),
     banned_ids=st.frozensets(tokens, max_size=3),
+    bans=st.sampled_from([Bans(), Bans(), BANS]),
     choice=st.integers(0, 3),
     constraint=st.sampled_from([None, None, *GRAMMARS]),
     logprobs=st.sampled_from([None, None, 0, 1, 5]),

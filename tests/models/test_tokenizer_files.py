@@ -16,7 +16,7 @@ TEXTS = [
     "Stock:\n\n1. pears    17",
     "<|im_start|>user\nOrder  5179,\t\t2024-01-05 \n\n\n 3.5%<|im_end|>\n",
     "def f():\n    return   10\r\n",
-    " José, Jose\u0301 and 野 ½ １２",  # noqa: RUF001
+    " José, Jose\u0301 and 野 ½ １２",
     "<s>Good morning</s>all",
 ]
 
@@ -47,8 +47,8 @@ def test_no_class_overrides_the_file(tiny_model, tmp_path, named):
     own.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     own.pre_tokenizer = None
     own.save(str(folder / "tokenizer.json"))
-    config = json.loads((path := folder / "tokenizer_config.json").read_text())
-    path.write_text(json.dumps(config | {"tokenizer_class": f"{named}Tokenizer"}))
+    config = {"tokenizer_class": f"{named}Tokenizer", "bos_token": "<s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
     tokenizer = served(folder)
     texts = [text for text in TEXTS if "<|" not in text]
     assert list(map(tokenizer.encode, texts)) == [own_ids(folder, text) for text in texts]

@@ -7,7 +7,7 @@ import sentencepiece
 from safetensors.numpy import load_file
 
 
-def save_llama(folder):
+def save_llama(folder, metadata=None):
     """Write the GGUF twin of a Llama that `tiny_models.save_model` made."""
     import gguf
 
@@ -19,6 +19,8 @@ def save_llama(folder):
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config["rope_parameters"]["rope_theta"])
+    for key, value in (metadata or {}).items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, weight in load_file(folder / "model.safetensors").items():
         if name.endswith(("q_proj.weight", "k_proj.weight")):

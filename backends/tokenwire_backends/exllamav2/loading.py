@@ -3,6 +3,7 @@
 import io
 import json
 import logging
+import re
 from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from dataclasses import replace
@@ -19,7 +20,8 @@ from tokenwire_backends.capabilities import TOKEN_CAPABILITIES, Capability
 from tokenwire_backends.errors import LoadError
 from tokenwire_backends.exllamav2.loop import GeneratorLoop
 from tokenwire_backends.exllamav2.windows import longest_context, mask_windows
-from tokenwire_backends.loading.checkpoint import Checkpoint, reading
+from tokenwire_backends.loading.checkpoint import Checkpoint, reading, rope_of
+from tokenwire_backends.loading.tensors import refuse_unread
 from tokenwire_backends.options import LoadOptions
 from tokenwire_backends.runtime.engine import LoadedModel
 from tokenwire_backends.runtime.sizing import GpuPolicy, Sizes, choose_sizes
@@ -30,6 +32,8 @@ log = logging.getLogger(__name__)
 _GPU = GpuPolicy(most_slots=64)
 _PAGE_TOKENS = 256
 _SHRINK = 0.9
+# ExLlamaV2 does not report the tensors that it skips. These are of formats that it does not know.
+_FOREIGN_SCALE = re.compile(r"\.(weight_\w+|\w+_scale_inv|pre_quant_scale|SCB)$")
 _ORIGINAL_WINDOW = "original_max_position_embeddings"
 # Each cache class comes with the bytes that one value takes, including its share of the scales.
 _CACHES = {
@@ -104,14 +108,17 @@ def free_gpu_memory() -> int:
 def read_config(checkpoint: Checkpoint) -> Any:
     with reading(checkpoint.name, "configuration"):
         _check_architecture(checkpoint)
+        if checkpoint.quantization_config and checkpoint.quantization not in ("exl2", "gptq"):
+            what = f"{checkpoint.name} has the quant_method {checkpoint.quantization}"
+            raise LoadError(f"{what}, which ExLlamaV2 does not apply; use --backend vllm")
         config = exllamav2.ExLlamaV2Config(str(checkpoint.folder))
+    refuse_unread(checkpoint, filter(_FOREIGN_SCALE.search, config.tensor_file_map))
     config.arch_compat_overrides(quiet=True)
     # Without flash-attn it would use SDPA with no mask, so a prompt's tokens would see later ones.
     config.no_sdpa = True
     # ExLlamaV2 reads the keys that transformers 4 wrote. Given a configuration that version 5
     # saved, it would use a base of 10,000 and no scaling, in silence.
-    rope = getattr(checkpoint.config.get_text_config(), "rope_parameters", None) or {}
-    rope = rope.get("full_attention", rope)
+    rope = rope_of(checkpoint.config.get_text_config())
     config.rotary_embedding_base = float(rope.get("rope_theta", config.rotary_embedding_base))
     match rope.get("rope_type", "default"):
         case "linear":

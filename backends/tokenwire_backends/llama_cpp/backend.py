@@ -7,13 +7,15 @@ from typing import Any
 
 from tokenwire_backends.capabilities import Capability
 from tokenwire_backends.errors import LoadError
-from tokenwire_backends.interface import Engine
+from tokenwire_backends.interface import Bans, Engine
 from tokenwire_backends.llama_cpp import bindings
+from tokenwire_backends.llama_cpp.defaults import sampling_defaults
 from tokenwire_backends.llama_cpp.devices import MemoryUse
 from tokenwire_backends.llama_cpp.fit import Fit
 from tokenwire_backends.llama_cpp.header import read_header
 from tokenwire_backends.llama_cpp.model import LlamaCppModel
 from tokenwire_backends.llama_cpp.pooling import load_pooler, pools
+from tokenwire_backends.llama_cpp.rope import keeps_short_factors, scaled_window
 from tokenwire_backends.llama_cpp.setup import LlamaSetup
 from tokenwire_backends.llama_cpp.tokenizer import GgufTokenizer
 from tokenwire_backends.loading import host
@@ -25,13 +27,6 @@ from tokenwire_backends.runtime.loop import BatchLoop, loop_capabilities
 from tokenwire_backends.runtime.pooling_engine import PoolingEngine
 from tokenwire_backends.runtime.sizing import MOST_EXTRA_LOGIT_ROWS
 
-_SAMPLING_KEYS = {
-    "temperature": "temp",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "repetition_penalty": "penalty_repeat",
-}
 # Each cached prefix takes one of llama.cpp's sequence ids, which are few. If it also takes a state
 # or a window, it gets room for a checkpoint and an answer for each slot.
 _SPARE_SLOTS, _SPARE_STATES_PER_SLOT, _LEAST_SPARE_STATES = 48, 2, 8
@@ -46,7 +41,10 @@ def create(options: LoadOptions) -> Engine:
 
 def load_model(options: LoadOptions, setup: LlamaSetup | None = None) -> LoadedModel:
     setup = setup or LlamaSetup(options)
-    model = setup.load()
+    outline = setup.outline()
+    # Left to itself, llama.cpp chooses LongRoPE's factors by the size of the cache that all share.
+    short = keeps_short_factors(outline, options.context_length)
+    model = setup.load(short_rope_of=outline.architecture if short else "")
     if not model.is_decoder_only:
         hint = "serve a decoder-only language model, or embed with --engine-arg pooling_type=mean"
         raise LoadError(f"{options.model} is a {model.architecture} model; {hint}")
@@ -67,8 +65,6 @@ def load_model(options: LoadOptions, setup: LlamaSetup | None = None) -> LoadedM
             setup.mmproj, model, tokenizer.vocabulary, threads=setup.threads, **how
         )
 
-    outline = setup.outline()
-
     def parameters(cache_tokens: int, sequences: int, batch_tokens: int) -> dict[str, Any]:
         return setup.context_parameters(
             model,
@@ -84,9 +80,8 @@ def load_model(options: LoadOptions, setup: LlamaSetup | None = None) -> LoadedM
 
     fit = Fit(measure, host.free_memory())
     most_spare = partial(_most_spare_slots, options, model)
-    sizes, spare = fit.choose(
-        options, window=model.window, attends=model.attends, most_spare=most_spare
-    )
+    window = scaled_window(model, setup.arguments.context)
+    sizes, spare = fit.choose(options, window=window, attends=model.attends, most_spare=most_spare)
     info = setup.info(
         model,
         [gpu.name for gpu in fit.gpus],
@@ -97,7 +92,8 @@ def load_model(options: LoadOptions, setup: LlamaSetup | None = None) -> LoadedM
         capabilities=loop_capabilities(float32=setup.is_exact(model)) | {Capability.LORA},
         chat_template=model.chat_template(),
         tool_template=model.chat_template(b"tool_use"),
-        sampling_defaults=_sampling_defaults(model),
+        sampling_defaults=sampling_defaults(options.model, model),
+        bans=Bans(ids=model.suppressed_ids()),
         adapters=dict.fromkeys(loras, 0),
     )
     chosen = parameters(sizes.cache_tokens, sizes.slots + spare, sizes.batch_tokens)
@@ -118,8 +114,3 @@ def _most_spare_slots(options: LoadOptions, model: bindings.Model, slots: int) -
     if model.has_recurrent_state or model.sliding_window:
         wanted = max(_SPARE_STATES_PER_SLOT * slots, _LEAST_SPARE_STATES)
     return min(wanted, bindings.MAX_SEQUENCES - slots)
-
-
-def _sampling_defaults(model: bindings.Model) -> dict[str, float]:
-    values = {name: model.metadata(f"general.sampling.{k}") for name, k in _SAMPLING_KEYS.items()}
-    return {name: float(value) for name, value in values.items() if value}

@@ -31,6 +31,8 @@ _LOAD_HINTS = {
 _remove = bind("llama_memory_seq_rm")
 _copy = bind("llama_memory_seq_cp")
 _oldest_position = bind("llama_memory_seq_pos_min")
+_INT32S = ctypes.POINTER(ctypes.c_int32)
+_suppressed_tokens = bind("llama_vocab_get_suppress_tokens", _INT32S, ctypes.c_void_p, _INT32S)
 _cpu_buffer_type = bind("ggml_backend_cpu_buffer_type", ctypes.c_void_p)
 
 
@@ -54,11 +56,13 @@ class Model:
         huge_pages: bool = False,
         cpu_tensors: str = "",
         adds_spaces: bool = False,
+        short_rope_of: str = "",
         **parameters: Any,
     ) -> None:
         """Load a file. The tensors that match the pattern `cpu_tensors` stay off the GPU.
 
         With `adds_spaces`, llama.cpp puts a space before each text if the vocabulary expects one.
+        Given the file's architecture as `short_rope_of`, it never takes LongRoPE's long factors.
         """
         self._adds_spaces = adds_spaces
         forget_errors()
@@ -78,11 +82,16 @@ class Model:
                 _TensorOverride(cpu_tensors.encode(), _cpu_buffer_type())
             )
             filled.tensor_buft_overrides = ctypes.addressof(placements)
-        if not adds_spaces:
-            # `GgufTokenizer` adds this space itself. An entry with an empty key ends the list.
-            overrides = filled.kv_overrides = (api.llama_model_kv_override * 2)()
-            overrides[0].key = _ADD_SPACE_KEY.encode()
-            overrides[0].tag = api.LLAMA_KV_OVERRIDE_TYPE_BOOL
+        # An entry with an empty key ends the list.
+        overrides = filled.kv_overrides = (api.llama_model_kv_override * 3)()
+        unused = iter(overrides)
+        if not adds_spaces:  # `GgufTokenizer` adds this space itself.
+            entry = next(unused)
+            entry.key, entry.tag = _ADD_SPACE_KEY.encode(), api.LLAMA_KV_OVERRIDE_TYPE_BOOL
+        if short_rope_of:
+            entry = next(unused)
+            entry.key = f"{short_rope_of}.rope.scaling.original_context_length".encode()
+            entry.tag, entry.value.val_i64 = api.LLAMA_KV_OVERRIDE_TYPE_INT, 2**31 - 1
         self.pointer = api.llama_model_load_from_file(bytes(path), filled)
         if not self.pointer:
             reason = take_error()
@@ -186,6 +195,11 @@ class Model:
         ends = frozenset(token for token in tokens if is_end(self._vocabulary, token))
         # llama.cpp also counts these markers of code infilling, which end no turn.
         return ends - {self.token_id(f"fim_{role}") for role in ("pad", "rep", "sep")}
+
+    def suppressed_ids(self) -> frozenset[int]:
+        count = ctypes.c_int32()
+        ids = _suppressed_tokens(self._vocabulary, ctypes.byref(count))
+        return frozenset(ids[index] for index in range(count.value))
 
     def token_id(self, role: str) -> int | None:
         """Return the id of the token with a role such as `bos`, `eos` or `pad`, if any."""

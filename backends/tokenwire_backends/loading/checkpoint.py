@@ -1,7 +1,9 @@
 """A model in the hub's folder format: its configuration, tokenizer and defaults, before weights."""
 
+import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from transformers import AutoConfig, AutoTokenizer
 from tokenwire_backends.errors import LoadError, first_line
 from tokenwire_backends.interface import ModelInfo
 from tokenwire_backends.loading.damage import blame_a_file, check_weights
+from tokenwire_backends.loading.generation_config import Decoding, read_generation_config
 from tokenwire_backends.loading.pooling_files import read_pooling
 from tokenwire_backends.loading.sources import model_folder, model_weights, read_json
 from tokenwire_backends.loading.templates import folder_templates
@@ -23,7 +26,6 @@ SERVABLE = (
     "of sentence-transformers"
 )
 _WINDOW_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length")
-_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 class Checkpoint:
@@ -41,7 +43,7 @@ class Checkpoint:
         read_config = read_config or partial(AutoConfig.from_pretrained, trust_remote_code=trusted)
         with reading(name, "configuration", folder):
             self.config: Any = read_config(folder)
-            self._generation = dict(read_json(folder / "generation_config.json"))
+            self._generation = read_generation_config(folder)
         with reading(name, "tokenizer", folder):
             self._tokenizer = read_tokenizer(folder, trusted=trusted)
             # With no files to read, transformers makes a tokenizer of special tokens alone.
@@ -51,6 +53,9 @@ class Checkpoint:
             self._templates = folder_templates(folder, self._tokenizer)
         with reading(name, "pooling configuration", folder):
             self.pooling = read_pooling(name, self.source, self.config, self._tokenizer)
+        vocab_size = self.config.get_text_config().vocab_size
+        decoded = {} if self.pooling else self._generation
+        self.decoding = Decoding(name, decoded, self.end_ids, vocab_size)
         self.image_processing: dict[str, Any] = {}  # It is empty unless images are to be served.
         if hasattr(self.config, "vision_config") and not (options.no_images or self.pooling):
             with reading(name, "image processor", folder):
@@ -74,8 +79,14 @@ class Checkpoint:
 
     @property
     def window(self) -> int | None:
+        """Return the longest context that the model is made for."""
         text = self.config.get_text_config()
-        return next(filter(None, (getattr(text, key, None) for key in _WINDOW_KEYS)), None)
+        window = next(filter(None, (getattr(text, key, None) for key in _WINDOW_KEYS)), None)
+        if window and (rope := rope_of(text)).get("rope_type") == "yarn":
+            # Model cards say to add YaRN to the configuration, and leave its window as it was.
+            original = rope.get("original_max_position_embeddings", window)
+            return max(int(window), int(original * (rope.get("factor") or 1)))
+        return window
 
     def tokenizer(self) -> HubTokenizer:
         text = self.config.get_text_config()
@@ -84,20 +95,31 @@ class Checkpoint:
     def info(self, **engine: Any) -> ModelInfo:
         """Return the model info from the files, with the fields that only the engine knows."""
         pooling_paths = self.pooling.paths if self.pooling else ()
-        return ModelInfo(
+        info = ModelInfo(
             end_ids=self.end_ids,
             chat_template=self._templates.get("default"),
             tool_template=self._templates.get("tool_use"),
-            sampling_defaults=self.sampling_defaults,
+            sampling_defaults=self.decoding.sampling_defaults,
+            stopping_defaults=self.decoding.stopping_defaults,
+            stop_sequences=self.decoding.stop_sequences,
+            bans=self.decoding.bans,
             fingerprint=self.source.fingerprint([*self.weights, *pooling_paths]),
             revision=self.source.revision,
             **engine,
         )
+        # Defaults travel in a resume token, but bans do not.
+        bans = (sorted(info.bans.ids), sorted(info.bans.first_ids), info.bans.sequences)
+        return varied(info, str(bans)) if any(bans) else info
 
     @property
     def quantization(self) -> str | None:
-        config = getattr(self.config, "quantization_config", None)
-        return config.get("quant_method") if isinstance(config, dict) else None
+        return self.quantization_config.get("quant_method")
+
+    @property
+    def quantization_config(self) -> dict[str, Any]:
+        configs = (self.config, self.config.get_text_config())
+        saved = (getattr(config, "quantization_config", None) for config in configs)
+        return next(filter(None, saved), {})
 
     @property
     def end_ids(self) -> frozenset[int]:
@@ -113,16 +135,17 @@ class Checkpoint:
             raise LoadError(f"the eos_token_id of {self.name} is {declared[0]!r}; {hint}")
         return frozenset(token for token in ids if token is not None and token < text.vocab_size)
 
-    @property
-    def sampling_defaults(self) -> dict[str, float]:
-        """Return only the defaults that `generation_config.json` sets.
 
-        The library's own defaults, such as top-k 50, are not the model's.
-        """
-        values = {key: self._generation.get(key) for key in _SAMPLING_KEYS}
-        if self._generation.get("do_sample") is False:
-            values["temperature"] = 0
-        return {key: value for key, value in values.items() if value is not None}
+def rope_of(text_config: Any) -> dict[str, Any]:
+    """Return the RoPE parameters of the layers that attend to the whole context, if any."""
+    rope = getattr(text_config, "rope_parameters", None) or {}
+    return rope.get("full_attention", rope) or {}
+
+
+def varied(info: ModelInfo, variant: str) -> ModelInfo:
+    """Return the info of a model whose answers `variant` changes, with another fingerprint."""
+    identity = f"{info.fingerprint} {variant}"
+    return replace(info, fingerprint=hashlib.sha256(identity.encode()).hexdigest())
 
 
 @contextmanager
@@ -159,15 +182,21 @@ def _read_image_processing(folder: Path) -> dict[str, Any]:
 
 def read_tokenizer(folder: Path, *, trusted: bool = False) -> Any:
     """Return a tokenizer with the `tokenizers` library underneath, as Mistral's own has not."""
-    arguments: dict[str, Any] = {"trust_remote_code": trusted, "mistral_format": False}
-    if (whole := folder / "tokenizer.json").exists():
+    load = partial(
+        AutoTokenizer.from_pretrained, folder, trust_remote_code=trusted, mistral_format=False
+    )
+    if (path := folder / "tokenizer.json").exists():
         # Left to itself, a class of transformers takes only the vocabulary from this file, and
         # splits text by rules of its own, which need not be those that the model was trained with.
-        arguments["tokenizer_object"] = tokenizers.Tokenizer.from_file(str(whole))
-    elif (tekken := folder / "tekken.json").exists():
-        from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
-
-        tokenizer: Any = convert_tekken_tokenizer(str(tekken))
-        tokenizer.add_bos_token = True  # Mistral's own does, and the conversion leaves it out.
+        own = tokenizers.Tokenizer.from_file(str(path))
+        tokenizer: Any = load(tokenizer_object=own)
+        if own.post_processor is not None and tokenizer.is_fast:
+            tokenizer.backend_tokenizer.post_processor = own.post_processor
         return tokenizer
-    return AutoTokenizer.from_pretrained(folder, **arguments)
+    if not (tekken := folder / "tekken.json").exists():
+        return load()
+    from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+    tokenizer = convert_tekken_tokenizer(str(tekken))
+    tokenizer.add_bos_token = True  # Mistral's own does, and the conversion leaves it out.
+    return tokenizer

@@ -76,5 +76,6 @@ class Batch:
         segment = Segment(sequence.slot, sequence.computed, tokens, rows, adapter, table)
         if sequence.images:
             segment.place(sequence.images)
+        segment.position_shift += sequence.job.first_position
         self.scheduled.append(Scheduled(sequence, segment))
         self._tokens += len(tokens)

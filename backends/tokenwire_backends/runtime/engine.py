@@ -15,6 +15,7 @@ from tokenwire_backends.interface import EngineStats, Job, ModelInfo, Step, Toke
 from tokenwire_backends.runtime.delivery import Delivery, OutputQueue
 from tokenwire_backends.runtime.engine_thread import EngineThread, ImageEncoder, Message
 from tokenwire_backends.runtime.image_cache import ImageCache
+from tokenwire_backends.runtime.long_rope import generate_with_long_rope
 from tokenwire_backends.runtime.loop import StepLoop
 from tokenwire_backends.runtime.sequence import EncodedImage, Sequence
 
@@ -33,6 +34,7 @@ class LoadedModel:
     tokenizer: Tokenizer
     loop: StepLoop
     images: ImageSupport | None = None
+    short_window: int | None = None  # This is LongRoPE's, if the context is longer.
 
 
 class BatchedBackend:
@@ -51,6 +53,7 @@ class BatchedBackend:
         self._delivery = Delivery()
         self._ping_replies: asyncio.Queue[EngineStats | None] = asyncio.Queue()
         self._images: ImageCache[EncodedImage] | None = None
+        self._short_window: int | None = None
         self._encodings: set[Future[EncodedImage]] = set()
         self._fatal_error: BaseException | None = None
         self._stopped = asyncio.Event()
@@ -62,12 +65,18 @@ class BatchedBackend:
         threading.Thread(target=self._work, args=arguments, name="engine", daemon=True).start()
         model = await asyncio.wrap_future(loaded)
         self.facts, self.tokenizer = model.info, model.tokenizer
+        self._short_window = model.short_window
         if images := model.images:
             self.facts = replace(model.info, vision=images.encoder)
             encode = partial(self._encode, images.longest_bidirectional)
             self._images = ImageCache(images.encoder.prepare, encode, enabled=images.cached)
 
-    async def generate(self, job: Job) -> AsyncGenerator[Step, None]:
+    def generate(self, job: Job) -> AsyncGenerator[Step, None]:
+        if self._short_window:
+            return generate_with_long_rope(self._generate, job, self._short_window)
+        return self._generate(job)
+
+    async def _generate(self, job: Job) -> AsyncGenerator[Step, None]:
         images = await self._images.entries(job) if self._images else ()
         self._check_alive()
         sequence = Sequence.of(job, images)

@@ -30,7 +30,7 @@ class Sampler:
     def __init__(self, job: Job, vocab_size: int) -> None:
         self._job = job
         self._sampling = sampling = job.sampling
-        self.position = 0  # This many tokens of the answer have been counted.
+        self._answer: list[int] = []
         self._bias_ids = _as_ids(sampling.logit_bias)
         self._bias = np.fromiter(sampling.logit_bias.values(), np.float32)
         self._banned = _as_ids(job.banned_ids)
@@ -44,6 +44,11 @@ class Sampler:
         if sampling.frequency_penalty or sampling.presence_penalty:
             self._additive_penalties = np.zeros(vocab_size, np.float32)
         self._generated_ids: set[int] = set()
+
+    @property
+    def position(self) -> int:
+        """Return how many tokens of the answer have been counted."""
+        return len(self._answer)
 
     def choose(self, logits: Logits) -> int:
         """Return the next token, which is yet to be counted. `logits` is overwritten."""
@@ -62,6 +67,8 @@ class Sampler:
         banned = self._banned_early if self.position < self._job.min_tokens else self._banned
         if banned.size:
             logits[banned] = -np.inf
+        if banned_here := self._job.bans.after(self._job.prompt_ids, self._answer):
+            logits[_as_ids(banned_here)] = -np.inf
         if self._job.constraint:
             np.putmask(logits, self._job.constraint.forbidden(), -np.inf)
         if self._repetition is not None:
@@ -72,8 +79,8 @@ class Sampler:
             logits -= self._additive_penalties
 
     def count(self, token: int) -> None:
-        """Count `token` as the next one of the answer, for the position and the penalties."""
-        self.position += 1
+        """Count `token` as the next one of the answer, for the position, bans and penalties."""
+        self._answer.append(token)
         if self._repetition is not None:
             self._repetition[token] = self._sampling.repetition_penalty
         if self._additive_penalties is not None:

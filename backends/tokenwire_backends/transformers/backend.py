@@ -23,7 +23,7 @@ from tokenwire_backends.transformers.execution_path import candidate_paths, choo
 from tokenwire_backends.transformers.gpu.startup import start_on_gpu
 from tokenwire_backends.transformers.model_class import towers
 from tokenwire_backends.transformers.pooling.loading import load_pooler
-from tokenwire_backends.transformers.rope import settle_long_rope
+from tokenwire_backends.transformers.rope import short_window
 from tokenwire_backends.transformers.setup import TorchSetup
 from tokenwire_backends.transformers.state_sizing import fit_states
 from tokenwire_backends.transformers.trial import TRIAL_TEXT, Trial
@@ -49,8 +49,10 @@ def load_model(
     """Load the model. `gpu_path` takes the CUDA path on any device, so that a CPU can test it."""
     checkpoint = checkpoint or Checkpoint(options)
     tokenizer = checkpoint.tokenizer()
-    window = settle_long_rope(checkpoint.config, options.context_length) or checkpoint.window
     setup = TorchSetup(options, checkpoint, gpu_path=gpu_path)
+    window = checkpoint.window
+    if not options.context_length:
+        window = short_window(checkpoint.config) or window
     model, device, quantized = setup.model, setup.device, bool(options.quantize)
     adapters = Adapters(model, options.adapters, device)
     text_ids, images = tokenizer.encode(TRIAL_TEXT), None
@@ -93,4 +95,4 @@ def load_model(
     loop = BatchLoop.tuned(runner, options, setup.engine_threads())
     cached = not options.no_prefix_cache
     support = ImageSupport(encoder, runner.sizes.batch_tokens, cached) if encoder else None
-    return LoadedModel(info, tokenizer, loop, support)
+    return LoadedModel(info, tokenizer, loop, support, setup.short_window)

@@ -15,6 +15,7 @@ from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.runtime.sizing import Sizes
 from tokenwire_backends.transformers.adapters import Adapters
 from tokenwire_backends.transformers.model import TorchModel
+from tokenwire_backends.transformers.packed import pack
 from tokenwire_backends.transformers.vision.features import showing_images
 
 # Models use these names for their state, as an argument of `forward` and a field of its result.
@@ -65,11 +66,15 @@ class SerialModel(TorchModel):
         if self._token_by_token and segment.start:
             singles = enumerate(segment.token_ids, segment.start)
             parts = [replace(segment, start=position, token_ids=[id_]) for position, id_ in singles]
-        arguments = {"logits_to_keep": max(segment.logit_rows, 1)} if self._can_skip_logits else {}
+        arguments: dict[str, Any] = {}
+        if self._can_skip_logits:
+            arguments["logits_to_keep"] = max(segment.logit_rows, 1)
         rows = []
         for part in parts:
             state = {self._state_name: self._states.get(segment.slot)}
             tokens = torch.tensor([part.token_ids], device=self._device)
+            if part.position_shift > 0:  # The model would count its positions from 0.
+                arguments["position_ids"] = torch.tensor([pack([part])[1]], device=self._device)
             self._adapters.select([part])
             with showing_images(self._model, [part]):
                 output = self._model(input_ids=tokens, use_cache=True, **state, **arguments)

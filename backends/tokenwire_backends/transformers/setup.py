@@ -1,8 +1,7 @@
 """What every kind of model starts with: a device, threads, compiled kernels and its weights."""
 
-import hashlib
+import json
 import logging
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ import transformers
 from tokenwire_backends.errors import LoadError
 from tokenwire_backends.interface import ModelInfo
 from tokenwire_backends.loading import host
-from tokenwire_backends.loading.checkpoint import Checkpoint
+from tokenwire_backends.loading.checkpoint import Checkpoint, varied
 from tokenwire_backends.options import LoadOptions
 from tokenwire_backends.runtime.cores import EngineThreads
 from tokenwire_backends.transformers.cpu.compiler import CompileError, Compiler
@@ -20,7 +19,13 @@ from tokenwire_backends.transformers.cpu.linear import check_linear_kernels
 from tokenwire_backends.transformers.device import choose_device, choose_dtype, set_up_cuda
 from tokenwire_backends.transformers.gpu.compiler import keep_compiled_code_in
 from tokenwire_backends.transformers.placement import Offloading
-from tokenwire_backends.transformers.rope import freeze_rope
+from tokenwire_backends.transformers.rope import (
+    ROPE_ARGUMENTS,
+    apply_rope_arguments,
+    freeze_rope,
+    short_window,
+    tabulate_long_rope,
+)
 from tokenwire_backends.transformers.trial import Attempts
 from tokenwire_backends.transformers.weights import is_quantized, load_weights
 
@@ -30,6 +35,7 @@ log = logging.getLogger(__name__)
 class TorchSetup:
     def __init__(self, options: LoadOptions, checkpoint: Checkpoint, *, gpu_path: bool) -> None:
         """Load the weights. Call this on the engine thread."""
+        apply_rope_arguments(checkpoint.config, options.engine_args)
         self._options, self._checkpoint = options, checkpoint
         self.device = device = choose_device(options.device)
         dtype = choose_dtype(options.dtype, device)
@@ -55,6 +61,12 @@ class TorchSetup:
         self.offloaded_bytes: int = getattr(model, "offloaded_bytes", 0)
         if self.offloaded_bytes:
             log.info("each step reads %d MiB of offloaded weights", self.offloaded_bytes >> 20)
+        # This is set if the context goes beyond LongRoPE's short window.
+        self.short_window = None
+        window, context = short_window(checkpoint.config), options.context_length or 0
+        if window and window < context <= (checkpoint.window or context) and not checkpoint.pooling:
+            tabulate_long_rope(model, window, context, device)
+            self.short_window = window
         freeze_rope(model)
         stored = None
         if is_quantized(model):
@@ -81,10 +93,9 @@ class TorchSetup:
             versions={"torch": str(torch.__version__), "transformers": transformers.__version__},
             **served,
         )
-        if not quantize:
-            return info
-        identity = f"{info.fingerprint} {quantize}"
-        return replace(info, fingerprint=hashlib.sha256(identity.encode()).hexdigest())
+        if rope := {k: v for k, v in self._options.engine_args.items() if k in ROPE_ARGUMENTS}:
+            info = varied(info, json.dumps(rope, sort_keys=True))
+        return varied(info, quantize) if quantize else info
 
 
 def _obstacle_to_prepacking(

@@ -3,6 +3,7 @@
 import ctypes
 import logging
 import mmap
+import re
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -13,9 +14,11 @@ import psutil
 import torch
 import transformers
 from transformers.pytorch_utils import Conv1D
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from tokenwire_backends.errors import LoadError, first_line
 from tokenwire_backends.loading.checkpoint import Checkpoint, reading
+from tokenwire_backends.loading.tensors import refuse_unread
 from tokenwire_backends.options import LoadOptions
 from tokenwire_backends.transformers.cpu.experts import holds_experts, prepack_experts
 from tokenwire_backends.transformers.cpu.library import Library
@@ -30,12 +33,17 @@ from tokenwire_backends.transformers.model_class import (
     tower_prefixes,
 )
 from tokenwire_backends.transformers.placement import Offloading, placement_arguments
+from tokenwire_backends.transformers.rope import ROPE_ARGUMENTS
 
 log = logging.getLogger(__name__)
 
 _Packer: TypeAlias = Callable[[torch.Tensor, torch.Tensor | None, torch.dtype], PrepackedLinear]
 
 _ORDINARY = (torch.nn.Linear, Conv1D)
+# A checkpoint that embeds or reranks may keep the heads and the decoder that it was trained with.
+_POOLING_HEADS = re.compile(
+    r"^(\w+\.)?(pooler|cls|lm_head|head|decoder|classifier|embed_out|vocab_\w+|\w+_predictions)\."
+)
 # The server must know where the model is and what it computes in, so these are not passed through.
 _ARGUMENTS_WITH_FLAGS = {
     "device_map": "--device, and --max-memory to offload",
@@ -97,6 +105,8 @@ def _from_pretrained(
     for name in options.engine_args:
         if flag := _ARGUMENTS_WITH_FLAGS.get(name):
             raise LoadError(f"--engine-arg {name} is set by the server; use {flag}")
+    _check_quantization(checkpoint)
+    passed = {name: v for name, v in options.engine_args.items() if name not in ROPE_ARGUMENTS}
     # In some releases SDPA ignores a soft cap, and the plain forward pass would be the wrong one.
     if getattr(checkpoint.config.get_text_config(), "attn_logit_softcapping", None):
         arguments["attn_implementation"] = "eager"
@@ -110,7 +120,7 @@ def _from_pretrained(
             dtype=dtype,
             trust_remote_code=options.trust_remote_code,
             output_loading_info=True,
-            **{**arguments, **options.engine_args},
+            **{**arguments, **passed},
         )
     model, report = loaded
     dropped = drop_towers(model, "audio_config")
@@ -124,7 +134,23 @@ def _from_pretrained(
         # The library would fill them with random numbers and carry on.
         what = f"{len(missing)} of its weights, such as {missing[0]}"
         raise LoadError(f"{checkpoint.name} lacks {what}; download or save it again")
+    unread = (key for key in report["unexpected_keys"] if not key.startswith(dropped))
+    if checkpoint.pooling:
+        unread = (key for key in unread if not _POOLING_HEADS.search(key))
+    refuse_unread(checkpoint, unread)
     return model.eval()
+
+
+def _check_quantization(checkpoint: Checkpoint) -> None:
+    """The library only warns of a method that it does not know, and reads the weights as floats."""
+    config = checkpoint.quantization_config
+    is_bitsandbytes = config.get("load_in_8bit") or config.get("load_in_4bit")
+    if config and not (
+        is_bitsandbytes or checkpoint.quantization in AUTO_QUANTIZATION_CONFIG_MAPPING
+    ):
+        method = checkpoint.quantization or "a quantization_config with no quant_method"
+        what = f"{checkpoint.name} is quantized by {method}, which transformers does not apply"
+        raise LoadError(f"{what}; use --backend vllm")
 
 
 def _offloading_arena(model: Any, offloading: Offloading, dtype: torch.dtype) -> Arena:

@@ -36,7 +36,7 @@ from tokenwire_backends.vllm.engine import VllmEngine
 from tokenwire_backends.vllm.grammar import Grammars
 from tokenwire_backends.vllm.outputs import lacks_prompt_logprobs, to_step
 from tokenwire_backends.vllm.pooling import VllmPooler
-from tokenwire_backends.vllm.sampling import sampling_arguments
+from tokenwire_backends.vllm.sampling import check_bans, sampling_arguments
 from tokenwire_backends.vllm.vision import VllmVision
 
 log = logging.getLogger(__name__)
@@ -51,6 +51,7 @@ def create(options: LoadOptions) -> Engine:
         raise LoadError("vLLM finds no GPU; on a CPU, use --backend transformers or llama-cpp")
     check_names(options)
     checkpoint = read_checkpoint(options)
+    check_bans(options.model, checkpoint.decoding.bans)
     return (VllmPooler if checkpoint.pooling else VllmBackend)(options, checkpoint)
 
 

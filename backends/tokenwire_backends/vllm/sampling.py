@@ -4,8 +4,8 @@ import hashlib
 import math
 from typing import Any
 
-from tokenwire_backends.errors import Unsupported
-from tokenwire_backends.interface import Job
+from tokenwire_backends.errors import LoadError, Unsupported
+from tokenwire_backends.interface import Bans, Job
 
 _MAX_MAGNITUDE = 2
 # vLLM's GPU sampler keeps these in tables of 1,024 and 128 entries, and crashes on more. The rest
@@ -14,13 +14,24 @@ _MAX_BIAS_ENTRIES = 1000
 _MAX_ENDING_IDS = 100
 
 
+def check_bans(model: str, bans: Bans) -> None:
+    """Refuse the bans that vLLM's sampler cannot apply. Its own bad words ignore the prompt."""
+    for what, is_set in (
+        ("begin_suppress_tokens", bans.first_ids),
+        ("bad_words_ids of several tokens", bans.sequences),
+        (f"more than {_MAX_BIAS_ENTRIES} suppress_tokens", len(bans.ids) > _MAX_BIAS_ENTRIES),
+    ):
+        if is_set:
+            raise LoadError(f"{model} sets {what}, which vLLM cannot apply; use another --backend")
+
+
 def sampling_arguments(job: Job, vocab_size: int) -> dict[str, Any]:
     sampling = job.sampling
     for name in ("temperature", "frequency_penalty", "presence_penalty"):
         if abs(getattr(sampling, name)) > _MAX_MAGNITUDE:
             raise Unsupported(f"sampling.{name}", f"takes no value beyond {_MAX_MAGNITUDE}")
-    if len(sampling.logit_bias) > _MAX_BIAS_ENTRIES:
-        raise Unsupported("sampling.logit_bias", f"takes at most {_MAX_BIAS_ENTRIES} entries")
+    if len(sampling.logit_bias) > (room := _MAX_BIAS_ENTRIES - len(job.bans.ids)):
+        raise Unsupported("sampling.logit_bias", f"takes at most {room} entries")
     few_endings = len(job.ending_ids) <= _MAX_ENDING_IDS
     if job.min_tokens and not few_endings:
         raise Unsupported("stopping.token_ids", f"takes at most {_MAX_ENDING_IDS} with min_tokens")

@@ -1,16 +1,13 @@
 """An unset option takes the operator's default, else the model's own, else the neutral value."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from tokenwire_backends import Capability, ModelInfo
-from tokenwire_server.core.errors import CallError
+from tokenwire_server.core.errors import CallError, StartupError
 from tokenwire_server.core.types import Defaults, Request, given
-from tokenwire_server.preprocess.validation import check_options
-
-log = logging.getLogger(__name__)
+from tokenwire_server.preprocess.validation import check_options, check_stop_sequences
 
 NEUTRAL: Mapping[str, Mapping[str, float]] = {
     "sampling": {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0}
@@ -18,6 +15,7 @@ NEUTRAL: Mapping[str, Mapping[str, float]] = {
     "stopping": {"min_tokens": 0, "suppress_eos": False},
     "output": {"echo": False, "keep_special_tokens": False, "min_chunk_tokens": 1},
 }
+_INTEGERS = ("top_k", "seed", "max_tokens", "min_tokens")
 
 
 def overlay(below: Defaults, above: Mapping[str, Any]) -> Defaults:
@@ -28,19 +26,37 @@ def overlay(below: Defaults, above: Mapping[str, Any]) -> Defaults:
 
 def defaults_in_force(operator: Defaults, info: ModelInfo) -> Defaults:
     """On a text backend, what nobody set stays unset, so that a yield loop's own defaults hold."""
+    chosen = given(operator)
     defaults = overlay(Defaults(), NEUTRAL if Capability.TOKEN_IDS in info.capabilities else {})
-    for name, value in info.sampling_defaults.items():
-        try:
-            number = float(value)
-            if name in ("top_k", "seed"):
-                if not (number.is_integer() and 0 <= number < 2**31):
-                    raise ValueError(name)
-                number = int(number)
-            check_options(candidate := overlay(defaults, {"sampling": {name: number}}))
-            defaults = candidate
-        except (CallError, TypeError, ValueError):
-            log.warning("the model's default %s=%r is out of range and is not used", name, value)
-    return overlay(defaults, given(operator))
+    defaults = overlay(defaults, chosen)
+    for section, own in (
+        ("sampling", info.sampling_defaults),
+        ("stopping", info.stopping_defaults),
+    ):
+        for name in sorted(own.keys() - chosen.get(section, {}).keys()):
+            try:
+                defaults = overlay(defaults, {section: {name: _as_option(name, own[name])}})
+                check_options(defaults)
+            except (CallError, TypeError, ValueError) as error:
+                what = f"the model's default {name}={own[name]!r} cannot be used ({error})"
+                raise StartupError(f"{what}; set --default {name}=VALUE") from error
+    stops = tuple(dict.fromkeys((*operator.added_stop_sequences, *info.stop_sequences)))
+    try:
+        check_stop_sequences("stop_strings", stops)
+    except CallError as error:
+        raise StartupError(f"the model's {error}") from error
+    return replace(defaults, added_stop_sequences=stops)
+
+
+def _as_option(name: str, value: Any) -> float:
+    number = float(value)
+    if name not in _INTEGERS:
+        return number
+    if name == "top_k":
+        number = max(number, 0.0)  # vLLM and llama.cpp turn it off with -1.
+    if not (number.is_integer() and 0 <= number < 2**31):
+        raise ValueError("it is not a count")
+    return int(number)
 
 
 def with_defaults(request: Request, defaults: Defaults, max_tokens_cap: int | None) -> Defaults:

@@ -70,7 +70,7 @@ def token_job(
         sampling = replace(sampling, temperature=0.0)
     end_ids = turn_end_ids(model.info, rules.output_format.end_of_turn)
     suppressed = end_ids if options.stopping.suppress_eos else frozenset()
-    banned = suppressed.difference(options.stopping.token_ids)
+    banned = suppressed.difference(options.stopping.token_ids) | model.info.bans.ids
     if len(banned.union(rules.ending_tokens) if rules.min_tokens else banned) >= model.vocab_size:
         raise invalid("stopping", "leaves no token that could be sampled")
     resumed_ids = tuple(request.resume.token_ids) if request.resume else ()
@@ -83,6 +83,7 @@ def token_job(
         min_tokens=rules.min_tokens,
         ending_ids=frozenset(rules.ending_tokens),
         banned_ids=banned,
+        bans=model.info.bans,
         adapter=request.adapter,
         soft_tokens=model.info.adapters.get(request.adapter, 0),
         cache_salt=request.cache_salt,

@@ -81,6 +81,8 @@ class DeviceSamplingRunner:
         """Yield a row for the next token, and one after each draft token that can be accepted."""
         job = sequence.job
         constraint = job.constraint.copy() if job.constraint and draft else job.constraint
+        reach = min(sequence.generated, job.bans.reach)
+        recent = sequence.ids[len(sequence.ids) - reach :]
         for length in range(len(draft) + 1):
             if length and draft[length - 1] in job.ending_ids:
                 return
@@ -95,7 +97,9 @@ class DeviceSamplingRunner:
                 forced = constraint.forced()
                 allowed = constraint.allowed_bits() if forced is None else b""
             seen_ids, answer_ids = self._penalized_ids(sequence, draft[:length])
-            yield Row(job, sequence.generated + length, seen_ids, answer_ids, allowed, forced)
+            banned = job.bans.after(job.prompt_ids, [*recent, *draft[:length]])
+            position = sequence.generated + length
+            yield Row(job, position, seen_ids, answer_ids, allowed, forced, banned)
 
     def _penalized_ids(
         self, sequence: Sequence, draft: Items[int]

@@ -30,6 +30,7 @@ class Row(NamedTuple):
     answer_ids: Collection[int] = ()
     allowed: bytes = b""  # A constraint gives one bit for each token.
     forced: int | None = None
+    banned_ids: Collection[int] = ()  # These are banned at this position, besides the job's.
 
 
 def sample(logits: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
@@ -90,12 +91,12 @@ class _Entries:
 def _adjust(logits: torch.Tensor, rows: Sequence[Row]) -> None:
     """Apply bias, masks and penalties in place."""
     bias, repetition, frequency, presence = (_Entries() for _ in range(4))
-    for index, (job, position, seen_ids, answer_ids, _, _) in enumerate(rows):
+    for index, (job, position, seen_ids, answer_ids, _, _, banned_here) in enumerate(rows):
         sampling = job.sampling
         if sampling.logit_bias:
             bias.add(index, sampling.logit_bias, sampling.logit_bias.values())
         banned = job.banned_ids | job.ending_ids if position < job.min_tokens else job.banned_ids
-        if banned:
+        if banned := banned.union(banned_here):
             bias.add(index, banned, -torch.inf)
         if seen_ids:
             repetition.add(index, seen_ids, sampling.repetition_penalty)
