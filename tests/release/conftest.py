@@ -40,6 +40,7 @@ def plugin_servers(release, tmp_path_factory):
     """Give the release's server of a backend in `programs/parrot.py`, and today's."""
     site = install_parrots(tmp_path_factory.mktemp("site"))
     options = ("--engine-arg", "greeting=Hi: ", "--metrics-listen", "127.0.0.1:0")
+    options += ("--http-listen", "127.0.0.1:0")
     setting = {"path": [site], "env": {"TOKENWIRE_CONTEXT_LENGTH": "200"}}
     with ExitStack() as stack:
         yield cache(

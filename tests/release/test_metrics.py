@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.http_client import COMPLETIONS, Call, body_for
 from tests.support.servers import refused
 
 
@@ -13,6 +14,7 @@ def scrape_after_calls(server):
     list(client.generate("cracker", max_tokens=3, request_id="text"))
     with refused("INTERNAL", "JOB_FAILED"):
         client.complete("fail", request_id="failure")
+    assert Call(server, COMPLETIONS, body_for(COMPLETIONS, unheard_of=1)).json["choices"]
     for request_id in ("chat", "text", "failure"):
         server.logged(request_id)
     return server.metrics()
