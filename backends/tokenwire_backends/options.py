@@ -159,6 +159,13 @@ class LoadOptions:
         backends=("llama-cpp",),
         pools=False,
     )
+    original: str | None = option(
+        None,
+        "The model that an embedding or reranking GGUF file was converted from, on disk or on the "
+        "hub. The default is the one in the file's folder.",
+        "MODEL",
+        backends=("llama-cpp",),
+    )
     no_images: bool = option(
         False,
         "Serve only text, and load no image encoder.",

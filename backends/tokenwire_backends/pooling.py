@@ -6,7 +6,7 @@ activation are decided once, above it.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from tokenwire_backends.capabilities import Capability
 from tokenwire_backends.interface import Engine
@@ -33,14 +33,26 @@ class Frame(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class InputTemplate:
+    """A chat template that lays out each text or pair, in place of a frame."""
+
+    source: str
+    variables: Mapping[str, Any]
+    takes_parts: bool | None  # Whether a content is a list of parts, if the files say.
+    add_generation_prompt: bool
+    keeps_suffix: bool  # Whether truncation keeps the tokens that the template ends with.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class PoolingInfo:
     """What a model's files say of its inputs and outputs."""
 
-    dimensions: int  # A reranker has 0.
+    dimensions: int  # A reranker has 0. Of a wider output, only this many first values are served.
     frame: Frame
+    template: InputTemplate | None = None
+    cuts_start: bool = False  # Whether truncation cuts the start of a text, and not its end.
     normalizes: bool = False
     sigmoid: bool = False  # A reranker's score is its logit, or else the sigmoid of that.
-    lowercases: bool = False
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt: str = ""  # This is a name.
     pools_prompt: bool = True

@@ -8,12 +8,11 @@ import pytest
 import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
-from tests.pooling.conftest import LONG, TEXTS, scores, vectors
+from tests.pooling.conftest import LONG, QUERY, TEXTS, scores, vectors
 from tests.support.engines import documented_capabilities
 from tests.support.reference import user
 from tests.support.servers import refused
 
-QUERY = "How long does it take to get a new passport?"
 close = partial(pytest.approx, abs=1e-4)
 
 

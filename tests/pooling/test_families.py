@@ -1,44 +1,18 @@
 """Each architecture and each of sentence-transformers' modules, on each execution path."""
 
-import json
-import shutil
-from contextlib import ExitStack
-
 import pytest
 import torch
-from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
-from tests.pooling.conftest import LONG, TEXTS, scores, vectors
-from tests.support.servers import ServerThread, refused, run_command
+from tests.pooling.conftest import TEXTS, assert_embeds_alike, assert_reranks_alike, edit, vectors
+from tests.support.servers import refused
 from tests.support.tiny_encoders import WIDTH, save_embedder, save_reranker
 from tokenwire_backends import LoadError, LoadOptions
 from tokenwire_backends.loading.checkpoint import Checkpoint
-from tokenwire_backends.registry import create_backend
 from tools import artifacts
 
-MIXED = [*TEXTS, LONG]
 PROMPTS = {"query": "Represent this question: ", "document": "passage: "}
-
-
-@pytest.fixture
-def serve():
-    with ExitStack() as stack:
-
-        def start(model, backend="transformers", settings=None, **options):
-            options = LoadOptions(model=str(model), device="cpu", **options)
-            server = ServerThread(create_backend(backend, options), **settings or {})
-            if server.exit_status.done():
-                server.exit_status.result()
-            return stack.enter_context(server).client
-
-        yield start
-
-
-def assert_embeds_alike(client, folder, **options):
-    expected = SentenceTransformer(str(folder)).encode(MIXED, **options)
-    actual = vectors(client.embed(MIXED, truncate=True, **options))
-    assert actual == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -55,9 +29,7 @@ def test_an_architecture_embeds_and_reranks(serve, tmp_path, unigram_folder, arc
     assert client.get_model().execution_path == path
     if architecture != "t5":  # Its classifier needs its decoder.
         folder = save_reranker(tmp_path / "reranker", unigram_folder, architecture)
-        expected = CrossEncoder(str(folder)).predict([("A licence", text) for text in MIXED])
-        actual = scores(serve(folder).rerank("A licence", MIXED, truncate=True))
-        assert actual == pytest.approx(expected, abs=1e-4)
+        assert_reranks_alike(serve(folder), folder)
 
 
 @pytest.mark.parametrize("architecture", ["xlm-roberta", "modernbert", "qwen3"])
@@ -105,26 +77,6 @@ def test_int8_stays_close(serve):
     assert (client.get_model().quantization, client.get_model().fallbacks) == ("int8", [])
 
 
-def test_a_decoder_embeds_on_llama_cpp(serve, tmp_path, tiny_model):
-    # With a chat template, sentence-transformers would lay each text out as a message.
-    plain = {"pad_token": "<unk>", "chat_template": None}
-    encoder = modules.Transformer(str(tiny_model()), processor_kwargs=plain)
-    layers = [encoder, modules.Pooling(256, "lasttoken"), modules.Normalize()]
-    SentenceTransformer(modules=layers).save(str(tmp_path), create_model_card=False)
-    shutil.copy(tiny_model() / "tokenizer.model", tmp_path)
-    artifacts.convert_to_gguf(tmp_path, gguf := tmp_path / "model.gguf", "f32")
-    # The converter records no pooling for this architecture.
-    client = serve(gguf, "llama-cpp", engine_args={"pooling_type": "last"})
-    texts = [*TEXTS[:2], TEXTS[5]]
-    for _ in range(2):  # The first call's KV must not reach the second.
-        expected = SentenceTransformer(str(tmp_path)).encode(texts)
-        assert vectors(client.embed(texts)) == pytest.approx(expected, abs=1e-4)
-
-
-def edit(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
 def test_files_that_cannot_be_followed_are_named(tmp_path, unigram_folder):
     def refusal(folder):
         with pytest.raises(LoadError) as caught:
@@ -152,10 +104,3 @@ def test_options_that_would_be_ignored_are_refused(serve, tmp_path, unigram_fold
     ):
         with pytest.raises(LoadError, match=complaint):
             serve(folder, **options)
-
-
-def test_llama_cpp_refuses_a_reranker_whose_scores_it_would_get_wrong(tmp_path):
-    artifacts.convert_to_gguf(artifacts.hub_model(artifacts.RERANKER), tmp_path / "a.gguf", "f16")
-    result = run_command("serve", tmp_path / "a.gguf", "--listen", "127.0.0.1:0")
-    assert result.returncode == 1
-    assert "wrong scores for BERT rerankers" in result.stderr

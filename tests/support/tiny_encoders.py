@@ -1,12 +1,19 @@
 """Embedding models and rerankers with random weights, saved by sentence-transformers itself."""
 
 import json
+import shutil
 
 import sentencepiece
 import torch
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
-from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
 
 from tools.workspace import ROOT
 
@@ -26,6 +33,24 @@ ARCHITECTURES = {
     "deberta-v2": {"relative_attention": True, "pooler_hidden_size": WIDTH},
     "t5": {"d_kv": 32, "d_ff": 96},
 }
+
+# A model-written template in the layout of Qwen3-Reranker's: the prompt is the instruction.
+PAIR_TEMPLATE = """\
+{% macro said(role) %}{{ messages | selectattr("role", "eq", role) | map(attribute="content")
+    | first | default("Find the answer") }}{% endmacro %}
+<|im_start|>system
+Say "yes" or "no".<|im_end|>
+<|im_start|>user
+<Instruct>: {{ said("system") }}
+<Query>: {{ said("query") }}
+<Document>: {{ said("document") }}<|im_end|>
+<|im_start|>assistant
+<think>
+
+</think>
+
+
+"""
 
 
 def train_tokenizer(folder):
@@ -47,18 +72,30 @@ def save_reranker(folder, tokenizer_folder, architecture, labels=1):
     return _save(folder, tokenizer_folder, architecture, AutoModelForSequenceClassification, labels)
 
 
-def save_embedder(folder, tokenizer_folder, architecture, *later, pooling=None, **options):
+def save_language_reranker(folder, tokenizer_folder, architecture="qwen3", **options):
+    """Save a language model that scores by "yes" and "no". `options` are `CrossEncoder`'s."""
+    base = _save(folder / "base", tokenizer_folder, architecture, AutoModelForCausalLM)
+    (base / "chat_template.jinja").write_text(PAIR_TEMPLATE)
+    CrossEncoder(str(base), **options).save(str(folder), create_model_card=False)
+    return folder
+
+
+def save_embedder(
+    folder, tokenizer_folder, architecture, *later, pooling=None, config=None, **options
+):
     """`later` are the modules after the pooling, and `options` those of `SentenceTransformer`."""
-    encoder = modules.Transformer(str(_save(folder / "base", tokenizer_folder, architecture)))
+    base = _save(folder / "base", tokenizer_folder, architecture, **config or {})
+    encoder = modules.Transformer(str(base))
     layers = [encoder, modules.Pooling(WIDTH, **pooling or {}), *later]
     SentenceTransformer(modules=layers, **options).save(str(folder), create_model_card=False)
     return folder
 
 
-def _save(folder, tokenizer_folder, architecture, kind=AutoModel, labels=1):
+def _save(folder, tokenizer_folder, architecture, kind=AutoModel, labels=1, **changes):
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder)
     tokens = {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id}
-    config = AutoConfig.for_model(architecture, **_SIZES | ARCHITECTURES[architecture] | tokens)
+    values = _SIZES | ARCHITECTURES[architecture] | tokens | changes
+    config = AutoConfig.for_model(architecture, **values)
     config.num_labels = labels
     torch.manual_seed(0)
     model = kind.from_config(config)
@@ -69,6 +106,6 @@ def _save(folder, tokenizer_folder, architecture, kind=AutoModel, labels=1):
                 weight.normal_(std=1.2 / weight.shape[1] ** 0.5)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    spm = "sentencepiece.bpe.model"
-    (folder / spm).write_bytes((tokenizer_folder / spm).read_bytes())
+    for pieces in tokenizer_folder.glob("*.model"):
+        shutil.copy(pieces, folder)
     return folder

@@ -33,6 +33,7 @@ class Header:
     token_types: int = 1
     has_pooler: bool = False  # A classification head has this dense layer, and then its output.
     has_classifier: bool = False
+    dense_layers: int = 0  # These follow the pooling.
 
 
 def read_header(path: Path) -> Header:
@@ -54,6 +55,7 @@ def read_header(path: Path) -> Header:
             token_types=int(value(b"tokenizer.ggml.token_type_count", _UINT32) or 1),
             has_pooler=_find_tensor(file, b"cls.weight") >= 0,
             has_classifier=_find_tensor(file, b"cls.output.weight") >= 0,
+            dense_layers=sum(_find_tensor(file, b"dense_%d.weight" % n) >= 0 for n in (2, 3)),
         )
     finally:
         _close(file)

@@ -2,6 +2,8 @@
 
 import re
 
+import tokenizers
+
 from tokenwire_backends.interface import Vocabulary
 from tokenwire_backends.llama_cpp.bindings import Model
 
@@ -9,6 +11,7 @@ from tokenwire_backends.llama_cpp.bindings import Model
 # and Gemma 4's `<tool_call|>`, to user-defined ones. A file does not say which those were, but its
 # converter takes any other added token of this shape for special.
 _MARKER = re.compile(rb"<\|.+>|<.+\|>")
+_BERT_UNKNOWN_ID = 100
 
 
 class GgufTokenizer:
@@ -55,6 +58,47 @@ class GgufTokenizer:
 
     def _at_start(self, text: str) -> str:
         return f" {text}" if text and self.vocabulary.adds_space else text
+
+
+class LibraryTokenizer(GgufTokenizer):
+    """A file's vocabulary, with a text split by the `tokenizers` library as it was in training."""
+
+    def __init__(self, model: Model, tokenizer: tokenizers.Tokenizer) -> None:
+        super().__init__(model)
+        self._tokenizer = tokenizer
+
+    def encode(self, text: str) -> list[int]:
+        # Unlike `encode`, the batch call releases the GIL.
+        [encoding] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
+        return list(encoding.ids)
+
+
+def word_piece(model: Model) -> tokenizers.Tokenizer:
+    """Return BERT's tokenizer for a file's vocabulary.
+
+    llama.cpp's own keeps only the first part of a character that it decomposes and drops every
+    mark, so Korean loses its vowels, and Indic scripts their vowel signs.
+    """
+    special_ids, texts = model.control_ids(), [p.decode(errors="replace") for p in model.pieces()]
+    # The converter marks the start of a word with a space, where BERT marks the rest with `##`.
+    vocabulary = {
+        text if token in special_ids else text[1:] if text.startswith(" ") else f"##{text}": token
+        for token, text in enumerate(texts)
+    }
+    unknown = texts[int(model.metadata("tokenizer.ggml.unknown_token_id") or _BERT_UNKNOWN_ID)]
+    lowercases, strips_accents = (
+        {"true": True, "false": False}.get(model.metadata(f"tokenizer.ggml.normalizer.{key}") or "")
+        for key in ("lowercase", "strip_accents")
+    )
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, unk_token=unknown))
+    tokenizer.normalizer = tokenizers.normalizers.BertNormalizer(
+        # An older file does not say, but only a cased vocabulary has capitals.
+        lowercase="A" not in vocabulary if lowercases is None else lowercases,
+        strip_accents=strips_accents,
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+    tokenizer.add_special_tokens([texts[token] for token in special_ids])
+    return tokenizer
 
 
 def _cuts_within(markers: list[str]) -> re.Pattern[str] | None:

@@ -33,16 +33,18 @@ class VllmPooler(VllmEngine):
         super().__init__(options, checkpoint)
         refuse_generation_options(options)
         assert checkpoint.pooling
-        self._files, self.pooling = checkpoint.pooling, checkpoint.pooling.info
-        self._task = "embed" if self._files.modes else "classify"
-        if self._files.modes and not (
-            self._files.modes in _POOLING_TYPES and self.pooling.pools_prompt
-        ):
-            raise LoadError(f"vLLM cannot pool as {options.model} does; use --backend transformers")
+        self._files = files = checkpoint.pooling
+        files.check_for_native_engine("vLLM")
+        if files.modules.score_tokens:
+            what = f"vLLM cannot score with the LogitScore module of {options.model}"
+            raise LoadError(f"{what}; use --backend transformers")
+        self._task = "embed" if files.modes else "classify"
+        self.pooling = files.info(width=1)  # The first output tells the real width.
 
     async def load(self) -> None:
         await asyncio.to_thread(self._start_engine)
-        await self.pool([PoolingInput([0], 1)])
+        outputs = await self.pool([PoolingInput([0], 1)])
+        self.pooling = self._files.info(width=outputs.shape[1])
 
     async def pool(self, inputs: Sequence[PoolingInput]) -> Vectors:
         outputs = await asyncio.gather(*map(self._pool_one, inputs), return_exceptions=True)

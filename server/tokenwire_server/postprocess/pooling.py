@@ -11,10 +11,17 @@ _LEAST_NORM = 1e-12  # A vector of zeros stays as it is.
 
 
 def embeddings(outputs: Sequence[Vectors], request: EmbedRequest, pooling: PoolingInfo) -> Vectors:
-    vectors = np.array(outputs, np.float32)[:, : request.dimensions]
+    """A model's own width is cut after its own normalizing, as in sentence-transformers.
+
+    So a vector of a model with a saved `truncate_dim` has a length of 1 only on request.
+    """
+    width = request.dimensions or pooling.dimensions
+    vectors = np.array(outputs, np.float32)
+    if request.dimensions or request.normalize:
+        vectors = vectors[:, :width]
     if pooling.normalizes if request.normalize is None else request.normalize:
         vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), _LEAST_NORM)
-    return vectors
+    return vectors[:, :width]
 
 
 def ranks(outputs: Sequence[Vectors], request: RerankRequest, pooling: PoolingInfo) -> list[Rank]:

@@ -1,6 +1,6 @@
 """Preprocess the requests of an embedding model or a reranker."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from tokenwire_backends import Capability, Tokenizer
@@ -13,6 +13,7 @@ from tokenwire_server.core.workers import checkpoint
 from tokenwire_server.preprocess import validation
 from tokenwire_server.preprocess.chunks import encode_in_chunks
 from tokenwire_server.preprocess.extensions import Hooks
+from tokenwire_server.preprocess.input_template import InputRenderer
 
 
 @dataclass(slots=True)
@@ -34,21 +35,17 @@ class PoolingPreprocessor:
         self.model, self._pooling, self._frame = model, pooling, pooling.frame
         self._tokenizer, self._extensions = tokenizer, extensions
         self._room = model.info.context_length - pooling.frame.length
+        self._renderer: InputRenderer | None = None
+        if template := pooling.template:
+            self._renderer = InputRenderer(model.name, template, pairs=not pooling.dimensions)
 
     def plan_embedding(self, request: EmbedRequest) -> PoolingPlan:
         self._check(Capability.EMBED, request.model, "inputs", request.inputs)
         if request.dimensions is not None:
             validation.check_range("dimensions", request.dimensions, 1, self._pooling.dimensions)
         prompt, hooks = self._prompt(request.prompt_name), self._extensions.for_request()
-        frame, plan, unpooled = self._frame, PoolingPlan(), 0
-        if prompt and not self._pooling.pools_prompt:
-            unpooled = len(frame.before) + len(self._encode(prompt))
-        for index, text in enumerate(request.inputs):
-            ids, name = self._encode(prompt + hooks.on_input(text, None)), f"inputs[{index}]"
-            plan.truncated_tokens += self._excess(len(ids), name, truncates=request.truncate)
-            framed = self._checked(name, [*frame.before, *ids[: self._room], *frame.after])
-            plan.inputs.append(PoolingInput(framed, len(framed), min(unpooled, len(framed) - 1)))
-        return plan
+        texts = (hooks.on_input(text, None) for text in request.inputs)
+        return self._plan_whole(prompt, ([text] for text in texts), "inputs", request.truncate)
 
     def plan_reranking(self, request: RerankRequest) -> PoolingPlan:
         self._check(Capability.RERANK, request.model, "texts", request.texts)
@@ -57,21 +54,16 @@ class PoolingPreprocessor:
         if request.top_n is not None:
             validation.check_range("top_n", request.top_n, 1)
         prompt, hooks = self._prompt(request.prompt_name), self._extensions.for_request()
-        query = self._encode(prompt + hooks.on_input(request.query, None))
-        self._excess(len(query), "query", truncates=request.truncate)
-        frame, plan = self._frame, PoolingPlan()
-        for index, text in enumerate(request.texts):
-            ids, name = self._encode(hooks.on_input(text, None)), f"texts[{index}]"
-            length = len(query) + len(ids)
-            plan.truncated_tokens += self._excess(length, name, truncates=request.truncate)
-            kept_query, kept_text = _longest_first(len(query), len(ids), self._room)
-            first = [*frame.before, *query[:kept_query]]
-            framed = self._checked(name, [*first, *frame.between, *ids[:kept_text], *frame.after])
-            typed = frame.second_type_from
-            plan.inputs.append(
-                PoolingInput(framed, len(framed) if typed is None else len(first) + typed)
-            )
-        return plan
+        query = hooks.on_input(request.query, None)
+        texts = (hooks.on_input(text, None) for text in request.texts)
+        if not self._renderer:
+            return self._plan_pairs(self._encode(prompt + query), texts, request.truncate)
+        # Truncation cuts one end of the whole input, so it could drop all of each text.
+        if excess := max(len(self._encode(self._text(prompt, [query, ""]))) - self._room, 0):
+            raise self._too_long(excess, "query", "shorten it")
+        return self._plan_whole(
+            prompt, ([query, text] for text in texts), "texts", request.truncate
+        )
 
     def tokenize(self, request: Request) -> tuple[Sequence[int], str]:
         """Return the ids and the text of one input with its default prompt, however long."""
@@ -85,8 +77,56 @@ class PoolingPreprocessor:
                     Reason.UNSUPPORTED, "is only for a model that generates", field=name
                 )
         text = self._extensions.for_request().on_input(request.prompt or "", None)
-        limits.check_response(len(text := self._prompt(None) + text), "send less text")
+        is_query = self._renderer and not self._pooling.dimensions
+        text = self._text(self._prompt(None), [text, ""] if is_query else [text])
+        limits.check_response(len(text), "send less text")
         return [*self._frame.before, *self._encode(text), *self._frame.after], text
+
+    def _plan_whole(
+        self, prompt: str, inputs: Iterable[list[str]], field: str, truncates: bool
+    ) -> PoolingPlan:
+        """Plan inputs that are each tokenized as one text."""
+        frame, plan, unpooled = self._frame, PoolingPlan(), self._unpooled_tokens(prompt)
+        suffix = (
+            self._renderer.suffix(prompt, self._encode)[-self._room :] if self._renderer else []
+        )
+        for index, texts in enumerate(inputs):
+            ids, name = self._encode(self._text(prompt, texts)), f"{field}[{index}]"
+            if excess := self._excess(len(ids), name, truncates=truncates):
+                plan.truncated_tokens += excess
+                ids = self._cut(ids, self._room)[: self._room - len(suffix)] + suffix
+            framed = self._checked(name, [*frame.before, *ids, *frame.after])
+            plan.inputs.append(PoolingInput(framed, len(framed), min(unpooled, len(framed) - 1)))
+        return plan
+
+    def _plan_pairs(self, query: list[int], texts: Iterable[str], truncates: bool) -> PoolingPlan:
+        """Plan pairs whose two sides are tokenized apart, and put into the frame."""
+        self._excess(len(query), "query", truncates=truncates)
+        frame, plan = self._frame, PoolingPlan()
+        for index, text in enumerate(texts):
+            ids, name = self._encode(text), f"texts[{index}]"
+            plan.truncated_tokens += self._excess(len(query) + len(ids), name, truncates=truncates)
+            kept_query, kept_text = _longest_first(len(query), len(ids), self._room)
+            first = [*frame.before, *self._cut(query, kept_query)]
+            second = [*frame.between, *self._cut(ids, kept_text), *frame.after]
+            framed, typed = self._checked(name, first + second), frame.second_type_from
+            plan.inputs.append(
+                PoolingInput(framed, len(framed) if typed is None else len(first) + typed)
+            )
+        return plan
+
+    def _text(self, prompt: str, texts: list[str]) -> str:
+        return self._renderer.render(prompt, texts) if self._renderer else prompt + texts[0]
+
+    def _unpooled_tokens(self, prompt: str) -> int:
+        """sentence-transformers counts the framed prompt, less a special token at its end."""
+        if self._pooling.pools_prompt or not prompt:
+            return 0
+        framed = [*self._frame.before, *self._encode(prompt), *self._frame.after]
+        return len(framed) - len(self.model.vocabulary.special_ids.intersection(framed[-1:]))
+
+    def _cut(self, ids: list[int], kept: int) -> list[int]:
+        return ids[len(ids) - kept :] if self._pooling.cuts_start else ids[:kept]
 
     def _check(self, capability: Capability, name: str, field: str, texts: Sequence[str]) -> None:
         validation.check_model_name(name, self.model)
@@ -104,20 +144,19 @@ class PoolingPreprocessor:
 
     def _encode(self, text: str) -> list[int]:
         checkpoint()
-        text = text.lower() if self._pooling.lowercases else text
         return encode_in_chunks(self._tokenizer.encode, text)
 
     def _excess(self, tokens: int, field: str, *, truncates: bool) -> int:
         """Return how many of an input's own tokens do not fit. Raise if they may not be cut."""
         if (excess := max(tokens - self._room, 0)) and not truncates:
-            context = self.model.info.context_length
-            message = (
-                f"makes an input of {context + excess} tokens, but the context holds {context}; "
-                "split it, or set truncate"
-            )
-            sizes = {"prompt_tokens": context + excess, "context_length": context}
-            raise CallError(Reason.PROMPT_TOO_LONG, message, field=field, **sizes)
+            raise self._too_long(excess, field, "split it, or set truncate")
         return excess
+
+    def _too_long(self, excess: int, field: str, hint: str) -> CallError:
+        context = self.model.info.context_length
+        what = f"makes an input of {context + excess} tokens, but the context holds {context}"
+        sizes = {"prompt_tokens": context + excess, "context_length": context}
+        return CallError(Reason.PROMPT_TOO_LONG, f"{what}; {hint}", field=field, **sizes)
 
     def _checked(self, field: str, ids: list[int]) -> list[int]:
         if not ids:

@@ -36,10 +36,9 @@ class SerialEncoder:
             by_length[len(each.token_ids)].append(index)
         states: dict[int, torch.Tensor] = {}
         for indices in by_length.values():
-            row = _packed([inputs[index] for index in indices], self._device, self._has_types)
-            del row["position_ids"]
-            output = self._model(**{name: ids.view(len(indices), -1) for name, ids in row.items()})
-            states.update(zip(indices, output[0], strict=True))
+            alike = [inputs[index] for index in indices]
+            output = self._model(**plain_batch(alike, self._device, self._has_types))
+            states.update(zip(indices, output["last_hidden_state"], strict=True))
         return torch.cat([states[index] for index in range(len(inputs))])
 
 
@@ -122,6 +121,15 @@ class CompiledEncoder(PackedEncoder):
     def _with_embeddings(self, row: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         row["inputs_embeds"] = self._embed(row.pop("input_ids")).detach()
         return row
+
+
+def plain_batch(
+    inputs: Sequence[PoolingInput], device: torch.device, has_types: bool
+) -> dict[str, torch.Tensor]:
+    """Return what a tokenizer would give a model for inputs of one length."""
+    row = _packed(inputs, device, has_types)
+    row["attention_mask"] = torch.ones_like(row.pop("position_ids"))
+    return {name: values.view(len(inputs), -1) for name, values in row.items()}
 
 
 def first_position(model: Any) -> int:

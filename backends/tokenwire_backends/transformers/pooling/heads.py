@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
@@ -10,8 +9,7 @@ from safetensors.torch import load_file
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from tokenwire_backends.errors import LoadError
-from tokenwire_backends.loading.pooling_files import PoolingFiles
-from tokenwire_backends.loading.sources import read_json
+from tokenwire_backends.loading.pooling_modules import DenseLayer, Modules
 from tokenwire_backends.pooling import PoolingInput
 
 # A head takes the states of each input, and returns a row for each.
@@ -36,9 +34,9 @@ _MODES: dict[str, Callable[[torch.Tensor, int], torch.Tensor]] = {
 class PoolingHead:
     """The pooling and the dense layers of sentence-transformers, in float32."""
 
-    def __init__(self, files: PoolingFiles, device: torch.device) -> None:
-        self._modes = [_MODES[mode] for mode in files.modes]
-        self._dense = torch.nn.Sequential(*map(_dense_layer, files.dense_folders)).to(device)
+    def __init__(self, modules: Modules, device: torch.device) -> None:
+        self._modes = [_MODES[mode] for mode in modules.modes]
+        self._dense = torch.nn.Sequential(*map(_dense_layer, modules.dense)).to(device)
 
     def __call__(
         self, states: Sequence[torch.Tensor], inputs: Sequence[PoolingInput]
@@ -73,6 +71,28 @@ class ClassifierHead:
         return torch.cat(logits)
 
 
+class LogitHead(ClassifierHead):
+    """A language model's own output layer, on the last token of each input."""
+
+    def __init__(self, model: Any, score_tokens: tuple[int, ...]) -> None:
+        super().__init__(model)
+        self._score_tokens = score_tokens
+
+    def __call__(
+        self, states: Sequence[torch.Tensor], inputs: Sequence[PoolingInput]
+    ) -> torch.Tensor:
+        # The layer reads each token by itself, so the last tokens of all inputs go as one row.
+        self._computed.states = last = torch.stack([rows[-1] for rows in states])[None]
+        ids = torch.tensor([[each.token_ids[-1] for each in inputs]], device=last.device)
+        return logit_score(self._model(input_ids=ids).logits[0], self._score_tokens)
+
+
+def logit_score(logits: torch.Tensor, score_tokens: tuple[int, ...]) -> torch.Tensor:
+    """Return [row, 1]: the first token's logit, less the second's if there is one."""
+    chosen = logits[:, list(score_tokens)].float()
+    return chosen[:, :1] - chosen[:, 1:].sum(1, keepdim=True)
+
+
 @dataclass
 class _Output(BaseModelOutputWithPooling):
     def __getattr__(self, name: str) -> None:
@@ -91,18 +111,14 @@ class _Computed(torch.nn.Module):
         return _Output(states, self.pooler(states) if self.pooler else None)
 
 
-def _dense_layer(folder: Path) -> torch.nn.Module:
-    config = read_json(folder / "config.json")
-    activation = config.get("activation_function", "Tanh").rpartition(".")[2]
-    if config.get("use_residual") or not hasattr(torch.nn, activation):
-        what = "a residual" if config.get("use_residual") else f"the activation {activation}"
-        raise LoadError(f"the dense layer {folder.name} has {what}; serve another model")
-    if (path := folder / "model.safetensors").exists():
-        weights = load_file(path)
+def _dense_layer(layer: DenseLayer) -> torch.nn.Module:
+    if not hasattr(torch.nn, layer.activation):
+        what = f"the dense layer {layer.weights.parent.name} has the activation {layer.activation}"
+        raise LoadError(f"{what}; serve a model with one of torch.nn")
+    if layer.weights.suffix == ".safetensors":
+        weights = load_file(layer.weights)
     else:
-        weights = torch.load(folder / "pytorch_model.bin", "cpu", weights_only=True)
-    linear = torch.nn.Linear(
-        config["in_features"], config["out_features"], "linear.bias" in weights
-    )
+        weights = torch.load(layer.weights, "cpu", weights_only=True)
+    linear = torch.nn.Linear(layer.in_features, layer.out_features, layer.bias)
     linear.load_state_dict({key.removeprefix("linear."): value for key, value in weights.items()})
-    return torch.nn.Sequential(linear, getattr(torch.nn, activation)())
+    return torch.nn.Sequential(linear, getattr(torch.nn, layer.activation)())

@@ -4,12 +4,17 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
+from math import isclose
 from typing import Any
 
 import torch
+import transformers
+from packaging.specifiers import SpecifierSet
 
+from tokenwire_backends.errors import LoadError
 from tokenwire_backends.loading import host
 from tokenwire_backends.loading.checkpoint import Checkpoint, reading
+from tokenwire_backends.loading.pooling_files import PoolingFiles
 from tokenwire_backends.options import LoadOptions, refuse_generation_options
 from tokenwire_backends.pooling import PoolingInput, Vectors, pooling_capabilities
 from tokenwire_backends.runtime.pooling_engine import (
@@ -28,8 +33,15 @@ from tokenwire_backends.transformers.pooling.encoders import (
     PackedEncoder,
     SerialEncoder,
     first_position,
+    plain_batch,
 )
-from tokenwire_backends.transformers.pooling.heads import ClassifierHead, Head, PoolingHead
+from tokenwire_backends.transformers.pooling.heads import (
+    ClassifierHead,
+    Head,
+    LogitHead,
+    PoolingHead,
+    logit_score,
+)
 from tokenwire_backends.transformers.setup import TorchSetup
 from tokenwire_backends.transformers.trial import TRIAL_TEXT, Attempts
 
@@ -46,7 +58,11 @@ def load_pooler(
     refuse_generation_options(options)
     files, tokenizer = checkpoint.pooling, checkpoint.tokenizer()
     assert files
+    _check_code(files, options)
+    # Without its pooling files, a reranker that scores by logits loads as a language model.
+    checkpoint.pooling = None if files.task == "text-generation" else files
     setup = TorchSetup(options, checkpoint, gpu_path=gpu_path)
+    checkpoint.pooling = files
     base = setup.model if files.modes else setup.model.base_model
     base.config.use_cache = False
     window = checkpoint.window and checkpoint.window - first_position(base)
@@ -64,10 +80,17 @@ def load_pooler(
     }
     attempts = Attempts()
     with reading(checkpoint.name, "weights"):
+        # A plain forward pass no longer runs once the model's attention is replaced.
+        score = None if files.modes else _plain_score(files, setup, samples[0], has_types=types > 0)
         path, encoder = _choose_encoder(base, setup, sizes, samples, attempts)
-        head = PoolingHead(files, setup.device) if files.modes else ClassifierHead(setup.model)
-        pool = partial(_pool, encoder, head)
-        pool(samples)
+        pool = partial(_pool, encoder, _head(files, setup))
+        outputs = pool(samples)
+    pooling, tolerance = files.info(width=outputs.shape[1]), 10 * _tolerance(setup)
+    if score is not None and not isclose(
+        outputs[0, 0], score, rel_tol=tolerance, abs_tol=tolerance
+    ):
+        what = f"the head of {files.name} does not give the score of a plain forward pass"
+        raise LoadError(f"{what}; serve another reranker")
     host.return_freed_memory()
 
     info = setup.info(
@@ -75,17 +98,51 @@ def load_pooler(
         attempts,
         context_length=context,
         max_concurrent=options.batch_inputs,
-        capabilities=pooling_capabilities(files.info),
+        capabilities=pooling_capabilities(pooling),
     )
     log.info("context %d tokens, %d tokens a batch", context, batch_tokens)
     return LoadedPooler(
         info=info,
-        pooling=files.info,
+        pooling=pooling,
         tokenizer=tokenizer,
         batch_tokens=batch_tokens,
         pool=pool,
         threads=setup.engine_threads(),
     )
+
+
+def _check_code(files: PoolingFiles, options: LoadOptions) -> None:
+    """Raise unless the code that would run is the one that the model's files ask for."""
+    # transformers would quietly take its own class of the same model type.
+    if files.own_class and not options.trust_remote_code:
+        what = f"{files.name} runs code of its own, the class {files.own_class} of its auto_map"
+        raise LoadError(f"{what}; read it, then pass --trust-remote-code")
+    versions, installed = files.transformers_versions, transformers.__version__
+    if not SpecifierSet(versions, prereleases=True).contains(installed):
+        what = f"the requirements of {files.name} are transformers{versions}"
+        raise LoadError(f"{what}, and {installed} is installed; install such a version")
+
+
+@torch.inference_mode()
+def _plain_score(
+    files: PoolingFiles, setup: TorchSetup, sample: PoolingInput, *, has_types: bool
+) -> float:
+    logits = setup.model(**plain_batch([sample], setup.device, has_types)).logits
+    if tokens := files.modules.score_tokens:
+        logits = logit_score(logits[:, -1], tokens)
+    return float(logits[0, 0])
+
+
+def _head(files: PoolingFiles, setup: TorchSetup) -> Head:
+    if files.modes:
+        return PoolingHead(files.modules, setup.device)
+    tokens = files.modules.score_tokens
+    return LogitHead(setup.model, tokens) if tokens else ClassifierHead(setup.model)
+
+
+def _tolerance(setup: TorchSetup) -> float:
+    """Two runs round their activations differently in 8 or 16 bits."""
+    return 1e-4 if setup.weights == "float32" else 0.1
 
 
 @torch.inference_mode()
@@ -106,14 +163,12 @@ def _choose_encoder(
     serial = SerialEncoder(model, setup.device, has_types=sizes["has_types"])
     with torch.inference_mode():
         expected = serial(samples).float()
-    # Two runs round their activations differently in 8 or 16 bits.
-    tolerance = 1e-4 if setup.weights == "float32" else 0.1
     for name, make in _packed_paths(model, setup, sizes):
         with attempts.attempt(name, f"the {name} path") as undo:
             encoder = make(undo)
             with torch.inference_mode():
                 error = (encoder(samples) - expected).norm() / expected.norm()
-            if not error <= tolerance:
+            if not error <= _tolerance(setup):
                 raise ValueError(f"its states differ from a plain forward pass by {error:.2%}")
             return name, encoder
     return "serial", serial
