@@ -10,6 +10,7 @@ from tests.support.reference import user
 from tests.support.servers import refused, text_of, tokens_of
 from tokenwire import FinishReason, TokenwireError
 from tokenwire._requests import generate_request
+from tokenwire_backends.interface import Bans
 from tokenwire_server.preprocess import resume_token
 
 END = 2
@@ -67,6 +68,14 @@ def test_the_first_replicas_settings_win_over_the_seconds(scripted):
     rest = second.client.complete(**request, resume=held(start))
     assert (rest.text, rest.usage.prompt_tokens) == ("a" * 6, 64 - 6)
     assert rest.choices[0].start.seed == start.seed
+
+
+def test_a_stream_keeps_the_models_defaults_that_it_began_with(scripted):
+    _, first = scripted()
+    _, second = scripted(stop_sequences=("aa",))
+    start = first.client.complete("Go", max_tokens=4).choices[0].start
+    assert second.client.complete("Go", max_tokens=4).text == ""
+    assert second.client.complete("Go", max_tokens=4, resume=held(start)).text == "aaaa"
 
 
 def test_the_templates_clock_is_pinned(scripted, monkeypatch):
@@ -142,8 +151,10 @@ def test_what_does_not_match_is_refused(scripted):
         {"settings": {"extension": (f"{__name__}:Retokenizes",)}},
         {"settings": {"extension": (f"{__name__}:Overfills",)}},
         {"end_ids": frozenset({END, 3})},
+        {"bans": Bans(ids=frozenset({9}))},
+        {"bans": Bans(sequences=((8, 9),))},
     ],
-    ids=["text", "ids", "too long", "end ids"],
+    ids=["text", "ids", "too long", "end ids", "suppressed token", "bad word"],
 )
 def test_a_replica_that_gives_the_model_something_else_takes_the_blame(scripted, other):
     template = "{{ messages[0].content }}"

@@ -54,7 +54,7 @@ def check_token(
         raise CallError(Reason.RESUME_MISMATCH, message, field="resume")
     if not pinned.request_hash:
         raise incompatible("this release makes another prompt of the request, or that has changed")
-    raise incompatible("this replica makes another prompt, or has another adapter or other end ids")
+    raise incompatible("this replica has another prompt, adapter, end of a turn or banned token")
 
 
 def length_limit(resume: Resume, pinned: Limit, own: Limit, model: ServedModel) -> Limit:

@@ -126,7 +126,9 @@ class ResumeTokens:
     def _setup(self, request: Request) -> bytes:
         """Describe what else shapes the answer on this replica, and is not in its fingerprint."""
         adapter = self._model.adapter_fingerprints.get(request.adapter, "")
-        return ascii((adapter, sorted(self._model.info.end_ids))).encode()
+        end_ids, bans = self._model.info.end_ids, self._model.info.bans
+        sets = (end_ids, bans.ids, bans.first_ids, bans.sequences)
+        return ascii((adapter, *map(sorted, sets))).encode()
 
     def _read(self, token: str) -> PinnedSettings:
         try:
