@@ -214,6 +214,18 @@ def test_a_head_that_needs_more_than_the_states_is_refused(serve, tmp_path, unig
         serve(folder, trust_remote_code=True)
 
 
+def test_long_rope_ends_at_its_short_window(serve, tmp_path, unigram_folder):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 64}
+    rope |= {"short_factor": [1.0] * 16, "long_factor": [4.0] * 16, "factor": 4.0}
+    folder = save_embedder(tmp_path, unigram_folder, "qwen3", config={"rope_parameters": rope})
+    client, expected = serve(folder), SentenceTransformer(str(folder)).encode(TEXTS[:2])
+    assert vectors(client.embed(TEXTS[:2])) == pytest.approx(expected, abs=1e-4)
+    with refused("INVALID_ARGUMENT", "PROMPT_TOO_LONG", "inputs[0]"):
+        client.embed(TEXTS[5])
+    with pytest.raises(LoadError, match="above the model's window; use 64"):
+        serve(folder, context_length=128)
+
+
 def test_a_required_version_of_transformers(serve, embedder):
     edit(embedder / ABOUT, requirements={"transformers": {"specifier": "<4"}})
     with pytest.raises(LoadError, match="transformers<4"):

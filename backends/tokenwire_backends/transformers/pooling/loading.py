@@ -42,6 +42,7 @@ from tokenwire_backends.transformers.pooling.heads import (
     PoolingHead,
     logit_score,
 )
+from tokenwire_backends.transformers.rope import short_window
 from tokenwire_backends.transformers.setup import TorchSetup
 from tokenwire_backends.transformers.trial import TRIAL_TEXT, Attempts
 
@@ -65,7 +66,9 @@ def load_pooler(
     checkpoint.pooling = files
     base = setup.model if files.modes else setup.model.base_model
     base.config.use_cache = False
-    window = checkpoint.window and checkpoint.window - first_position(base)
+    # Beyond its short window LongRoPE takes other frequencies, and a packed batch has only one set.
+    window = short_window(checkpoint.config) or checkpoint.window
+    window = window and window - first_position(base)
     context = pooling_context(options, window, files.trained_length)
     batch_tokens = CPU_BATCH_TOKENS if setup.device.type == "cpu" else GPU_BATCH_TOKENS
 
