@@ -81,8 +81,8 @@ def test_ids_and_schemas_that_a_template_cannot_take_are_rewritten(serve):
     text = serve("mistralai-Mistral-Nemo-Instruct-2407").client.tokenize(messages=chat).text
     first, second = re.findall(r'"id": "(\w{9})"', text)
     assert re.findall(r'"content": (\d+), "call_id": "(\w+)"', text) == [
-        ("456", second),
         ("123", first),
+        ("456", second),
     ]
 
     apart = [{"role": "assistant", "tool_calls": [call]} for call in calls]

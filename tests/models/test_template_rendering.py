@@ -87,7 +87,8 @@ def test_tools_and_their_results_render_as_in_transformers(render):
         if (syntax := chat_format(name).calls) and not syntax.history_id:
             ours, theirs = render(source, TOOL_CHAT, tools)
             if holds(theirs, TOOL_CHAT) and "Tells it." in theirs and "rich" in theirs:
-                assert ours == theirs, name
+                # Functionary 3.1's template escapes its tools for HTML by accident.
+                assert ours == theirs.replace("&#34;", '"'), name
                 compared += 1
     assert compared >= 50
 

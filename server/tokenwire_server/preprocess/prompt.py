@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
 from itertools import dropwhile
-from typing import Any
 
 from tokenwire_backends import Tokenizer
 from tokenwire_backends.images import ImageSpan, Vision
@@ -23,7 +22,7 @@ from tokenwire_server.preprocess.chat.conversation import (
 from tokenwire_server.preprocess.chat.format import ChatFormat
 from tokenwire_server.preprocess.chunks import encode_in_chunks
 from tokenwire_server.preprocess.extensions import Hooks
-from tokenwire_server.preprocess.guard import SpecialTokenGuard
+from tokenwire_server.preprocess.guard import SpecialTokenGuard, is_disguised
 from tokenwire_server.preprocess.images import ImageLayouts, PromptImage
 
 # A text up to this many characters is tokenized whole, even if most of it is then truncated.
@@ -82,7 +81,7 @@ class PromptBuilder:
     ) -> None:
         self._model, self._tokenizer, self._chat_format = model, tokenizer, chat
         self._vocabulary = vocabulary = tokenizer.vocabulary
-        self._guard = SpecialTokenGuard(tokenizer)
+        self._guard = SpecialTokenGuard(tokenizer, chat.literals if chat else ())
         self._layouts = ImageLayouts(vision, vocabulary) if vision else None
         # A tokenizer that only counts has no piece for its one id, and so gives no such bound.
         self._longest_piece = max(map(len, vocabulary.pieces)) if any(vocabulary.pieces[:1]) else 0
@@ -103,6 +102,9 @@ class PromptBuilder:
                 hooks.on_input(t, message["role"]) if t or is_all else "" for t in runs[::2]
             ]
             message["content"] = "".join(runs)
+        assert self._chat_format  # Validation has refused a chat on a model with no template.
+        if not self._model.gives_tokens:  # Such a backend may lay the messages out itself.
+            chat = self._chat_format.with_names_told(chat)
         if not request.chat.allow_special_tokens:
             chat = self._guarded(chat)
         prompt = Prompt("chat", add_bos)
@@ -157,26 +159,19 @@ class PromptBuilder:
         return detokenize(self._vocabulary, prompt.ids, keep_special_tokens=keep_special_tokens)
 
     def _guarded(self, chat: Conversation) -> Conversation:
-        messages, tools, variables = self._disguise([chat.messages, chat.tools, chat.variables])
+        disguised = chat.with_own_values(self._guard.disguise)
+        if self._model.gives_tokens:
+            return disguised
         # A text backend tokenizes the prompt again, and would parse what we had kept plain.
-        if not self._model.gives_tokens and messages != chat.messages:
-            index = next(i for i, message in enumerate(messages) if message != chat.messages[i])
-            why = "cannot keep a special token's text plain; remove it, or allow_special_tokens"
-            raise self._model.unsupported(f"chat.messages[{index}]", why)
-        return replace(chat, messages=messages, tools=tools, variables=variables)
-
-    def _disguise(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._guard.disguise(value)
-        if isinstance(value, dict):
-            # A template may close a tag right after a key.
-            keys = (self._guard.disguise(f"{key}>")[:-1] for key in value)
-            return dict(zip(keys, map(self._disguise, value.values()), strict=True))
-        return list(map(self._disguise, value)) if isinstance(value, list) else value
+        for index, message in enumerate(disguised.messages):
+            if any(is_disguised(self._guard.settle(text)) for text in message.values()):
+                why = "cannot keep a special token's text plain; remove it, or allow_special_tokens"
+                raise self._model.unsupported(f"chat.messages[{index}]", why)
+        return chat
 
     def _rendered(self, prompt: Prompt, chat: Conversation) -> Prompt:
-        assert self._chat_format  # Validation has refused a chat on a model with no template.
-        return replace(prompt, text=self._chat_format.render(chat), chat=chat)
+        assert self._chat_format
+        return replace(prompt, text=self._guard.settle(self._chat_format.render(chat)), chat=chat)
 
     def _last_turns(self, whole: Prompt, chat: Conversation, target: int, context: int) -> Prompt:
         """Keep the opening instructions and as many of the last turns as fit, but at least one."""

@@ -1,8 +1,8 @@
 """A chat in the shape that transformers gives to templates."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from itertools import count, groupby
 from typing import Any, Self, TypeAlias
@@ -34,10 +34,9 @@ class Conversation:
 
     @classmethod
     def of(cls, chat: Chat, now: datetime) -> Self:
-        called: dict[str, str] = {}
         stand_ins = map(chr, count(_FIRST_STAND_IN))
         messages = [
-            _message(f"chat.messages[{index}]", message, called, stand_ins)
+            _message(f"chat.messages[{index}]", message, stand_ins)
             for index, message in enumerate(chat.messages)
         ]
         tools = [_tool(f"chat.tools[{i}].parameters_json", t) for i, t in enumerate(chat.tools)]
@@ -49,6 +48,28 @@ class Conversation:
             variables=parse_object("chat.template_args_json", chat.template_args_json or "{}"),
             add_generation_prompt=opens_turn,
             continue_final_message=chat.continue_final_message,
+        )
+
+    def with_own_values(self, change: Callable[[Any], Any]) -> Self:
+        """Change all that the caller wrote. Roles and the entries' own keys are not among that."""
+
+        def changed(entry: Entry) -> Entry:
+            return {key: value_of(key, value) for key, value in entry.items()}
+
+        def value_of(key: str, value: Any) -> Any:
+            if key == "tool_calls":
+                return list(map(changed, value))
+            if key == "function":
+                return changed(value)
+            return value if key in ("role", "type") else change(value)
+
+        # A template may build a token from a variable that is one word, such as a language.
+        words = {k: v for k, v in self.variables.items() if isinstance(v, str) and v.isidentifier()}
+        return replace(
+            self,
+            messages=list(map(changed, self.messages)),
+            tools=list(map(changed, self.tools)),
+            variables={name: change(value) for name, value in self.variables.items()} | words,
         )
 
     @property
@@ -77,14 +98,10 @@ def tool_entry(name: str, description: str, schema: Mapping[str, Any]) -> Entry:
     return {"type": "function", "function": function}
 
 
-def _message(
-    field: str, message: Message, called: dict[str, str], stand_ins: Iterator[str]
-) -> Entry:
-    """`called` holds the tool of each call so far, by id."""
+def _message(field: str, message: Message, stand_ins: Iterator[str]) -> Entry:
     calls = [_call(f"{field}.tool_calls[{i}]", call) for i, call in enumerate(message.tool_calls)]
-    called |= {call.id: call.name for call in message.tool_calls if call.id}
     optional = {
-        "name": message.name or called.get(message.tool_call_id),
+        "name": message.name,
         "tool_calls": calls,
         "tool_call_id": message.tool_call_id,
         **dict.fromkeys(REASONING_KEYS, message.reasoning),

@@ -18,6 +18,7 @@ from tokenwire_server.preprocess.chat.template import ChatTemplate
 
 _OUR_VARIABLES = {"messages", "tools", "add_generation_prompt", "strftime_now"}
 THINKING_SWITCH = "enable_thinking"
+_PLACEHOLDER = re.compile(r"\$\w+")
 _TAG = re.compile(r"\s*(<[^<>\s]+>)")
 
 
@@ -57,6 +58,13 @@ class ChatFormat:
         known = self._variables_of(self._plain) | self._variables_of(self._for_tools)
         return known | {THINKING_SWITCH} if self.thinking or "thinking" in known else known
 
+    @property
+    def literals(self) -> frozenset[str]:
+        """Return the fixed texts that may stand beside a caller's in a prompt."""
+        written = self.calls.literals if self.calls else ()
+        pieces = (piece for text in written for piece in _PLACEHOLDER.split(text))
+        return self._plain.template.literals.union(self._for_tools.template.literals, pieces)
+
     def render(self, chat: Conversation) -> str:
         layout = self._layout(chat)
         known = self._variables_of(layout)
@@ -69,6 +77,10 @@ class ChatFormat:
             variables = {"thinking": chat.variables[THINKING_SWITCH], **chat.variables}
             chat = replace(chat, variables=variables)
         return layout.render(chat)
+
+    def with_names_told(self, chat: Conversation) -> Conversation:
+        """Put the names that the template would not print into the texts, as `render` does."""
+        return self._layout(chat).names_in_text(chat)
 
     def ignores_thinking_switch(self, chat: Conversation) -> bool:
         """Tell whether a chat turns thinking off, and its template has no means to."""

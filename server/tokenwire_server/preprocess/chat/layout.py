@@ -1,11 +1,11 @@
 """Render conversations with a template so that no part of them vanishes.
 
 Templates drop, without a word, what their authors did not foresee. At start, sample conversations
-show which rewrites a template needs. Each request is then rendered once more with a mark in place
-of each part, and is refused if a mark is missing.
+show which rewrites a template needs. Each request is then rendered once more with a mark in each
+part, and is refused if a mark is missing. A tool is tried alone, in one form after another.
 """
 
-import re
+import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -16,7 +16,7 @@ from typing import TypeAlias
 from tokenwire_server.core.errors import CallError, Reason
 from tokenwire_server.formats.calls import CallFormat
 from tokenwire_server.formats.detection import TRIAL_ARGUMENTS, TRIAL_NAME
-from tokenwire_server.preprocess.chat import rewrites
+from tokenwire_server.preprocess.chat import rewrites, tool_forms
 from tokenwire_server.preprocess.chat.conversation import (
     REASONING_KEYS,
     Conversation,
@@ -24,16 +24,26 @@ from tokenwire_server.preprocess.chat.conversation import (
     call_entry,
     tool_entry,
 )
+from tokenwire_server.preprocess.chat.marks import DESCRIPTION, Marks, Part
+from tokenwire_server.preprocess.chat.results import results_in_order
 from tokenwire_server.preprocess.chat.rewrites import Rewrite
 from tokenwire_server.preprocess.chat.template import ChatTemplate
 
 # These are samples, and the sets of rewrites that may mend them, the least intrusive first.
 _Remedy: TypeAlias = tuple[Sequence[str], Sequence[Sequence[Rewrite]]]
-_Part: TypeAlias = tuple[str, str]  # These are a field of the request, and what it holds.
 
-_MARK = re.compile(r"Part\d+Mark")
+_MAX_REMEMBERED_TOOLS = 4096
+# The least intrusive comes first.
+_FORMS = (tool_forms.as_sent, tool_forms.inlined, tool_forms.completed, tool_forms.quoted)
 _WORD = {"type": "string", "description": "The word."}
 _SCHEMA = {"type": "object", "properties": {"word": _WORD}, "required": ["word"]}
+_TOOL = tool_entry(TRIAL_NAME, "Finds a word.", _SCHEMA)
+_NAMED_SAMPLES = {
+    "system": "system system user assistant system user",
+    "developer": "developer developer user assistant developer user",
+    "user": "system user assistant system user",
+    "assistant": "user text+call tool assistant user",
+}
 # Templates disagree on the form of a call's arguments, and of the content beside it.
 CALL_FORMS: Sequence[Sequence[Rewrite]] = (
     [rewrites.arguments_as_text],
@@ -50,6 +60,8 @@ class Layout:
         self._always: list[Rewrite] = []  # The model needs these, whatever its template renders.
         self._remedies: list[Rewrite] = []
         self._calls: CallFormat | None = None
+        self._forms: dict[bytes, tool_forms.Form | None] = {}  # An agent resends its tools.
+        self.names_in_text = rewrites.names_in_text(())
 
     def adapt(self, calls: CallFormat | None, *, shows_calls: bool = False) -> "Layout":
         """Return the layout for chats with tools in a format, or for those without any."""
@@ -67,18 +79,22 @@ class Layout:
             adapted._always.append(rewrites.developer_as_system)
         if calls and calls.history_id:
             adapted._always.append(rewrites.ids_of_the_form(calls.history_id))
+        hidden = [role for role in _NAMED_SAMPLES if not adapted._shows_names(role)]
+        adapted.names_in_text = rewrites.names_in_text(hidden)
+        adapted._always += [adapted.names_in_text, results_in_order]
         return adapted
 
     def render(self, chat: Conversation) -> str:
-        changes = self._always
-        if (lost := self._lost_parts(chat, changes)) != [] and self._remedies:
-            changes = [*self._remedies, *self._always]
-            lost = self._lost_parts(chat, changes)
-        rendered = self._render_any_schema(chat, changes)
+        chat, always = self._with_whole_tools(chat)
+        # Each tool has been checked, so here one shows that the template prints them at all.
+        checked, changes = replace(chat, tools=[_TOOL] if chat.tools else []), always
+        if (lost := self._lost_parts(checked, changes)) != [] and self._remedies:
+            changes = [*self._remedies, *always]
+            lost = self._lost_parts(checked, changes)
+        rendered = self.render_with(chat, changes)
         if lost:
-            field, what = lost[0]
-            message = f"the chat template would drop {what}; move it, or leave it out"
-            raise CallError(Reason.TEMPLATE_REJECTED, message, field=field)
+            message = f"the chat template would drop {lost[0].what}; move it, or leave it out"
+            raise CallError(Reason.TEMPLATE_REJECTED, message, field=lost[0].field)
         return rendered
 
     def render_with(self, chat: Conversation, changes: Sequence[Rewrite] = ()) -> str:
@@ -93,17 +109,43 @@ class Layout:
             image_marker=chat.image_marker,
         )
 
-    def _render_any_schema(self, chat: Conversation, changes: Sequence[Rewrite]) -> str:
-        """Templates that describe a tool in their own words fail on schemas that they never met."""
-        try:
-            return self.render_with(chat, changes)
-        except CallError:
-            if chat.tools and self._calls:
-                spelled = replace(rewrites.tools_as_instructions(self._calls)(chat), tools=())
-                for attempt in (rewrites.plain_schemas(chat), spelled):
-                    with suppress(CallError):
-                        return self.render_with(attempt, changes)
-            raise
+    def _with_whole_tools(self, chat: Conversation) -> tuple[Conversation, Sequence[Rewrite]]:
+        """Put each tool in a form that the template prints whole, or else spell them all out."""
+        tools = []
+        for tool in chat.tools:
+            if not (form := self._form_of(tool, chat)):
+                assert self._calls  # Validation has refused tools on a model with no format.
+                spelled = rewrites.tools_as_instructions(self._calls)
+                return chat, [rewrites.without_tools, spelled, *self._always]
+            tools.append(form(tool))
+        return replace(chat, tools=tools), self._always
+
+    def _form_of(self, tool: Entry, chat: Conversation) -> tool_forms.Form | None:
+        key = hashlib.sha256(ascii([tool, chat.variables]).encode()).digest()
+        with suppress(KeyError):
+            return self._forms[key]
+        question = replace(sample("user", with_tools=False), variables=chat.variables)
+        changes = [*self._remedies, *self._always]
+
+        def is_whole(form: tool_forms.Form) -> bool:
+            trial = replace(question, tools=[form(tool)])
+            lost = self._lost_parts(trial, changes)
+            if lost and form is tool_forms.quoted:  # Its description holds the schema.
+                lost = [part for part in lost if part == DESCRIPTION]
+            # A template may take the marks, which are strings, and fail on the values themselves.
+            return lost == [] and self._attempt(trial, changes) is not None
+
+        if len(self._forms) >= _MAX_REMEMBERED_TOOLS:
+            self._forms.clear()
+        self._forms[key] = form = next(filter(is_whole, _FORMS), None)
+        return form
+
+    def _shows_names(self, role: str) -> bool:
+        """Tell whether the template prints the name of this role's speaker, wherever it stands."""
+        chat = sample(_NAMED_SAMPLES[role], with_tools=False)
+        named = [m | {"name": "Zebra"} if m["role"] == role else m for m in chat.messages]
+        text = self._attempt(replace(chat, messages=named), [*self._remedies, *self._always]) or ""
+        return text.count("Zebra") >= sum(message["role"] == role for message in named)
 
     def _adopt(self, remedies: Sequence[_Remedy], *, with_tools: bool) -> None:
         for samples, options in remedies:
@@ -116,43 +158,21 @@ class Layout:
 
     def _losses(self, chats: Sequence[Conversation], changes: Sequence[Rewrite]) -> int:
         lost = ((chat, self._lost_parts(chat, changes)) for chat in chats)
-        return sum(len(_marked(chat)[1] if parts is None else parts) for chat, parts in lost)
+        return sum(len({*(Marks(chat).parts if parts is None else parts)}) for chat, parts in lost)
 
-    def _lost_parts(self, chat: Conversation, changes: Sequence[Rewrite]) -> list[_Part] | None:
+    def _lost_parts(self, chat: Conversation, changes: Sequence[Rewrite]) -> list[Part] | None:
         """Return the parts that the template drops, or `None` if it refuses the conversation."""
-        marked, parts = _marked(chat)
+        marks = Marks(chat)
+        rendered = self._attempt(marks.chat, changes)
+        return None if rendered is None else marks.lost(rendered)
+
+    def _attempt(self, chat: Conversation, changes: Sequence[Rewrite]) -> str | None:
         try:
-            found = set(_MARK.findall(self.render_with(marked, changes)))
-        except CallError:
+            return self.render_with(chat, changes)
+        except CallError as error:
+            if error.reason is Reason.LIMIT_EXCEEDED:  # The request's time is up.
+                raise
             return None
-        return [part for mark, part in parts.items() if mark not in found]
-
-
-def _marked(chat: Conversation) -> tuple[Conversation, dict[str, _Part]]:
-    """Return a conversation of the same structure, and what each of its marks stands for."""
-    parts: dict[str, _Part] = {}
-
-    def mark(field: str, what: str) -> str:
-        parts[text := f"Part{len(parts)}Mark"] = field, what
-        return text
-
-    def marked(field: str, message: Entry) -> Entry:
-        message = message | {key: "Hm." for key in REASONING_KEYS if key in message}
-        if message["content"].strip():
-            message["content"] = mark(field, f"this {message['role']} message's content")
-        if calls := message.get("tool_calls"):
-            words = (mark(f"{field}.tool_calls[{i}]", "this call") for i in range(len(calls)))
-            message["tool_calls"] = [
-                call_entry(call["id"], call["function"]["name"], {"word": word})
-                for call, word in zip(calls, words, strict=True)
-            ]
-        return message
-
-    messages = [marked(f"chat.messages[{i}]", each) for i, each in enumerate(chat.messages)]
-    tools = [
-        tool_entry(TRIAL_NAME, mark("chat.tools", "the tools"), _SCHEMA) for _ in chat.tools[:1]
-    ]
-    return replace(chat, messages=messages, tools=tools), parts
 
 
 def sample(roles: str, *, with_tools: bool, call_id: str = "call_{}") -> Conversation:
@@ -173,7 +193,7 @@ def sample(roles: str, *, with_tools: bool, call_id: str = "call_{}") -> Convers
             else:
                 yield {"role": word, "content": "Hi"}
 
-    tools = [tool_entry(TRIAL_NAME, "Finds a word.", _SCHEMA)] if with_tools else []
+    tools = [_TOOL] if with_tools else []
     return Conversation(messages=list(messages()), tools=tools, now=datetime.now())
 
 

@@ -1,16 +1,18 @@
 """Rewrite a conversation for a template that would drop or refuse a part of it.
 
 Each rewrite leaves a conversation that lacks that part as it is, and changes no entry in place.
+Those for calls and results rely on the ids and the order that `results_in_order` gives them.
 """
 
 import hashlib
+import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import wraps
 from itertools import groupby
 from string import Template
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from tokenwire_server.formats.arguments.base import dumps
 from tokenwire_server.formats.calls import CallFormat
@@ -41,6 +43,7 @@ _EXAMPLE_CALL = {
 _RESULT = "The function returned: "
 # Without it, a small model that has just seen a call writes the same one again.
 _ASK_FOR_WORDS = "\nNow answer my question in a plain sentence."
+_UNNAMED = "the assistant"
 _MISTRAL_ID = re.compile("[a-zA-Z0-9]{9}")
 
 
@@ -113,6 +116,45 @@ def _joined(messages: Sequence[Entry]) -> str:
     return "\n\n".join(message["content"] for message in messages if message["content"])
 
 
+# Speakers
+
+
+def names_in_text(roles: Collection[str]) -> Rewrite:
+    """Tell who speaks, for the roles whose `name` a template does not print."""
+
+    def told(messages: Sequence[Entry]) -> Iterator[Entry]:
+        if "assistant" in roles and any(m["role"] == "assistant" and "name" in m for m in messages):
+            messages = _with_answers_announced(messages)
+        for message in messages:
+            if message["role"] in roles and "name" in message:
+                message = dict(message)
+                label = f"{message.pop('name')}:"
+                if message["role"] != "assistant" and not message["content"].startswith(label):
+                    message["content"] = f"{label} {message['content']}"
+            yield message
+
+    return _of_messages(told)
+
+
+def _with_answers_announced(messages: Sequence[Entry]) -> list[Entry]:
+    """Name each new assistant at the end of the message before its own.
+
+    A model that found a name at the start of its earlier answers would begin the next with it.
+    """
+    announced: list[Entry] = []
+    speaker = _UNNAMED
+    for are_answers, group in groupby(messages, lambda message: message["role"] == "assistant"):
+        run = list(group)
+        names = [message.get("name", _UNNAMED) for message in run]
+        if are_answers and {*names} != {speaker}:
+            before = announced.pop() if announced else {"role": "system", "content": ""}
+            note = {"content": f"(Next to speak: {', then '.join(names)}.)"}
+            announced.append(before | {"content": _joined([before, note])})
+            speaker = names[-1]
+        announced += run
+    return announced
+
+
 # The model's own messages, as a template takes them
 
 
@@ -155,19 +197,13 @@ def ids_of_the_form(pattern: str) -> Rewrite:
 
 
 def _with_ids(messages: Sequence[Entry], new_id: Callable[[Entry, int], str]) -> Iterator[Entry]:
-    unanswered, count, new_ids = _Unanswered(), 0, dict[str, str]()
+    ids: dict[str, str] = {}
     for message in messages:
         if calls := message.get("tool_calls"):
-            renamed = [call | {"id": new_id(call, i)} for i, call in enumerate(calls, count)]
-            new_ids |= {old["id"]: new["id"] for old, new in zip(calls, renamed, strict=True)}
-            unanswered, count = _Unanswered(calls), count + len(calls)
-            message = message | {"tool_calls": renamed}
-        elif message["role"] == "tool":
-            old_id = message.get("tool_call_id")
-            if old_id in new_ids and not unanswered.knows(old_id):
-                message = message | {"tool_call_id": new_ids[old_id]}
-            elif (place := unanswered.answer(message)) is not None:
-                message = message | {"tool_call_id": renamed[place]["id"]}
+            ids |= {call["id"]: new_id(call, index) for index, call in enumerate(calls, len(ids))}
+            message = message | {"tool_calls": [call | {"id": ids[call["id"]]} for call in calls]}
+        elif message.get("tool_call_id") in ids:
+            message = message | {"tool_call_id": ids[message["tool_call_id"]]}
         yield message
 
 
@@ -180,34 +216,12 @@ def one_call_at_a_time(messages: Sequence[Entry]) -> Iterator[Entry]:
         if len(calls := message.get("tool_calls", ())) < 2:
             yield message
             continue
-        unanswered, results = _Unanswered(calls), dict[int, Entry]()
-        while place < len(messages) and messages[place]["role"] == "tool":
-            if (answered := unanswered.answer(messages[place])) is None:
-                break
-            results[answered], place = messages[place], place + 1
         for index, call in enumerate(calls):
             first = message if index == 0 else {"role": "assistant", "content": ""}
             yield first | {"tool_calls": [call]}
-            yield from [results[index]] if index in results else []
-
-
-class _Unanswered:
-    """The calls of one message. A result answers the one with its id, or else the first."""
-
-    def __init__(self, calls: Sequence[Entry] = ()) -> None:
-        self._places = dict.fromkeys(range(len(calls)))
-        self._by_id = {call["id"]: place for place, call in reversed([*enumerate(calls)])}
-
-    def knows(self, call_id: object) -> bool:
-        return call_id in self._by_id
-
-    def answer(self, result: Entry) -> int | None:
-        place = self._by_id.get(result.get("tool_call_id"))
-        if place not in self._places:
-            place = next(iter(self._places), None)
-        if place is not None:
-            del self._places[place]
-        return place
+            while place < len(messages) and messages[place].get("tool_call_id") == call["id"]:
+                yield messages[place]
+                place += 1
 
 
 @_of_messages
@@ -240,7 +254,8 @@ def calls_as_text(syntax: CallFormat) -> Rewrite:
     def spelled(message: Entry) -> Entry:
         if not (calls := message.get("tool_calls")):
             return message
-        written = syntax.write([call["function"] for call in calls])
+        # A format takes JSON's own types, and marked or disguised texts are subclasses of `str`.
+        written = syntax.write(json.loads(dumps([call["function"] for call in calls])))
         thought = {key: message[key] for key in REASONING_KEYS if key in message}
         return {"role": "assistant", "content": message["content"] + written, **thought}
 
@@ -275,34 +290,5 @@ def tools_as_instructions(syntax: CallFormat) -> Rewrite:
     return rewrite
 
 
-def plain_schemas(chat: Conversation) -> Conversation:
-    """Give each schema one type and the keywords that templates take for granted."""
-
-    def plain(tool: Entry) -> Entry:
-        function = tool["function"]
-        return tool | {"function": function | {"parameters": _plain(function["parameters"])}}
-
-    return replace(chat, tools=list(map(plain, chat.tools)))
-
-
-def _plain(schema: Any) -> Entry:
-    node: Entry = {"description": "", **(schema if isinstance(schema, dict) else {})}
-    branches = [each for key in ("anyOf", "oneOf") for each in _list(node.get(key))]
-    types = _list(node.get("type")) or [b.get("type") for b in branches if isinstance(b, dict)]
-    if "null" in types:
-        node["nullable"] = True
-    default = "object" if "properties" in node or "$ref" in node else "string"
-    node["type"] = next((kind for kind in types if kind and kind != "null"), default)
-    if node["type"] == "array":
-        node["items"] = _plain(node.get("items"))
-    elif node["type"] == "object":
-        properties = node["properties"] if isinstance(node.get("properties"), dict) else {}
-        node["properties"] = {key: _plain(value) for key, value in properties.items()}
-        node.setdefault("required", [])
-        others = node.get("additionalProperties")
-        node["additionalProperties"] = _plain(others) if isinstance(others, dict) else {}
-    return node
-
-
-def _list(value: object) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+def without_tools(chat: Conversation) -> Conversation:
+    return replace(chat, tools=())

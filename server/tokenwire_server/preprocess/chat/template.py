@@ -24,6 +24,8 @@ from tokenwire_server.preprocess.chat.conversation import IMAGE_STAND_IN, Entry
 _BUILT_IN = resources.files(__package__) / "templates"
 # This marks where the final message ends. No request can hold it, since it is a lone surrogate.
 _END_OF_CONTENT = "\udfff"
+# `ensure_ascii` must spare the lone surrogates, which stand in for other characters and for images.
+_ESCAPED = re.compile("[^\x00-\x7e\ud800-\udfff]+")
 
 
 class _Style(NamedTuple):
@@ -42,7 +44,11 @@ class ChatTemplate:
         environment = _environment()
         environment.globals |= functions or {}
         self._template = environment.from_string(source)
-        self.variables = frozenset(meta.find_undeclared_variables(environment.parse(source)))
+        tree = environment.parse(source)
+        constants = (node.value for node in tree.find_all(nodes.Const))
+        texts = [*constants, *(node.data for node in tree.find_all(nodes.TemplateData))]
+        self.literals = frozenset(text for text in texts if isinstance(text, str))
+        self.variables = frozenset(meta.find_undeclared_variables(tree))
         self._image_text = ""
         self._style = next(filter(self._shows_content, _STYLES), _STYLES[0])
         self._image_text = self._written_for_an_image()
@@ -215,13 +221,16 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
     )
     environment.filters["tojson"] = _to_json
+    # Jinja's own filter would have each text that is added to its result escaped for HTML.
+    environment.filters["safe"] = str
     environment.globals["raise_exception"] = _refuse
     return environment
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
     """Jinja's own filter escapes for HTML and sorts keys; models were trained on neither."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, default=_items, **layout)
+    text = json.dumps(value, ensure_ascii=False, default=_items, **layout)
+    return _ESCAPED.sub(lambda run: json.dumps(run[0])[1:-1], text) if ensure_ascii else text
 
 
 def _items(value: object) -> list[Any]:
