@@ -3,7 +3,7 @@
 import copy
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
 from concurrent.futures import Future
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from tokenwire_backends.errors import JobFailed
 from tokenwire_backends.grammar.compiled import Budget, CompiledGrammar, Position
+from tokenwire_backends.grammar.guesses import has_bit
 from tokenwire_backends.grammar.validator import Violation
 from tokenwire_backends.grammar.worker import ForkServer
 from tokenwire_backends.interface import Tokenizer
@@ -39,12 +40,12 @@ class Constraint:
 
     def copy(self) -> "Constraint":
         twin = copy.copy(self)
-        twin._tokens, twin._forced, twin._pending = self._tokens.copy(), self._forced.copy(), None
+        twin._tokens, twin._ahead, twin._pending = self._tokens.copy(), self._ahead.copy(), None
         return twin
 
     def prepare(self) -> Future[Position] | None:
         """Start to compute what may come next, and return that work unless it is done."""
-        if not (self._forced or self._mask or self._pending):
+        if not (self._ahead or self._pending):
             self._pending = self._grammar.advance(self._position, self._tokens, self._budget)
         return self._pending if self._pending and not self._pending.done() else None
 
@@ -54,16 +55,21 @@ class Constraint:
 
     def forced(self) -> int | None:
         """Return the next token if the grammar leaves no choice, or else `None`."""
-        if not (self._forced or self._mask):
+        if not self._ahead:
             self.prepare()
             assert self._pending
             self._arrive(self._pending.result())
-        return self._forced[0] if self._forced else None
+        token, mask = self._ahead[0]
+        return None if mask else token
+
+    def draft(self) -> Iterator[tuple[int, bool]]:
+        """Yield the likely next tokens, whose masks are ready, and whether each is forced."""
+        return ((token, not mask) for token, mask in self._ahead if token is not None)
 
     def allowed_bits(self) -> bytes:
         """Return one bit for each token id, the lowest first."""
         if (token := self.forced()) is None:
-            return self._mask
+            return self._ahead[0].mask
         return (1 << token).to_bytes(-(-self._vocab_size // 32) * 4, "little")
 
     def forbidden(self) -> NDArray[np.bool_]:
@@ -74,12 +80,12 @@ class Constraint:
     def allows(self, token: int) -> bool:
         if (forced := self.forced()) is not None:
             return token == forced
-        return bool(self._mask[token // 8] >> token % 8 & 1)
+        return has_bit(self._ahead[0].mask, token)
 
     def accept(self, token: int) -> None:
         """Advance past `token`, or raise `JobFailed`. A turn may end only on complete text."""
         allowed = self.allows(token)
-        if not (allowed or self._forced):
+        if not allowed and self.forced() is None:
             raise JobFailed("a token broke the constraint")
         self.extend([token])
         if not allowed:  # It may spell the forced text in another way, which the worker can tell.
@@ -90,9 +96,8 @@ class Constraint:
         for token in tokens:
             self._pending = None
             self._tokens.append(token)
-            if not (self._forced and self._forced.popleft() == token):
-                self._forced.clear()
-                self._mask = b""
+            if self._ahead and self._ahead.popleft().token != token:
+                self._ahead.clear()
 
     def validate(self, texts: Sequence[tuple[str, str]]) -> Future[Violation | None]:
         """Check JSON texts, each after the name of its schema. Any thread may call this."""
@@ -100,7 +105,7 @@ class Constraint:
 
     def _arrive(self, position: Position) -> None:
         self._position, self._pending = position, None
-        self._forced, self._mask = deque(position.lookahead.forced), position.lookahead.mask
+        self._ahead = deque(position.lookahead)
 
 
 class ConstraintCompiler:

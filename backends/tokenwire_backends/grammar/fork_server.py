@@ -18,6 +18,7 @@ from typing import NoReturn
 from llguidance import LLTokenizer, TokenizerWrapper
 
 from tokenwire_backends.errors import ConstraintFailed
+from tokenwire_backends.grammar.guesses import Guesser
 from tokenwire_backends.grammar.matcher import Matchers
 from tokenwire_backends.grammar.validator import Validators
 
@@ -51,9 +52,10 @@ class _RemoteTokenizer:
 def main() -> None:
     """Fork a worker for each socket that the server sends, and end with the server."""
     control = socket.socket(fileno=int(sys.argv[1]))
-    pieces, special_ids, end_ids = Connection(os.dup(control.fileno())).recv()
+    pieces, special_ids, end_ids, byte_tokens = Connection(os.dup(control.fileno())).recv()
     remote = _RemoteTokenizer(pieces, special_ids, end_ids)
-    matchers = Matchers(LLTokenizer(TokenizerWrapper(remote), eos_token=end_ids), end_ids)
+    tokenizer = LLTokenizer(TokenizerWrapper(remote), eos_token=end_ids)
+    matchers = Matchers(tokenizer, end_ids, Guesser(byte_tokens), remote)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ValueError):  # The hard limit is lower already.

@@ -1,12 +1,14 @@
 """What a grammar worker computes: the matchers of one grammar, and what each allows next."""
 
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from tokenwire_backends.errors import ConstraintFailed
+from tokenwire_backends.grammar.guesses import Guesser, has_bit
 
 # This line can be appended to a grammar. Without it, llguidance computes ahead any text that the
 # grammar forces, and on a rule such as `/a+/ "a"` it does so for ever.
@@ -30,14 +32,19 @@ _LIMIT_CAUSES = {
 _ENDLESS_BYTES = 10_000
 _HUGE_REPETITION = re.compile(r"\{\d{5}")
 _LITTLE_FUEL = LLParserLimits(initial_lexer_fuel=5 * _ENDLESS_BYTES)
-_MOST_FORCED_TOKENS = 64
+_MAX_LOOKAHEAD_TOKENS = 64
+_LAYOUT_BYTES = 1024  # A guess follows the layout of this much of the answer.
 
 
-class Lookahead(NamedTuple):
-    """What may come next: the tokens that are forced, and then any token in the mask."""
+class Next(NamedTuple):
+    """What may come at one position. With no mask, the token is forced. With one, it is a guess."""
 
-    forced: Sequence[int]
-    mask: bytes  # It has a bit for each token id, the lowest first, or is empty if not yet known.
+    token: int | None
+    mask: bytes  # It has a bit for each token id, the lowest first.
+
+
+# Each entry holds if the answer has taken the tokens of those before it.
+Lookahead: TypeAlias = Sequence[Next]
 
 
 class TokenRejected(ConstraintFailed):
@@ -49,10 +56,17 @@ class TokenRejected(ConstraintFailed):
 class Matchers:
     """Each matcher stays as it is until it is released, so several answers may start from it."""
 
-    def __init__(self, tokenizer: LLTokenizer, end_ids: Sequence[int]) -> None:
+    def __init__(
+        self,
+        tokenizer: LLTokenizer,
+        end_ids: Sequence[int],
+        guesser: Guesser,
+        encode: Callable[[bytes], Sequence[int]],
+    ) -> None:
         """The first of `end_ids` ends an answer that can go no further."""
         self._tokenizer, self._end_ids = tokenizer, end_ids
-        self._by_id: dict[int, LLMatcher] = {}
+        self._guesser, self._encode, self._guesses = guesser, encode, True
+        self._by_id: dict[int, tuple[LLMatcher, bytes]] = {}  # Each has the end of its text.
 
     def compile(self, lark: str) -> Lookahead:
         # All the text that such a repetition forces would take most of the time limit to compute.
@@ -69,14 +83,15 @@ class Matchers:
         matcher.compute_bitmask()
         if cause := matcher.get_error():
             raise _failure(cause, dead_end="no text satisfies it")
-        self._by_id[START] = matcher
-        return self._look_ahead(matcher)
+        self._by_id[START], self._guesses = (matcher, b""), not lark.endswith(NO_FORCING)
+        return self._look_ahead(matcher, b"")
 
     def advance(
         self, source: int, tokens: Sequence[int], start: int, target: int, released: Sequence[int]
     ) -> Lookahead:
         """Make the matcher `target`. The first of `tokens` has the index `start`."""
-        matcher = self._by_id[source].deep_copy()
+        original, text = self._by_id[source]
+        matcher, text = original.deep_copy(), text + self._tokenizer.decode_bytes(list(tokens))
         for each in released:
             self._by_id.pop(each, None)
         for index, token in enumerate(tokens, start):
@@ -86,8 +101,8 @@ class Matchers:
                 rejection = TokenRejected("the answer passes one of llguidance's own limits", True)
                 rejection.index = index
                 raise rejection
-        self._by_id[target] = matcher
-        return self._look_ahead(matcher)
+        self._by_id[target] = (matcher, text[-_LAYOUT_BYTES:])
+        return self._look_ahead(*self._by_id[target])
 
     def _consume(self, matcher: LLMatcher, token: int) -> bool:
         """A turn may end only on complete text."""
@@ -95,22 +110,40 @@ class Matchers:
             token
         )
 
-    def _look_ahead(self, matcher: LLMatcher) -> Lookahead:
-        forced: list[int] = []
+    def _look_ahead(self, matcher: LLMatcher, text: bytes) -> Lookahead:
+        ahead: list[Next] = []
         try:
-            while (token := self._forced(matcher)) is not None:
-                # An engine may spell forced text with other tokens, so the original stays behind.
-                matcher = matcher if forced else matcher.deep_copy()
-                if not self._consume(matcher, token):
-                    raise _failure(matcher.get_error())
-                forced.append(token)
-                if token in self._end_ids or len(forced) == _MOST_FORCED_TOKENS:
-                    return Lookahead(forced, b"")
-            return Lookahead(forced, self._mask(matcher))
+            for each in self._likely_path(matcher, text):
+                ahead.append(each)
         except ConstraintFailed:
-            if not forced:
+            if not ahead:  # Otherwise the answer fails only if it gets that far.
                 raise
-            return Lookahead(forced, b"")  # The answer fails only if it gets that far.
+        return ahead
+
+    def _likely_path(self, matcher: LLMatcher, text: bytes) -> Iterator[Next]:
+        """Follow the forced tokens, and one guess where there is a choice."""
+        guess: deque[int] | None = None
+        for index in range(_MAX_LOOKAHEAD_TOKENS):
+            token, mask = self._forced(matcher), b""
+            if token is None:
+                mask = self._mask(matcher)
+                if guess is None and self._guesses:
+                    likely = self._guesser.guess(matcher, mask, text)
+                    guess = deque(self._encode(likely) if likely else ())
+                token = guess[0] if guess and has_bit(mask, guess[0]) else None
+            if token is None:
+                yield Next(None, mask)
+                return
+            if guess and guess.popleft() != token:
+                guess.clear()
+            # The answer may take other tokens, so the original stays behind.
+            matcher = matcher if index else matcher.deep_copy()
+            if not self._consume(matcher, token):
+                raise _failure(matcher.get_error())
+            yield Next(token, mask)
+            if token in self._end_ids:
+                return
+            text += self._tokenizer.decode_bytes([token])
 
     def _forced(self, matcher: LLMatcher) -> int | None:
         # After an error llguidance stops too, so an answer that was cut would look complete.

@@ -93,7 +93,7 @@ class ForkServer:
             )
         self._stop = weakref.finalize(self, _hang_up, self._control, self._process)
         with Connection(os.dup(self._control.fileno())) as control:
-            control.send((self._pieces, sorted(self._special), self._end_ids))
+            control.send((self._pieces, sorted(self._special), self._end_ids, self._of_byte))
 
 
 def _hang_up(control: socket.socket, process: subprocess.Popen[bytes]) -> None:

@@ -4,6 +4,10 @@ A draft token is verified against the token that is sampled in its place, so a w
 and nothing else.
 """
 
+from collections.abc import Iterable, Iterator
+from itertools import islice, takewhile
+from typing import NamedTuple
+
 from tokenwire_backends.runtime.costs import StepCosts
 from tokenwire_backends.runtime.kv_cache import KvCacheManager
 from tokenwire_backends.runtime.prompt_lookup import PromptLookup, SharedNgrams
@@ -15,6 +19,13 @@ _MOST_DRAFT_TOKENS = 48
 # Costs are measured on a short history and acceptance rates are estimates, so a draft token must
 # beat the break-even point by this factor.
 _MARGIN = 1.25
+_GUESS_RATE = 0.95  # This is how often a token that a grammar guesses is accepted.
+
+
+class _Candidate(NamedTuple):
+    chance: float  # This is the chance that it and all draft tokens before it are accepted.
+    scheduled: Scheduled
+    token: int
 
 
 class Speculator:
@@ -32,18 +43,20 @@ class Speculator:
         least = _MARGIN * self._costs.least_increase(tokens) * len(batch) / self._costs.of(tokens)
         if least >= 1:
             return
-        candidates = []
+        guessed, looked_up = list[_Candidate](), list[_Candidate]()
         for scheduled in batch:
-            sequence = scheduled.sequence
-            limit = min(room, sequence.job.max_tokens - sequence.generated - 1)
-            for token, chance in self._lookup(sequence).draft(limit * scheduled.segment.logit_rows):
-                if chance <= least:
-                    break
-                candidates.append((chance, scheduled, token))
-        # A draft's chances fall from token to token, so this keeps each draft in order.
-        candidates.sort(key=lambda candidate: -candidate[0])
-        chances = [chance for chance, *_ in candidates[:room]]
-        for _, scheduled, token in candidates[: self._worthwhile(chances, tokens, len(batch))]:
+            sequence, rows = scheduled.sequence, scheduled.segment.logit_rows
+            limit = rows * min(room, sequence.job.max_tokens - sequence.generated - 1)
+            if own := _likely(scheduled, islice(_grammar_draft(sequence), limit), least):
+                guessed += own
+            else:
+                looked_up += _likely(scheduled, self._lookup(sequence).draft(limit), least)
+        # A grammar's draft ends where the next value begins. To cut it short would cost a step.
+        guessed = _likeliest(guessed, room)
+        looked_up = _likeliest(looked_up, room - len(guessed))
+        expected = len(batch) + sum(each.chance for each in guessed)
+        count = self._worthwhile([e.chance for e in looked_up], tokens + len(guessed), expected)
+        for _, scheduled, token in guessed + looked_up[:count]:
             if not self._append(scheduled, token):
                 return
 
@@ -78,3 +91,24 @@ class Speculator:
         segment.token_ids = [*segment.token_ids, token]
         segment.logit_rows += 1
         return True
+
+
+def _grammar_draft(sequence: Sequence) -> Iterator[tuple[int, float]]:
+    constraint, chance = sequence.job.constraint, 1.0
+    for token, is_forced in constraint.draft() if constraint else ():
+        if token in sequence.job.ending_ids:
+            return
+        chance *= 1 if is_forced else _GUESS_RATE
+        yield token, chance
+
+
+def _likely(
+    scheduled: Scheduled, draft: Iterable[tuple[int, float]], least: float
+) -> list[_Candidate]:
+    candidates = (_Candidate(chance, scheduled, token) for token, chance in draft)
+    return list(takewhile(lambda each: each.chance > least, candidates))
+
+
+def _likeliest(candidates: list[_Candidate], count: int) -> list[_Candidate]:
+    """A draft's chances never rise from token to token, so this keeps each draft in order."""
+    return sorted(candidates, key=lambda each: -each.chance)[:count]
