@@ -11,9 +11,7 @@ import re
 import sys
 from collections import Counter, defaultdict
 from pathlib import Path
-from typing import Any
 
-from jsonschema_rs import Draft202012Validator
 from transformers import AutoTokenizer
 
 from benchmarks.tables import print_table
@@ -25,7 +23,6 @@ from tokenwire_server.app.loading import ModelSetup
 from tokenwire_server.core.errors import CallError
 from tokenwire_server.core.types import ConstraintSpec, Request
 from tokenwire_server.preprocess.extensions import Hooks
-from tokenwire_server.preprocess.grammar import read_schemas
 from tokenwire_server.settings import Settings
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -90,12 +87,7 @@ class Corpus:
                 self._note(path, "fails the check", violation.keyword, violation.message)
             elif obstacle:
                 counts["fail the grammar"] += 1
-                self._note(
-                    path,
-                    "fails the grammar",
-                    _cause(request, test["data"], obstacle),
-                    obstacle[-80:],
-                )
+                self._note(path, "fails the grammar", _cause(obstacle), obstacle[-80:])
 
     def _obstacle(self, constraint: Constraint, text: str) -> str:
         """Return the text up to the token that the grammar rejects, or nothing if there is none."""
@@ -114,18 +106,11 @@ class Corpus:
             print(path.name, outcome, cause[:300], detail, sep=" | ", file=sys.stderr)
 
 
-def _cause(request: Request, instance: Any, obstacle: str) -> str:
-    """Tell a value that the enforced schema forbids from one that is only written another way."""
-    schema = read_schemas(request).text
-    assert schema
-    error = next(Draft202012Validator(schema.enforced, offline=True).iter_errors(instance), None)
-    if error:
-        return f"the grammar's {error.kind.name} is narrower"
-    if re.search(r"(?:^|[:,\[])-?\d+[.e][\d.e+-]*[,\]}]*$", obstacle):
-        return "the spelling of a number"
-    if re.search(r'[:\[]"[^"]* [^"]*$', obstacle):
-        return "llguidance stops between the words of a string"
-    return "an escape in a string" if re.search(r"\\u[\da-f]*$", obstacle) else "the order of keys"
+def _cause(obstacle: str) -> str:
+    """Tell from where the grammar stopped an instance what it objected to."""
+    if re.search(r'[{,]"(?:[^"\\]|\\.)*(?:":.?.?)?$|",$|[\]}el\d],"?$', obstacle):
+        return "a key that is not listed, or a required key out of order"
+    return "a number" if re.search(r"\d[\d.e+-]*[,\]}]*$", obstacle) else "another value"
 
 
 def _row(name: str, counts: Counter[str]) -> list[str]:

@@ -27,7 +27,11 @@ def _any_of_four(group: int) -> Options:
 LONG_REPEAT: Options = {"regex": "-{1000000}"}
 PRODUCT: Options = {"json_schema": {"allOf": list(map(_any_of_four, range(6)))}}
 # Nothing but the time limit stops this one.
-SLOW: Options = {"json_schema": _closed({f"key{n}": {"type": "integer"} for n in range(4000)})}
+SLOW: Options = {
+    "json_schema": _closed(
+        {f"k{n}": {"minimum": -n - 0.5, "maximum": n + 0.5} for n in range(3000)}
+    )
+}
 # These fail in the middle of an answer, if it is long enough.
 AMBIGUOUS: Options = {"lark_grammar": "start: e\ne: e e | /[a-z ]/"}
 NESTED_REPEATS: Options = {"regex": "([A-Za-z, ]{1,200}[.]? ?){1,10}"}

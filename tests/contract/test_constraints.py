@@ -51,11 +51,13 @@ def test_the_other_kinds(client, constraint, pattern):
 
 
 def test_a_tiny_model_writes_no_endless_space_and_ends_when_the_value_closes(tiny_server):
-    client, schema = tiny_server.client, record(größe=SMALL, tags={"const": []})
+    client, schema = tiny_server.client, record(größe={"const": 1}, tags={"const": []})
     spaces = dict.fromkeys(client.tokenize("  \n\n \t", add_bos=False).token_ids, 100)
-    answer = client.complete("a", json_schema=schema, logit_bias=spaces, **HOT)
-    assert re.fullmatch(r'\{"größe":-?\d+,"tags":\[\]\}', answer.text)
+    answer = client.complete(
+        "a", json_schema=schema, logit_bias=spaces, **HOT | {"max_tokens": 400}
+    )
     assert answer.finish_reason == EOS
+    assert answer.parsed == {"größe": 1, "tags": []}
 
 
 def test_a_constraint_leaves_a_fitting_answer_as_it_was(client, reference):

@@ -163,7 +163,27 @@ ENFORCED = {
         ['{"a":1}', '{"a":2,"b":1}'],
     ),
     "dependencies": (AB | {"dependencies": {"a": ["b"]}}, ['{"a":1,"b":1}', "{}"], ['{"a":1}']),
-    "some property": (AB | {"minProperties": 1}, ['{"b":1}', '{"c":1}'], ["{}"]),
+    "some property": (AB | {"minProperties": 1}, ['{"b":1}'], ["{}"]),
+    "more properties than are listed": (
+        AB | {"minProperties": 3},
+        ['{"c":1,"b":1,"a":1}'],
+        ['{"a":1,"b":1}'],
+    ),
+    "a condition on a free object": (
+        {"type": "object", "dependentRequired": {"a": ["b"]}},
+        ['{"c":1}', '{"a":1,"c":1,"b":1}'],
+        ['{"a":1}'],
+    ),
+    "a set of many values": (
+        {"items": {"enum": [*range(40)]}, "uniqueItems": True},
+        ["[39,3,0]"],
+        ["[39,3,39]"],
+    ),
+    "an option that no text matches": (
+        open_object(a=text("^x+$") | {"maxLength": 0}, b=text("^x") | {"not": text("^.")}),
+        ["{}"],
+        ['{"a":""}', '{"b":"x"}'],
+    ),
     "one property": (AB | {"maxProperties": 1}, ['{"b":1}', "{}"], ['{"a":1,"b":1}']),
     "unevaluated": ({"allOf": [AB], "unevaluatedProperties": False}, ['{"a":1}'], ['{"c":1}']),
     "recursion beside keywords": (
@@ -303,8 +323,8 @@ def test_references_that_double_at_each_level_are_bounded(say):
 
 @pytest.mark.parametrize("width", ["enum", "name"])
 def test_a_schema_cannot_multiply_its_own_text(say, width):
-    long = {"enum": [["a" * 100_000]]} if width == "enum" else {"required": ["a" * 100_000]}
-    branches = [{"minItems": 0, "minProperties": n} for n in range(1000)]
+    long = {"enum": ["a" * 100_000]} if width == "enum" else {"required": ["a" * 100_000]}
+    branches = [{"minLength": n, "minProperties": n} for n in range(1000)]
     with refused("INVALID_ARGUMENT", "LIMIT_EXCEEDED", "constraint.json_schema") as caught:
         say("", long | {"anyOf": branches})
     assert "steps" in caught.value.message

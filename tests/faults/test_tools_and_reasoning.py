@@ -29,6 +29,36 @@ def test_thinking_text_and_calls_are_told_apart(serve, markers):
     assert first.id != second.id
 
 
+XML_CALL = "<tool_call>\n<function=add>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(
+    ("template", "opener", "call"), [(QWEN, "<think>\n", CALL), ("Qwen3.5-4B", "", XML_CALL)]
+)
+def test_a_call_inside_the_thinking_counts_if_nothing_follows(
+    serve, template, opener, call, strict
+):
+    ask = serve(template, "added")
+    tools = [TOOLS[0] | {"strict": strict}]
+    options = {"tools": tools, "template_args": {"enable_thinking": True}}
+    for ending in ("", "\n</think>", "\n</think>\n\n"):
+        answer = ask(f"{opener}I will add.\n\n{call}\n{call}{ending}", **options)
+        assert (answer.reasoning, answer.text) == ("I will add.", "")
+        assert calls_of(answer) == [("add", '{"a": 1}')] * 2
+        assert answer.finish_reason == FinishReason.FINISH_REASON_TOOL_CALLS
+
+    answer = ask(f"{opener}Say {call}\n</think>\n\n{call}", **options)
+    assert (answer.reasoning, calls_of(answer)) == (f"Say {call}", [("add", '{"a": 1}')])
+    for thought in (f"Say {call}", f"{call} or not", call[:-25]):
+        answer = ask(f"{opener}{thought}\n</think>\n\nNo.", **options)
+        assert (answer.reasoning, answer.text, calls_of(answer)) == (thought, "No.", [])
+    # A limit may have cut the thought just there.
+    length = len(ask.model.tokenizer.encode(opener + call))
+    answer = ask(opener + call, max_tokens=length, **options)
+    assert (answer.reasoning, calls_of(answer)) == (call, [])
+
+
 def test_a_call_that_is_cut_or_not_wanted_is_text(serve, markers):
     ask = serve(QWEN, markers)
     answer = ask(CALL, tools=TOOLS, max_tokens=12)

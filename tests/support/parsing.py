@@ -4,10 +4,10 @@ import json
 from typing import NamedTuple
 
 from tokenwire_server.core.types import ToolCall
-from tokenwire_server.formats.arguments.shapes import Shape
 from tokenwire_server.formats.output import OutputFormat
 from tokenwire_server.formats.parser import AnswerParser, Reasoning
 from tokenwire_server.formats.registry import TOOL_FORMATS
+from tokenwire_server.schemas.schema import argument_types
 
 
 class Parsed(NamedTuple):
@@ -22,7 +22,7 @@ class Parsed(NamedTuple):
 
 def output_format(calls=None, thinking=None, tools=None, **options):
     schemas = tools or {"f": {}, "g": {}}
-    types = {name: Shape.of(schema).member_types for name, schema in schemas.items()}
+    types = {name: argument_types("tools", schema) for name, schema in schemas.items()}
     return OutputFormat(calls=TOOL_FORMATS.get(calls), thinking=thinking, tools=types, **options)
 
 

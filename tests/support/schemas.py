@@ -1,8 +1,28 @@
 """Varied JSON Schemas, with bounds so that even a tiny model soon ends its answer."""
 
+from llguidance import LLMatcher, LLTokenizer
+
+from tokenwire_server.formats.lark import Lark
+from tokenwire_server.formats.values.rules import JSON, ValueRules
+from tokenwire_server.schemas.schema import Schema
+
 PLAIN_TEMPLATE = "{{ tools[0] }}{{ messages }}"  # It stays short, however many tools there are.
 WORD = {"type": "string", "maxLength": 8}
 SMALL = {"type": "integer", "minimum": -20, "maximum": 99}
+
+
+def grammar_of(schema):
+    """Return a function that tells whether the schema's grammar allows a whole text."""
+    lark = Lark({}, "field")
+    source = lark.source(ValueRules(lark, JSON).of(Schema("field", schema).root))
+    start = LLMatcher(LLTokenizer("byte"), source, log_level=0)
+    assert not start.get_error()
+
+    def allows(text):
+        matcher = start.deep_copy()
+        return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+
+    return allows
 
 
 def record(**properties):

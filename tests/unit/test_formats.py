@@ -104,6 +104,10 @@ def test_a_good_call_after_a_malformed_one_is_found(cut):
         ({"type": "integer"}, "two", '"two"'),
         ({"type": "number"}, "1.10", "1.10"),
         ({"type": "boolean"}, "True", "true"),
+        ({"type": "integer"}, "9" * 80, "9" * 80),
+        ({"enum": [4, "x"]}, "4.0", "4.0"),
+        ({"type": "string", "pattern": "(", "items": 3}, "2", '"2"'),
+        ({"type": "str"}, "2", "2"),
         ({"type": ["string", "null"]}, "null", "null"),
         ({"type": "string", "nullable": True}, "None", "null"),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "[1]", '"[1]"'),
@@ -163,6 +167,23 @@ def test_any_text_parses_the_same_at_every_cut_and_is_kept_unless_it_is_a_call(n
     text, calls = whole = parse(name, [written])
     assert parse(name, fragments) == parse(name, list(written)) == whole
     assert calls or text == written or "[]" in "".join(written.split())
+
+
+@pytest.mark.parametrize(
+    ("ending", "expected"),
+    [
+        ("", ("Hm", "", [("f", "{}")])),
+        ("\n</think>\n", ("Hm", "", [("f", "{}")])),
+        ("\n</think>\n\nNo", ("Hm\nCALL", "No", [])),
+        (" no\nCALL", ("Hm\nCALL no", "", [("f", "{}")])),
+        ("<tool_call>{</think>No", ("Hm\nCALL<tool_call>{", "No", [])),
+    ],
+)
+def test_a_call_inside_the_thinking_parses_the_same_at_every_cut(ending, expected):
+    call, (reasoning, *rest) = '<tool_call>{"name": "f"}</tool_call>', expected
+    output = output_format("hermes", REASONING_FORMATS["think"])
+    for parts in cuts(f"<think>Hm\nCALL{ending}".replace("CALL", call)):
+        assert parsing.parse(output, parts) == (reasoning.replace("CALL", call), *rest)
 
 
 HARMONY = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"

@@ -3,7 +3,8 @@
 import json
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 from jsonschema_rs import Draft202012Validator, FancyRegexOptions, ValidationError
 
@@ -47,7 +48,8 @@ class Validators:
         """Return the first violation. Each text comes with the name of its schema."""
         for name, text in texts:
             try:
-                self._by_name[name].validate(json.loads(text, parse_float=Decimal, parse_int=_int))
+                for value in _readings(text):
+                    self._by_name[name].validate(value)
             except ValidationError as error:
                 return _violation(name, error)
             except json.JSONDecodeError as error:
@@ -56,6 +58,12 @@ class Validators:
                 message = "the answer passes the validator's limit on nesting or on an exponent"
                 raise _failure(name, message, limit_exceeded=True) from None
         return None
+
+
+def _readings(text: str) -> list[Any]:
+    """Read the text both ways, since a parser may keep either value of a key that comes twice."""
+    read = partial(json.loads, text, parse_float=Decimal, parse_int=_int)
+    return [read(), read(object_pairs_hook=lambda pairs: dict(reversed(pairs)))]
 
 
 def _int(digits: str) -> int | Decimal:

@@ -4,10 +4,10 @@ import json
 from collections.abc import Mapping
 
 from tokenwire_server.formats.arguments import plain_json
-from tokenwire_server.formats.arguments.shapes import MemberTypes
 from tokenwire_server.formats.call_deltas import CallDeltas
 from tokenwire_server.formats.calls import CallFormat
 from tokenwire_server.formats.reader import Malformed, Reader, Reading
+from tokenwire_server.schemas.schema import MemberTypes
 
 _NAME_KEYS = ("name", "tool_name")
 _ARGUMENT_KEYS = ("arguments", "parameters")

@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from string import Template
 from typing import Any
 
 from tokenwire_server.formats.arguments.base import Arguments
 from tokenwire_server.formats.arguments.plain_json import JsonArguments
-from tokenwire_server.formats.arguments.shapes import Shape
-from tokenwire_server.formats.lark import Lark, quoted
+from tokenwire_server.formats.lark import GAP, Lark, quoted
+from tokenwire_server.schemas.graph import Union
+
+_PUNCTUATION = re.compile(r"\s*([{}:,\]])\s*|\s+")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +19,8 @@ class CallFormat:
     """A block is `opener`, `before`, one call or more, `after` and `closer`.
 
     A call is `head`, its arguments and `tail`. A head has the tool's `$name`, and may have the
-    call's `$index` or `$id`. The grammar and `write` are exact; the parser takes any whitespace.
+    call's `$index` or `$id`. The parser takes any whitespace. The grammar does too where calls are
+    JSON or a list, and is otherwise as exact as `write`.
     """
 
     opener: str
@@ -66,18 +69,34 @@ class CallFormat:
         start = self._delimiters(bare=True)[0]
         return [quoted(start + self._head(name, 0)) for name in names if self.bare]
 
-    def rule(self, lark: Lark, tools: Mapping[str, Shape], *, bare: bool, one: bool) -> str:
+    def rule(self, lark: Lark, tools: Mapping[str, Union], *, bare: bool, one: bool) -> str:
         """Return an expression for the calls of an answer, from after their first opener."""
-        start, joint, end = self._delimiters(bare)
+        syntax = self._with_gaps() if self.is_json or self.listed else self
+        start, joint, end = syntax._delimiters(bare)
         arguments = {name: lark.rule(self.arguments.rule(lark, tools[name])) for name in tools}
 
         def call(lead: str) -> str:
-            heads = ((self._head_rule(lark, lead, name), name) for name in tools)
+            heads = ((syntax._head_rule(lark, lead, name), name) for name in tools)
             return lark.one_of(f"{head} {arguments[name]}" for head, name in heads)
 
         first = call(start if bare else start.removeprefix(self.opener))
-        more = "" if one or joint is None else f"{call(self.tail + joint)}*"
-        return lark.rule(f"{first} {more} {lark.literal(self.tail + end)}")
+        more = "" if one or joint is None else f"{call(syntax.tail + joint)}*"
+        return lark.rule(f"{first} {more} {lark.literal((syntax.tail + end).rstrip(GAP))}")
+
+    def _with_gaps(self) -> "CallFormat":
+        def spaced(text: str) -> str:
+            return GAP + _PUNCTUATION.sub(rf"{GAP}\1{GAP}", text)
+
+        joint = ", " if self.listed else self.joint
+        return replace(
+            self,
+            before=spaced(self.before),
+            head=spaced(self.head),
+            tail=spaced(self.tail),
+            joint=joint and spaced(joint),
+            last_bracket=spaced(self.last_bracket),
+            after=spaced(self.after),
+        )
 
     def _delimiters(self, bare: bool) -> tuple[str, str | None, str]:
         """Return what stands before the first call, between two calls, and after the last."""

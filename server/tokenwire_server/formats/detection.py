@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from tokenwire_server.core.types import ToolCall
-from tokenwire_server.formats.arguments.shapes import ANY_TYPES
 from tokenwire_server.formats.calls import CallFormat
 from tokenwire_server.formats.output import OutputFormat
 from tokenwire_server.formats.parser import AnswerParser
 from tokenwire_server.formats.reader import loosely
 from tokenwire_server.formats.thinking import ThinkingFormat
+from tokenwire_server.schemas.schema import ANY_TYPES
 
 F = TypeVar("F", CallFormat, ThinkingFormat)
 

@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tokenwire_server.formats.arguments.shapes import Shape
 from tokenwire_server.formats.lark import ANYTHING, Lark, quoted
 from tokenwire_server.formats.output import OutputFormat
+from tokenwire_server.formats.values.rules import JSON, ValueRules
+from tokenwire_server.schemas.graph import Union
 
 _SPACE = r"/[ \n]{0,2}/"
+_AROUND_JSON = r"/ |(\r?\n){1,2}/?"
 
 
 @dataclass(frozen=True)
@@ -16,10 +18,18 @@ class AnswerGrammar:
 
     lark: Lark
     output: OutputFormat
-    tools: Mapping[str, Shape]  # These may be called.
+    tools: Mapping[str, Union]  # These may be called.
 
     def only_calls(self, *, one: bool) -> str:
         return self._after_thinking(self._calls(may_be_bare=True, one=one))
+
+    def json(self, values: Union) -> str:
+        """Return an expression for a text of JSON, with a little whitespace around it."""
+        thinking = self.output.thinking
+        # Whitespace would rule out the call or the thinking that the model meant to follow it.
+        is_only_start = not (self.tools or (thinking and thinking.may_open))
+        value = ValueRules(self.lark, JSON).of(values)
+        return f"{_AROUND_JSON if is_only_start else ''} {value} {_AROUND_JSON}"
 
     def text_or_calls(self, text: str) -> str:
         # Beside a text, a call needs its opener, or its "{" would commit the lexer to a call.
@@ -56,7 +66,7 @@ class AnswerGrammar:
         answers = [f"{opener} {lark.one_of(bodies)}"]
         if calls and self.tools and (calls.bare or any(self._text_openers)):
             answers.append(self._calls(may_be_bare=True))
-        return self._after_thinking(lark.one_of(answers), space=_SPACE)
+        return self._after_thinking(lark.one_of(answers), is_free=True)
 
     @property
     def _text_openers(self) -> tuple[str, ...]:
@@ -70,19 +80,23 @@ class AnswerGrammar:
         lead = (thinking.before_calls if thinking else "") + ("" if bare else calls.opener)
         return f"{self.lark.literal(lead)} {calls.rule(self.lark, self.tools, bare=bare, one=one)}"
 
-    def _after_thinking(self, answer: str, space: str = "") -> str:
-        """End the block where the text first spells the closer, as the parser does."""
+    def _after_thinking(self, answer: str, *, is_free: bool = False) -> str:
+        """End the block where the text first spells the closer, as the parser does.
+
+        An answer whose text is free may have space before the block, and may end inside it.
+        """
         lark, thinking, budget = self.lark, self.output.thinking, self.output.max_reasoning_tokens
         if not thinking or thinking.after_block:
             return answer
         text, ending = lark.text_without(thinking.closer), thinking.closer + thinking.gap
         if budget is None:
-            block = lark.followed_by(text, ending)
+            ways = [f"{lark.followed_by(text, ending)} {answer}"]
+            ways += [text, lark.followed_by(text, thinking.closer)] if is_free else []
         else:
             thought = lark.rule(text, f"[max_tokens={budget}]") if budget else ""
-            block = f"{thought} {lark.literal(ending)}"
-        if thinking.may_open:
-            opener = lark.literal(thinking.opener)
-            opener = lark.followed_by(space, thinking.opener) if space else opener
-            block = f"({opener} {block})?"
-        return f"{block} {answer}"
+            ways = [f"{thought} {lark.literal(ending)} {answer}"]
+        if not thinking.may_open:
+            return lark.one_of(ways)
+        opener = lark.literal(thinking.opener)
+        opener = lark.followed_by(_SPACE, thinking.opener) if is_free else opener
+        return lark.one_of([f"{opener} {lark.one_of(ways)}", answer])

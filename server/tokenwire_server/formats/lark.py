@@ -6,27 +6,36 @@ terminal, and no alternative of a rule may be a prefix of another by more than a
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tokenwire_server.core import limits
+from tokenwire_server.core.workers import checkpoint
 
 ANYTHING = "/(?s:.*)/"
+GAP = "\0"  # In a literal, this stands for whitespace that the model may write.
+# Whitespace is bounded, since a model that cannot write what it wants could go on in it for ever.
+_WHITESPACE = r"/[ \t]{0,8}((\r?\n){1,2}[ \t]{0,64})?/"
 
 
 class Lark:
-    def __init__(self, marker_ids: Mapping[str, int]) -> None:
-        """A marker that is one token goes by its id, as a special token must."""
-        self.marker_ids = marker_ids
+    def __init__(self, marker_ids: Mapping[str, int], field: str) -> None:
+        """A marker that is one token goes by its id, as a special token must.
+
+        A grammar that grows too large is blamed on `field`.
+        """
+        self.marker_ids, self._field = marker_ids, field
         self._marker = re.compile(f"({'|'.join(map(re.escape, marker_ids)) or '(?!)'})")
         self._definitions: dict[str, str] = {}
         self._names: dict[str, str] = {}
+        self._undefined: list[tuple[str, Callable[[], str]]] = []
         self._length = 0
 
     def source(self, start: str) -> str:
-        definitions = {"start": start, **self._definitions}.items()
+        while self._undefined:
+            name, body = self._undefined.pop()
+            self.define(name, body())
         # The first line is how vLLM tells Lark from GBNF.
-        return "%llguidance {}\n" + "".join(f"{name}: {body}\n" for name, body in definitions)
+        return f"%llguidance {{}}\nstart: {start}\n" + "".join(self._definitions.values())
 
     def rule(self, body: str, options: str = "") -> str:
         """Return the name of a rule with this body."""
@@ -41,20 +50,27 @@ class Lark:
         self._definitions[name] = ""
         return name
 
-    def define(self, name: str, body: str) -> None:
-        """Each argument's rule repeats its definitions, so rules can far outgrow their schemas."""
+    def later(self, body: Callable[[], str]) -> str:
+        """Name a rule whose body is made at the end, so that a deep schema needs no deep stack."""
+        self._undefined.append((name := self.reserve(), body))
+        return name
+
+    def define(self, name: str, body: str, options: str = "") -> None:
+        checkpoint()
         self._length += len(body)
         limits.check_count(
-            "chat.tools", self._length, limits.GRAMMAR_CHARACTERS, "characters of grammar"
+            self._field, self._length, limits.GRAMMAR_CHARACTERS, "characters of grammar"
         )
-        self._definitions[name] = body
+        self._definitions[name] = f"{name}{options}: {body}\n"
 
     def one_of(self, alternatives: Iterable[str]) -> str:
         return self.rule(" | ".join(dict.fromkeys(each or '""' for each in alternatives)))
 
     def literal(self, text: str) -> str:
         ids, parts = self.marker_ids, filter(None, self._marker.split(text))
-        return " ".join(f"<[{ids[part]}]>" if part in ids else quoted(part) for part in parts)
+        return " ".join(
+            f"<[{ids[part]}]>" if part in ids else self._spelled(part) for part in parts
+        )
 
     def text_without(self, *texts: str) -> str:
         """Return a terminal for any text that holds none of these."""
@@ -68,36 +84,27 @@ class Lark:
         lexeme = self.terminal(f"({terminal}) {quoted(spelled)}") if spelled else terminal
         return f"{lexeme} {self.literal(text.removeprefix(spelled))}"
 
-    def up_to(self, conditions: Sequence[str], closer: str) -> str:
-        """Return an expression for a text that meets some terminals, and then its first closer."""
+    def up_to(self, terminals: Sequence[str], closer: str) -> str:
+        """Return an expression for a text that is one of these, and then its first closer."""
+        text = self.terminal(" | ".join(terminals))
         if self._marker.search(closer):
-            text = self.terminal(" & ".join([self.text_without(closer.strip()), *conditions]))
+            text = self.terminal(f"{self.text_without(closer.strip())} & {text}")
             return self.followed_by(text, closer)
         # To keep a spelled closer out of a text of limited length costs too many lexer steps.
-        text = self.terminal(" & ".join(conditions) or ANYTHING)
         return self.rule(self.terminal(f"{text} {quoted(closer)}"), "[lazy]")
 
-    def json(self, schema: Mapping[str, Any]) -> str:
-        return self.rule(json_value(schema, space=" "))
+    def _spelled(self, text: str) -> str:
+        if GAP not in text:
+            return quoted(text)
+        pieces, gap = re.split(f"{GAP}+", text), f" {self.terminal(_WHITESPACE)} "
+        return self.terminal(gap.join(piece and quoted(piece) for piece in pieces))
 
     def _named(self, kind: str, body: str, options: str) -> str:
         if (key := f"{kind}{options} {body}") not in self._names:
             self._names[key] = f"{kind}{len(self._definitions)}"
-            self.define(self._names[key] + options, body)
+            self.define(self._names[key], body, options)
         return self._names[key]
 
 
 def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
-
-
-def json_value(schema: Mapping[str, Any], space: str) -> str:
-    """Allow no free whitespace, in which a model can go on for ever."""
-    layout = {
-        "whitespace_flexible": False,
-        "item_separator": f",{space}",
-        "key_separator": f":{space}",
-        # With \u, an extra key could spell a declared one and escape its schema.
-        "json_allowed_escapes": 'nrbtf\\"',
-    }
-    return f"%json {json.dumps({**schema, 'x-guidance': layout}, ensure_ascii=False)}"

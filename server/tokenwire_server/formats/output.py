@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from tokenwire_server.formats.arguments.shapes import MemberTypes
 from tokenwire_server.formats.calls import CallFormat
 from tokenwire_server.formats.thinking import ThinkingFormat
+from tokenwire_server.schemas.schema import MemberTypes
 
 # A vocabulary may have each text of these forms as one token.
 _MARKER = re.compile(r"<[^<>$]+>|\[/?[A-Z_]+]")
@@ -23,9 +23,8 @@ class OutputFormat:
     end_of_turn: int | str | None = None  # This token or text ends it, besides the model's own.
     max_reasoning_tokens: int | None = None
     verbatim: bool = False  # A constraint decides the text, so nothing in it is a marker.
-    trims_newlines: bool = (
-        True  # Those before a closer of reasoning or a block of calls are dropped.
-    )
+    trims_newlines: bool = True  # Those before a closer of reasoning or a call are dropped.
+    calls_in_thinking: bool = True  # A call that ends the answer counts inside the thinking too.
     stream_from: float = math.inf  # A call streams once its arguments have this many characters.
 
     def __bool__(self) -> bool:

@@ -1,6 +1,8 @@
 """Tell an answer's reasoning, text and tool calls apart, while it arrives."""
 
+import math
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -8,7 +10,7 @@ from tokenwire_server.core.types import ToolCall
 from tokenwire_server.formats.call_deltas import CallDeltas
 from tokenwire_server.formats.call_parser import CallParser
 from tokenwire_server.formats.output import OutputFormat
-from tokenwire_server.formats.reader import Reader, Reading
+from tokenwire_server.formats.reader import Malformed, Reader, Reading
 from tokenwire_server.formats.thinking import ThinkingFormat
 
 
@@ -28,15 +30,19 @@ class AnswerParser:
 
     def __init__(self, output: OutputFormat, id_seed: str) -> None:
         """The ids of the answer's calls derive from `id_seed`."""
-        self._output, self._reader = output, Reader()
+        self._output, self._id_seed, self._reader = output, id_seed, Reader()
         self._released: list[Piece] = []
-        self._has_thought = False
+        self._has_thought = self._is_cut = False
         deltas = CallDeltas(id_seed, output.stream_from, self._released.append)
         self._calls = output.calls and CallParser(output.calls, output.tools, self._reader, deltas)
         self._reading = self._constrained_answer() if output.verbatim else self._answer()
 
-    def feed(self, text: str, *, last: bool, marker: str = "") -> list[Piece]:
-        """Return what the text released. `marker` is its end, if that was one token."""
+    def feed(self, text: str, *, last: bool, is_cut: bool = False, marker: str = "") -> list[Piece]:
+        """Return what the text released. `marker` is its end, if that was one token.
+
+        `is_cut` tells that a limit made this text the last, and not the model.
+        """
+        self._is_cut = is_cut
         self._reader.append(text, last=last, marker=marker)
         next(self._reading, None)
         released = [*self._released]
@@ -118,11 +124,44 @@ class AnswerParser:
         return False
 
     def _thought(self, thinking: ThinkingFormat) -> Reading[None]:
-        self._reader.cut()
+        reader, calls = self._reader, self._output.calls
+        reader.cut()
         closers = self._after_newlines([thinking.closer], most=1)
-        yield from self._reader.until(closers, self._emit_reasoning)
-        self._reader.cut()
+        may_call = self._output.calls_in_thinking and not thinking.text_closers
+        openers = [calls.opener] if may_call and calls and calls.opener else []
+        ends = (*closers, *self._after_newlines(openers, most=2))
+        while (yield from reader.until(ends, self._emit_reasoning)) not in ("", *closers):
+            if not (yield from self._calls_that_end_the_answer(thinking)):
+                self._emit_reasoning(reader.cut())
+        reader.cut()
         yield from self._gap(thinking)
+
+    def _calls_that_end_the_answer(self, thinking: ThinkingFormat) -> Reading[bool]:
+        """Release calls that stand in a thinking block, if at most its closer follows them.
+
+        Otherwise they were only thought of, and the reader is left where the thought goes on.
+        """
+        reader, calls, held = self._reader, self._output.calls, list[ToolCall]()
+        assert calls
+        deltas = CallDeltas(self._id_seed, math.inf, held.append)
+        parser = CallParser(calls, self._output.tools, reader, deltas)
+        reader.is_tentative, thought_end, are_last = True, reader.position, False
+        with suppress(Malformed):
+            while (yield from parser.block(bare=False, may_be_empty=False)):
+                if thinking.closer in reader.text[thought_end : reader.position]:
+                    break
+                thought_end = len(reader.text[: reader.position].rstrip())
+                if not (yield from reader.accept(calls.opener)):
+                    yield from reader.accept(thinking.closer)
+                    yield from reader.skip_space()
+                    are_last = not ((yield from reader.peek()) or self._is_cut)
+                    break
+        reader.is_tentative = False
+        if are_last:
+            self._released += held
+        else:
+            reader.position = thought_end
+        return are_last
 
     def _gap(self, thinking: ThinkingFormat) -> Reading[None]:
         """Skip the gap, or as many of its newlines as there are."""

@@ -32,10 +32,11 @@ class Malformed(Exception):
 
 
 class Reader:
-    """It holds all that has been read since the last `cut`."""
+    """A reader that holds all that has been read since the last `cut`."""
 
     def __init__(self) -> None:
         self.text, self.position, self.ended = "", 0, False
+        self.is_tentative = False  # While this is set, nothing is cut, so the parser can go back.
         self._cut = 0
         self._token_starts: set[int] = set()
 
@@ -50,6 +51,8 @@ class Reader:
 
     def cut(self) -> str:
         """Return what has been read, and forget it."""
+        if self.is_tentative:
+            return ""
         read, self.text = self.text[: self.position], self.text[self.position :]
         self._cut, self.position = self._cut + self.position, 0
         return read

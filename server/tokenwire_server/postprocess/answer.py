@@ -7,7 +7,7 @@ from tokenwire_backends import TextStep, Vocabulary
 from tokenwire_server.core.stops import StopMatcher
 from tokenwire_server.core.types import Delta, Ending, FinishReason, ToolCall, merge
 from tokenwire_server.formats.output import OutputFormat
-from tokenwire_server.formats.parser import AnswerParser, Reasoning
+from tokenwire_server.formats.parser import AnswerParser, Piece, Reasoning
 from tokenwire_server.postprocess.detokenizer import Detokenizer
 
 
@@ -82,7 +82,11 @@ class Answer:
     def _release(self, delta: Delta, text: str) -> Delta:
         rules, last = self._rules, delta.ending is not None
         marker = self._markers.get(delta.token_ids[0], "") if text else ""
-        for piece in self._parser.feed(text, last=last, marker=marker) if self._parser else [text]:
+        pieces: list[Piece] = [text]
+        if self._parser:
+            is_cut = delta.ending == Ending(rules.at_max_tokens)
+            pieces = self._parser.feed(text, last=last, is_cut=is_cut, marker=marker)
+        for piece in pieces:
             if isinstance(piece, Reasoning):
                 delta.reasoning += piece.text
             elif isinstance(piece, ToolCall):

@@ -16,9 +16,8 @@ from tokenwire_server.core import limits
 from tokenwire_server.core.errors import CallError, Reason, invalid
 from tokenwire_server.core.types import Chat, ConstraintSpec, Request, Tool, given
 from tokenwire_server.core.workers import wait_for
-from tokenwire_server.formats.arguments.shapes import Shape
 from tokenwire_server.formats.grammar import AnswerGrammar
-from tokenwire_server.formats.lark import Lark, json_value
+from tokenwire_server.formats.lark import Lark
 from tokenwire_server.formats.output import OutputFormat
 from tokenwire_server.preprocess.json_fields import parse_object
 from tokenwire_server.schemas.check import AnswerSchemas
@@ -28,6 +27,7 @@ from tokenwire_server.schemas.schema import Schema
 _QUOTED_SOURCE = re.compile(r"\n\s*\d+ \|.*|<non-verbose/>", re.DOTALL)
 _POSITION = re.compile(r"at \d+\(\d+\): ")
 _UNENFORCEABLE = "Unimplemented keys:"
+_ANY_ARGUMENTS = Schema("chat.tools", {}, is_arguments=True)
 
 
 def read_schemas(request: Request) -> AnswerSchemas:
@@ -53,20 +53,22 @@ def compile_grammar(
         return None
     assert compiler  # A model that cannot take a grammar has been refused one.
     chat, spec, field = request.chat or Chat(), request.constraint, constraint_field(request)
-    text = _text_rule(spec, schemas.text, compiler) if spec else None
+    text = _text_rule(spec, compiler) if spec and not schemas.text else ""
     ending = NO_FORCING if spec and spec.lark_grammar is not None else ""
 
     def source(fields: Container[str]) -> str:
         """Write the grammar with only these fields' parts of it."""
-        lark = Lark(output.marker_ids)
-        tools = {n: Shape.of(s.enforced) for n, s in schemas.tools.items() if s.field in fields}
-        if text and field in fields:
-            answer = AnswerGrammar(lark, output, tools).text_or_calls(lark.rule(text))
+        lark = Lark(output.marker_ids, "chat.tools" if schemas.tools else field)
+        tools = {n: s.root for n, s in schemas.tools.items() if s.field in fields}
+        if spec and field in fields:
+            grammar = AnswerGrammar(lark, output, tools)
+            body = grammar.json(schemas.text.root) if schemas.text else text
+            answer = grammar.text_or_calls(lark.rule(body))
         elif spec or chat.must_call:
             one = chat.tool_choice.name is not None
             answer = AnswerGrammar(lark, output, tools).only_calls(one=one)
         else:
-            tools = dict.fromkeys(output.tools, Shape.of({})) | tools
+            tools = dict.fromkeys(output.tools, _ANY_ARGUMENTS.root) | tools
             answer = AnswerGrammar(lark, output, tools).free_text_and_calls()
         return lark.source(answer) + ending
 
@@ -110,10 +112,8 @@ def refusal(field: str, failure: ConstraintFailed, *, positions: bool = False) -
     return CallError(reason, cause if positions else _POSITION.sub("", cause), field=field)
 
 
-def _text_rule(spec: ConstraintSpec, schema: Schema | None, compiler: ConstraintCompiler) -> str:
+def _text_rule(spec: ConstraintSpec, compiler: ConstraintCompiler) -> str:
     """Return an expression for the right side of a rule."""
-    if schema:
-        return json_value(schema.enforced, space="")
     if spec.regex is not None:
         return f"/{regex_to_lark(spec.regex, 'd')}/" if spec.regex else '""'
     if spec.choices:
@@ -149,7 +149,7 @@ def _enforced_tools(request: Request) -> list[tuple[str, Tool]]:
 def _arguments(field: str, tool: Tool) -> Schema:
     """The schema is parsed afresh, since the template's copy has its special text disguised."""
     schema = parse_object(field, tool.parameters_json or '{"additionalProperties": false}')
-    return Schema(field, schema, is_object=True)
+    return Schema(field, schema, is_arguments=True)
 
 
 def _compile(

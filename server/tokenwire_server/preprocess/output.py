@@ -1,13 +1,12 @@
 """Decide what an answer may hold besides its text, from its request and its rendered prompt."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from tokenwire_backends import Capability, Tokenizer
 from tokenwire_server.core.errors import CallError, Reason
 from tokenwire_server.core.model import ServedModel
 from tokenwire_server.core.types import ConstraintSpec, Options, Request, Tool
-from tokenwire_server.formats.arguments.shapes import ANY_TYPES, MemberTypes, Shape
 from tokenwire_server.formats.calls import CallFormat
 from tokenwire_server.formats.output import OutputFormat, markers
 from tokenwire_server.formats.thinking import ThinkingFormat
@@ -16,6 +15,7 @@ from tokenwire_server.preprocess.chat.format import ChatFormat
 from tokenwire_server.preprocess.json_fields import parse_object
 from tokenwire_server.preprocess.prompt import Prompt
 from tokenwire_server.preprocess.resume_token import PinnedSettings
+from tokenwire_server.schemas.schema import ANY_TYPES, MemberTypes, argument_types
 
 _LONG_CALL_CHARACTERS = 128
 _BUDGET_FIELD = "stopping.max_reasoning_tokens"
@@ -48,11 +48,12 @@ class OutputFormats:
         return OutputFormat(
             thinking=thinking,
             calls=calls,
-            tools={tool.name: _member_types(tool, calls) for tool in chat.tools} if calls else {},
+            tools=_argument_types(chat.tools, calls) if calls else {},
             marker_ids=marker_ids,
             end_of_turn=None if pinned.is_first_version else turn_end,
             max_reasoning_tokens=budget,
             verbatim=request.constraint is not None,
+            calls_in_thinking=not pinned.is_from_earlier_release,
             trims_newlines=not pinned.is_first_version,
             stream_from=math.inf if pinned.is_first_version else _stream_from(request, options),
         )
@@ -78,11 +79,13 @@ class OutputFormats:
         return budget
 
 
-def _member_types(tool: Tool, calls: CallFormat) -> MemberTypes:
-    """The schema is parsed afresh, since the template's copy has its special text disguised."""
-    if not calls.arguments.needs_types:
-        return ANY_TYPES
-    return Shape.of(parse_object("chat.tools", tool.parameters_json or "{}")).member_types
+def _argument_types(tools: Sequence[Tool], calls: CallFormat) -> dict[str, MemberTypes]:
+    """Each schema is parsed afresh, since the template's copy has its special text disguised."""
+    types = dict.fromkeys((tool.name for tool in tools), ANY_TYPES)
+    for index, tool in enumerate(tools if calls.arguments.needs_types else ()):
+        field = f"chat.tools[{index}].parameters_json"
+        types[tool.name] = argument_types(field, parse_object(field, tool.parameters_json or "{}"))
+    return types
 
 
 def _stream_from(request: Request, options: Options) -> float:

@@ -1,6 +1,6 @@
-"""Hold an answer to a JSON Schema: by a grammar as it is written, and by a validator at its end.
+"""The one interpreter of JSON Schema.
 
-`dialects` rewrites a caller's schema in one draft, and that is what the validator gets. `enforced`
-derives from it what llguidance can compile. Only the validator's verdict is a promise, so the
-grammar may leave out what it cannot express. `schema.Schema` holds both.
+`dialects` rewrites a caller's schema in one draft, and that is what the validator gets. `builder`
+turns it into the typed graph of `graph`, from which `formats` writes each grammar and learns each
+argument's type. The validator has the last word, so the graph may allow more than the schema does.
 """

@@ -1,8 +1,4 @@
-"""Multiply out a schema's `$ref`, `allOf`, unions and conditions into a flat list of alternatives.
-
-llguidance would do some of this itself, but it cannot intersect a recursive schema with another,
-nor tell whether the branches of a `oneOf` overlap.
-"""
+"""Multiply out a schema's `$ref`, `allOf`, unions and conditions into flat alternatives."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -16,8 +12,8 @@ from tokenwire_server.schemas.domains import ANY, EMPTY, Domain
 
 # A condition is left to the validator if it would take more alternatives than this, or more
 # properties in all of them, or once conditions have taken that many steps.
-_MOST_CASES, _MOST_PROPERTIES, _CONDITION_STEPS = 64, 512, 10_000
-_MOST_EXCLUSIVE_BRANCHES = 16
+_MAX_CASES, _MAX_PROPERTIES, _MAX_CONDITION_STEPS = 64, 512, 10_000
+_MAX_EXCLUSIVE_BRANCHES = 16
 _PER_STEP = 32  # A step covers this many values or parts.
 _NO_OBJECT = ~domains.of_keywords({"type": ["object"]})
 
@@ -33,13 +29,14 @@ class Alternative(NamedTuple):
     domain: Domain = ANY
     parts: tuple[Json, ...] = ()  # Their order is that of an object's properties.
     conditions: tuple[Condition, ...] = ()
+    lists_keys: bool = False  # The schema has `properties`, and not only in its conditions.
 
 
 _ANYTHING = Alternative()
 
 
 class Expander:
-    """Its caches go by identity, so each holds on to the subschema of its key."""
+    """An expander for one schema. Its caches go by identity, and so hold on to their keys."""
 
     def __init__(self, field: str, root: Json) -> None:
         self._field, self._steps, self._condition_steps = field, 0, 0
@@ -51,7 +48,7 @@ class Expander:
     def alternatives(self, schemas: Iterable[Subschema]) -> list[Alternative]:
         """Return the ways to satisfy all the schemas. None has conditions left."""
         product = self._product(map(self._expand, schemas))
-        return [case for alternative in product for case in self._cases(alternative)]
+        return [case for each in product for case in self._cases(each)]
 
     def resolve(self, schema: Subschema) -> Subschema:
         """See through a schema that is only a reference."""
@@ -105,7 +102,7 @@ class Expander:
         for index, branch in enumerate(branches):
             members = self._expand(branch)
             self.spend(len(members))
-            if exclusive and len(branches) <= _MOST_EXCLUSIVE_BRANCHES:
+            if exclusive and len(branches) <= _MAX_EXCLUSIVE_BRANCHES:
                 others = [Condition(other, False) for n, other in enumerate(branches) if n != index]
                 members = [m._replace(conditions=(*m.conditions, *others)) for m in members]
             union += members
@@ -134,7 +131,8 @@ class Expander:
         new = parts[len(left.parts) :] if len(left.parts) > 1 else parts
         if left.parts and right.parts and "object" in domain.types and self._clash(parts, new):
             domain &= _NO_OBJECT
-        return Alternative(domain, parts, right.conditions + left.conditions) if domain else None
+        pending = right.conditions + left.conditions
+        return Alternative(domain, parts, pending, left.lists_keys) if domain else None
 
     def _clash(self, parts: Sequence[Json], new: Sequence[Json]) -> bool:
         """Tell whether the new parts contradict a required property, such as a union's tag."""
@@ -174,21 +172,20 @@ class Expander:
 
     def _cases(self, alternative: Alternative) -> list[Alternative]:
         """Split an alternative by its conditions, as far as the grammar stays small."""
-        if not alternative.conditions:
-            return [alternative]
         width = sum(len(part.get("properties", ())) for part in alternative.parts)
-        room = max(min(_MOST_CASES, _MOST_PROPERTIES // max(width, 1)), 2)
+        room = max(min(_MAX_CASES, _MAX_PROPERTIES // max(width, 1)), 2)
         done: list[Alternative] = []
-        todo = [alternative]
+        todo = [alternative._replace(lists_keys=width > 0)]
         while todo:
             case = todo.pop()
-            if not case.conditions or self._condition_steps > _CONDITION_STEPS:
-                done.append(case._replace(conditions=()))
+            if not case.conditions or self._condition_steps > _MAX_CONDITION_STEPS:
+                done.append(_without_conditions(case, len(case.conditions)))
                 continue
             rest, before = case._replace(conditions=case.conditions[1:]), self._steps
             split = self._split(rest, case.conditions[0])
             self._condition_steps += self._steps - before + 1
-            todo += reversed(split) if len(done) + len(todo) + len(split) <= room else [rest]
+            fits = len(done) + len(todo) + len(split) <= room
+            todo += reversed(split) if fits else [_without_conditions(case, 1)]
         return done
 
     def _split(self, case: Alternative, condition: Condition) -> list[Alternative]:
@@ -203,3 +200,10 @@ class Expander:
             schema = self._negations[id(schema)][1]
         split = list(filter(None, (self._both(case, each) for each in self._expand(schema))))
         return [case] if case in split else split
+
+
+def _without_conditions(case: Alternative, count: int) -> Alternative:
+    """Leave the first conditions to the validator. The keys that they name must stay writable."""
+    names_keys = any(each.holds for each in case.conditions[:count])
+    lists_keys = case.lists_keys and not names_keys
+    return case._replace(conditions=case.conditions[count:], lists_keys=lists_keys)

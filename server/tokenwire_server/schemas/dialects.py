@@ -5,11 +5,12 @@ its `$defs`.
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from tokenwire_server.core import limits
-from tokenwire_server.core.errors import CallError, invalid
+from tokenwire_server.core.errors import CallError, Reason, invalid
 from tokenwire_server.core.workers import checkpoint
 from tokenwire_server.schemas import regex_syntax
 from tokenwire_server.schemas.references import References
@@ -43,7 +44,7 @@ _SINGLES = (
 )
 _KEYWORDS = {"type", "const", "enum", *TYPE_OF, *_REFERENCES, *_LISTS, *_SINGLES}
 # A schema that names a draft has none of the keywords that came later. `const` counts even in draft
-# 4, as do the keywords beside a `$ref`, since their authors mean them and llguidance enforces them.
+# 4, as do the keywords beside a `$ref`, since their authors mean them.
 _AFTER_DRAFT_7 = (
     *("dependentRequired", "dependentSchemas", "minContains", "maxContains", "prefixItems"),
     *("unevaluatedItems", "unevaluatedProperties", "$recursiveRef", "$dynamicRef"),
@@ -69,14 +70,18 @@ def unwrap(schema: Json) -> Json:
     return {"type": "object"} if schema == {"type": "json_object"} else schema
 
 
-def normalize(field: str, schema: Json) -> Json:
-    """Return the schema in one dialect, or raise `CallError` with the place that is malformed."""
-    return _Normalizer(field, schema).run()
+def normalize(field: str, schema: Json, *, skips_malformed: bool = False) -> Json:
+    """Return the schema in one dialect, or raise `CallError` with the place that is malformed.
+
+    A schema that is not enforced may have malformed keywords, which then say nothing.
+    """
+    return _Normalizer(field, schema, skips_malformed).run()
 
 
 class _Normalizer:
-    def __init__(self, field: str, root: Json) -> None:
+    def __init__(self, field: str, root: Json, skips_malformed: bool) -> None:
         self._field, self._root, self._references = field, root, References(field, root)
+        self._skips_malformed = skips_malformed
         draft = str(root.get("$schema"))
         self._ignored = next((each for name, each in _LATER_KEYWORDS.items() if name in draft), ())
         self._done: dict[int, Json] = {}
@@ -88,14 +93,17 @@ class _Normalizer:
         assert isinstance(root, dict)
         # The list grows meanwhile, so a long chain of references needs no deep recursion.
         targets = {f"d{n}": self._subschema(*target) for n, target in enumerate(self._targets)}
-        limits.check_size(self._field, self._done, limits.SUBSCHEMAS, "subschemas")
+        if not self._skips_malformed:
+            limits.check_size(self._field, self._done, limits.SUBSCHEMAS, "subschemas")
         return root | {"$defs": targets} if targets else root
 
     def _subschema(self, node: Any, path: str) -> Subschema:
         if isinstance(node, bool):
             return node
         if not isinstance(node, dict):
-            raise self._malformed(path, "a schema", node)
+            with self._tolerance():
+                raise self._malformed(path, "a schema", node)
+            return True
         if id(node) not in self._done:
             checkpoint()
             self._done[id(node)] = self._rewrite(node, path)
@@ -103,27 +111,38 @@ class _Normalizer:
 
     def _rewrite(self, node: Json, path: str) -> Json:
         result: Json = {}
-        types = self._types(node.get("type", "any"), f"{path}/type")
+        types = list(TYPES)
+        with self._tolerance():
+            types = self._types(node.get("type", "any"), f"{path}/type")
         # A keyword that is of no use to any of the types may be malformed, and has been allowed.
         kinds = {None, *("number" if each == "integer" else each for each in types)}
         known = {keyword: value for keyword, value in node.items() if keyword not in self._ignored}
         for keyword, value in _modernized(known).items():
-            if keyword in _REFERENCES:
-                self._expect(str, "a string", value, f"{path}/{keyword}")
-                address = self._address(self._references.target(node, keyword), value)
-                _add(result, "$ref", address)
-            elif keyword == "type":
-                _add(result, *(("type", types) if types else ("enum", [])))
-            elif keyword in _LISTS and value == []:
-                if keyword in ("anyOf", "oneOf"):
-                    _add(result, "enum", [])
-            elif keyword in _KEYWORDS and TYPE_OF.get(keyword) in kinds:
-                _add(result, keyword, self._value(keyword, value, f"{path}/{keyword}"))
+            with self._tolerance():
+                if keyword in _REFERENCES:
+                    self._expect(str, "a string", value, f"{path}/{keyword}")
+                    address = self._address(self._references.target(node, keyword), value)
+                    _add(result, "$ref", address)
+                elif keyword == "type":
+                    _add(result, *(("type", types) if types else ("enum", [])))
+                elif keyword in _LISTS and value == []:
+                    if keyword in ("anyOf", "oneOf"):
+                        _add(result, "enum", [])
+                elif keyword in _KEYWORDS and TYPE_OF.get(keyword) in kinds:
+                    _add(result, keyword, self._value(keyword, value, f"{path}/{keyword}"))
         if (name := result.get("format")) in _UUID_FORMATS:  # Pydantic names the version.
             result["format"] = "uuid"
             if "pattern" not in result:
                 result["pattern"] = f"^.{{14}}{name[-1]}.{{4}}[89ab].{{16}}$"
         return _or_null(result) if node.get("nullable") is True else result
+
+    @contextmanager
+    def _tolerance(self) -> Iterator[None]:
+        try:
+            yield
+        except CallError as error:
+            if not (self._skips_malformed and error.reason is Reason.INVALID_FIELD):
+                raise
 
     def _value(self, keyword: str, value: Any, path: str) -> Any:
         if keyword == "propertyNames":

@@ -21,7 +21,7 @@ def type_of(value: Any) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Domain:
-    """It is false if it is empty."""
+    """The set of JSON values that a schema allows. An empty one is false."""
 
     types: frozenset[str] = frozenset(TYPES)
     values: Mapping[_Key, Any] | None = None  # If it is set, there are no others.
@@ -85,6 +85,3 @@ def _key(value: Any) -> _Key:
     """To Python, unlike to JSON, `True` equals 1."""
     is_nested = isinstance(value, dict | list)
     return type_of(value), json.dumps(value, sort_keys=True) if is_nested else value
-
-
-BOOLEANS = of_values([True, False])

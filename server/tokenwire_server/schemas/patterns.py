@@ -1,10 +1,12 @@
-"""Express a schema's patterns for llguidance, whose regexes have no lookaround."""
+"""Reason about a schema's patterns, and express them without lookaround, which llguidance lacks."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from tokenwire_server.core.workers import checkpoint
-from tokenwire_server.schemas.automata import Automaton, Inexpressible, Matches
+from tokenwire_server.schemas.automata import Automaton, Inexpressible
+from tokenwire_server.schemas.automata import Matches as Matches
 from tokenwire_server.schemas.regex_syntax import (
     ANYTHING,
     Characters,
@@ -25,25 +27,12 @@ _GENERATED_CHARACTERS = 600
 _LOOKAHEADS = ("(?=", "(?!")
 _LOOKAROUNDS = (*_LOOKAHEADS, "(?<=", "(?<!")
 _NOTHING = Group("(?:", [[]])
+_ANY_TEXT = Repeat(ANYTHING, 0, None, "*")
 _GAVE_UP = (Inexpressible, RecursionError)
-
-
-def all_of(patterns: Sequence[str]) -> str:
-    if len(patterns) == 1:
-        return patterns[0]
-    return "^" + "".join(f"(?={_from_start(pattern)})" for pattern in patterns)
-
-
-def any_of(patterns: Sequence[str]) -> str:
-    return patterns[0] if len(patterns) == 1 else "|".join(f"(?:{each})" for each in patterns)
 
 
 def unlike(pattern: str) -> str:
     return f"^(?!{_from_start(pattern)})"
-
-
-def exactly(text: str) -> str:
-    return f"^{literal(text)}$"
 
 
 def none_of(texts: Sequence[str]) -> str:
@@ -55,7 +44,7 @@ def _from_start(pattern: str) -> str:
 
 
 class Patterns:
-    """It serves one schema, whose patterns share a budget of work."""
+    """The patterns of one schema, which share a budget of work."""
 
     def __init__(self) -> None:
         self._steps = self._last_step = 0
@@ -76,10 +65,9 @@ class Patterns:
             self._plain[key] = [text for text in dict.fromkeys(regexes) if text not in ("", "^")]
         return self._plain[key]
 
-    def single(self, pattern: str) -> str:
-        """Do the same in one regex, which is all that a key can have."""
-        regex = parse(pattern)
-        return self._exact(regex) or self._express(next(_conjuncts(regex)))
+    def exact(self, pattern: str) -> str | None:
+        """Return a regex for the very same texts, if there is one."""
+        return self._exact(parse(pattern))
 
     def matching(self, patterns: Sequence[str], text: str) -> Matches | None:
         """Tell which patterns match, if that can be told. Python's `re` could take for ever."""
@@ -87,20 +75,21 @@ class Patterns:
             return self._automaton(patterns).run(text)
         return None
 
-    def overlap(self, patterns: Sequence[str]) -> bool:
-        """Tell whether some text is known to match two of the patterns."""
+    def combinations(self, patterns: Sequence[str], within: Sequence[str]) -> list[Matches] | None:
+        """Return each set of patterns that some text matches, of those that match all `within`."""
+        needed = frozenset(range(len(patterns), len(patterns) + len(within)))
         with suppress(*_GAVE_UP):
-            return any(len(each) > 1 for each in self._automaton(patterns).determinize().outcomes)
-        return False
+            outcomes = self._automaton([*patterns, *within]).determinize().outcomes
+            return [each - needed for each in outcomes if needed <= each]
+        return None
 
-    def partition(self, patterns: Sequence[str], within: str) -> dict[Matches, str]:
-        """Divide the texts that match `within` by which patterns they match, or return nothing."""
-        with suppress(*_GAVE_UP):
-            dfa, last = self._automaton([*patterns, within]).determinize(), len(patterns)
-            regions = {each - {last}: dfa.regex(each) for each in dfa.outcomes if last in each}
-            if len(regions) == 1 or sum(map(len, regions.values())) <= _GENERATED_CHARACTERS:
-                return regions
-        return {}
+    def may_match(self, patterns: Sequence[str], least: int, most: int | None) -> bool:
+        """Return false if no text of these lengths is known to match all the patterns."""
+        shortest, longest = least, math.inf if most is None else most
+        for pattern in patterns if least or most is not None else ():
+            lengths = _lengths(whole_match(_loosened(parse(pattern), True, True)))
+            shortest, longest = max(shortest, lengths[0]), min(longest, lengths[1])
+        return shortest <= longest and (len(patterns) < 2 or self.combinations([], patterns) != [])
 
     def _express(self, regex: Group) -> str:
         return self._exact(regex) or _write(_loosened(regex, True, True))
@@ -125,6 +114,42 @@ class Patterns:
         self._steps += steps
         if self._steps > self._last_step:
             raise Inexpressible
+
+
+def whole_match(regex: Node) -> Group:
+    """Return a regex that matches a whole text if this plain one is found in it.
+
+    The anchors that remain in it stand for the empty text.
+    """
+    assert isinstance(regex, Group)
+    return _reaching(_reaching(regex, Special("^")), Special("$"))
+
+
+def _reaching(group: Group, anchor: Special) -> Group:
+    """Extend each branch that lacks this anchor to that edge of the text."""
+    branches, inwards = [], 1 if anchor.text == "^" else -1
+    for branch in group.branches:
+        items = branch[::inwards]
+        edge = next((item for item in items if not isinstance(item, Special)), None)
+        if anchor not in items and isinstance(edge, Group) and anchor in walk(edge):
+            items[items.index(edge)] = _reaching(edge, anchor)
+        elif anchor not in items:
+            items.insert(0, _ANY_TEXT)
+        branches.append(items[::inwards])
+    return Group(group.opener, branches)
+
+
+def _lengths(node: Node) -> tuple[int, float]:
+    """Return the lengths of the shortest and the longest text that a plain regex matches."""
+    if isinstance(node, Repeat):
+        shortest, longest = _lengths(node.item)
+        most = math.inf if node.most is None else node.most
+        return shortest * node.least, longest and most and longest * most
+    if not isinstance(node, Group):
+        return (1, 1) if isinstance(node, Characters) else (0, 0)
+    branches = [[_lengths(item) for item in branch] for branch in node.branches]
+    shortest = min(sum(low for low, _ in branch) for branch in branches)
+    return shortest, max(sum(high for _, high in branch) for branch in branches)
 
 
 def _conjuncts(regex: Group) -> Iterator[Group]:
@@ -158,7 +183,7 @@ def _loosened(node: Node, first: bool, last: bool) -> Node:
             return node if {"^": first, "$": last}.get(node.text) else _NOTHING
         if _is_flags(node.text):  # The flag m is about anchors.
             return Special(node.text.replace("m", "")) if node.text != "(?m)" else _NOTHING
-        return Group("(?:", [[Repeat(ANYTHING, 0, None, "*")]])
+        return Group("(?:", [[_ANY_TEXT]])
     if node.opener in _LOOKAROUNDS:
         return _NOTHING
     branches = []
@@ -175,6 +200,7 @@ def _is_flags(text: str) -> bool:
 
 
 def _write(regex: Node) -> str:
-    """In ECMAScript a dot matches no carriage return, and in Rust it does."""
+    """In ECMAScript a dot matches no line break, unless the flag s is set."""
     marks = (n.opener if isinstance(n, Group) else n.text for n in walk(regex))
-    return write(regex, dot="." if any(_is_flags(m) and "s" in m for m in marks) else r"[^\n\r]")
+    is_dotall = any(_is_flags(mark) and "s" in mark for mark in marks)
+    return write(regex, dot=ANYTHING.text if is_dotall else r"[^\n\r]")

@@ -85,11 +85,15 @@ _TOKEN = re.compile(
     |{_ESCAPE}|.""",
     re.DOTALL | re.VERBOSE | re.ASCII,
 )
+_VERBOSE = re.compile(r"\(\?[a-z]*x[a-z]*\)")
+_IGNORED_IF_VERBOSE = re.compile(r"(\\.|\[(?:\\.|[^]\\])*+\])|\s|#[^\n]*", re.DOTALL)
 _DEEPEST = 128
 
 
 def parse(pattern: str) -> Group:
     """It raises `ValueError` for what no dialect allows."""
+    if _VERBOSE.match(pattern):
+        pattern = _IGNORED_IF_VERBOSE.sub(lambda match: match[1] or "", pattern)
     open_groups = [Group("", [[]])]
     for token in _TOKEN.finditer(pattern):
         text, sequence = token[0], open_groups[-1].branches[-1]
@@ -146,6 +150,14 @@ def literal(text: str) -> str:
 def write_class(ranges: Iterable[tuple[int, int]]) -> str:
     members = "".join(_spell_range(*each) for each in _merged(ranges))
     return f"[{members}]" if members else r"[^\s\S]"
+
+
+def intersection(first: Ranges, second: Ranges) -> Ranges:
+    return _complement([*_complement(first), *_complement(second)])
+
+
+def difference(first: Ranges, second: Iterable[tuple[int, int]]) -> Ranges:
+    return _complement([*_complement(first), *second])
 
 
 def _repeat(item: Node, text: str) -> Repeat:

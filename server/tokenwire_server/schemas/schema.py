@@ -1,28 +1,94 @@
-"""A caller's JSON Schema, in the form for the grammar and in the form for the validator."""
+"""A caller's JSON Schema, as a graph for grammars and parsers, and as a text for the validator."""
 
 import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
 
 from tokenwire_server.core.errors import CallError, Reason
-from tokenwire_server.schemas import dialects, enforced, graph
-from tokenwire_server.schemas.dialects import Json
+from tokenwire_server.schemas import dialects, domains, graph
+from tokenwire_server.schemas.builder import Builder
+from tokenwire_server.schemas.dialects import TYPES, Json
+from tokenwire_server.schemas.graph import Array, Branch, Constants, Number, Object, String, Union
+
+_NO_PARAMETERS = {"type": ["object"], "properties": {}}
 
 
 class Schema:
-    """It blocks, and raises `CallError` for a schema that is malformed or that nothing satisfies.
+    """An enforced schema. One that is malformed, or that nothing satisfies, raises `CallError`."""
 
-    `enforced` is for llguidance's `%json`. `source` is the JSON text that the validator gets.
-    """
-
-    def __init__(self, field: str, parsed: Json, *, is_object: bool = False) -> None:
-        """A tool's arguments are an object, whatever type their schema gives them."""
-        self.field, parsed = field, dialects.unwrap(parsed)
-        if is_object:
-            parsed = parsed | {"type": "object", "nullable": False}
-        try:
-            normal = dialects.normalize(field, parsed)
-            root = graph.prune(field, enforced.build(field, normal))
-        except RecursionError:
-            message = "its references are nested more deeply than the limit of the server's stack"
-            raise CallError(Reason.LIMIT_EXCEEDED, message, field=field) from None
+    def __init__(self, field: str, parsed: Json, *, is_arguments: bool = False) -> None:
+        with _stack_limit(field):
+            normal = dialects.normalize(field, _unwrapped(parsed, is_arguments))
+            if is_arguments and {k: v for k, v in normal.items() if v != []} == _NO_PARAMETERS:
+                normal = normal | {"additionalProperties": False}
+            builder = Builder(field, normal)
+            while builder.fill_level():
+                pass
+        graph.prune(field, builder.root)
+        self.field, self.root = field, builder.root
         self.source = json.dumps(normal, ensure_ascii=False, separators=(",", ":"))
-        self.enforced = graph.write(root)
+
+
+class ValueTypes(NamedTuple):
+    names: frozenset[str]  # `string` is among these only if there are more than `strings`.
+    strings: frozenset[str] = frozenset()  # The schema lists these, so they are no other value.
+
+
+class MemberTypes(NamedTuple):
+    """The types that each member of an object may have."""
+
+    declared: Mapping[str, ValueTypes]
+    others: ValueTypes
+
+
+ANY_TYPES = MemberTypes({}, ValueTypes(frozenset(TYPES)))
+
+
+def argument_types(field: str, parsed: Json) -> MemberTypes:
+    """Return the types of a tool's arguments. The schema need not be fit to be enforced."""
+    with _stack_limit(field):
+        normal = dialects.normalize(field, _unwrapped(parsed, True), skips_malformed=True)
+        builder = Builder(field, normal)
+        builder.fill_level()
+        builder.fill_level()
+    declared, others = dict[str, list[Union]](), list[Union]()
+    for branch in builder.root.branches:
+        assert isinstance(branch, Object)
+        others += (values for _, values in branch.others)
+        for key, values in branch.properties.items():
+            declared.setdefault(key, []).append(values)
+    return MemberTypes({key: _types(each) for key, each in declared.items()}, _types(others))
+
+
+def type_names(branch: Branch) -> set[str]:
+    if isinstance(branch, Constants):
+        return set(map(domains.type_of, branch.values))
+    if isinstance(branch, Number):
+        return {"integer" if branch.step and branch.step.denominator == 1 else "number"}
+    return {{String: "string", Array: "array", Object: "object"}[type(branch)]}
+
+
+def _types(unions: list[Union]) -> ValueTypes:
+    if not (branches := [branch for each in unions for branch in each.branches]):
+        return ANY_TYPES.others
+    constants = (value for b in branches if isinstance(b, Constants) for value in b.values)
+    names = frozenset(name for branch in branches for name in type_names(branch))
+    if not any(isinstance(branch, String) for branch in branches):
+        names -= {"string"}
+    return ValueTypes(names, frozenset(each for each in constants if isinstance(each, str)))
+
+
+def _unwrapped(parsed: Json, is_arguments: bool) -> Json:
+    """A tool's arguments are an object, whatever type their schema gives them."""
+    parsed = dialects.unwrap(parsed)
+    return parsed | {"type": "object", "nullable": False} if is_arguments else parsed
+
+
+@contextmanager
+def _stack_limit(field: str) -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        message = "its references are nested more deeply than the limit of the server's stack"
+        raise CallError(Reason.LIMIT_EXCEEDED, message, field=field) from None

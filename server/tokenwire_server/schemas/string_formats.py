@@ -1,17 +1,17 @@
 """The shapes of a string's `format`. Any other name is an annotation, as JSON Schema has it."""
 
-# llguidance has a regex for each of these.
-BUILT_IN = ("duration", "email", "hostname", "ipv4", "ipv6", "uri")
-
 _HEX = "[0-9a-fA-F]"
 _FOURTH = "(?:0[48]|[2468][048]|[13579][26])"
-_YEAR = r"(?:[1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
 _DAY = r"(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31"
-_DATE = rf"(?:{_YEAR}-(?:{_DAY})|(?:\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
+_DATE = rf"(?:\d{{4}}-(?:{_DAY})|(?:\d\d{_FOURTH}|{_FOURTH}00|0000)-02-29)"
 _CLOCK = r"(?:[01]\d|2[0-3]):[0-5]\d"
-_TIME = rf"{_CLOCK}:[0-5]\d(?:\.\d+)?(?:[zZ]|[+-]{_CLOCK})"
+_FRACTION = r"(?:\.\d+)?"
+_LEAP_SECOND = rf"23:59:60{_FRACTION}(?:[zZ]|[+-]00:00)"
+_TIME = rf"(?:{_CLOCK}:[0-5]\d{_FRACTION}(?:[zZ]|[+-]{_CLOCK})|{_LEAP_SECOND})"
+_HOURS = r"T(?:\d+H(?:\d+M(?:\d+S)?)?|\d+M(?:\d+S)?|\d+S)"
+_YEARS = r"(?:\d+Y(?:\d+M(?:\d+D)?)?|\d+M(?:\d+D)?|\d+D)"
 _POINTER = "(?:/(?:[^~/]|~[01])*)*"
-_LABEL = "[a-zA-Z0-9]+(?:-[a-zA-Z0-9]+)*"
+_LABEL = "[a-zA-Z0-9]+(?:-+[a-zA-Z0-9]+)*"
 _EMAIL = rf"[\w+-]+(?:\.[\w+-]+)*@{_LABEL}(?:\.{_LABEL})+"
 _SCHEME = "[a-zA-Z][a-zA-Z0-9+.-]*:"
 _OCTET = r"(?:25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
@@ -24,7 +24,18 @@ def _ipv6() -> str:
         return f"(?:{_HEX}{{1,4}}(?::{_HEX}{{1,4}}){{0,{most - 1}}})?" if most else ""
 
     shortened = (f"{groups(before)}::{groups(7 - before)}" for before in range(8))
-    return f"(?:(?:{_HEX}{{1,4}}:){{7}}{_HEX}{{1,4}}|{'|'.join(shortened)})"
+    with_ipv4 = f"(?:(?:{_HEX}{{1,4}}:){{6}}|{groups(4)}::(?:{_HEX}{{1,4}}:)?){_IPV4}"
+    return f"(?:(?:{_HEX}{{1,4}}:){{7}}{_HEX}{{1,4}}|{'|'.join(shortened)}|{with_ipv4})"
+
+
+def _host(letters: str) -> str:
+    label = f"[a-zA-Z0-9{letters}]+(?:-+[a-zA-Z0-9{letters}]+)*"
+    return rf"{label}(?:\.{label})*"
+
+
+def _mailbox(letters: str) -> str:
+    word = rf"[\w!#$%&'*+/=?^`{{|}}~{letters}-]+"
+    return rf'(?:{word}(?:\.{word})*|"[ !#-\[\]-~]+")@(?:{_host(letters)}|\[{_IPV4}\])'
 
 
 def _address(letters: str, *, relative: bool) -> str:
@@ -44,25 +55,28 @@ def _address(letters: str, *, relative: bool) -> str:
 
 _IPV6_BLOCK = rf"{_ipv6()}/(?:12[0-8]|1[01]\d|[1-9]?\d)"
 _BEYOND_ASCII = r"\xa0-\ud7ff"
-_IDN_WORD = rf"[\w!#$%&'*+/=?^`{{|}}~{_BEYOND_ASCII}-]+"
-_IDN_LABEL = f"[a-zA-Z0-9{_BEYOND_ASCII}]+(?:-+[a-zA-Z0-9{_BEYOND_ASCII}]+)*"
-_IDN_HOST = rf"{_IDN_LABEL}(?:\.{_IDN_LABEL})*"
 _VARIABLE = r"\w+(?:\.\w+)*(?:\*|:[1-9]\d{0,3})?"
 _EXPRESSION = rf"\{{[+#./;?&]?{_VARIABLE}(?:,{_VARIABLE})*\}}"
 
-# The validator checks these too. llguidance's own dates and times follow no calendar.
+# The validator checks these too.
 STANDARD = {
     "date": _DATE,
     "time": _TIME,
     "date-time": f"{_DATE}[tT]{_TIME}",
+    "duration": rf"P(?:{_YEARS}(?:{_HOURS})?|{_HOURS}|\d+W)",
+    "ipv4": _IPV4,
+    "ipv6": _ipv6(),
     "uuid": f"{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
     "json-pointer": _POINTER,
     "relative-json-pointer": rf"(?:0|[1-9]\d*)(?:#|{_POINTER})",
+    "uri": _address("", relative=False),
     "uri-reference": _address("", relative=True),
     "iri": _address(_BEYOND_ASCII, relative=False),
     "iri-reference": _address(_BEYOND_ASCII, relative=True),
-    "idn-email": rf"{_IDN_WORD}(?:\.{_IDN_WORD})*@{_IDN_HOST}",
-    "idn-hostname": _IDN_HOST,
+    "email": _mailbox(""),
+    "hostname": _host(""),
+    "idn-email": _mailbox(_BEYOND_ASCII),
+    "idn-hostname": _host(_BEYOND_ASCII),
     "uri-template": rf"(?:[!#$&(-;=?-\[\]_a-z~{_BEYOND_ASCII}]|%{_HEX}{{2}}|{_EXPRESSION})*",
 }
 # Pydantic and zod write these. They hold for a string that has no pattern of its own.

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, Protocol
 
-from tokenwire_server.formats.arguments.shapes import MemberTypes, Shape
 from tokenwire_server.formats.lark import Lark
 from tokenwire_server.formats.reader import Emit, Reader, Reading
+from tokenwire_server.schemas.graph import Object, Union
+from tokenwire_server.schemas.schema import MemberTypes
 
 dumps = partial(json.dumps, ensure_ascii=False)
 
@@ -27,5 +28,9 @@ class Arguments(Protocol):
     def read(self, reader: Reader, types: MemberTypes, emit: Emit) -> Reading[None]:
         """Emit the arguments as JSON while they arrive, or raise `Malformed`."""
 
-    def rule(self, lark: Lark, shape: Shape) -> str:
+    def rule(self, lark: Lark, arguments: Union) -> str:
         """Return an expression for the arguments. It may allow more than their schema does."""
+
+
+def objects(arguments: Union) -> list[Object]:
+    return [each for each in arguments.branches if isinstance(each, Object)]

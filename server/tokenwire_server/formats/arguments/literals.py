@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from tokenwire_server.core import limits
 from tokenwire_server.formats.arguments.base import dumps
 from tokenwire_server.formats.reader import Emit, Malformed, Reader, Reading
+from tokenwire_server.formats.values.rules import PYTHON, Notation
 
-BARE_KEY = re.compile(r"""[^:={}()\[\],"'<]{0,256}""")
-_WORD = re.compile(r"[\w.+-]{0,512}")
+_BARE_KEY = re.compile(r"""[^:={}(),"'<]{0,1024}""")
+_WORD = re.compile(r"[\w.+-]{0,8192}")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _ESCAPES = {"'": "'", "\n": ""} | {character: f"\\{character}" for character in '"\\/bfnrt'}
@@ -17,9 +18,8 @@ _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 
 
 @dataclass(frozen=True)
-class Notation:
-    quotes: tuple[str, ...]
-    escapes: bool  # A backslash in a string begins an escape.
+class LiteralReader:
+    notation: Notation
 
     def read(self, reader: Reader, emit: Emit, depth: int = 0) -> Reading[None]:
         if depth > limits.JSON_DEPTH:
@@ -46,7 +46,7 @@ class Notation:
             emit(comma)
             yield from reader.skip_space()
             if not (yield from self._string(reader, emit)):
-                emit(dumps((yield from reader.run(BARE_KEY)).rstrip()))
+                emit(dumps((yield from reader.run(_BARE_KEY)).rstrip()))
             yield from reader.expect(colon)
             emit(": ")
             yield from self.read(reader, emit, depth + 1)
@@ -63,13 +63,13 @@ class Notation:
         emit("]")
 
     def _string(self, reader: Reader, emit: Emit) -> Reading[bool]:
-        for quote in self.quotes:
+        for quote in self.notation.quotes:
             if (yield from reader.take(quote)):
                 break
         else:
             return False
         emit('"')
-        ends = (quote, "\\") if self.escapes else (quote,)
+        ends = (quote, "\\") if self.notation.escapes else (quote,)
         while (end := (yield from reader.until(ends, escaping(emit)))) != quote:
             if not end:
                 raise Malformed
@@ -78,7 +78,7 @@ class Notation:
         return True
 
 
-PYTHON = Notation(('"', "'"), escapes=True)  # This reads JSON too.
+PYTHON_READER = LiteralReader(PYTHON)  # This reads JSON too.
 
 
 def scalar(word: str) -> str | None:

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from tokenwire_server.formats.arguments.base import Arguments, dumps
-from tokenwire_server.formats.arguments.shapes import MemberTypes, Shape
 from tokenwire_server.formats.lark import Lark
 from tokenwire_server.formats.reader import Emit, Malformed, Reader, Reading, ignore
+from tokenwire_server.formats.values.rules import JSON, ValueRules
+from tokenwire_server.schemas.graph import Union
+from tokenwire_server.schemas.schema import MemberTypes
 
 _OUTSIDE_STRING = re.compile(r'[^"{}\[\]<]*')
 _INSIDE_STRING = re.compile(r'(?:[^"\\\n]|\\[^\n])*')
@@ -33,8 +35,8 @@ class JsonArguments(Arguments):
         yield from read_brackets(reader, emit)
         check(reader.text[start : reader.position])
 
-    def rule(self, lark: Lark, shape: Shape) -> str:
-        return lark.json({**shape.standalone, "type": "object"})
+    def rule(self, lark: Lark, arguments: Union) -> str:
+        return ValueRules(lark, JSON).of(arguments)
 
 
 def read_brackets(reader: Reader, emit: Emit = ignore, depth: int = 0) -> Reading[None]:

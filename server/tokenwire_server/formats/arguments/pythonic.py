@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tokenwire_server.formats.arguments.base import Arguments, dumps
-from tokenwire_server.formats.arguments.literals import PYTHON
-from tokenwire_server.formats.arguments.shapes import MemberTypes, Shape
-from tokenwire_server.formats.arguments.values import members, python_constants
+from tokenwire_server.formats.arguments.base import Arguments, dumps, objects
+from tokenwire_server.formats.arguments.literals import PYTHON_READER
 from tokenwire_server.formats.lark import Lark
 from tokenwire_server.formats.reader import Emit, Reader, Reading
+from tokenwire_server.formats.values.rules import PYTHON, ValueRules
+from tokenwire_server.schemas.graph import Union
+from tokenwire_server.schemas.schema import MemberTypes
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,8 @@ class PythonArguments(Arguments):
 
     def read(self, reader: Reader, types: MemberTypes, emit: Emit) -> Reading[None]:
         yield from reader.expect("(")
-        yield from PYTHON.read_members(reader, emit, "=", ")")
+        yield from PYTHON_READER.read_members(reader, emit, "=", ")")
 
-    def rule(self, lark: Lark, shape: Shape) -> str:
-        def value(shape: Shape) -> str:
-            constants = [word for each in shape.alternatives for word in python_constants(each)]
-            return lark.one_of([lark.json(shape.standalone), *constants])
-
-        objects = (each for each in shape.alternatives if each.type == "object")
-        return f'"(" {lark.one_of(members(lark, each, "=", ", ", value) for each in objects)} ")"'
+    def rule(self, lark: Lark, arguments: Union) -> str:
+        values = ValueRules(lark, PYTHON)
+        return lark.one_of(values.bare_object(each, "()", "=") for each in objects(arguments))

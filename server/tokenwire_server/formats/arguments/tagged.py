@@ -4,27 +4,29 @@ A string stands in its tag as it is, and any other value as JSON or Python. So `
 or a string: the tag says which, or else the schema does.
 """
 
-from collections.abc import Container, Iterator, Mapping
+import re
+from collections import defaultdict
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from string import Template
 from typing import Any
 
+from tokenwire_server.core.errors import invalid
 from tokenwire_server.formats.arguments import plain_json
-from tokenwire_server.formats.arguments.base import Arguments, dumps
-from tokenwire_server.formats.arguments.literals import PYTHON, escaping, scalar
-from tokenwire_server.formats.arguments.shapes import (
-    NESTED,
-    MemberTypes,
-    Shape,
-    ValueTypes,
-    type_of,
-)
-from tokenwire_server.formats.arguments.values import python_constants, raw_string, writable
+from tokenwire_server.formats.arguments.base import Arguments, dumps, objects
+from tokenwire_server.formats.arguments.literals import PYTHON_READER, escaping, scalar
 from tokenwire_server.formats.lark import Lark
 from tokenwire_server.formats.reader import PLACEHOLDERS, Emit, Malformed, Reader, Reading
+from tokenwire_server.formats.values.collections import Punctuation
+from tokenwire_server.formats.values.rules import PYTHON, ValueRules
+from tokenwire_server.schemas.domains import type_of
+from tokenwire_server.schemas.graph import Array, Branch, Constants, Object, String, Union
+from tokenwire_server.schemas.schema import MemberTypes, ValueTypes, type_names
 
-_LONGEST_SCALAR = 64
+_NESTED = frozenset({"object", "array"})
+_MAY_BE_SCALAR = re.compile(r"\s*+(?:[-\d][\d.eE+-]{0,8192}+|[a-zA-Z]{0,5}+)\s{0,256}+")
 _LONGEST_PYTHON = 2**14  # A value that was held back is read at once, on the event loop.
 
 
@@ -71,18 +73,18 @@ class TaggedArguments(Arguments):
         yield from reader.expect(self.end)
         emit("}")
 
-    def rule(self, lark: Lark, shape: Shape) -> str:
-        objects = (each for each in shape.alternatives if each.type == "object")
-        members = (" ".join(self._members(lark, each)) for each in objects)
-        return f"{lark.one_of(members)} {lark.literal(self.end)}"
+    def rule(self, lark: Lark, arguments: Union) -> str:
+        values, marks = ValueRules(lark, PYTHON), Punctuation("", lark.literal(self.end))
+        member = partial(self._member_rule, lark, values)
+        return lark.one_of(values.members(each, member, marks) for each in objects(arguments))
 
     def _opener(self, key: str, kind: str) -> str:
         return Template(self.opener).substitute(key=key, type=self.type_words.get(kind))
 
     def _value(self, reader: Reader, allowed: ValueTypes, emit: Emit) -> Reading[None]:
-        types = allowed.names
-        if "string" not in types and types & NESTED and (yield from reader.sees("{", "[")):
-            yield from PYTHON.read(reader, emit)
+        may_be_string = "string" in allowed.names or allowed.strings
+        if not may_be_string and allowed.names & _NESTED and (yield from reader.sees("{", "[")):
+            yield from PYTHON_READER.read(reader, emit)
             if not (yield from reader.sees(*self.unclosed)):
                 yield from reader.expect(self.closer)
             return
@@ -99,37 +101,48 @@ class TaggedArguments(Arguments):
             value.add(end)
         raise Malformed
 
-    def _members(self, lark: Lark, shape: Shape) -> Iterator[str]:
-        for key, value, required in writable(shape, PLACEHOLDERS["key"]):
-            yield lark.one_of(self._tags(lark, key, value)) + ("" if required else "?")
-        if others := shape.other_values:
-            # The lexer takes the key and the end of its tag as one terminal.
-            before, _, after = self.opener.partition("$key")
-            key = lark.terminal(r'/[^<>"\n]{1,256}/')
-            tags = [
-                f"{lark.literal(before)} {lark.followed_by(key, rest)} {value}"
-                for kind, value in self._values(lark, others)
-                for rest in [Template(after).substitute(type=self.type_words.get(kind))]
-            ]
-            yield f"{lark.one_of(tags)}*"
+    def _member_rule(self, lark: Lark, rules: ValueRules, keys: Branch, values: Union) -> str:
+        [key], writable = rules.strings([keys]), PLACEHOLDERS["key"]
+        if not isinstance(keys, Constants):
+            key = lark.terminal(f"{key} & /{writable.pattern}/")
+        elif not writable.fullmatch(name := str(keys.values[0])):
+            raise invalid("chat.tools", f"this model's calls cannot hold the key {name!r}")
+        # The lexer takes the key and the end of its tag as one terminal.
+        before, _, after = self.opener.partition("$key")
+        tags = (
+            f"{lark.followed_by(key, Template(after).substitute(type=word))} "
+            + self._value_rule(lark, rules, branches)
+            for word, branches in self._by_type_word(values).items()
+        )
+        return f"{lark.literal(before)} {lark.one_of(tags)}"
 
-    def _tags(self, lark: Lark, key: str, shape: Shape) -> Iterator[str]:
-        for kind, value in self._values(lark, shape):
-            yield f"{lark.literal(self._opener(key, kind))} {value}"
+    def _by_type_word(self, values: Union) -> dict[str | None, list[Branch]]:
+        groups = defaultdict[str | None, list[Branch]](list)
+        for branch in values.branches:
+            parts = [branch]
+            if isinstance(branch, Constants) and self.type_words:
+                parts = [Constants([value]) for value in branch.values]
+            for each in parts:
+                groups[self.type_words.get(type_names(each).pop())].append(each)
+        return groups
 
-    def _values(self, lark: Lark, shape: Shape) -> Iterator[tuple[str, str]]:
-        """Yield each type that a value may have, and an expression for it and its closer."""
-        closer = lark.literal(self.closer)
-        for each in shape.alternatives:
-            if each.type == "string":
-                yield each.type, raw_string(lark, each, self.closer)
-            else:
-                forms = [lark.json(each.standalone), *python_constants(each)]
-                yield each.type, f"{lark.one_of(forms)} {closer}"
+    def _value_rule(self, lark: Lark, rules: ValueRules, branches: list[Branch]) -> str:
+        """Return an expression for a value and its closer."""
+        scalars, others = rules.words_and_numbers(branches)
+        nested: list[Branch] = [each for each in branches if isinstance(each, Array | Object)]
+        if nested and any(isinstance(each, String) for each in branches):
+            # The lexer would take such a value for the string, and never give it back.
+            scalars.append(r"/[\[{](?s:.*)/")
+        elif nested:
+            others.append(rules.any_of(nested))
+        ways = [f"{lark.one_of(others)} {lark.literal(self.closer)}"] if others else []
+        if scalars := scalars + rules.strings(branches):
+            ways.append(lark.up_to(scalars, self.closer))
+        return lark.one_of(ways)
 
 
 class _UntypedValue:
-    """It holds a value back until that can only be a string, or has ended."""
+    """A value that is held back until it can only be a string, or has ended."""
 
     def __init__(self, allowed: ValueTypes, emit: Emit) -> None:
         self._types, self._strings, self._emit = allowed.names, allowed.strings, emit
@@ -138,9 +151,8 @@ class _UntypedValue:
     def add(self, text: str) -> None:
         if self._held is not None:
             self._held += text
-            start = self._held.lstrip()[: _LONGEST_SCALAR + 1]
-            may_nest = self._types & NESTED and start.startswith(("{", "["))
-            if self._types != {"string"} and (may_nest or len(start) <= _LONGEST_SCALAR):
+            may_nest = self._types & _NESTED and self._held.lstrip().startswith(("{", "["))
+            if self._types != {"string"} and (may_nest or _MAY_BE_SCALAR.fullmatch(self._held)):
                 return
             text, self._held = self._held, None
             self._emit('"')
@@ -166,7 +178,7 @@ def _as_json(text: str) -> str | None:
     reader, parts = Reader(), list[str]()
     reader.append(text[:_LONGEST_PYTHON], last=True)
     try:
-        next(PYTHON.read(reader, parts.append), None)
+        next(PYTHON_READER.read(reader, parts.append), None)
     except Malformed:
         return None
     return "".join(parts) if reader.position == len(text) else None
