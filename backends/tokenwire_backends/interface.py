@@ -204,6 +204,8 @@ class ModelInfo:
     template_functions: Mapping[str, Callable[..., str]] = field(default_factory=dict)
     needed_options: frozenset[str] = frozenset()  # The engine has no default for these options.
     vision: Vision | None = None  # A model that takes images has this.
+    # This hash of each tensor stands apart, since versions 1 and 2 of the resume token lack it.
+    tensor_fingerprint: str = ""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -2,10 +2,14 @@
 
 import shutil
 
-from tests.support import tiny_models
+import pytest
+from safetensors.torch import load_file, save_file
+
+from tests.support import gguf_files, tiny_models
 from tests.support.servers import ServerThread, refused
 from tokenwire_backends import LoadOptions
-from tokenwire_backends.transformers.backend import create
+from tokenwire_backends.loading.fingerprint import fingerprint_files
+from tokenwire_backends.registry import create_backend
 
 REQUEST = {"prompt": "Good morning all", "temperature": 0, "max_tokens": 6, "suppress_eos": True}
 
@@ -25,7 +29,8 @@ def test_an_adapter_is_matched_by_its_content(engines, tiny_model, tmp_path):
 
     def serve(**adapters):
         paths = {name: str(path) for name, path in adapters.items()}
-        backend = create(LoadOptions(model=str(tiny_model()), device="cpu", adapters=paths))
+        options = LoadOptions(model=str(tiny_model()), device="cpu", adapters=paths)
+        backend = create_backend("transformers", options)
         return ServerThread(backend, adapters=[f"{name}={path}" for name, path in paths.items()])
 
     with serve(kept=one, retrained=one) as first, serve(kept=copy, retrained=two) as second:
@@ -37,3 +42,33 @@ def test_an_adapter_is_matched_by_its_content(engines, tiny_model, tmp_path):
             second.client.complete(**REQUEST, adapter="retrained", resume=held)
         with refused("FAILED_PRECONDITION", "RESUME_MISMATCH", "resume"):
             second.client.complete(**REQUEST, adapter="kept", resume=held)
+
+
+@pytest.mark.parametrize("backend", ["transformers", "llama-cpp"])
+def test_a_file_with_one_norm_changed_is_another_model(engines, tiny_model, tmp_path, backend):
+    engines.require(backend)
+    # The file is too large for evenly spaced pages to meet every norm.
+    original = tiny_model(intermediate_size=4096)
+    tensors = load_file(original / "model.safetensors")
+
+    def serve(name):
+        folder = shutil.copytree(original, tmp_path / name)
+        save_file(tensors, weights := folder / "model.safetensors", {"format": "pt"})
+        if backend == "llama-cpp":
+            folder = weights = gguf_files.save_llama(folder)
+        sampled.add(fingerprint_files([weights]))
+        return ServerThread(create_backend(backend, LoadOptions(model=str(folder), device="cpu")))
+
+    sampled = set()
+    with serve("original") as first, serve("copy") as copy:
+        held, rest = first_half(first.client)
+        assert copy.client.complete(**REQUEST, resume=held).token_ids == rest
+        fingerprint = first.client.get_model().fingerprint
+    tensors["model.layers.1.post_attention_layernorm.weight"] = (
+        tensors["model.layers.1.post_attention_layernorm.weight"] * 2
+    )
+    with serve("changed") as changed:
+        assert changed.client.get_model().fingerprint != fingerprint
+        with refused("FAILED_PRECONDITION", "RESUME_INCOMPATIBLE", "resume"):
+            changed.client.complete(**REQUEST, resume=held)
+    assert len(sampled) == 1

@@ -19,11 +19,24 @@ _close = bind("gguf_free", None, _POINTER)
 _find_key = bind("gguf_find_key", _INDEX, _POINTER, _TEXT)
 _find_tensor = bind("gguf_find_tensor", _INDEX, _POINTER, _TEXT)
 _type_of = bind("gguf_get_kv_type", ctypes.c_int, _POINTER, _INDEX)
+_count_tensors = bind("gguf_get_n_tensors", _INDEX, _POINTER)
+_data_offset = bind("gguf_get_data_offset", ctypes.c_size_t, _POINTER)
+_tensor_offset = bind("gguf_get_tensor_offset", ctypes.c_size_t, _POINTER, _INDEX)
 _READERS = {
     _UINT32: bind("gguf_get_val_u32", ctypes.c_uint32, _POINTER, _INDEX),
     _BOOL: bind("gguf_get_val_bool", ctypes.c_bool, _POINTER, _INDEX),
     _STRING: bind("gguf_get_val_str", _TEXT, _POINTER, _INDEX),
 }
+
+
+def tensor_offsets(path: Path) -> list[int]:
+    """Return where each tensor starts in a file, and none if it is not a GGUF file."""
+    if not (file := _open(bytes(path), _Options(no_alloc=True))):
+        return []
+    try:
+        return [_data_offset(file) + _tensor_offset(file, n) for n in range(_count_tensors(file))]
+    finally:
+        _close(file)
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,10 @@ from tokenwire_backends.interface import ModelInfo
 from tokenwire_backends.llama_cpp import bindings, huge_pages
 from tokenwire_backends.llama_cpp.arguments import parse_arguments
 from tokenwire_backends.llama_cpp.devices import gpus
+from tokenwire_backends.llama_cpp.header import tensor_offsets
 from tokenwire_backends.llama_cpp.library import api
 from tokenwire_backends.loading import host
-from tokenwire_backends.loading.fingerprint import fingerprint_files
+from tokenwire_backends.loading.fingerprint import fingerprint_files, fingerprint_tensors
 from tokenwire_backends.loading.sources import gguf_file, gguf_parts
 from tokenwire_backends.options import LoadOptions
 
@@ -70,8 +71,10 @@ class LlamaSetup:
         """Log how the model runs, and return its info. `files` also change its answers."""
         device = ",".join(gpu_names) or "cpu"
         log.info("llama.cpp: %s on %s, %d threads", model.quantization, device, self.threads)
+        paths = [*gguf_parts(self.source.path), *files]
         return ModelInfo(
-            fingerprint=fingerprint_files([*gguf_parts(self.source.path), *files]),
+            fingerprint=fingerprint_files(paths),
+            tensor_fingerprint=fingerprint_tensors(paths, tensor_offsets),
             revision=self.source.revision,
             device=device,
             quantization=model.quantization,

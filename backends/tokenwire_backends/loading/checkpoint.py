@@ -105,6 +105,7 @@ class Checkpoint:
             bans=self.decoding.bans,
             fingerprint=self.source.fingerprint([*self.weights, *pooling_paths]),
             revision=self.source.revision,
+            tensor_fingerprint=self.source.tensor_fingerprint([*self.weights, *pooling_paths]),
             **engine,
         )
         # Defaults travel in a resume token, but bans do not.

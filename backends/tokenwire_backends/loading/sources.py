@@ -13,7 +13,7 @@ from typing import Any
 from tokenwire_backends.errors import LoadError
 from tokenwire_backends.loading import hub
 from tokenwire_backends.loading.damage import refuse_lfs_pointer
-from tokenwire_backends.loading.fingerprint import fingerprint_files
+from tokenwire_backends.loading.fingerprint import fingerprint_files, fingerprint_tensors
 from tokenwire_backends.loading.gguf_names import choose_gguf, gguf_models, has_gguf_suffix
 from tokenwire_backends.loading.gguf_names import gguf_parts as gguf_parts
 from tokenwire_backends.loading.names import Location, locate
@@ -55,8 +55,14 @@ class Source:
 
     def fingerprint(self, weights: Sequence[Path]) -> str:
         """Return the fingerprint of a model folder's configuration, tokenizer and `weights`."""
+        return fingerprint_files(self._identifying(weights))
+
+    def tensor_fingerprint(self, weights: Sequence[Path]) -> str:
+        return fingerprint_tensors(self._identifying(weights))
+
+    def _identifying(self, weights: Sequence[Path]) -> list[Path]:
         names = _MISTRAL_IDENTIFYING_FILES if self.in_mistral_format else _IDENTIFYING_FILES
-        return fingerprint_files([*filter(Path.exists, map(self.path.joinpath, names)), *weights])
+        return [*filter(Path.exists, map(self.path.joinpath, names)), *weights]
 
     def fetch(self, patterns: list[str]) -> None:
         if self.remote and (names := _matching(_listing(self.remote), patterns)):

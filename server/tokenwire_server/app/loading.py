@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Container
+from dataclasses import replace
 from importlib.metadata import version
 from math import inf
 from pathlib import Path
@@ -30,6 +31,8 @@ from tokenwire_server.preprocess.pooling import PoolingPreprocessor
 from tokenwire_server.settings import Settings, parse_pairs
 
 log = logging.getLogger(__name__)
+
+_FORMATS = (Capability.TOOLS, Capability.REASONING)
 
 
 class ModelSetup:
@@ -65,7 +68,7 @@ class ModelSetup:
         model = ServedModel(
             **self._identity(info, backend.tokenizer),
             capabilities=info.capabilities,
-            fingerprint=_fingerprint(info, None, ()),
+            fingerprint=_fingerprint(info, None),
             pooling=backend.pooling,
         )
         return PoolingPreprocessor(model, backend.pooling, backend.tokenizer, hooks)
@@ -94,13 +97,11 @@ class ModelSetup:
         if settings.no_resume:
             derived |= dict.fromkeys((Capability.RESUME, Capability.EXACT_RESUME))
         present = {capability for capability, source in derived.items() if source}
-        formats = (Capability.TOOLS, Capability.REASONING)
-        subsets = map(frozenset, ([], formats[:1], formats[1:], formats))
         adapters = {name: fingerprint_adapter(Path(at)) for name, at in settings.adapters.items()}
         model = ServedModel(
             **self._identity(info, tokenizer),
             capabilities=frozenset(info.capabilities).difference(derived) | present,
-            fingerprint=_fingerprint(info, chat, formats),
+            fingerprint=_fingerprint(info, chat),
             defaults=defaults_in_force(self._defaults, info),
             operator_stops=frozenset(settings.stop),
             max_tokens_cap=settings.max_tokens,
@@ -111,7 +112,7 @@ class ModelSetup:
             reasoning_format=chat.reasoning_format if chat else "",
             end_of_turn=end_of_turn,
             adapter_fingerprints=adapters,
-            earlier_fingerprints={_fingerprint(info, chat, each): each for each in subsets},
+            earlier_fingerprints=_earlier_fingerprints(info, chat),
         )
         self._check_defaults(model.vocab_size)
         self._check_settings(model, hooks)
@@ -159,14 +160,23 @@ class ModelSetup:
             raise StartupError(f"the {backend} takes text; drop the on_tokens hook")
 
 
-def _fingerprint(info: ModelInfo, chat: ChatFormat | None, formats: Container[str]) -> str:
+def _fingerprint(
+    info: ModelInfo, chat: ChatFormat | None, formats: Container[str] = _FORMATS
+) -> str:
     """Cover all that decides how a conversation is written, and how its answer is read."""
-    parts = [info.fingerprint]
+    parts = [info.fingerprint + info.tensor_fingerprint]
     if chat:
         names = {Capability.TOOLS: chat.tool_format, Capability.REASONING: chat.reasoning_format}
         parts += chat.template_hashes
         parts += (name if name and kind in formats else "none" for kind, name in names.items())
     return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:32]
+
+
+def _earlier_fingerprints(info: ModelInfo, chat: ChatFormat | None) -> dict[str, frozenset[str]]:
+    """Earlier releases hashed no tensor by itself, and may not have known a format."""
+    info = replace(info, tensor_fingerprint="")
+    subsets = map(frozenset[str], ((), _FORMATS[:1], _FORMATS[1:], _FORMATS))
+    return {_fingerprint(info, chat, formats): formats for formats in subsets}
 
 
 def _own_template(source: str | None, info: ModelInfo) -> ChatTemplate | None:
