@@ -41,11 +41,16 @@ _LLAMA_FLAGS = [
 
 async def measure(threads: int, rounds: int) -> None:
     folder, gguf = hub_model(EMBEDDING_MODEL), gguf_model("f32", EMBEDDING_MODEL)
+    original = f"--original={folder}"
     ours = {
         "Tokenwire on transformers": (EMBEDDING_MODEL, "--device=cpu"),
         "Tokenwire on transformers, int8": (EMBEDDING_MODEL, "--device=cpu", "--quantize=int8"),
-        "Tokenwire on llama.cpp": (gguf,),
-        "Tokenwire on llama.cpp, flash attention": (gguf, "--engine-arg=flash_attn_type=enabled"),
+        "Tokenwire on llama.cpp": (gguf, original),
+        "Tokenwire on llama.cpp, flash attention": (
+            gguf,
+            original,
+            "--engine-arg=flash_attn_type=enabled",
+        ),
     }
     trial, llama_seconds = _texts(-1)[: _TEXTS // 2], {}
     for flags in _LLAMA_FLAGS:

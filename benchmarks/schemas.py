@@ -17,9 +17,9 @@ from transformers import AutoTokenizer
 from benchmarks.tables import print_table
 from tokenwire_backends import TOKEN_CAPABILITIES, ModelInfo
 from tokenwire_backends.errors import ConstraintFailed
-from tokenwire_backends.grammar.constraint import Constraint
 from tokenwire_backends.loading.tokenizer import HubTokenizer
 from tokenwire_server.app.loading import ModelSetup
+from tokenwire_server.constraints.constraint import GrammarConstraint
 from tokenwire_server.core.errors import CallError
 from tokenwire_server.core.types import ConstraintSpec, Request
 from tokenwire_server.preprocess.extensions import Hooks
@@ -66,7 +66,7 @@ class Corpus:
         except CallError as error:
             self._note(path, "refused", error.description)
             return
-        assert constraint
+        assert isinstance(constraint, GrammarConstraint)
         counts["accepted"] += 1
         for test in case.get("tests", ()):
             text = json.dumps(test["data"], ensure_ascii=False, separators=(",", ":"))
@@ -89,7 +89,7 @@ class Corpus:
                 counts["fail the grammar"] += 1
                 self._note(path, "fails the grammar", _cause(obstacle), obstacle[-80:])
 
-    def _obstacle(self, constraint: Constraint, text: str) -> str:
+    def _obstacle(self, constraint: GrammarConstraint, text: str) -> str:
         """Return the text up to the token that the grammar rejects, or nothing if there is none."""
         ids = self._tokenizer.encode_plain(text, after_special=True)
         constraint.extend([*ids, self._end])

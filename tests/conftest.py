@@ -12,8 +12,8 @@ from tests.support.engines import TOLERANCES, Engines
 from tests.support.reference import Reference, ReferenceTokenizer, file_tokenizer
 from tests.support.scripted import ScriptedModel
 from tests.support.servers import ServerThread, run_command
-from tokenwire_backends.grammar.constraint import ConstraintCompiler
 from tokenwire_backends.loading.tokenizer import HubTokenizer
+from tokenwire_server.constraints.constraint import ConstraintCompiler
 from tools import artifacts
 
 settings.register_profile(

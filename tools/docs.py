@@ -11,9 +11,9 @@ from typing import Any
 import click
 
 from tokenwire_backends import EngineStats, LoadOptions
-from tokenwire_backends.grammar import limits as grammar_limits
 from tokenwire_backends.options import Flag
 from tokenwire_server.app.command import serve
+from tokenwire_server.constraints import limits as grammar_limits
 from tokenwire_server.core import limits
 from tokenwire_server.settings import Settings
 from tokenwire_server.telemetry.record import Record

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from tokenwire_backends.images import ImageSpan, Vision
 
 if TYPE_CHECKING:
-    from tokenwire_backends.grammar.constraint import Constraint
+    from tokenwire_backends.constraint import Constraint
 
 # Logprobs are clamped to this floor, so that they are finite.
 LEAST_LOGPROB = -10_000.0

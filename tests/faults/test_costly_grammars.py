@@ -15,8 +15,8 @@ from tests.support.schemas import PLAIN_TEMPLATE, record
 from tests.support.servers import eventually, refused, text_of
 from tokenwire import FinishReason
 from tokenwire.v1 import generation_pb2 as pb
-from tokenwire_backends.grammar import compiled, worker
 from tokenwire_backends.runtime.cores import SlowWork
+from tokenwire_server.constraints import compiled, worker
 
 # Only the limits on time and memory, or llguidance's own, stop these two.
 NESTED_REPEAT = "(-{1000}){9000}"

@@ -14,7 +14,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.gpu.stand_ins import waits_for_device
 from tests.support.tiny_models import VOCAB_SIZE
 from tokenwire_backends import Job, JobFailed, LoadOptions, Sampling
-from tokenwire_backends.grammar.constraint import ConstraintCompiler
 from tokenwire_backends.interface import Bans
 from tokenwire_backends.runtime.costs import StepCosts
 from tokenwire_backends.runtime.host_sampling import HostSamplingRunner
@@ -24,6 +23,7 @@ from tokenwire_backends.runtime.sequence import Sequence
 from tokenwire_backends.runtime.sizing import Sizes
 from tokenwire_backends.transformers.gpu.runner import DeviceSamplingRunner
 from tokenwire_backends.transformers.model import TorchModel
+from tokenwire_server.constraints.constraint import ConstraintCompiler
 
 END, POISON = 2, 7
 CHEAP_DRAFTS = StepCosts({1: 1, 4: 1.01, 16: 1.02})
@@ -146,7 +146,7 @@ def test_drafts_are_verified_under_penalties_and_masks(
     device, grammar, sentence_piece, monkeypatch, lark
 ):
     # On a busy machine, late masks could otherwise keep every draft from being verified.
-    monkeypatch.setattr("tokenwire_backends.grammar.constraint.DRAFT_WAIT_SECONDS", 60)
+    monkeypatch.setattr("tokenwire_server.constraints.constraint.DRAFT_WAIT_SECONDS", 60)
     prompt = tuple(sentence_piece.encode("of the work")[-3:] * 6)
     sampling = Sampling(temperature=1.2, frequency_penalty=0.5, repetition_penalty=1.1)
     job = Job(prompt_ids=prompt, sampling=sampling, max_tokens=30, ending_ids=frozenset({END}))

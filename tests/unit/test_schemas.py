@@ -10,12 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.schemas import grammar_of
-from tokenwire_backends.grammar.validator import Validators
+from tokenwire_server.constraints.check import AnswerCheck, AnswerSchemas
 from tokenwire_server.core.errors import CallError
 from tokenwire_server.core.types import Delta, Ending, FinishReason, ToolCall
-from tokenwire_server.schemas.check import AnswerCheck, AnswerSchemas
 from tokenwire_server.schemas.patterns import Patterns
 from tokenwire_server.schemas.schema import Schema
+from tokenwire_server.schemas.validator import Validators
 
 SCALARS = [None, True, False, -1, 0, 1, 2, 1.5, "", "a", "b", "ab"]
 KEYS = ["a", "b", "ab"]

@@ -46,7 +46,7 @@ def load_model(options: LoadOptions, setup: LlamaSetup | None = None) -> LoadedM
     short = keeps_short_factors(outline, options.context_length)
     model = setup.load(short_rope_of=outline.architecture if short else "")
     if not model.is_decoder_only:
-        hint = "serve a decoder-only language model, or embed with --engine-arg pooling_type=mean"
+        hint = "serve a decoder-only language model, or name an embedder's source with --original"
         raise LoadError(f"{options.model} is a {model.architecture} model; {hint}")
     if model.architecture == "cogvlm":
         # Its graph ignores which rows are asked for, and gives those of a batch's first tokens.

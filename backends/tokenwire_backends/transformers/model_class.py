@@ -6,6 +6,7 @@ import transformers
 
 from tokenwire_backends.errors import LoadError
 from tokenwire_backends.loading.checkpoint import SERVABLE, Checkpoint
+from tokenwire_backends.loading.pooling_keys import TASKS
 
 _GENERATING_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
@@ -15,7 +16,7 @@ def choose_model_class(checkpoint: Checkpoint) -> Any:
     config = checkpoint.config
     if pooling := checkpoint.pooling:
         if not pooling.modes:
-            return transformers.AutoModelForSequenceClassification
+            return getattr(transformers, TASKS[pooling.task].auto_class)
         has_decoder = type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
         return transformers.AutoModelForTextEncoding if has_decoder else transformers.AutoModel
     heads = config.architectures or []

@@ -3,8 +3,7 @@
 import asyncio
 import re
 
-from tokenwire_backends.grammar.constraint import Constraint
-from tokenwire_backends.grammar.matcher import NO_FORCING
+from tokenwire_backends.constraint import NO_FORCING, Constraint
 from tokenwire_backends.interface import Job, Step, Vocabulary
 
 _START_RULE = re.compile(r"^start:", re.MULTILINE)

@@ -12,11 +12,11 @@ from typing import Any
 import jinja2
 
 from tokenwire_backends import Capability, ModelInfo, Tokenizer
-from tokenwire_backends.grammar.constraint import ConstraintCompiler
 from tokenwire_backends.loading.fingerprint import fingerprint_adapter
 from tokenwire_backends.options import refuse_generation_options
 from tokenwire_backends.pooling import PoolingBackend
 from tokenwire_server.api.grpc.requests import operator_defaults
+from tokenwire_server.constraints.constraint import ConstraintCompiler
 from tokenwire_server.core.errors import CallError, StartupError
 from tokenwire_server.core.model import ServedModel, turn_end_ids
 from tokenwire_server.core.types import given

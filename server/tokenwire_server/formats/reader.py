@@ -13,7 +13,7 @@ T = TypeVar("T")
 Reading: TypeAlias = Generator[None, None, T]
 Emit: TypeAlias = Callable[[str], None]
 
-_LONGEST_HELD = 2**19  # The characters that one token releases must fit in one message.
+_MAX_HELD_CHARACTERS = 2**19  # The characters that one token releases must fit in one message.
 _SPACE = re.compile(r"\s{0,256}")
 # A pattern names these as `$name` and so on.
 PLACEHOLDERS = {
@@ -59,7 +59,7 @@ class Reader:
 
     def wait(self) -> Reading[bool]:
         """Wait for more text, or return False if there will be none."""
-        if self.position > _LONGEST_HELD:
+        if self.position > _MAX_HELD_CHARACTERS:
             raise Malformed
         if self.ended:
             return False

@@ -8,10 +8,10 @@ from collections.abc import Callable, Container, Mapping
 
 from llguidance import regex_to_lark
 
+from tokenwire_backends.constraint import NO_FORCING
 from tokenwire_backends.errors import ConstraintFailed
-from tokenwire_backends.grammar.constraint import Constraint, ConstraintCompiler
-from tokenwire_backends.grammar.matcher import NO_FORCING
-from tokenwire_backends.grammar.validator import SchemaFailed
+from tokenwire_server.constraints.check import AnswerSchemas
+from tokenwire_server.constraints.constraint import ConstraintCompiler, GrammarConstraint
 from tokenwire_server.core import limits
 from tokenwire_server.core.errors import CallError, Reason, invalid
 from tokenwire_server.core.types import Chat, ConstraintSpec, Request, Tool, given
@@ -20,8 +20,8 @@ from tokenwire_server.formats.grammar import AnswerGrammar
 from tokenwire_server.formats.lark import Lark
 from tokenwire_server.formats.output import OutputFormat
 from tokenwire_server.preprocess.json_fields import parse_object
-from tokenwire_server.schemas.check import AnswerSchemas
 from tokenwire_server.schemas.schema import Schema
+from tokenwire_server.schemas.validator import SchemaFailed
 
 # llguidance quotes the grammar under its message, and most of that is not the caller's.
 _QUOTED_SOURCE = re.compile(r"\n\s*\d+ \|.*|<non-verbose/>", re.DOTALL)
@@ -47,7 +47,7 @@ def compile_grammar(
     schemas: AnswerSchemas,
     output: OutputFormat,
     compiler: ConstraintCompiler | None,
-) -> Constraint | None:
+) -> GrammarConstraint | None:
     """Return the constraint, or raise an error that says which field is at fault and why."""
     if not has_grammar(request, output):
         return None
@@ -159,7 +159,7 @@ def _compile(
     schemas: Mapping[str, str] | None = None,
     *,
     positions: bool = False,
-) -> Constraint:
+) -> GrammarConstraint:
     try:
         return compiler.compile(lark, wait_for, schemas)
     except ConstraintFailed as failure:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from tokenwire_backends import Job, Sampling, TextJob
-from tokenwire_backends.grammar.constraint import Constraint
+from tokenwire_backends.constraint import Constraint
 from tokenwire_server.core.errors import invalid
 from tokenwire_server.core.model import ServedModel, turn_end_ids
 from tokenwire_server.core.types import Defaults, Ending, FinishReason, Request, given

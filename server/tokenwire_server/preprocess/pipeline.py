@@ -6,8 +6,9 @@ from datetime import datetime
 from typing import Any, Generic, TypeVar
 
 from tokenwire_backends import Job, Sampling, Tokenizer
-from tokenwire_backends.grammar.constraint import ConstraintCompiler
 from tokenwire_backends.images import Vision
+from tokenwire_server.constraints.check import AnswerCheck
+from tokenwire_server.constraints.constraint import ConstraintCompiler
 from tokenwire_server.core import limits
 from tokenwire_server.core.errors import invalid
 from tokenwire_server.core.model import ServedModel
@@ -29,7 +30,6 @@ from tokenwire_server.preprocess.images import find_spans
 from tokenwire_server.preprocess.output import OutputFormats
 from tokenwire_server.preprocess.prompt import LengthBudget, Prompt, PromptBuilder
 from tokenwire_server.preprocess.resume_token import ResumeTokens
-from tokenwire_server.schemas.check import AnswerCheck, AnswerSchemas
 
 AnswerT = TypeVar("AnswerT", Answer, TextAnswer)
 
@@ -118,7 +118,7 @@ class Preprocessor:
             text = prompts.text_of(prompt, keep_special_tokens=True)
             job = jobs.text_job(job, options, prompt, text, model)
         choices = [
-            self._choice(index, job, rules, hooks, schemas, pinned.seed)
+            self._choice(index, job, rules, hooks, AnswerCheck(schemas, constraint), pinned.seed)
             for index in range(request.n or 1)
         ]
         echo = ""
@@ -224,10 +224,9 @@ class Preprocessor:
         job: Job,
         rules: AnswerRules,
         hooks: Hooks,
-        schemas: AnswerSchemas,
+        check: AnswerCheck,
         seed: int,
     ) -> Choice[Any]:
-        check = AnswerCheck(schemas, job.constraint)
         if not self.model.gives_tokens:
             return Choice(job, TextAnswer(rules), hooks, check)
         if index:

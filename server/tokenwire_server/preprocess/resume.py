@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 from tokenwire_backends import Capability, Job
 from tokenwire_backends.errors import ConstraintFailed
-from tokenwire_backends.grammar.matcher import TokenRejected
+from tokenwire_server.constraints.check import AnswerCheck, violated
+from tokenwire_server.constraints.matcher import TokenRejected
 from tokenwire_server.core.errors import CallError, Reason, invalid
 from tokenwire_server.core.model import ServedModel
 from tokenwire_server.core.types import Delta, Options, Request, Resume, merge
@@ -16,7 +17,6 @@ from tokenwire_server.preprocess.grammar import refusal
 from tokenwire_server.preprocess.jobs import Limit
 from tokenwire_server.preprocess.resume_token import PinnedSettings, incompatible
 from tokenwire_server.preprocess.validation import check_token_ids
-from tokenwire_server.schemas.check import AnswerCheck, violated
 
 
 def is_resumable(request: Request, options: Options, has_grammar: bool, model: ServedModel) -> bool:

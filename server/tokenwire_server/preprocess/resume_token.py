@@ -127,8 +127,8 @@ class ResumeTokens:
         """Describe what else shapes the answer on this replica, and is not in its fingerprint."""
         adapter = self._model.adapter_fingerprints.get(request.adapter, "")
         end_ids, bans = self._model.info.end_ids, self._model.info.bans
-        sets = (end_ids, bans.ids, bans.first_ids, bans.sequences)
-        return ascii((adapter, *map(sorted, sets))).encode()
+        ids = map(sorted, (end_ids, bans.ids, bans.first_ids))
+        return ascii((adapter, *ids, sorted(bans.sequences))).encode()
 
     def _read(self, token: str) -> PinnedSettings:
         try:

@@ -31,9 +31,9 @@ Matches: TypeAlias = frozenset[int]  # These are the indices of the regexes that
 _TRUE: _Formula = ("and", frozenset())
 _FALSE: _Formula = ("or", frozenset())
 _END: _Formula = ("end",)
-_MOST_STATES = 400
-_LONGEST_REGEX = 4096
-_DEEPEST_REGEX = 64  # Rust's parser allows 250 levels, and each of our groups takes three.
+_MAX_STATES = 400
+_MAX_REGEX_CHARACTERS = 4096
+_MAX_REGEX_DEPTH = 64  # Rust's parser allows 250 levels, and each of our groups takes three.
 
 
 class Inexpressible(Exception):
@@ -41,7 +41,7 @@ class Inexpressible(Exception):
 
 
 class Automaton:
-    """It searches a text for several regexes at once. `spend` is told of its work."""
+    """An automaton that searches for several regexes at once. `spend` is told of its work."""
 
     def __init__(self, regexes: Sequence[Group], spend: Callable[[int], None]) -> None:
         self._spend = spend
@@ -70,7 +70,7 @@ class Automaton:
                     states.append(after)
                 row.append(numbers[after])
             moves.append(row)
-            if len(states) > _MOST_STATES:
+            if len(states) > _MAX_STATES:
                 raise Inexpressible
         return Dfa(self._symbols, moves, list(map(_matches, states)), self._spend)
 
@@ -190,7 +190,7 @@ def _may_end(formula: _Formula) -> bool:
 
 
 class Dfa:
-    """It starts in state 0. `outcomes` are the combinations of regexes that some text matches."""
+    """A DFA that starts in state 0. `outcomes` are the sets of regexes that some text matches."""
 
     def __init__(
         self,
@@ -211,7 +211,7 @@ class Dfa:
             self._spend(1)
             if (other := after[source].get(target, text)) != text:
                 text = f"(?:{other}|{text})" if other and text else f"(?:{other or text})?"
-            if len(text) > _LONGEST_REGEX:
+            if len(text) > _MAX_REGEX_CHARACTERS:
                 raise Inexpressible
             after[source][target] = before[target][source] = text
 
@@ -245,7 +245,7 @@ class Dfa:
             for target in after[state]:
                 del before[target][state]
         text = after[start].get(end, write_class(()))
-        if max(accumulate((c == "(") - (c == ")") for c in text), default=0) > _DEEPEST_REGEX:
+        if max(accumulate((c == "(") - (c == ")") for c in text), default=0) > _MAX_REGEX_DEPTH:
             raise Inexpressible
         return f"^{text}$"
 

@@ -13,7 +13,7 @@ _OPPOSITE_BOUNDS = {
     "exclusiveMaximum": "minimum",
 }
 _COUNTS = ("Length", "Items", "Properties")
-_LARGEST_COUNT = 64  # llguidance gives up on a pattern beside a far larger least length.
+_MAX_COUNT = 64  # llguidance gives up on a pattern beside a far larger least length.
 
 
 def implications(node: Json) -> Iterator[Json]:
@@ -64,6 +64,6 @@ def _ways_in_type(keyword: str, value: Any) -> list[Json]:
         return [{_OPPOSITE_BOUNDS[keyword]: value}]
     if (counted := keyword[3:]) in _COUNTS:
         if keyword.startswith("max"):
-            return [{f"min{counted}": value + 1} if value < _LARGEST_COUNT else {}]
+            return [{f"min{counted}": value + 1} if value < _MAX_COUNT else {}]
         return [{f"max{counted}": value - 1}] if value else []
     return [{}]

@@ -87,11 +87,11 @@ _TOKEN = re.compile(
 )
 _VERBOSE = re.compile(r"\(\?[a-z]*x[a-z]*\)")
 _IGNORED_IF_VERBOSE = re.compile(r"(\\.|\[(?:\\.|[^]\\])*+\])|\s|#[^\n]*", re.DOTALL)
-_DEEPEST = 128
+_MAX_DEPTH = 128
 
 
 def parse(pattern: str) -> Group:
-    """It raises `ValueError` for what no dialect allows."""
+    """Return the regex's tree, or raise `ValueError` for what no dialect allows."""
     if _VERBOSE.match(pattern):
         pattern = _IGNORED_IF_VERBOSE.sub(lambda match: match[1] or "", pattern)
     open_groups = [Group("", [[]])]
@@ -100,7 +100,7 @@ def parse(pattern: str) -> Group:
         if token["opener"]:
             sequence.append(group := Group(text, [[]]))
             open_groups.append(group)
-            if len(open_groups) > _DEEPEST:
+            if len(open_groups) > _MAX_DEPTH:
                 raise ValueError("its groups are nested too deeply")
         elif text == ")" and len(open_groups) > 1:
             open_groups.pop()

@@ -29,7 +29,7 @@ def merge(alternative: Alternative, regexes: Patterns) -> list[Branch]:
     if domain.types & _NUMBERS:
         number = _number(parts, is_integer="number" not in domain.types)
         holes = sorted(_decimal(each) for each in excluded if domains.type_of(each) in _NUMBERS)
-        branches += filter(_has_room, _between(number, holes))
+        branches += (each for each in _between(number, holes) if _has_room(each))
     if "string" in domain.types:
         string = String(*counts(parts, "Length"), list(_string_patterns(parts)))
         string.excluded = [each for each in excluded if isinstance(each, str)]

@@ -10,13 +10,13 @@ from typing import Generic, TypeVar
 
 from tokenwire_backends import JobFailed, Step, TextStep, TokenLogprob
 from tokenwire_backends.errors import ConstraintFailed
+from tokenwire_server.constraints.check import violated
 from tokenwire_server.core.errors import CallError
 from tokenwire_server.core.types import Delta
 from tokenwire_server.postprocess.answer import Answer, TextAnswer
 from tokenwire_server.postprocess.buffer import OutputBuffer
 from tokenwire_server.preprocess import grammar
 from tokenwire_server.preprocess.pipeline import AnswerT, Choice, Plan
-from tokenwire_server.schemas.check import violated
 from tokenwire_server.service.engine_call import Engine, EngineCall
 from tokenwire_server.telemetry.record import Record
 

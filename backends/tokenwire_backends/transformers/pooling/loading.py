@@ -60,10 +60,7 @@ def load_pooler(
     files, tokenizer = checkpoint.pooling, checkpoint.tokenizer()
     assert files
     _check_code(files, options)
-    # Without its pooling files, a reranker that scores by logits loads as a language model.
-    checkpoint.pooling = None if files.task == "text-generation" else files
     setup = TorchSetup(options, checkpoint, gpu_path=gpu_path)
-    checkpoint.pooling = files
     base = setup.model if files.modes else setup.model.base_model
     base.config.use_cache = False
     # Beyond its short window LongRoPE takes other frequencies, and a packed batch has only one set.

@@ -27,7 +27,7 @@ from tokenwire_server.schemas.schema import MemberTypes, ValueTypes, type_names
 
 _NESTED = frozenset({"object", "array"})
 _MAY_BE_SCALAR = re.compile(r"\s*+(?:[-\d][\d.eE+-]{0,8192}+|[a-zA-Z]{0,5}+)\s{0,256}+")
-_LONGEST_PYTHON = 2**14  # A value that was held back is read at once, on the event loop.
+_MAX_PYTHON_CHARACTERS = 2**14  # A value that was held back is read at once, on the event loop.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,7 +176,7 @@ def _as_json(text: str) -> str | None:
         plain_json.check(text)
         return text
     reader, parts = Reader(), list[str]()
-    reader.append(text[:_LONGEST_PYTHON], last=True)
+    reader.append(text[:_MAX_PYTHON_CHARACTERS], last=True)
     try:
         next(PYTHON_READER.read(reader, parts.append), None)
     except Malformed:

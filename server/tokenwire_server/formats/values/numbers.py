@@ -39,7 +39,7 @@ def terminal(lark: Lark, number: Number) -> str:
     mantissa = "[1-9]" if any(bound and bound.value for bound in (lower, upper)) else _WHOLE
     digits = f"/{_WHOLE}{fraction}|{mantissa}{fraction}{exponent}/"
     signs = []
-    if not upper or upper.value > 0 or upper == (0, False):
+    if not upper or upper.value > 0 or upper == Bound(Decimal(0), False):
         signs.append(_within(digits, lower, upper))
     if not lower or lower.value < 0:
         signs.append(f'"-" ({_within(digits, _negated(upper), _negated(lower))})')
@@ -77,7 +77,7 @@ def _negated(bound: Bound | None) -> Bound | None:
 def _within(digits: str, lower: Bound | None, upper: Bound | None) -> str:
     """Return an expression for the numbers without a sign that lie between two bounds."""
     conditions = [digits]
-    if lower and (lower.value > 0 or lower == (0, True)):
+    if lower and (lower.value > 0 or lower == Bound(Decimal(0), True)):
         conditions.append(f"({_above(lower.value, lower.exclusive)})")
     if upper:
         conditions.append(f"~({_above(upper.value, not upper.exclusive)})")

@@ -6,28 +6,25 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
 from concurrent.futures import Future
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenwire_backends.errors import JobFailed
-from tokenwire_backends.grammar.compiled import Budget, CompiledGrammar, Position
-from tokenwire_backends.grammar.guesses import has_bit
-from tokenwire_backends.grammar.validator import Violation
-from tokenwire_backends.grammar.worker import ForkServer
 from tokenwire_backends.interface import Tokenizer
+from tokenwire_server.constraints.compiled import Budget, CompiledGrammar, Position
+from tokenwire_server.constraints.guesses import has_bit
+from tokenwire_server.constraints.worker import ForkServer
+from tokenwire_server.schemas.validator import Violation
 
 CACHED_GRAMMARS = 32
 # The verification of a draft waits this long for each further mask, and otherwise stops there.
 DRAFT_WAIT_SECONDS = 0.002
 
 
-class Constraint:
-    """One answer's position in a grammar. One thread may use it at a time.
-
-    A worker computes what may come next. `forced`, `forbidden`, `allowed_bits` and `accept` wait
-    for that, and raise `JobFailed` if it fails. They never wait once `prepare` has no more to do.
-    """
+class GrammarConstraint:
+    """The `Constraint` that a backend gets, which can also validate the finished answer."""
 
     def __init__(self, grammar: CompiledGrammar, start: Position, vocab_size: int) -> None:
         self.lark = grammar.lark
@@ -38,13 +35,12 @@ class Constraint:
         self._pending: Future[Position] | None = None
         self._arrive(start)
 
-    def copy(self) -> "Constraint":
+    def copy(self) -> Self:
         twin = copy.copy(self)
         twin._tokens, twin._ahead, twin._pending = self._tokens.copy(), self._ahead.copy(), None
         return twin
 
     def prepare(self) -> Future[Position] | None:
-        """Start to compute what may come next, and return that work unless it is done."""
         if not (self._ahead or self._pending):
             self._pending = self._grammar.advance(self._position, self._tokens, self._budget)
         return self._pending if self._pending and not self._pending.done() else None
@@ -54,7 +50,6 @@ class Constraint:
         return not (work and futures.wait([work], DRAFT_WAIT_SECONDS).not_done)
 
     def forced(self) -> int | None:
-        """Return the next token if the grammar leaves no choice, or else `None`."""
         if not self._ahead:
             self.prepare()
             assert self._pending
@@ -63,17 +58,14 @@ class Constraint:
         return None if mask else token
 
     def draft(self) -> Iterator[tuple[int, bool]]:
-        """Yield the likely next tokens, whose masks are ready, and whether each is forced."""
         return ((token, not mask) for token, mask in self._ahead if token is not None)
 
     def allowed_bits(self) -> bytes:
-        """Return one bit for each token id, the lowest first."""
         if (token := self.forced()) is None:
             return self._ahead[0].mask
         return (1 << token).to_bytes(-(-self._vocab_size // 32) * 4, "little")
 
     def forbidden(self) -> NDArray[np.bool_]:
-        """Return a mask, indexed by token id, of the tokens that may not come next."""
         bits = ~np.frombuffer(self.allowed_bits(), np.uint8)
         return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
 
@@ -83,7 +75,6 @@ class Constraint:
         return has_bit(self._ahead[0].mask, token)
 
     def accept(self, token: int) -> None:
-        """Advance past `token`, or raise `JobFailed`. A turn may end only on complete text."""
         allowed = self.allows(token)
         if not allowed and self.forced() is None:
             raise JobFailed("a token broke the constraint")
@@ -92,7 +83,6 @@ class Constraint:
             self.forced()
 
     def extend(self, tokens: Iterable[int]) -> None:
-        """Advance without waiting. A token that breaks the grammar fails what is asked next."""
         for token in tokens:
             self._pending = None
             self._tokens.append(token)
@@ -124,7 +114,7 @@ class ConstraintCompiler:
         lark: str,
         wait: Callable[[Future[Position]], Position] = Future.result,
         schemas: Mapping[str, str] | None = None,
-    ) -> Constraint:
+    ) -> GrammarConstraint:
         """Return a new constraint for a Lark grammar, or raise `ConstraintFailed` with the cause.
 
         `wait` blocks until the compilation is done, and may cancel it. `schemas` are the JSON
@@ -137,4 +127,4 @@ class ConstraintCompiler:
             self._cache[key] = grammar
             if len(self._cache) > CACHED_GRAMMARS:
                 self._cache.pop(next(iter(self._cache))).evict()
-        return Constraint(grammar, wait(grammar.start()), self._vocab_size)
+        return GrammarConstraint(grammar, wait(grammar.start()), self._vocab_size)

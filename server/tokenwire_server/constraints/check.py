@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from tokenwire_backends.grammar.constraint import Constraint
-from tokenwire_backends.grammar.validator import Violation
+from tokenwire_server.constraints.constraint import GrammarConstraint
 from tokenwire_server.core.errors import CallError, Reason
 from tokenwire_server.core.types import Delta, FinishReason
 from tokenwire_server.schemas.schema import Schema
+from tokenwire_server.schemas.validator import Violation
 
 _PATH_CHARACTERS = 128
 
@@ -27,9 +27,9 @@ class AnswerSchemas:
 
 
 class AnswerCheck:
-    """It gathers one choice's deltas, as postprocessing releases them and before any hook."""
+    """The check of one choice, which sees its deltas after postprocessing and before any hook."""
 
-    def __init__(self, schemas: AnswerSchemas, constraint: Constraint | None) -> None:
+    def __init__(self, schemas: AnswerSchemas, constraint: GrammarConstraint | None) -> None:
         self._text_field = schemas.text and schemas.text.field
         self._tool_fields = {name: schema.field for name, schema in schemas.tools.items()}
         self._constraint = constraint

@@ -17,10 +17,10 @@ from functools import partial
 from typing import Any, TypeVar
 
 from tokenwire_backends.errors import ConstraintFailed
-from tokenwire_backends.grammar.limits import CALL_SECONDS, TOKEN_SECONDS
-from tokenwire_backends.grammar.matcher import START, Lookahead
-from tokenwire_backends.grammar.validator import Violation
-from tokenwire_backends.grammar.worker import ForkServer, Worker, WorkerLost
+from tokenwire_server.constraints.limits import CALL_SECONDS, TOKEN_SECONDS
+from tokenwire_server.constraints.matcher import START, Lookahead
+from tokenwire_server.constraints.worker import ForkServer, Worker, WorkerLost
+from tokenwire_server.schemas.validator import Violation
 
 T = TypeVar("T")
 

@@ -17,19 +17,18 @@ from typing import Any, TypeAlias
 import psutil
 
 from tokenwire_backends.errors import ConstraintFailed
-from tokenwire_backends.grammar.limits import MEMORY_BYTES
 from tokenwire_backends.interface import Tokenizer
 from tokenwire_backends.loading.host import usable_threads
 from tokenwire_backends.runtime.cores import SlowWork
+from tokenwire_server.constraints.limits import MEMORY_BYTES
 
 # A call that has used this much CPU time is costly, and is paused until it is its turn.
 _COSTLY_SECONDS = 0.02
 _POLL_SECONDS = 0.01
 _SHARE_OF_CORES = 1 / 4
 
-_Reply: TypeAlias = tuple[
-    Any, float
-]  # It is a result or a `ConstraintFailed`, and the CPU time so far.
+# A reply is a result or a `ConstraintFailed`, and the CPU time so far.
+_Reply: TypeAlias = tuple[Any, float]
 
 
 class WorkerLost(ConstraintFailed):
@@ -40,7 +39,7 @@ class WorkerLost(ConstraintFailed):
 
 
 class ForkServer:
-    """It starts the workers for one tokenizer. Threads may share it."""
+    """The source of workers for one tokenizer. Threads may share it."""
 
     def __init__(self, tokenizer: Tokenizer, end_ids: Sequence[int]) -> None:
         self._tokenizer, self._end_ids = tokenizer, end_ids

@@ -7,12 +7,10 @@ from typing import NamedTuple, TypeAlias
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from tokenwire_backends.constraint import NO_FORCING
 from tokenwire_backends.errors import ConstraintFailed
-from tokenwire_backends.grammar.guesses import Guesser, has_bit
+from tokenwire_server.constraints.guesses import Guesser, has_bit
 
-# This line can be appended to a grammar. Without it, llguidance computes ahead any text that the
-# grammar forces, and on a rule such as `/a+/ "a"` it does so for ever.
-NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
 START = 0  # This is the id of the matcher that has consumed nothing.
 
 # A verbose error quotes the answer so far. The numbers of items are ten times the defaults, which

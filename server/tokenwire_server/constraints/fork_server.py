@@ -18,9 +18,9 @@ from typing import NoReturn
 from llguidance import LLTokenizer, TokenizerWrapper
 
 from tokenwire_backends.errors import ConstraintFailed
-from tokenwire_backends.grammar.guesses import Guesser
-from tokenwire_backends.grammar.matcher import Matchers
-from tokenwire_backends.grammar.validator import Validators
+from tokenwire_server.constraints.guesses import Guesser
+from tokenwire_server.constraints.matcher import Matchers
+from tokenwire_server.schemas.validator import Validators
 
 # vLLM compiles the grammar again on a stack of 8 MiB, which what passes here cannot overflow.
 _STACK_BYTES = 6 * 2**20
