@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import pytest
 
+from tests.support import extraction
 from tests.support.reference import user
 from tests.support.schemas import SCHEMAS, SMALL, WORD, record
 from tests.support.servers import refused, text_of
@@ -66,6 +67,12 @@ def test_a_constraint_leaves_a_fitting_answer_as_it_was(client, reference):
     if "\ufffd" in reference.text(reference.greedy(reference.ids(prompt), 6)):
         pytest.skip("this model's answer is not valid UTF-8")
     reference.assert_greedy(prompt, answer.token_ids, 6)
+
+
+def test_an_extraction_gets_its_numbers_right(server, pytestconfig):
+    if pytestconfig.option.tiny:
+        pytest.skip("a model with random weights extracts nothing")
+    assert extraction.over_grpc_and_http(server.client, server) == extraction.RIGHT * 2
 
 
 def test_a_constrained_answer_resumes_at_any_token(client, backend):

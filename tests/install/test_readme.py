@@ -8,9 +8,11 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 
+from tests.support import extraction
 from tests.support.reference import user
 from tests.support.servers import TIMEOUT, run_command
 from tests.support.snippets import commands, snippets
@@ -70,6 +72,8 @@ def test_make_run_serves_the_python_snippet_a_chat_and_curl(model, weights, refe
             curl = curl.replace("localhost:8000", re.search(r"curl http://([^/]+)", shown)[1])
             events = run_command("-c", curl, command=["sh"], env={"no_proxy": "*"}).stdout.split()
             with Client(target) as client:
+                url = re.search(r"curl (http://[^/]+)", shown)[1]
+                extracted = extraction.over_grpc_and_http(client, SimpleNamespace(url=url))
                 served = client.get_model()
                 answers = [
                     client.complete(tokens=ids, temperature=0, max_tokens=n) for ids, n in asked
@@ -83,6 +87,7 @@ def test_make_run_serves_the_python_snippet_a_chat_and_curl(model, weights, refe
             reference.assert_nearly_greedy(ids, answer.token_ids)
         else:
             reference.assert_greedy(ids, answer.token_ids, limit)
+    assert extracted == extraction.RIGHT * 2
     assert reference.text(answers[0].token_ids) in shown
     assert printed == reference.text(answers[1].token_ids)
     assert (chat.returncode, bool(chat.stdout.strip())) == (0, True)
