@@ -23,6 +23,7 @@ from tokenwire_server.preprocess.chat.conversation import (
     Entry,
     opening_length,
 )
+from tokenwire_server.schemas.schema import ValueTypes, argument_types
 
 Rewrite: TypeAlias = Callable[[Conversation], Conversation]
 
@@ -33,11 +34,15 @@ answer it. If no function fits, or the question lacks an argument that is requir
 These are the tools that you can use:
 <tools>{tools}</tools>
 
-Write the calls in exactly this format, with arguments of the right types and no other text:
-{example}"""
-_EXAMPLE_CALL = {
-    "name": "function_name",
-    "arguments": {"argument1": "value1", "argument2": "value2"},
+Write a call in one of these forms, with the values from the question and no other text:
+{forms}"""
+# A small model copies the names in an example, so each example is of a real tool.
+_BLANKS: dict[str, object] = {
+    "integer": 0,
+    "number": 0,
+    "boolean": False,
+    "array": [],
+    "object": {},
 }
 # This is in words, since a small model copies a tag into its answer.
 _RESULT = "The function returned: "
@@ -279,7 +284,9 @@ def tools_as_instructions(syntax: CallFormat) -> Rewrite:
     def rewrite(chat: Conversation) -> Conversation:
         if not chat.tools:
             return chat
-        text = _INSTRUCTIONS.format(tools=dumps(chat.tools), example=syntax.write([_EXAMPLE_CALL]))
+        tools = dumps(chat.tools)
+        forms = (syntax.write([_blank_call(tool["function"])]) for tool in json.loads(tools))
+        text = _INSTRUCTIONS.format(tools=tools, forms="\n".join(forms))
         first, *rest = chat.messages
         if first["role"] == "system":
             return replace(
@@ -288,6 +295,16 @@ def tools_as_instructions(syntax: CallFormat) -> Rewrite:
         return replace(chat, messages=[{"role": "system", "content": text}, first, *rest])
 
     return rewrite
+
+
+def _blank_call(function: Entry) -> Entry:
+    def blank(types: ValueTypes) -> object:
+        is_text = "string" in types.names or types.strings
+        blanks = (value for name, value in _BLANKS.items() if name in types.names)
+        return "..." if is_text else next(blanks, None)
+
+    declared = argument_types("chat.tools", function["parameters"]).declared
+    return {"name": function["name"], "arguments": {k: blank(v) for k, v in declared.items()}}
 
 
 def without_tools(chat: Conversation) -> Conversation:
