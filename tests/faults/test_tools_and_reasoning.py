@@ -1,6 +1,7 @@
 """Tool calls and thinking through the server, with real templates and exact answers."""
 
 import json
+import re
 
 import jsonschema
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from tests.support.families import CALL, END, QWEN, TOOLS, calls_of
 from tests.support.real_templates import real_templates
 from tests.support.reference import user
-from tests.support.schemas import SMALL, record
+from tests.support.schemas import SMALL, few, record
 from tests.support.servers import refused, run_command
 from tokenwire import FinishReason
 
@@ -162,6 +163,18 @@ def test_tools_need_a_known_format_or_the_flag(serve):
     answer = ask(f"<think>Hm</think>{CALL}", tools=TOOLS)
     assert (answer.reasoning, calls_of(answer)) == ("Hm", [("add", '{"a": 1}')])
     assert '"name": "now"' in ask.client.tokenize(messages=user("Hi"), tools=TOOLS).text
+
+
+def test_instructions_show_a_blank_call_of_each_real_tool(serve):
+    client = serve("microsoft-Phi-3.5-mini-instruct", tool_format="hermes").client
+    line = record(sku={"type": ["string", "null"]}, count={"$ref": "#/$defs/count"})
+    order = record(lines=few(line), gift={"type": "boolean"}) | {"$defs": {"count": SMALL}}
+    tools = [{"name": "order", "parameters": order}, {"name": "now"}]
+    prompt = client.tokenize(messages=user("Hi"), tools=tools).text
+    assert [json.loads(each) for each in re.findall("<tool_call>\n(.*)\n", prompt)] == [
+        {"name": "order", "arguments": {"lines": [{"sku": "...", "count": 0}], "gift": False}},
+        {"name": "now", "arguments": {}},
+    ]
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,15 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from tokenwire_server.core.errors import CallError, Reason
+from tokenwire_server.core.workers import checkpoint
 from tokenwire_server.schemas import dialects, domains, graph
 from tokenwire_server.schemas.builder import Builder
 from tokenwire_server.schemas.dialects import TYPES, Json
 from tokenwire_server.schemas.graph import Array, Branch, Constants, Number, Object, String, Union
 
 _NO_PARAMETERS = {"type": ["object"], "properties": {}}
+_BLANKS = {"string": "...", "integer": 0, "number": 0, "boolean": False}
+_BLANK_LEVELS = 4  # This shows the values of a list of records. A schema may have no end.
 
 
 class Schema:
@@ -46,19 +49,19 @@ ANY_TYPES = MemberTypes({}, ValueTypes(frozenset(TYPES)))
 
 
 def argument_types(field: str, parsed: Json) -> MemberTypes:
-    """Return the types of a tool's arguments. The schema need not be fit to be enforced."""
-    with _stack_limit(field):
-        normal = dialects.normalize(field, _unwrapped(parsed, True), skips_malformed=True)
-        builder = Builder(field, normal)
-        builder.fill_level()
-        builder.fill_level()
+    """Return the types of a tool's arguments."""
     declared, others = dict[str, list[Union]](), list[Union]()
-    for branch in builder.root.branches:
+    for branch in _outline(field, parsed, levels=2).branches:
         assert isinstance(branch, Object)
         others += (values for _, values in branch.others)
         for key, values in branch.properties.items():
             declared.setdefault(key, []).append(values)
     return MemberTypes({key: _types(each) for key, each in declared.items()}, _types(others))
+
+
+def blank_arguments(field: str, parsed: Json) -> object:
+    """Return arguments that show a tool's keys and types, with a blank for each value."""
+    return _blank(_outline(field, parsed, _BLANK_LEVELS), _BLANK_LEVELS) or {}
 
 
 def type_names(branch: Branch) -> set[str]:
@@ -67,6 +70,32 @@ def type_names(branch: Branch) -> set[str]:
     if isinstance(branch, Number):
         return {"integer" if branch.step and branch.step.denominator == 1 else "number"}
     return {{String: "string", Array: "array", Object: "object"}[type(branch)]}
+
+
+def _outline(field: str, parsed: Json, levels: int) -> Union:
+    """Return the top of the graph of a tool's schema, which need not be fit to be enforced."""
+    with _stack_limit(field):
+        normal = dialects.normalize(field, _unwrapped(parsed, True), skips_malformed=True)
+        builder = Builder(field, normal)
+        for _ in range(levels):
+            builder.fill_level()
+    return builder.root
+
+
+def _blank(values: Union, levels: int) -> object:
+    checkpoint()
+    names = {name for branch in values.branches for name in type_names(branch)}
+    if scalars := [blank for name, blank in _BLANKS.items() if name in names]:
+        return scalars[0]
+    for branch in values.branches:
+        if isinstance(branch, Array):
+            return [
+                _blank(item, levels - 1) for item in branch.prefix or [branch.rest] if levels > 1
+            ]
+        if isinstance(branch, Object):
+            members = branch.properties.items() if levels > 1 else ()
+            return {key: _blank(each, levels - 1) for key, each in members if each.branches}
+    return None
 
 
 def _types(unions: list[Union]) -> ValueTypes:

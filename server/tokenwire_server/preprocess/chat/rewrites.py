@@ -23,7 +23,7 @@ from tokenwire_server.preprocess.chat.conversation import (
     Entry,
     opening_length,
 )
-from tokenwire_server.schemas.schema import ValueTypes, argument_types
+from tokenwire_server.schemas.schema import blank_arguments
 
 Rewrite: TypeAlias = Callable[[Conversation], Conversation]
 
@@ -36,14 +36,6 @@ These are the tools that you can use:
 
 Write a call in one of these forms, with the values from the question and no other text:
 {forms}"""
-# A small model copies the names in an example, so each example is of a real tool.
-_BLANKS: dict[str, object] = {
-    "integer": 0,
-    "number": 0,
-    "boolean": False,
-    "array": [],
-    "object": {},
-}
 # This is in words, since a small model copies a tag into its answer.
 _RESULT = "The function returned: "
 # Without it, a small model that has just seen a call writes the same one again.
@@ -298,13 +290,9 @@ def tools_as_instructions(syntax: CallFormat) -> Rewrite:
 
 
 def _blank_call(function: Entry) -> Entry:
-    def blank(types: ValueTypes) -> object:
-        is_text = "string" in types.names or types.strings
-        blanks = (value for name, value in _BLANKS.items() if name in types.names)
-        return "..." if is_text else next(blanks, None)
-
-    declared = argument_types("chat.tools", function["parameters"]).declared
-    return {"name": function["name"], "arguments": {k: blank(v) for k, v in declared.items()}}
+    """A small model copies the names in an example, so each example is of a real tool."""
+    arguments = blank_arguments("chat.tools", function["parameters"])
+    return {"name": function["name"], "arguments": arguments}
 
 
 def without_tools(chat: Conversation) -> Conversation:
