@@ -108,7 +108,7 @@ class Corpus:
 
 def _cause(obstacle: str) -> str:
     """Tell from where the grammar stopped an instance what it objected to."""
-    if re.search(r'[{,]"(?:[^"\\]|\\.)*(?:":.?.?)?$|",$|[\]}el\d],"?$', obstacle):
+    if re.search(r'[{,]"(?:[^"\\]|\\.)*(?:"|":.?.?)?$|",$|[\]}el\d],"?$', obstacle):
         return "a key that is not listed, or a required key out of order"
     return "a number" if re.search(r"\d[\d.e+-]*[,\]}]*$", obstacle) else "another value"
 

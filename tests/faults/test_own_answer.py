@@ -135,7 +135,10 @@ def test_a_valid_call_comes_through_in_every_format(caller, name):
         ({"enum": [2**70, 2**70 + 1]}, str(2**70 + 1)),
         (STRING | {"pattern": r"^[\p{L}\s]+$"}, '"Zo\\u00eb\\nNg"'),
         (STRING | {"pattern": "(?ix) ^ ab \\n c # ends (here\n $"}, '"AB\\nc"'),
-        (STRING | {"pattern": r"^$|(^(?:\S+\s+){0,99}\S+$)"}, '"four words of text"'),
+        (
+            STRING | {"pattern": r"^$|(^(?:\S+\s+){0,99}\S+$)", "maxLength": 1000},
+            '"This is an example of a summary"',
+        ),
     ],
 )
 def test_what_a_model_may_write(writer, schema, text):

@@ -24,6 +24,7 @@ from tokenwire_server.schemas.regex_syntax import (
 _STEPS_FOR_ONE, _STEPS_FOR_ALL = 50_000, 150_000
 # llguidance gives up on proving that long regexes have a text in common, or that they have none.
 _GENERATED_CHARACTERS = 600
+_FEW_REPEATS = 8
 _LOOKAHEADS = ("(?=", "(?!")
 _LOOKAROUNDS = (*_LOOKAHEADS, "(?<=", "(?<!")
 _NOTHING = Group("(?:", [[]])
@@ -123,6 +124,12 @@ def whole_match(regex: Node) -> Group:
     """
     assert isinstance(regex, Group)
     return _reaching(_reaching(regex, Special("^")), Special("$"))
+
+
+def counts_phrases(regex: str) -> bool:
+    """Tell whether a plain regex counts many repeats of a part that has no bound on its length."""
+    repeats = (node for node in walk(parse(regex)) if isinstance(node, Repeat))
+    return any((r.most or 0) > _FEW_REPEATS and _lengths(r.item)[1] == math.inf for r in repeats)
 
 
 def _reaching(group: Group, anchor: Special) -> Group:

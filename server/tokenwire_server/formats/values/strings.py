@@ -11,7 +11,7 @@ from llguidance import regex_to_lark
 from tokenwire_server.core.workers import checkpoint
 from tokenwire_server.schemas import regex_syntax
 from tokenwire_server.schemas.graph import String
-from tokenwire_server.schemas.patterns import Patterns, whole_match
+from tokenwire_server.schemas.patterns import Patterns, counts_phrases, whole_match
 from tokenwire_server.schemas.regex_syntax import (
     ANYTHING,
     Characters,
@@ -51,7 +51,10 @@ class Spelling:
     def conditions(self, string: String, regexes: Patterns) -> list[str]:
         """Return terminals that the inside of a string must all match."""
         least, most = min(string.min_length, _MAX_LENGTH), string.max_length
-        conditions = [_pattern(self, each) for each in regexes.plain(string.patterns)]
+        plain = regexes.plain(string.patterns)
+        # Counting both words and characters takes llguidance more steps than a token may have.
+        most = None if any(map(counts_phrases, plain)) else most
+        conditions = [_pattern(self, each) for each in plain]
         if least or most is not None or not conditions:
             most_text = "" if most is None or most >= _MAX_LENGTH else most
             conditions.insert(0, _terminal(f"{_class(self, ANYTHING)}{{{least},{most_text}}}"))
