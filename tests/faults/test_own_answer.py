@@ -17,7 +17,7 @@ from tests.support.servers import ServerThread, refused
 from tokenwire import FinishReason
 from tokenwire_server.formats.arguments.plain_json import JsonArguments
 from tokenwire_server.formats.output import markers
-from tokenwire_server.formats.registry import TOOL_FORMATS
+from tokenwire_server.formats.registry import REASONING_FORMATS, TOOL_FORMATS
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 ORDER = record(customer=STRING, order=INTEGER)
@@ -64,7 +64,11 @@ def writer(byte_level):
 
 @pytest.fixture(scope="module")
 def marked(tokenizer_folder, byte_level):
-    return marker_tokenizers(tokenizer_folder, byte_level, sorted(markers(TOOL_FORMATS.values())))
+    return marker_tokenizers(
+        tokenizer_folder,
+        byte_level,
+        sorted(markers([*TOOL_FORMATS.values(), REASONING_FORMATS["think"]])),
+    )
 
 
 @pytest.fixture
@@ -109,7 +113,7 @@ def restyled(name, arguments, style):
 @pytest.mark.parametrize("name", TOOL_FORMATS)
 def test_a_valid_call_comes_through_in_every_format(caller, name):
     generator = random.Random(name)
-    model = caller(name, generator.choice(["spelled", "special"]))
+    model = caller(name, generator.choice(["spelled", "added", "special"]))
     is_json = isinstance(TOOL_FORMATS[name].arguments, JsonArguments)
     for style in [*STYLES.values(), *([] if is_json else [repr, ascii])]:
         schema, arguments = record_instance(generator, depth=1)
@@ -131,6 +135,7 @@ def test_a_valid_call_comes_through_in_every_format(caller, name):
         (INTEGER | {"minimum": 1}, "40.00"),
         ({"type": "number", "minimum": 0, "maximum": 1}, "2.5E-05"),
         ({"type": "number", "multipleOf": 0.01}, "19.9"),
+        (STRING | {"format": "uuid4"}, '"9B1DEB4D-3B7D-4BAD-BBDD-2B0D7B3DCB6D"'),
         ({"const": "\x1b"}, '"\\u001B"'),
         ({"enum": [2**70, 2**70 + 1]}, str(2**70 + 1)),
         (STRING | {"pattern": r"^[\p{L}\s]+$"}, '"Zo\\u00eb\\nNg"'),
@@ -201,6 +206,67 @@ def test_a_null_in_a_tag_is_not_taken_for_the_start_of_a_long_string(caller):
     schema = record(a={"type": ["string", "null"], "minLength": 30}, b=INTEGER)
     text = TOOL_FORMATS["qwen-xml"].write([{"name": "f", "arguments": {"a": None, "b": 1}}])
     assert caller("qwen-xml").call(text, schema)[0] == [{"a": None, "b": 1}]
+
+
+@pytest.mark.parametrize("markers", ["spelled", "added", "special"])
+@pytest.mark.parametrize("name", ["glm-4.7", "deepseek-v4", "gemma4", "kimi-k3"])
+def test_a_bounded_value_may_stand_before_a_marker(caller, name, markers):
+    rate = {"type": "number", "minimum": 1e-8, "maximum": 1}
+    schema = record(note=STRING | {"maxLength": 500}, rate=rate)
+    arguments = {"note": "Paris is <b>nice</b>", "rate": 1e-05}
+    text = TOOL_FORMATS[name].write([{"name": "f", "arguments": arguments}]).replace("-05", "-5")
+    assert caller(name, markers).call(text, schema) == ([arguments], text)
+
+
+HERMES = '<tool_call>\n{"name": "f", "arguments": {"a": "x"}}\n</tool_call>'
+LLAMA = '{"name": "f", "parameters": {"a": "x"}}'
+XML = "<tool_call>\n<function=f>\n<parameter=a>\nx\n</parameter>\n</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize("markers", ["spelled", "special"])
+@pytest.mark.parametrize(
+    ("name", "text", "values"),
+    [
+        ("hermes", f"{HERMES}\n", ["x"]),
+        ("hermes", HERMES + HERMES.replace("arguments", "parameters"), ["x", "x"]),
+        ("qwen-xml", f"{XML}\n\n{XML}\n", ["x", "x"]),
+        ("qwen-xml", XML.replace("x\n", "x\n</parameter>\ny\n"), ["x\n</parameter>\ny"]),
+        ("llama3", f"{LLAMA}; {LLAMA}", ["x", "x"]),
+        ("llama3", '<|python_tag|>{"type": "function", ' + LLAMA[1:], ["x"]),
+        ("mistral-args", '[TOOL_CALLS]f[CALL_ID]a1[ARGS] {"a": "x"}', ["x"]),
+        ("harmony", ' to=functions.f<|channel|>commentary json<|message|>{"a": "x"}', ["x"]),
+    ],
+)
+def test_the_grammar_takes_each_form_that_models_give_a_call(caller, name, markers, text, values):
+    expected = [{"a": value} for value in values]
+    assert caller(name, markers).call(text, record(a=STRING)) == (expected, text)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "calls"),
+    [
+        ("llama3", '{"name": "Bob"}', 0),
+        ("llama3", '{"type": "cat"}', 0),
+        ("qwen-xml", XML.removeprefix("<tool_call>\n"), 1),
+    ],
+)
+def test_a_strict_tool_does_not_change_what_is_a_call(caller, name, text, calls):
+    tools = [{"name": "f", "parameters": record(a=STRING), "strict": True}]
+    answer = caller(name).write(text, messages=user("Hi"), tools=tools)
+    assert (answer.text, calls_of(answer)) == ("" if calls else text, [("f", '{"a": "x"}')] * calls)
+
+
+@pytest.mark.parametrize("markers", ["spelled", "added", "special"])
+@pytest.mark.parametrize("gap", ["", "\n", "\n\n"])
+def test_any_gap_may_follow_the_thinking(scripted, marked, markers, gap):
+    formats = {"tool_format": "hermes", "reasoning_format": "think"}
+    model = Writer(*scripted(marked(markers), formats, chat_template=PLAIN_TEMPLATE))
+    text = f"{gap}<think>Hm</think>{gap}{HERMES}"
+    assert model.call(text, record(a=STRING)) == ([{"a": "x"}], text)
+    tools = [{"name": "f", "parameters": record(a=STRING), "strict": True}]
+    assert calls_of(model.write(text, messages=user("Hi"), tools=tools)) == [("f", '{"a": "x"}')]
+    answer = model.write(f"<think>Hm</think>{gap}7", messages=user("Hi"), json_schema=INTEGER)
+    assert (answer.reasoning, answer.text) == ("Hm", "7")
 
 
 @pytest.mark.parametrize("style", ["compact", "spaced", "indented"])

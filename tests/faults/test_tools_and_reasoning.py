@@ -140,10 +140,11 @@ def test_a_model_that_will_not_call_is_made_to(serve, markers, template):
         options = {"tool_choice": tool_choice, "temperature": 1, "seed": 0, "logit_bias": bias}
         answer = ask("No.", tools=TOOLS, **options)
         assert (answer.text, answer.finish_reason) == ("", FinishReason.FINISH_REASON_TOOL_CALLS)
-        [(name, arguments)] = calls_of(answer)
-        assert tool_choice in (name, "required")
-        schema = record(a=SMALL) if name == "add" else {"const": {}}
-        jsonschema.validate(json.loads(arguments), schema)
+        assert len(answer.tool_calls) == 1 or tool_choice == "required"
+        for name, arguments in calls_of(answer):
+            assert tool_choice in (name, "required")
+            schema = record(a=SMALL) if name == "add" else {"const": {}}
+            jsonschema.validate(json.loads(arguments), schema)
 
 
 def test_with_a_constraint_the_model_may_still_call(serve):
@@ -245,7 +246,7 @@ def test_a_budget_closes_the_thinking_block(serve, markers):
             ask(endless, max_reasoning_tokens=3)
         return
     answer = ask(endless, max_reasoning_tokens=3, max_tokens=9)
-    assert (answer.reasoning, answer.text) == (" one one one", " one one")
+    assert (answer.reasoning, answer.text) == (" one one one", " one one one one")
     answer = ask("<think> one</think>\n\nYes", max_reasoning_tokens=3)
     assert (answer.reasoning, answer.text) == (" one", "Yes")
     assert ask("No thought", max_reasoning_tokens=0).text == "No thought"

@@ -7,7 +7,7 @@ from tokenwire_server.core.types import ToolCall
 from tokenwire_server.formats.output import OutputFormat
 from tokenwire_server.formats.parser import AnswerParser, Reasoning
 from tokenwire_server.formats.registry import TOOL_FORMATS
-from tokenwire_server.schemas.schema import argument_types
+from tokenwire_server.schemas.outline import Outline
 
 
 class Parsed(NamedTuple):
@@ -22,7 +22,7 @@ class Parsed(NamedTuple):
 
 def output_format(calls=None, thinking=None, tools=None, **options):
     schemas = tools or {"f": {}, "g": {}}
-    types = {name: argument_types("tools", schema) for name, schema in schemas.items()}
+    types = {name: Outline.of("tools", schema) for name, schema in schemas.items()}
     return OutputFormat(calls=TOOL_FORMATS.get(calls), thinking=thinking, tools=types, **options)
 
 

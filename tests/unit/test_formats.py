@@ -108,6 +108,8 @@ def test_a_good_call_after_a_malformed_one_is_found(cut):
         ({"enum": [4, "x"]}, "4.0", "4.0"),
         ({"type": "string", "pattern": "(", "items": 3}, "2", '"2"'),
         ({"type": "str"}, "2", "2"),
+        ({"type": ["integer", "string"], "maximum": 100}, "90210", '"90210"'),
+        ({"type": ["array", "string"], "items": {"type": "string"}}, "[1, 2]", '"[1, 2]"'),
         ({"type": ["string", "null"]}, "null", "null"),
         ({"type": "string", "nullable": True}, "None", "null"),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "[1]", '"[1]"'),
@@ -128,6 +130,15 @@ def test_the_schema_gives_a_tagged_value_its_type(schema, written, expected):
     call = f"<tool_call>\n<function=f>\n<parameter=a>\n{written}\n</parameter>\n</function>"
     for parts in cuts(call):
         assert parse("qwen-xml", parts, tools=tools) == ("", [("f", f'{{"a": {expected}}}')])
+
+
+@pytest.mark.parametrize(("kind", "expected"), [("postcode", '"90210"'), ("count", "90210")])
+def test_an_earlier_argument_picks_the_branch_that_types_a_later_one(kind, expected):
+    types = {"postcode": "string", "count": "integer"}
+    branches = [{"properties": {"k": {"const": k}, "v": {"type": t}}} for k, t in types.items()]
+    call = TOOL_FORMATS["glm-4.7"].write([{"name": "f", "arguments": {"k": kind, "v": "90210"}}])
+    _, calls = parse("glm-4.7", [call], tools={"f": {"anyOf": branches}})
+    assert calls == [("f", f'{{"k": "{kind}", "v": {expected}}}')]
 
 
 def test_a_union_keeps_the_types_beside_it():

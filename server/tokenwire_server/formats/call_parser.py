@@ -7,7 +7,7 @@ from tokenwire_server.formats.arguments import plain_json
 from tokenwire_server.formats.call_deltas import CallDeltas
 from tokenwire_server.formats.calls import CallFormat
 from tokenwire_server.formats.reader import Malformed, Reader, Reading
-from tokenwire_server.schemas.schema import MemberTypes
+from tokenwire_server.schemas.outline import Outline
 
 _NAME_KEYS = ("name", "tool_name")
 _ARGUMENT_KEYS = ("arguments", "parameters")
@@ -18,7 +18,7 @@ class CallParser:
     def __init__(
         self,
         syntax: CallFormat,
-        tools: Mapping[str, MemberTypes],
+        tools: Mapping[str, Outline],
         reader: Reader,
         deltas: CallDeltas,
     ) -> None:

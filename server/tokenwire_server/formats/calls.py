@@ -8,10 +8,11 @@ from typing import Any
 
 from tokenwire_server.formats.arguments.base import Arguments
 from tokenwire_server.formats.arguments.plain_json import JsonArguments
-from tokenwire_server.formats.lark import GAP, Lark, quoted
+from tokenwire_server.formats.lark import GAP, SPACE, Lark, quoted
 from tokenwire_server.schemas.graph import Union
 
 _PUNCTUATION = re.compile(r"\s*([{}:,\]])\s*|\s+")
+_UP_TO_NAME = r'/\{\s*("type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*/'
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +21,7 @@ class CallFormat:
 
     A call is `head`, its arguments and `tail`. A head has the tool's `$name`, and may have the
     call's `$index` or `$id`. The parser takes any whitespace. The grammar does too where calls are
-    JSON or a list, and is otherwise as exact as `write`.
+    JSON or a list, and otherwise only before JSON arguments and after a block.
     """
 
     opener: str
@@ -35,7 +36,7 @@ class CallFormat:
     listed: bool = False  # The calls stand in square brackets.
     last_bracket: str = "]"
     is_json: bool = False  # A call is one JSON object, whose keys the parser takes in any order.
-    other_heads: tuple[str, ...] = ()  # The parser takes these too.
+    other_heads: tuple[str, ...] = ()  # A model may write these too.
     bare: bool = False  # A block that starts a message needs no opener or closer.
     inner_opener: str = ""  # A block whose opener the model has left out starts with this.
     first_index: int = 0
@@ -65,7 +66,8 @@ class CallFormat:
     def bare_starts(self, names: Sequence[str]) -> list[str]:
         """Return terminals for what a text may not start with, lest it be read as a bare call."""
         if self.is_json:
-            return [r'/\{\s*"(name|type)"/'] if self.bare else []
+            known = " | ".join(quoted(f'"{name}"') for name in names)
+            return [f"{_UP_TO_NAME} ({known})"] if self.bare else []
         start = self._delimiters(bare=True)[0]
         return [quoted(start + self._head(name, 0)) for name in names if self.bare]
 
@@ -80,8 +82,16 @@ class CallFormat:
             return lark.one_of(f"{head} {arguments[name]}" for head, name in heads)
 
         first = call(start if bare else start.removeprefix(self.opener))
-        more = "" if one or joint is None else f"{call(syntax.tail + joint)}*"
-        return lark.rule(f"{first} {more} {lark.literal((syntax.tail + end).rstrip(GAP))}")
+        last = lark.literal((syntax.tail + end).rstrip(GAP))
+        if one or joint is None:
+            calls = f"{first} {last}"
+        elif self.between is None:
+            calls = f"{first} {call(syntax.tail + joint)}* {last}"
+        else:
+            # The space after a block is a lexeme of its own, so that it commits to no next block.
+            mark = f"({quoted(self.between.strip())} {SPACE})?" if self.between.strip() else ""
+            calls = f"{first} {last} ({SPACE} {mark} {call(start.lstrip(GAP))} {last})*"
+        return lark.rule(f"{calls} {SPACE}")
 
     def _with_gaps(self) -> "CallFormat":
         def spaced(text: str) -> str:
@@ -92,6 +102,7 @@ class CallFormat:
             self,
             before=spaced(self.before),
             head=spaced(self.head),
+            other_heads=tuple(map(spaced, self.other_heads)),
             tail=spaced(self.tail),
             joint=joint and spaced(joint),
             last_bracket=spaced(self.last_bracket),
@@ -113,7 +124,10 @@ class CallFormat:
         return Template(self.head).substitute(name=name, index=index, id=f"call{index}")
 
     def _head_rule(self, lark: Lark, lead: str, name: str) -> str:
-        text = lead + Template(self.head).safe_substitute(name=name)
         free = {"$index": "/[0-9]{1,3}/", "$id": "/[a-zA-Z0-9_-]{1,64}/"}
-        parts = re.split(r"(\$index|\$id)", text)
-        return " ".join(free.get(part) or lark.literal(part) for part in parts)
+        gap, heads = GAP * isinstance(self.arguments, JsonArguments), []
+        for head in self.heads:
+            text = lead + Template(head).safe_substitute(name=name, type="commentary") + gap
+            parts = re.split(r"(\$index|\$id)", text)
+            heads.append(" ".join(free.get(part) or lark.literal(part) for part in parts))
+        return lark.one_of(heads)

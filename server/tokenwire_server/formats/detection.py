@@ -12,7 +12,7 @@ from tokenwire_server.formats.output import OutputFormat
 from tokenwire_server.formats.parser import AnswerParser
 from tokenwire_server.formats.reader import loosely
 from tokenwire_server.formats.thinking import ThinkingFormat
-from tokenwire_server.schemas.schema import ANY_TYPES
+from tokenwire_server.schemas.outline import Outline
 
 F = TypeVar("F", CallFormat, ThinkingFormat)
 
@@ -61,7 +61,7 @@ def shows_call(syntax: CallFormat, rendered: str) -> bool:
         heads = loosely(syntax.head.replace("$name", TRIAL_NAME))
     if not (found := re.search(rf"{loosely(start)}\s*(?:{heads})", rendered)):
         return False
-    output = OutputFormat(calls=syntax, tools={TRIAL_NAME: ANY_TYPES})
+    output = OutputFormat(calls=syntax, tools={TRIAL_NAME: Outline()})
     pieces = AnswerParser(output, "").feed(rendered[found.start() :], last=True)
     call = next((piece for piece in pieces if isinstance(piece, ToolCall)), None)
     return bool(call and json.loads(call.arguments) == TRIAL_ARGUMENTS)

@@ -21,7 +21,12 @@ class AnswerGrammar:
     tools: Mapping[str, Union]  # These may be called.
 
     def only_calls(self, *, one: bool) -> str:
-        return self._after_thinking(self._calls(may_be_bare=True, one=one))
+        thinking, calls = self.output.thinking, self.output.calls
+        forms = dict.fromkeys([True, not (calls and calls.opener)])
+        ways = (self._calls(may_be_bare=each, one=one) for each in forms)
+        # Some families start a new line before their thinking, or before the call in its place.
+        lead = r"/\n{1,2}/?" if thinking and thinking.may_open and not thinking.text_closers else ""
+        return f"{lead} {self._after_thinking(self.lark.one_of(ways))}"
 
     def json(self, values: Union) -> str:
         """Return an expression for a text of JSON, with a little whitespace around it."""
@@ -31,22 +36,22 @@ class AnswerGrammar:
         value = ValueRules(self.lark, JSON).of(values)
         return f"{_AROUND_JSON if is_only_start else ''} {value} {_AROUND_JSON}"
 
-    def text_or_calls(self, text: str) -> str:
+    def text_or_calls(self, text: str, *, is_json: bool) -> str:
         # Beside a text, a call needs its opener, or its "{" would commit the lexer to a call.
         calls = [self._calls(may_be_bare=False)] if self.tools else []
         text = f"{self.lark.literal(self._text_openers[0])} {text}"
-        return self._after_thinking(self.lark.one_of([text, *calls]))
+        return self._after_thinking(self.lark.one_of([text, *calls]), has_exact_gap=not is_json)
 
     def free_text_and_calls(self) -> str:
-        """Allow any text, but no call or thinking block that the grammar has not followed."""
+        """Allow any text, and follow each thinking block and each call that has its opener."""
         lark, thinking, calls = self.lark, self.output.thinking, self.output.calls
         closers = thinking.text_closers if thinking else ()
         starts = [quoted(thinking.opener.strip())] if thinking and thinking.may_open else []
-        openers: tuple[str, ...] = ()
+        opener = ""
         if calls and self.tools:
-            openers = (calls.opener, calls.inner_opener)
+            opener = calls.opener
             starts += calls.bare_starts([*self.tools])
-        text = lark.text_without(*openers, *closers)
+        text = lark.text_without(opener, *closers)
         if starts:
             alternatives = " | ".join(starts)
             text = lark.terminal(rf"{text} & ~(/\s*/ ({alternatives}) {ANYTHING})")
@@ -62,8 +67,8 @@ class AnswerGrammar:
             if thinking and closers and not thinking.calls_end_text:
                 next_message = f"{lark.literal(thinking.gap + calls.opener)} {rest}"
                 bodies += [f"{each} {next_message}" for each in closed]
-        opener = lark.one_of(map(lark.literal, self._text_openers))
-        answers = [f"{opener} {lark.one_of(bodies)}"]
+        text_opener = lark.one_of(map(lark.literal, self._text_openers))
+        answers = [f"{text_opener} {lark.one_of(bodies)}"]
         if calls and self.tools and (calls.bare or any(self._text_openers)):
             answers.append(self._calls(may_be_bare=True))
         return self._after_thinking(lark.one_of(answers), is_free=True)
@@ -80,21 +85,26 @@ class AnswerGrammar:
         lead = (thinking.before_calls if thinking else "") + ("" if bare else calls.opener)
         return f"{self.lark.literal(lead)} {calls.rule(self.lark, self.tools, bare=bare, one=one)}"
 
-    def _after_thinking(self, answer: str, *, is_free: bool = False) -> str:
+    def _after_thinking(
+        self, answer: str, *, is_free: bool = False, has_exact_gap: bool = False
+    ) -> str:
         """End the block where the text first spells the closer, as the parser does.
 
-        An answer whose text is free may have space before the block, and may end inside it.
+        An answer whose text is free may have space before the block, and may end inside it. A text
+        that may start with a line break needs the exact gap, or the parser would take that for it.
         """
         lark, thinking, budget = self.lark, self.output.thinking, self.output.max_reasoning_tokens
         if not thinking or thinking.after_block:
             return answer
         text, ending = lark.text_without(thinking.closer), thinking.closer + thinking.gap
+        rest = answer
+        if thinking.gap.isspace() and not has_exact_gap:
+            ending, rest = thinking.closer, rf"/\n{{1,{len(thinking.gap)}}}/? {answer}"
         if budget is None:
-            ways = [f"{lark.followed_by(text, ending)} {answer}"]
-            ways += [text, lark.followed_by(text, thinking.closer)] if is_free else []
+            ways = [f"{lark.followed_by(text, ending)} {rest}", *[text] * is_free]
         else:
             thought = lark.rule(text, f"[max_tokens={budget}]") if budget else ""
-            ways = [f"{thought} {lark.literal(ending)} {answer}"]
+            ways = [f"{thought} {lark.literal(ending)} {rest}"]
         if not thinking.may_open:
             return lark.one_of(ways)
         opener = lark.literal(thinking.opener)

@@ -12,6 +12,7 @@ from tokenwire_server.core import limits
 from tokenwire_server.core.workers import checkpoint
 
 ANYTHING = "/(?s:.*)/"
+SPACE = r"/[ \n]{1,2}/?"  # A little of it may stand around a block.
 GAP = "\0"  # In a literal, this stands for whitespace that the model may write.
 # Whitespace is bounded, since a model that cannot write what it wants could go on in it for ever.
 _WHITESPACE = r"/[ \t]{0,8}((\r?\n){1,2}[ \t]{0,64})?/"
@@ -87,11 +88,11 @@ class Lark:
     def up_to(self, terminals: Sequence[str], closer: str) -> str:
         """Return an expression for a text that is one of these, and then its first closer."""
         text = self.terminal(" | ".join(terminals))
+        # To keep the closer out of a text of limited length would cost too many lexer steps.
+        spelled = self.rule(self.terminal(f"{text} {quoted(closer)}"), "[lazy]")
         if self._marker.search(closer):
-            text = self.terminal(f"{self.text_without(closer.strip())} & {text}")
-            return self.followed_by(text, closer)
-        # To keep a spelled closer out of a text of limited length costs too many lexer steps.
-        return self.rule(self.terminal(f"{text} {quoted(closer)}"), "[lazy]")
+            return self.one_of([spelled, self.followed_by(text, closer)])
+        return spelled
 
     def _spelled(self, text: str) -> str:
         if GAP not in text:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from tokenwire_server.formats.calls import CallFormat
 from tokenwire_server.formats.thinking import ThinkingFormat
-from tokenwire_server.schemas.schema import MemberTypes
+from tokenwire_server.schemas.outline import Outline
 
 # A vocabulary may have each text of these forms as one token.
 _MARKER = re.compile(r"<[^<>$]+>|\[/?[A-Z_]+]")
@@ -18,7 +18,7 @@ _MARKER_IN_TAG = re.compile("\uff5cDSML\uff5c")
 class OutputFormat:
     thinking: ThinkingFormat | None = None
     calls: CallFormat | None = None
-    tools: Mapping[str, MemberTypes] = field(default_factory=dict)  # These may be called.
+    tools: Mapping[str, Outline] = field(default_factory=dict)  # These may be called.
     marker_ids: Mapping[str, int] = field(default_factory=dict)  # Only one-token markers have one.
     end_of_turn: int | str | None = None  # This token or text ends it, besides the model's own.
     max_reasoning_tokens: int | None = None

@@ -100,7 +100,11 @@ _JSON_FORMATS = {
         between="",
     ),
     "llama3": _json(
-        opener="<|python_tag|>", head=_PARAMETERS, other_heads=(_ARGUMENTS,), bare=True
+        opener="<|python_tag|>",
+        head=_PARAMETERS,
+        other_heads=(_ARGUMENTS, '{"type": "function", "name": "$name", "parameters": '),
+        between="; ",
+        bare=True,
     ),
     "granite3": _json(opener="<|tool_call|>", listed=True, signs=("<|tool_call|> followed by",)),
     "nemotron": _json(opener="<TOOLCALL>", closer="</TOOLCALL>", listed=True),

@@ -63,7 +63,7 @@ def compile_grammar(
         if spec and field in fields:
             grammar = AnswerGrammar(lark, output, tools)
             body = grammar.json(schemas.text.root) if schemas.text else text
-            answer = grammar.text_or_calls(lark.rule(body))
+            answer = grammar.text_or_calls(lark.rule(body), is_json=bool(schemas.text))
         elif spec or chat.must_call:
             one = chat.tool_choice.name is not None
             answer = AnswerGrammar(lark, output, tools).only_calls(one=one)

@@ -15,7 +15,7 @@ from tokenwire_server.preprocess.chat.format import ChatFormat
 from tokenwire_server.preprocess.json_fields import parse_object
 from tokenwire_server.preprocess.prompt import Prompt
 from tokenwire_server.preprocess.resume_token import PinnedSettings
-from tokenwire_server.schemas.schema import ANY_TYPES, MemberTypes, argument_types
+from tokenwire_server.schemas.outline import Outline
 
 _LONG_CALL_CHARACTERS = 128
 _BUDGET_FIELD = "stopping.max_reasoning_tokens"
@@ -48,7 +48,7 @@ class OutputFormats:
         return OutputFormat(
             thinking=thinking,
             calls=calls,
-            tools=_argument_types(chat.tools, calls) if calls else {},
+            tools=_outlines(chat.tools, calls) if calls else {},
             marker_ids=marker_ids,
             end_of_turn=None if pinned.is_first_version else turn_end,
             max_reasoning_tokens=budget,
@@ -79,12 +79,12 @@ class OutputFormats:
         return budget
 
 
-def _argument_types(tools: Sequence[Tool], calls: CallFormat) -> dict[str, MemberTypes]:
+def _outlines(tools: Sequence[Tool], calls: CallFormat) -> dict[str, Outline]:
     """Each schema is parsed afresh, since the template's copy has its special text disguised."""
-    types = dict.fromkeys((tool.name for tool in tools), ANY_TYPES)
+    types = dict.fromkeys((tool.name for tool in tools), Outline())
     for index, tool in enumerate(tools if calls.arguments.needs_types else ()):
         field = f"chat.tools[{index}].parameters_json"
-        types[tool.name] = argument_types(field, parse_object(field, tool.parameters_json or "{}"))
+        types[tool.name] = Outline.of(field, parse_object(field, tool.parameters_json or "{}"))
     return types
 
 

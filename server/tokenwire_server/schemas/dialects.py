@@ -133,7 +133,7 @@ class _Normalizer:
         if (name := result.get("format")) in _UUID_FORMATS:  # Pydantic names the version.
             result["format"] = "uuid"
             if "pattern" not in result:
-                result["pattern"] = f"^.{{14}}{name[-1]}.{{4}}[89ab].{{16}}$"
+                result["pattern"] = f"^.{{14}}{name[-1]}.{{4}}[89abAB].{{16}}$"
         return _or_null(result) if node.get("nullable") is True else result
 
     @contextmanager

@@ -35,6 +35,11 @@ class String:
     absent_patterns: Sequence[str] = ()
     excluded: Sequence[str] = ()
 
+    @property
+    def is_free(self) -> bool:
+        rules = (self.min_length, self.patterns, self.absent_patterns, self.excluded)
+        return self.max_length is None and not any(rules)
+
 
 class Bound(NamedTuple):
     value: Decimal

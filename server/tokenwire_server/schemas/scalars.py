@@ -29,7 +29,7 @@ def merge(alternative: Alternative, regexes: Patterns) -> list[Branch]:
     if domain.types & _NUMBERS:
         number = _number(parts, is_integer="number" not in domain.types)
         holes = sorted(_decimal(each) for each in excluded if domains.type_of(each) in _NUMBERS)
-        branches += (each for each in _between(number, holes) if _has_room(each))
+        branches += (each for each in _between(number, holes) if has_room(each))
     if "string" in domain.types:
         string = String(*counts(parts, "Length"), list(_string_patterns(parts)))
         string.excluded = [each for each in excluded if isinstance(each, str)]
@@ -45,8 +45,7 @@ def fitting(values: Sequence[Any], parts: Sequence[Json], regexes: Patterns) -> 
 
     def fits(value: Any) -> bool:
         if domains.type_of(value) in _NUMBERS:
-            exact = [Bound(_decimal(value), False)]
-            return _has_room(_narrowed(number, exact, exact))
+            return holds(number, value)
         if not isinstance(value, str):
             return True
         if len(value) < least or (most is not None and len(value) > most):
@@ -55,6 +54,11 @@ def fitting(values: Sequence[Any], parts: Sequence[Json], regexes: Patterns) -> 
         return matches is None or len(matches) == len(needs)
 
     return list(filter(fits, values))
+
+
+def holds(number: Number, value: float) -> bool:
+    exact = [Bound(_decimal(value), False)]
+    return exact[0].value.is_finite() and has_room(_narrowed(number, exact, exact))
 
 
 def counts(parts: Sequence[Json], noun: str) -> tuple[int, int | None]:
@@ -109,7 +113,7 @@ def _between(number: Number, holes: Sequence[Decimal]) -> Iterator[Number]:
         yield _narrowed(number, lower, upper)
 
 
-def _has_room(number: Number) -> bool:
+def has_room(number: Number) -> bool:
     if not (number.lower and number.upper):
         return True
     least, most = Fraction(number.lower.value), Fraction(number.upper.value)

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from tokenwire_server.formats.lark import Lark
 from tokenwire_server.formats.reader import Emit, Reader, Reading
 from tokenwire_server.schemas.graph import Object, Union
-from tokenwire_server.schemas.schema import MemberTypes
+from tokenwire_server.schemas.outline import Outline
 
 dumps = partial(json.dumps, ensure_ascii=False)
 
@@ -25,7 +25,7 @@ class Arguments(Protocol):
 
     def write(self, arguments: Mapping[str, Any]) -> str: ...
 
-    def read(self, reader: Reader, types: MemberTypes, emit: Emit) -> Reading[None]:
+    def read(self, reader: Reader, outline: Outline, emit: Emit) -> Reading[None]:
         """Emit the arguments as JSON while they arrive, or raise `Malformed`."""
 
     def rule(self, lark: Lark, arguments: Union) -> str:

@@ -10,7 +10,7 @@ from tokenwire_server.formats.lark import Lark
 from tokenwire_server.formats.reader import Emit, Reader, Reading
 from tokenwire_server.formats.values.rules import Notation, ValueRules
 from tokenwire_server.schemas.graph import Union
-from tokenwire_server.schemas.schema import MemberTypes
+from tokenwire_server.schemas.outline import Outline
 
 _QUOTE = '<|"|>'
 _NOTATION = Notation((_QUOTE,), escapes=False, sorts_keys=True)
@@ -25,7 +25,7 @@ class GemmaArguments(Arguments):
     def write(self, arguments: Mapping[str, Any]) -> str:
         return _written(arguments)
 
-    def read(self, reader: Reader, types: MemberTypes, emit: Emit) -> Reading[None]:
+    def read(self, reader: Reader, outline: Outline, emit: Emit) -> Reading[None]:
         yield from reader.expect("{")
         yield from LiteralReader(_NOTATION).read_members(reader, emit, ":", "}")
 

@@ -11,7 +11,7 @@ from tokenwire_server.formats.lark import Lark
 from tokenwire_server.formats.reader import Emit, Malformed, Reader, Reading, ignore
 from tokenwire_server.formats.values.rules import JSON, ValueRules
 from tokenwire_server.schemas.graph import Union
-from tokenwire_server.schemas.schema import MemberTypes
+from tokenwire_server.schemas.outline import Outline
 
 _OUTSIDE_STRING = re.compile(r'[^"{}\[\]<]*')
 _INSIDE_STRING = re.compile(r'(?:[^"\\\n]|\\[^\n])*')
@@ -27,7 +27,7 @@ class JsonArguments(Arguments):
     def write(self, arguments: Mapping[str, Any]) -> str:
         return dumps(arguments)
 
-    def read(self, reader: Reader, types: MemberTypes, emit: Emit) -> Reading[None]:
+    def read(self, reader: Reader, outline: Outline, emit: Emit) -> Reading[None]:
         yield from reader.skip_space()
         if (yield from reader.peek()) != "{":
             raise Malformed

@@ -10,7 +10,7 @@ from tokenwire_server.formats.lark import Lark
 from tokenwire_server.formats.reader import Emit, Reader, Reading
 from tokenwire_server.formats.values.rules import PYTHON, ValueRules
 from tokenwire_server.schemas.graph import Union
-from tokenwire_server.schemas.schema import MemberTypes
+from tokenwire_server.schemas.outline import Outline
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class PythonArguments(Arguments):
 
         return f"({', '.join(f'{key}={written(value)}' for key, value in arguments.items())})"
 
-    def read(self, reader: Reader, types: MemberTypes, emit: Emit) -> Reading[None]:
+    def read(self, reader: Reader, outline: Outline, emit: Emit) -> Reading[None]:
         yield from reader.expect("(")
         yield from PYTHON_READER.read_members(reader, emit, "=", ")")
 

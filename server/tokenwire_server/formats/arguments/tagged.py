@@ -4,9 +4,10 @@ A string stands in its tag as it is, and any other value as JSON or Python. So `
 or a string: the tag says which, or else the schema does.
 """
 
+import json
 import re
 from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,12 +22,22 @@ from tokenwire_server.formats.lark import Lark
 from tokenwire_server.formats.reader import PLACEHOLDERS, Emit, Malformed, Reader, Reading
 from tokenwire_server.formats.values.collections import Punctuation
 from tokenwire_server.formats.values.rules import PYTHON, ValueRules
+from tokenwire_server.schemas.dialects import TYPES
 from tokenwire_server.schemas.domains import type_of
-from tokenwire_server.schemas.graph import Array, Branch, Constants, Object, String, Union
-from tokenwire_server.schemas.schema import MemberTypes, ValueTypes, type_names
+from tokenwire_server.schemas.graph import Array, Branch, Constants, Number, Object, String, Union
+from tokenwire_server.schemas.outline import Outline, may_hold, type_names
 
-_NESTED = frozenset({"object", "array"})
 _MAY_BE_SCALAR = re.compile(r"\s*+(?:[-\d][\d.eE+-]{0,8192}+|[a-zA-Z]{0,5}+)\s{0,256}+")
+_NO_TAG = r"/\s?[^<\s](?s:.*)/"
+_OF_TYPE: dict[str, Branch] = {
+    "null": Constants([None]),
+    "boolean": Constants([True, False]),
+    "integer": Number(),
+    "number": Number(),
+    "string": String(),
+    "array": Array([], Union()),
+    "object": Object({}, [], []),
+}
 _MAX_PYTHON_CHARACTERS = 2**14  # A value that was held back is read at once, on the event loop.
 
 
@@ -59,16 +70,16 @@ class TaggedArguments(Arguments):
         )
         return "".join(tag + self.closer for tag in tags) + self.end
 
-    def read(self, reader: Reader, types: MemberTypes, emit: Emit) -> Reading[None]:
+    def read(self, reader: Reader, outline: Outline, emit: Emit) -> Reading[None]:
         emit("{")
         comma = ""
         while tag := (yield from reader.match(self.opener)):
             if self.opener.endswith("\n"):
                 yield from reader.take("\n")
             emit(f"{comma}{dumps(tag['key'])}: ")
-            named = frozenset(k for k, word in self.type_words.items() if word == tag.get("type"))
-            allowed = ValueTypes(named) if named else types.declared.get(tag["key"], types.others)
-            yield from self._value(reader, allowed, emit)
+            values = self._values(outline, tag)
+            if (value := (yield from self._value(reader, values, emit))) and outline.objects[1:]:
+                outline = outline.given(tag["key"], _loads(value))
             comma = ", "
         yield from reader.expect(self.end)
         emit("}")
@@ -81,22 +92,28 @@ class TaggedArguments(Arguments):
     def _opener(self, key: str, kind: str) -> str:
         return Template(self.opener).substitute(key=key, type=self.type_words.get(kind))
 
-    def _value(self, reader: Reader, allowed: ValueTypes, emit: Emit) -> Reading[None]:
-        may_be_string = "string" in allowed.names or allowed.strings
-        if not may_be_string and allowed.names & _NESTED and (yield from reader.sees("{", "[")):
+    def _values(self, outline: Outline, tag: Mapping[str, str]) -> Union:
+        """Return what a value may be, by its tag's word for a type or else by the schema."""
+        if not self.type_words:
+            return outline.values(tag["key"])
+        named = (kind for kind, word in self.type_words.items() if word == tag["type"])
+        return Union([_OF_TYPE[kind] for kind in named])
+
+    def _value(self, reader: Reader, values: Union, emit: Emit) -> Reading[str]:
+        """Emit a value as JSON, and return that too unless it can only be nested."""
+        value = _UntypedValue(values, emit)
+        if value.may_nest and not value.may_be_string and (yield from reader.sees("{", "[")):
             yield from PYTHON_READER.read(reader, emit)
             if not (yield from reader.sees(*self.unclosed)):
                 yield from reader.expect(self.closer)
-            return
-        value = _UntypedValue(allowed, emit)
+            return ""
         ends = (self.closer.rstrip(), self.closer.strip(), *self.unclosed)
         # A closer inside a value shows by what follows it.
         while end := (yield from reader.until(ends, value.add)):
             unread = len(end) if end in self.unclosed else 0
             reader.position -= unread
             if (yield from reader.sees(self.opener, self.end)):
-                value.finish()
-                return
+                return value.finish()
             reader.position += unread
             value.add(end)
         raise Malformed
@@ -138,35 +155,52 @@ class TaggedArguments(Arguments):
         ways = [f"{lark.one_of(others)} {lark.literal(self.closer)}"] if others else []
         if scalars := scalars + rules.strings(branches):
             ways.append(lark.up_to(scalars, self.closer))
+        if any(isinstance(each, String) and each.is_free for each in branches):
+            # As for the parser, a closer that no tag follows is a part of the string.
+            return f"{lark.one_of(ways)} {lark.one_of([lark.up_to([_NO_TAG], self.closer)])}*"
         return lark.one_of(ways)
 
 
 class _UntypedValue:
     """A value that is held back until it can only be a string, or has ended."""
 
-    def __init__(self, allowed: ValueTypes, emit: Emit) -> None:
-        self._types, self._strings, self._emit = allowed.names, allowed.strings, emit
+    def __init__(self, values: Union, emit: Emit) -> None:
+        self._values, self._emit, branches = values, emit, values.branches
+        types = {name for branch in branches for name in type_names(branch)} or {*TYPES}
+        self.may_nest, self.may_be_string = bool(types & {"array", "object"}), "string" in types
+        self._is_string = all(isinstance(each, String) for each in branches) and bool(branches)
+        self._listed = Union([each for each in branches if isinstance(each, Constants)])
         self._held: str | None = ""
+        self._streamed: list[str] = []
 
     def add(self, text: str) -> None:
         if self._held is not None:
             self._held += text
-            may_nest = self._types & _NESTED and self._held.lstrip().startswith(("{", "["))
-            if self._types != {"string"} and (may_nest or _MAY_BE_SCALAR.fullmatch(self._held)):
+            is_nested = self.may_nest and self._held.lstrip().startswith(("{", "["))
+            if not self._is_string and (is_nested or _MAY_BE_SCALAR.fullmatch(self._held)):
                 return
             text, self._held = self._held, None
             self._emit('"')
+        self._streamed.append(text)
         escaping(self._emit)(text)
 
-    def finish(self) -> None:
+    def finish(self) -> str:
         """A text that is no value of another allowed type is a string, whatever the schema says."""
-        if self._held is None:
+        if (text := self._held) is None:
             self._emit('"')
-            return
-        value = None if self._held in self._strings else _as_json(self._held.strip())
-        self._emit(
-            value if value and _type(value, self._types) in self._types else dumps(self._held)
-        )
+            return dumps("".join(self._streamed))
+        is_listed = self._listed.branches and may_hold(self._listed, text)
+        value = None if is_listed else _as_json(text.strip())
+        if value is None or (self.may_be_string and not may_hold(self._values, _loads(value))):
+            value = dumps(text)
+        self._emit(value)
+        return value
+
+
+def _loads(value: str) -> object:
+    with suppress(ValueError, RecursionError):  # Python refuses to read a very long integer.
+        return json.loads(value)
+    return value
 
 
 def _as_json(text: str) -> str | None:
@@ -182,9 +216,3 @@ def _as_json(text: str) -> str | None:
     except Malformed:
         return None
     return "".join(parts) if reader.position == len(text) else None
-
-
-def _type(value: str, allowed: Container[str]) -> str:
-    kinds = {"{": "object", "[": "array", "t": "boolean", "f": "boolean", "n": "null"}
-    is_whole = value.lstrip("-").isdigit() or "string" not in allowed
-    return kinds.get(value[0], "integer" if is_whole and "number" not in allowed else "number")

@@ -1,12 +1,13 @@
 """Terminals for numbers. Bounds are compared digit by digit, so their size does not matter."""
 
 import json
+from collections.abc import Iterator
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 from fractions import Fraction
 
 from tokenwire_server.formats.lark import Lark
 from tokenwire_server.schemas.graph import Bound, Number
-from tokenwire_server.schemas.scalars import common_multiple
+from tokenwire_server.schemas.scalars import common_multiple, has_room
 
 _WHOLE, _EXPONENT = "(0|[1-9][0-9]*)", "[eE][+-]?[0-9]+"
 # Zeros that change no value are bounded, since a model could go on in them for ever.
@@ -30,20 +31,17 @@ def constant(value: float) -> str:
 
 def terminal(lark: Lark, number: Number) -> str:
     """Return a terminal that holds the bounds, and a step only as far as it makes an integer."""
-    lower, upper = _rounded(number.lower, ROUND_FLOOR), _rounded(number.upper, ROUND_CEILING)
     is_integer = number.step is not None and number.step.denominator == 1
     fraction, exponent = (
         (_ZERO_FRACTION, r"[eE]\+?[0-9]+") if is_integer else (_FRACTION, _EXPONENT)
     )
     # Only with one digit before the point does an exponent tell how large a number is.
-    mantissa = "[1-9]" if any(bound and bound.value for bound in (lower, upper)) else _WHOLE
+    mantissa = (
+        "[1-9]" if any(bound and bound.value for bound in (number.lower, number.upper)) else _WHOLE
+    )
     digits = f"/{_WHOLE}{fraction}|{mantissa}{fraction}{exponent}/"
-    signs = []
-    if not upper or upper.value > 0 or upper == Bound(Decimal(0), False):
-        signs.append(_within(digits, lower, upper))
-    if not lower or lower.value < 0:
-        signs.append(f'"-" ({_within(digits, _negated(upper), _negated(lower))})')
-    return lark.terminal(" | ".join(signs))
+    ways = (f"{sign} ({_within(digits, *bounds)})" for sign, *bounds in _by_sign(number))
+    return lark.terminal(" | ".join(ways))
 
 
 def multiples(number: Number) -> str | None:
@@ -56,14 +54,31 @@ def multiples(number: Number) -> str | None:
     counts = (n for n in range(_MAX_STEP_DECIMALS + 1) if (step * 10**n).denominator == 1)
     if (decimals := next(counts, None)) is None or step * 10**decimals >= _MAX_STEP:
         return None
-    schema: dict[str, object] = {"type": "number" if decimals else "integer"}
-    for bound, name in ((number.lower, "Minimum"), (number.upper, "Maximum")):
-        if bound and abs(bound.value) <= _MAX_EXACT_DOUBLE:
-            schema[f"exclusive{name}" if bound.exclusive else name.lower()] = float(bound.value)
-    steps = {common_multiple(step, Fraction(1, 10**n)) for n in range(decimals + 1)}
-    schema["anyOf"] = [{"multipleOf": float(each)} for each in sorted(steps)]
-    schema["x-guidance"] = {"whitespace_flexible": False}
-    return f"%json {json.dumps(schema)}" + ("" if decimals else rf" /\.0{_ZEROS}/?")
+    steps = sorted({common_multiple(step, Fraction(1, 10**n)) for n in range(decimals + 1)})
+    ways = []
+    for sign, lower, upper in _by_sign(number):
+        schema = {
+            "type": "number" if decimals else "integer",
+            "minimum": 0,
+            "anyOf": [{"multipleOf": float(each)} for each in steps],
+            "x-guidance": {"whitespace_flexible": False},
+        }
+        for bound, name in ((lower, "Minimum"), (upper, "Maximum")):
+            if bound and bound.value <= _MAX_EXACT_DOUBLE:
+                schema[f"exclusive{name}" if bound.exclusive else name.lower()] = float(bound.value)
+        ways.append(f"{sign} %json {json.dumps(schema)}")
+    return f"({' | '.join(ways)})" + ("" if decimals else rf" /\.0{_ZEROS}/?")
+
+
+def _by_sign(number: Number) -> Iterator[tuple[str, Bound | None, Bound | None]]:
+    """Yield each sign that a number may have, with the bounds on its digits."""
+    lower, upper = _rounded(number.lower, ROUND_FLOOR), _rounded(number.upper, ROUND_CEILING)
+    zero, above_zero = Bound(Decimal(0), False), Bound(Decimal(0), True)
+    if has_room(Number(least := max(lower or zero, zero), upper, number.step)):
+        yield "", least if least != zero else None, upper
+    least, most = max(_negated(upper) or zero, zero), _negated(lower)
+    if has_room(Number(max(least, above_zero), most, number.step)):
+        yield '"-"', least if least != zero else None, most
 
 
 def _rounded(bound: Bound | None, rounding: str) -> Bound | None:
@@ -77,7 +92,7 @@ def _negated(bound: Bound | None) -> Bound | None:
 def _within(digits: str, lower: Bound | None, upper: Bound | None) -> str:
     """Return an expression for the numbers without a sign that lie between two bounds."""
     conditions = [digits]
-    if lower and (lower.value > 0 or lower == Bound(Decimal(0), True)):
+    if lower:
         conditions.append(f"({_above(lower.value, lower.exclusive)})")
     if upper:
         conditions.append(f"~({_above(upper.value, not upper.exclusive)})")

@@ -5,12 +5,22 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeGuard
 
 from tokenwire_server.formats.lark import GAP, Lark, quoted
 from tokenwire_server.formats.values import numbers
 from tokenwire_server.formats.values.collections import Counts, Punctuation, in_any_order, in_order
 from tokenwire_server.formats.values.strings import Spelling
-from tokenwire_server.schemas.graph import Array, Branch, Constants, Number, Object, String, Union
+from tokenwire_server.schemas.graph import (
+    Array,
+    Branch,
+    Constants,
+    Number,
+    Object,
+    Scalar,
+    String,
+    Union,
+)
 from tokenwire_server.schemas.patterns import Patterns
 
 # A key that needs no quotes. The reader of arguments takes the same.
@@ -28,6 +38,10 @@ class Notation:
 
 JSON = Notation(('"',), escapes=True)
 PYTHON = Notation(('"', "'"), escapes=True, python=True)
+
+
+def _is_number(value: Scalar) -> TypeGuard[float]:
+    return type(value) in (int, float)
 
 
 class ValueRules:
@@ -58,17 +72,15 @@ class ValueRules:
 
     def words_and_numbers(self, branches: Sequence[Branch]) -> tuple[list[str], list[str]]:
         """Return terminals for the scalars that are not strings, and rules where none will do."""
-        terminals, rules, listed = [], [], []
-        for branch in branches:
-            if isinstance(branch, Number) and (rule := numbers.multiples(branch)):
-                rules.append(self._lark.rule(rule))
-            elif isinstance(branch, Number):
-                terminals.append(numbers.terminal(self._lark, branch))
-            for value in branch.values if isinstance(branch, Constants) else ():
-                if isinstance(value, bool | None):
-                    listed += [json.dumps(value), *[repr(value)] * self._notation.python]
-                elif not isinstance(value, str):
-                    listed.append(numbers.constant(value))
+        ranges = [each for each in branches if isinstance(each, Number)]
+        constants = [value for b in branches if isinstance(b, Constants) for value in b.values]
+        listed = [numbers.constant(each) for each in constants if _is_number(each)]
+        # The sign of a multiple is a lexeme of its own, which any other number's would swallow.
+        rules = [rule for each in ranges if not listed and (rule := numbers.multiples(each))]
+        rules = list(map(self._lark.rule, rules)) if len(rules) == len(ranges) else []
+        terminals = [] if rules else [numbers.terminal(self._lark, each) for each in ranges]
+        for word in (each for each in constants if isinstance(each, bool | None)):
+            listed += [json.dumps(word), *[repr(word)] * self._notation.python]
         return terminals + ([f"/{'|'.join(listed)}/"] if listed else []), rules
 
     def strings(self, branches: Sequence[Branch], spelling: Spelling = RAW) -> list[str]:

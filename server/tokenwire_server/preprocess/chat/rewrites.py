@@ -23,7 +23,7 @@ from tokenwire_server.preprocess.chat.conversation import (
     Entry,
     opening_length,
 )
-from tokenwire_server.schemas.schema import blank_arguments
+from tokenwire_server.schemas.outline import Outline
 
 Rewrite: TypeAlias = Callable[[Conversation], Conversation]
 
@@ -291,7 +291,7 @@ def tools_as_instructions(syntax: CallFormat) -> Rewrite:
 
 def _blank_call(function: Entry) -> Entry:
     """A small model copies the names in an example, so each example is of a real tool."""
-    arguments = blank_arguments("chat.tools", function["parameters"])
+    arguments = Outline.of("chat.tools", function["parameters"]).blank()
     return {"name": function["name"], "arguments": arguments}
 
 
