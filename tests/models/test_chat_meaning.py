@@ -110,6 +110,31 @@ def test_a_result_that_cannot_stand_in_its_place_names_its_call(prompt, name):
     assert dict(re.findall(r"result of stock\(\W+item\W+(\w+)\W+(Fact\d+)", text)) == FACTS
 
 
+@pytest.mark.parametrize("name", WITH_TOOLS)
+def test_results_follow_calls_that_came_in_several_messages(prompt, name):
+    def asking(*tools):
+        calls = [{"name": each, "arguments": {"item": "x"}} for each in tools]
+        return {"role": "assistant", "tool_calls": calls}
+
+    def text(*messages):
+        return prompt(name, [*user("Hi"), *messages], TOOLS).text
+
+    pears, figs, plums = (said("tool", *fact) for fact in FACTS.items())
+    expected = text(asking("pears"), pears, asking("figs"), figs)
+    assert re.findall(r"Fact\d+", expected) == ["Fact17", "Fact23"]
+    for results in permutations([pears, figs]):
+        assert text(asking("pears"), asking("figs"), *results) == expected
+    expected = text(asking("pears", "figs"), pears, figs, asking("plums"), plums)
+    assert text(asking("pears", "figs"), asking("plums"), plums, figs, pears) == expected
+
+
+def test_a_lone_result_of_an_earlier_message_names_its_call(prompt):
+    chat = [*user("Hi"), calling("pears"), calling("figs"), result("pears", "Fact17")]
+    assert (
+        'The result of stock({"item": "pears"}): Fact17' in prompt("Qwen3-Coder", chat, TOOLS).text
+    )
+
+
 def test_results_without_ids_of_their_own_are_paired_by_tool_and_then_by_place(prompt):
     calls = [{"name": "stock"}, {"name": "price"}, {"name": "stock"}]
     results = [said("tool", "price", "Fact2"), {"role": "tool", "content": "Fact3"}]
@@ -250,12 +275,27 @@ def test_the_model_is_told_who_speaks(prompt, name):
 @pytest.mark.parametrize("name", WITH_TOOLS)
 def test_an_assistant_that_only_calls_is_named_too(prompt, name):
     chat = [*user("Hi"), calling("figs") | {"name": "Planner"}, result("figs", "Fact23")]
+    chat += [said("assistant", "Critic", "Done"), *user("And?")]
     assert re.findall("Planner|figs", prompt(name, chat, TOOLS).text) == ["Planner", "figs"]
+
+
+def test_a_lone_assistant_needs_no_name(prompt):
+    def text(**name):
+        answer = {"role": "assistant", "content": "Hello", **name}
+        return prompt("Qwen3-Coder", [answer, *user("Hi"), answer, *user("And?")]).text
+
+    assert text(name="Planner") == text()
+
+
+def test_a_named_greeting_keeps_the_default_system_prompt(prompt):
+    text = prompt("Qwen-Qwen2.5-7B-Instruct", MEETING[2:]).text
+    words = re.findall(r"You are Qwen|Planner|Critic|Said[24]", text)
+    assert words == ["You are Qwen", "Planner", "Said2", "Critic", "Said4"]
 
 
 def test_later_turns_leave_the_earlier_ones_as_they_were(prompt):
     answer = said("assistant", "Planner", "Done")
-    chat = [said("user", "Alice", "Hi"), answer, said("user", "Bruno", "Count")]
+    chat = [*MEETING[3:], answer, said("user", "Bruno", "Count")]
     calls = [calling("pears", "figs") | {"name": "Planner"}, result("figs", "Fact23")]
     text = ""
     for more in ([], calls, [answer, *user("And?")], [result("pears", "Fact17")]):

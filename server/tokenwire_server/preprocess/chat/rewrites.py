@@ -120,7 +120,8 @@ def names_in_text(roles: Collection[str]) -> Rewrite:
     """Tell who speaks, for the roles whose `name` a template does not print."""
 
     def told(messages: Sequence[Entry]) -> Iterator[Entry]:
-        if "assistant" in roles and any(m["role"] == "assistant" and "name" in m for m in messages):
+        assistants = {m.get("name") for m in messages if m["role"] == "assistant"}
+        if "assistant" in roles and len(assistants) > 1:  # A lone assistant is the model itself.
             messages = _with_answers_announced(messages)
         for message in messages:
             if message["role"] in roles and "name" in message:
@@ -144,7 +145,8 @@ def _with_answers_announced(messages: Sequence[Entry]) -> list[Entry]:
         run = list(group)
         names = [message.get("name", _UNNAMED) for message in run]
         if are_answers and {*names} != {speaker}:
-            before = announced.pop() if announced else {"role": "system", "content": ""}
+            # A system message would displace the template's default one.
+            before = announced.pop() if announced else {"role": "user", "content": ""}
             note = {"content": f"(Next to speak: {', then '.join(names)}.)"}
             announced.append(before | {"content": _joined([before, note])})
             speaker = names[-1]
