@@ -66,11 +66,17 @@ def test_the_same_delta_twice_is_real(serve):
         [("Pay", 1), (" 1", 2), ("0", 1), ("0", 1), ("0", 1), (" euros", 2)],
         [("", 0), ("0", 1), ("0", 1), ("7", 1)],
         [("1", 1), ("00", 2), ("00", 2)],
+        [("Pay", 1), (" $1", 2), (",000", 4), (",000", 4)],
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_a_count_of_each_piece_loses_no_text(serve, pieces):
     assert play(serve("replay"), pieces)[::2] == ("".join(text for text, _ in pieces), "EOS")
+
+
+def test_a_repeat_is_dropped_once_the_count_is_known_to_be_a_total(serve):
+    pieces = [("Yes", 1), (",", 2), (" indeed", 3), (" indeed", 3)]
+    assert play(serve("replay"), pieces)[0] == "Yes, indeed"
 
 
 def test_a_count_of_each_piece_still_meets_the_limit(serve):

@@ -53,29 +53,30 @@ class Deltas:
 
     def __init__(self) -> None:
         self._previous: Yielded | None = None
-        self._rises = 0
         self._always_rose = True
+        self._has_several = False
+        self._exceeded_a_piece = False
 
     def feed(self, item: Yielded) -> str:
         if not item.text or self._is_repeat(item):
             return ""
+        count = item.answer_tokens or 0
         if previous := self._previous:
-            self._rises += 1
-            self._always_rose &= (item.answer_tokens or 0) > (previous.answer_tokens or 0)
+            self._always_rose &= count > (previous.answer_tokens or 0)
+            self._has_several = True
+        self._exceeded_a_piece |= count > utf8_length(item.text)
         self._previous = item
         return item.text
 
     def _is_repeat(self, item: Yielded) -> bool:
         """The same text twice is real, unless a running total shows that nothing was added.
 
-        A count may also be that of its own piece, so one rise proves little if the piece could
-        have that many tokens.
+        A count that rises may still be that of each piece, until one has more tokens than bytes.
         """
-        previous, count = self._previous, item.answer_tokens
-        if not (previous and count and self._always_rose):
+        previous = self._previous
+        if not (previous and self._has_several and self._always_rose and self._exceeded_a_piece):
             return False
-        is_total = self._rises >= (1 if count > utf8_length(item.text) else 2)
-        return is_total and (item.text, count) == (previous.text, previous.answer_tokens)
+        return (item.text, item.answer_tokens) == (previous.text, previous.answer_tokens)
 
     def finish(self) -> str:
         return ""
