@@ -24,6 +24,9 @@ GRAMMARS = [
         ["y"],
     ),
     ('root ::= "ab"{2} ( | "c" | ) ""', ["abab", "ababc"], ["abb", "ababcc"]),
+    ('root ::= "a"{0} "b" ("c" | ("d")+){0,0}', ["b"], ["ab", "bc", "bd"]),
+    ('root ::= "a"+? "b" ("c" | "d"){2}{1,2}?', ["b", "aab", "bcd", "abcddc"], ["a", "bc", "bccc"]),
+    ('root ::= "a" [^] [] root?? "b"{0}', ["a", "aa"], ["ab", "ax"]),
 ]
 
 
@@ -46,6 +49,8 @@ def test_a_faulty_grammar_is_refused_with_its_cause(serve):
         ("root ::= <think>", "line 1: '<'"),
         (r'root ::= "\q"', r"\q is not an escape"),
         ('root ::= ("a"', "xpect"),
+        ("root ::= [^]*", "* has nothing before it to repeat"),
+        ('root ::= "a" | +', "+ has nothing before it to repeat"),
     ):
         call = Call(server, COMPLETIONS, body_for(COMPLETIONS, grammar=grammar))
         assert (call.status, call.error["param"]) == (400, "grammar")

@@ -24,6 +24,8 @@ _TOKEN = re.compile(
 _CHARACTER = r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\.|."
 _CHARACTERS = re.compile(_CHARACTER, re.DOTALL)
 _RANGES = re.compile(f"({_CHARACTER})(?:-({_CHARACTER}))?", re.DOTALL)
+_NEVER = re.compile(r"\{0+(,0+)?\}")
+_NOTHING = '("")'  # llama.cpp reads `[]` and `[^]` as no item at all, which cannot be repeated.
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", **{each: each for each in '\\"[]-'}}
 
 
@@ -64,11 +66,33 @@ def _read_rules(source: str) -> dict[str, list[re.Match[str]]]:
 
 def _expression(body: list[re.Match[str]], names: dict[str, str]) -> str:
     words: list[str] = []
+    wraps: list[int] = []  # This many more brackets open before each word.
+    groups: list[int] = []  # Each open group starts at one of these words.
+    start = None  # The item that a repetition would apply to starts here.
     for word in (*(_word(token, names) for token in body), ")"):
-        if word in ("|", ")") and words[-1:] in ([], ["("], ["|"]):
-            words.append('""')  # GBNF leaves an empty alternative blank.
+        if not _is_repetition(word):
+            if word in ("|", ")") and words[-1:] in ([], ["("], ["|"]):
+                words.append('""')  # GBNF leaves an empty alternative blank.
+                wraps.append(0)
+            if word == "(":
+                groups.append(len(words))
+            start = groups.pop() if word == ")" and groups else len(words)
+            start = None if word in ("(", "|", _NOTHING) else start
+        elif start is None:
+            raise ValueError(f"{word} has nothing before it to repeat")
+        elif _NEVER.fullmatch(word):
+            del words[start:], wraps[start:]
+            word = '""'
+        elif _is_repetition(words[-1]):  # Lark takes one repetition for each item.
+            wraps[start] += 1
+            words[-1] += ")"
         words.append(word)
-    return " ".join(words[:-1])
+        wraps.append(0)
+    return " ".join("(" * count + word for count, word in zip(wraps[:-1], words, strict=False))
+
+
+def _is_repetition(word: str) -> bool:
+    return word[0] in "*+?{"
 
 
 def _word(token: re.Match[str], names: dict[str, str]) -> str:
@@ -77,7 +101,8 @@ def _word(token: re.Match[str], names: dict[str, str]) -> str:
     if token["operator"]:
         return "/(?s:.)/" if token[0] == "." else "".join(token[0].split())
     if (listed := token["set"]) is not None:
-        ranges = _RANGES.findall(listed.removeprefix("^"))
+        if not (ranges := _RANGES.findall(listed.removeprefix("^"))):
+            return _NOTHING
         members = "".join("-".join(map(_escaped, filter(None, ends))) for ends in ranges)
         return f"/[{'^' * listed.startswith('^')}{members}]/"
     characters = [f"/{_escaped(each)}/" for each in _CHARACTERS.findall(token["literal"])]
