@@ -1,5 +1,7 @@
 """Other servers' fields for embedding and reranking have their effect, or are refused."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -36,6 +38,8 @@ def test_other_names_of_an_embeddings_options(embedder):
         ({"input_type": "query"}, {"prompt": "ask: "}),
         ({"input_type": "search_query"}, {"prompt": "ask: "}),
         ({"input_type": "passage"}, {"prompt": "text: "}),
+        ({"task": "retrieval.passage"}, {"prompt": "text: "}),
+        ({"input_type": "document"}, {"prompt": "text: "}),
         ({"task": "retrieval.query"}, {"prompt": "ask: "}),
         ({"task": "clustering"}, {"prompt": "group: "}),
         ({"task": "embed", "truncation_direction": "Right", "embed_dtype": "float32"}, {}),
@@ -62,6 +66,30 @@ def test_what_would_change_a_vector_is_refused(embedder):
     ):
         call = Call(embedder[0], EMBEDDINGS, {"input": TEXT, **fields})
         assert (call.status, call.error["param"]) == (400, [*fields][-1])
+
+
+def test_a_model_with_no_prompts_that_cuts_the_start(tmp_path, unigram_folder):
+    tiny_encoders.save_embedder(tmp_path, unigram_folder, "xlm-roberta")
+    for name, values in (
+        ("tokenizer_config.json", {"truncation_side": "left"}),
+        ("config_sentence_transformers.json", {"prompts": {}}),
+    ):
+        path = tmp_path / name
+        path.write_text(json.dumps(json.loads(path.read_text()) | values))
+    body = {"input": f"{TEXT} " * 200 + OTHER, "truncate": True}
+    expected = SentenceTransformer(str(tmp_path)).encode(body["input"])
+    with serving(tmp_path) as server:
+        for fields in (
+            {"input_type": "query"},
+            {"input_type": "search_document"},
+            {"truncation_direction": "Left"},
+            {"truncation_side": "left"},
+        ):
+            [item] = Call(server, EMBEDDINGS, body | fields).json["data"]
+            assert np.array(item["embedding"]) == pytest.approx(expected, abs=1e-4), fields
+        for name, value in (("truncation_direction", "Right"), ("input_type", "image")):
+            call = Call(server, EMBEDDINGS, body | {name: value})
+            assert (call.status, call.error["param"]) == (400, name)
 
 
 def test_other_names_of_a_rerankers_options(tmp_path, unigram_folder):

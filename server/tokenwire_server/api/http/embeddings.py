@@ -87,6 +87,10 @@ def _shared_options(body: Fields, model: ServedModel, task: Capability) -> dict[
     to_fit, truncates = body.take("truncate_prompt_tokens", Int32), body.take("truncate", bool)
     if to_fit not in (None, -1, model.info.context_length):
         raise body.unsupported("truncate_prompt_tokens", "takes only -1, which cuts to the context")
+    body.rename("truncation_side", "truncation_direction")
+    side = "left" if model.pooling and model.pooling.cuts_start else "right"
+    why = f"can only be {side}, which is where this model cuts a text"
+    body.refuse("truncation_side", why, side, side.title())
     return {"truncate": bool(to_fit or truncates), "prompt_name": _read_prompt_name(body, model)}
 
 
@@ -99,7 +103,13 @@ def _read_prompt_name(body: Fields, model: ServedModel) -> str | None:
         return name
     prompts = model.pooling.prompts if model.pooling else {}
     synonyms = next((each for each in (_QUERY, _DOCUMENT) if use in each), ())
-    found = next((each for each in (use, *synonyms) if each in prompts), None)
+    if synonyms and not any(prompts.values()):
+        return name  # A symmetric model takes queries and documents as they are.
+    candidates = [each for each in (use, *synonyms) if each in prompts]
+    if name in candidates:
+        return name
+    # sentence-transformers saves an empty `document` beside a model's own `passage`.
+    found = next(iter([*filter(prompts.get, candidates), *candidates]), None)
     if found is None and use in _DOCUMENT and prompts.keys() & _QUERY:
         found = ""  # A model that marks only its queries takes documents as they are.
     if found is None:

@@ -18,6 +18,8 @@ class Refusal(NamedTuple):
 KnownFields: TypeAlias = Mapping[str, Refusal]
 
 _EMPTY: tuple[object, ...] = (False, "", [], {})  # 0 equals `False`.
+_PLAIN_TEXT: dict[str, object] = {"format": {"type": "text"}}
+_USUAL_VERBOSITY: dict[str, object] = {"verbosity": "medium"}
 
 
 def _refused(why: str, names: str = "", **neutral: tuple[object, ...]) -> dict[str, Refusal]:
@@ -89,7 +91,7 @@ GENERATION: KnownFields = {
     **_refused("can only be text", modalities=(["text"], [])),
     **_refused(
         "is not supported; reasoning always comes apart from the text",
-        reasoning_format=("auto", "deepseek"),
+        reasoning_format=("auto", "deepseek", "parsed"),
     ),
     **_refused(
         "is not supported, since this server runs no tools",
@@ -102,7 +104,8 @@ GENERATION: KnownFields = {
     ),
     **_refused(
         _ELSEWHERE,
-        "echo return_full_text logprobs top_logprobs n_probs top_n_tokens text output_config",
+        "echo return_full_text logprobs top_logprobs n_probs top_n_tokens output_config",
+        text=(*_EMPTY, _PLAIN_TEXT, _USUAL_VERBOSITY, _PLAIN_TEXT | _USUAL_VERBOSITY),
         n=(1,),
         prompt_logprobs=(),
         thinking_token_budget=(-1,),
@@ -124,11 +127,6 @@ POOLING: KnownFields = {
         output_dtype=("float",),
         embedding_type=("float",),
         embedding_types=(["float"],),
-    ),
-    **_refused(
-        "can only be right, since only the end of a text can be cut",
-        truncation_direction=("right", "Right"),
-        truncation_side=("right",),
     ),
     **_refused(_ELSEWHERE, "query documents top_n raw_scores dimensions", normalize=()),
 }
