@@ -186,7 +186,7 @@ class ModelInfo:
     sampling_defaults: Mapping[str, float]
     # These are its defaults for `max_tokens` and `min_tokens`.
     stopping_defaults: Mapping[str, int] = field(default_factory=dict)
-    stop_sequences: Sequence[str] = ()  # Each of these texts ends any answer.
+    stop_sequences: Sequence[str] = ()  # Each of these texts ends an answer that has no constraint.
     bans: Bans = Bans()
     fingerprint: str  # The fingerprint covers the weights and the tokenizer.
     revision: str
@@ -206,6 +206,8 @@ class ModelInfo:
     vision: Vision | None = None  # A model that takes images has this.
     # This hash of each tensor stands apart, since versions 1 and 2 of the resume token lack it.
     tensor_fingerprint: str = ""
+    # These engine arguments replace the model's configuration. Those versions lack them too.
+    config_overrides: Mapping[str, object] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -55,6 +55,33 @@ def test_no_limit_lifts_the_default_of_completions(serve):
     assert answer_text(COMPLETIONS, answer) == "a" * 31
 
 
+def test_a_models_own_limit_is_not_the_operators(serve):
+    def lengths(**settings):
+        _, server = serve(settings, context_length=32, stopping_defaults={"max_tokens": 20})
+        answers = (ask(server, COMPLETIONS, None, prompt=[300], n_predict=n) for n in (None, -1))
+        return [len(answer_text(COMPLETIONS, answer)) for answer in answers]
+
+    assert lengths() == [16, 31]
+    assert lengths(default=("max_tokens=25",)) == [25, 25]
+
+
+def test_fields_that_ask_for_nothing_new_pass(qwen):
+    qwen.text, plain = THOUGHT, {"format": {"type": "text"}}
+    for fields in (
+        {"reasoning_format": "parsed"},
+        {"text": plain},
+        {"text": {"verbosity": "medium"}},
+        {"text": plain | {"verbosity": "medium"}},
+        {"truncation": False},
+        {"options": {"stop": ["x"]}, "stop": "x"},
+        {"thinking": {"type": "enabled", "budget_tokens": -1}},
+    ):
+        answer = ask(qwen.server, CHAT, **fields)
+        assert (answer_text(CHAT, answer), "four" in str(answer)) == ("Hello.", True), fields
+    call = Call(qwen.server, "/tokenize", {"prompt": "Hi", "add_generation_prompt": True})
+    assert call.json["tokens"] == qwen.model.tokenizer.encode("Hi")
+
+
 def test_both_lists_of_stops_hold(qwen):
     qwen.text = "One, two; three."
     for path in GENERATING:
@@ -111,7 +138,13 @@ def test_each_form_of_a_constraint(qwen, path):
         {"response_format": {"schema": eight}, "guided_json": eight},
     ):
         assert answer_text(path, ask(qwen.server, path, **fields)).strip() == "8", fields
-    for fields in ({"format": "json"}, {"json_schema": {}}):
+    for fields in (
+        {"format": "json"},
+        {"json_schema": {}},
+        {"response_format": {"type": "json_object", "schema": {}}},
+        {"response_format": {"type": "json_object", "schema": {"title": "Answer"}}},
+        {"response_format": {"type": "json_object", "json_schema": {"schema": {}}}},
+    ):
         assert answer_text(path, ask(qwen.server, path, **fields)).strip().startswith("{")
 
 

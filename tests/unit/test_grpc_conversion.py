@@ -8,7 +8,7 @@ from tokenwire.v1 import generation_pb2 as pb
 from tokenwire_server.api.grpc.requests import decode
 from tokenwire_server.core import types
 
-HTTP_ONLY = {"single_call", "prompt_only"}
+HTTP_ONLY = {"single_call", "prompt_only", "unlimited"}
 FULL = {
     "chat": {
         "messages": [{"role": "ROLE_TOOL", "tool_calls": [{"name": "f"}]}],

@@ -72,9 +72,12 @@ class LlamaSetup:
         device = ",".join(gpu_names) or "cpu"
         log.info("llama.cpp: %s on %s, %d threads", model.quantization, device, self.threads)
         paths = [*gguf_parts(self.source.path), *files]
+        given = self.arguments.context.items()
+        rope = {name: float(value) for name, value in given if name.startswith(("rope_", "yarn_"))}
         return ModelInfo(
             fingerprint=fingerprint_files(paths),
             tensor_fingerprint=fingerprint_tensors(paths, tensor_offsets),
+            config_overrides=rope,
             revision=self.source.revision,
             device=device,
             quantization=model.quantization,

@@ -105,6 +105,7 @@ class VllmEngine:
         self.facts = self._checkpoint.info(
             context_length=model.max_model_len,
             max_concurrent=slots,
+            config_overrides=options.engine_args.get("hf_overrides") or {},
             device=current_platform.device_type,
             quantization=model.quantization or str(model.dtype).removeprefix("torch."),
             versions={"vllm": __version__, "torch": version("torch")},

@@ -1,6 +1,7 @@
 """Combine a loaded backend with the operator's settings, and refuse those it would ignore."""
 
 import hashlib
+import json
 import logging
 from collections.abc import Container
 from dataclasses import replace
@@ -103,7 +104,7 @@ class ModelSetup:
             capabilities=frozenset(info.capabilities).difference(derived) | present,
             fingerprint=_fingerprint(info, chat),
             defaults=defaults_in_force(self._defaults, info),
-            operator_stops=frozenset(settings.stop),
+            operator_defaults=self._defaults,
             max_tokens_cap=settings.max_tokens,
             auto_seed=not settings.no_auto_seed,
             template_hash=template.hash if template else "",
@@ -165,6 +166,8 @@ def _fingerprint(
 ) -> str:
     """Cover all that decides how a conversation is written, and how its answer is read."""
     parts = [info.fingerprint + info.tensor_fingerprint]
+    if info.config_overrides:
+        parts.append(json.dumps(info.config_overrides, sort_keys=True))
     if chat:
         names = {Capability.TOOLS: chat.tool_format, Capability.REASONING: chat.reasoning_format}
         parts += chat.template_hashes
@@ -173,8 +176,8 @@ def _fingerprint(
 
 
 def _earlier_fingerprints(info: ModelInfo, chat: ChatFormat | None) -> dict[str, frozenset[str]]:
-    """Earlier releases hashed no tensor by itself, and may not have known a format."""
-    info = replace(info, tensor_fingerprint="")
+    """Earlier releases hashed no override or single tensor, and may not have known a format."""
+    info = replace(info, tensor_fingerprint="", config_overrides={})
     subsets = map(frozenset[str], ((), _FORMATS[:1], _FORMATS[1:], _FORMATS))
     return {_fingerprint(info, chat, formats): formats for formats in subsets}
 

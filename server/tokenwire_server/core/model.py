@@ -37,7 +37,7 @@ class ServedModel:
     max_queue: int
     pooling: PoolingInfo | None = None  # A model that has this generates nothing.
     defaults: Defaults = field(default_factory=Defaults)
-    operator_stops: frozenset[str] = frozenset()  # These of the defaults' stops come from `--stop`.
+    operator_defaults: Defaults = field(default_factory=Defaults)  # These lack the model's own.
     max_tokens_cap: int | None = None
     auto_seed: bool = False
     template_hash: str = ""

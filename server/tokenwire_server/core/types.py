@@ -186,6 +186,7 @@ class Request(Options):
     # Other APIs can ask for these two. The proto lacks them, so such an answer cannot be resumed.
     single_call: bool = False  # The answer ends with its first tool call.
     prompt_only: bool = False  # The answer has no tokens; the prompt's echo and logprobs remain.
+    unlimited: bool = False  # The model's own default for `max_tokens` does not hold.
 
     @property
     def input_field(self) -> str:

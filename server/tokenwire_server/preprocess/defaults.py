@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenwire_backends import Capability, ModelInfo
 from tokenwire_server.core.errors import CallError, StartupError
+from tokenwire_server.core.model import ServedModel
 from tokenwire_server.core.types import Defaults, Request, given
 from tokenwire_server.preprocess.validation import check_options, check_stop_sequences
 
@@ -57,6 +58,17 @@ def _as_option(name: str, value: Any) -> float:
     if not (number.is_integer() and 0 <= number < 2**31):
         raise ValueError("it is not a count")
     return int(number)
+
+
+def defaults_for(request: Request, model: ServedModel) -> Defaults:
+    """Return the defaults in force, less those of the model's own that would spoil this answer."""
+    defaults, operator = model.defaults, model.operator_defaults
+    # Beside strict tools there may be free text, and a stop sequence cuts only that.
+    if request.constraint or (request.chat and request.chat.must_call):
+        defaults = replace(defaults, added_stop_sequences=operator.added_stop_sequences)
+    if request.unlimited:
+        defaults = overlay(defaults, {"stopping": {"max_tokens": operator.stopping.max_tokens}})
+    return defaults
 
 
 def with_defaults(request: Request, defaults: Defaults, max_tokens_cap: int | None) -> Defaults:

@@ -18,7 +18,7 @@ from tokenwire_server.postprocess.answer import Answer, AnswerRules, TextAnswer
 from tokenwire_server.postprocess.detokenizer import detokenize
 from tokenwire_server.preprocess import jobs, resume, validation
 from tokenwire_server.preprocess.chat.format import ChatFormat
-from tokenwire_server.preprocess.defaults import with_defaults
+from tokenwire_server.preprocess.defaults import defaults_for, with_defaults
 from tokenwire_server.preprocess.extensions import Hooks
 from tokenwire_server.preprocess.grammar import (
     compile_grammar,
@@ -170,7 +170,8 @@ class Preprocessor:
         model, prompts, budget = self.model, self._prompts, LengthBudget()
         validation.validate_tokenization(request, model)
         if request.truncation:
-            stopping = with_defaults(request, model.defaults, model.max_tokens_cap).stopping
+            defaults = defaults_for(request, model)
+            stopping = with_defaults(request, defaults, model.max_tokens_cap).stopping
             budget = LengthBudget(model.info.context_length, stopping.max_tokens, truncates=True)
         hooks = self._extensions.for_request()
         prompt = prompts.render(request, hooks, datetime.now())

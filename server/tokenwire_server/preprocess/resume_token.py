@@ -23,7 +23,7 @@ from tokenwire_server.core.errors import CallError, Reason, invalid
 from tokenwire_server.core.model import ServedModel
 from tokenwire_server.core.types import Defaults, Request, given
 from tokenwire_server.preprocess import validation
-from tokenwire_server.preprocess.defaults import NEUTRAL, overlay
+from tokenwire_server.preprocess.defaults import NEUTRAL, defaults_for, overlay
 from tokenwire_server.preprocess.prompt import Prompt
 
 _FIELD = "resume.resume_token"
@@ -43,7 +43,7 @@ _SEED_BITS = 53
 # These fields may differ between a request and its resumption.
 _UNPINNED = ("resume", "request_id", "priority", "model")
 _INPUTS = ("prompt", "chat", "tokens")
-_NOT_IN_THE_PROTO = ("single_call", "prompt_only")
+_NOT_IN_THE_PROTO = ("single_call", "prompt_only", "unlimited")
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,13 +82,6 @@ class PinnedSettings:
 class ResumeTokens:
     def __init__(self, model: ServedModel) -> None:
         self._model = model
-        values = given(model.defaults)
-        # The neutral values are left out, and whoever reads the token puts them back.
-        for section, neutral in NEUTRAL.items():
-            own = values.get(section, {})
-            values[section] = {k: v for k, v in own.items() if v != neutral.get(k)}
-        encoded = pb.Defaults(**values).SerializeToString()
-        self._own = (model.info.context_length, model.max_tokens_cap, model.defaults, encoded)
 
     def pinned_settings(self, request: Request) -> PinnedSettings:
         """Return those of the request's token, or else this server's own."""
@@ -97,7 +90,14 @@ class ResumeTokens:
             return self._read(request.resume.resume_token)
         now = datetime.now().replace(microsecond=0)
         fingerprint, seed = self._model.fingerprint, secrets.randbits(_SEED_BITS)
-        return PinnedSettings(_VERSION, fingerprint, _ALL_FORMATS, seed, now, *self._own)
+        defaults = defaults_for(request, model := self._model)
+        own = (
+            model.info.context_length,
+            model.max_tokens_cap,
+            defaults,
+            _encode_defaults(defaults),
+        )
+        return PinnedSettings(_VERSION, fingerprint, _ALL_FORMATS, seed, now, *own)
 
     def token(self, pinned: PinnedSettings, request: Request, prompt: Prompt) -> str:
         """A request and its resumption get equal tokens only if the model is given the same."""
@@ -151,7 +151,7 @@ class ResumeTokens:
         except CallError as error:
             raise _malformed() from error
         # The operator's stops must hold, and a new one would hold back text that the caller has.
-        if not model.operator_stops <= {*defaults.added_stop_sequences}:
+        if not {*model.operator_defaults.added_stop_sequences} <= {*defaults.added_stop_sequences}:
             raise incompatible("this server adds a stop sequence that the stream began without")
         began = (version, fingerprint.hex(), known[fingerprint.hex()], seed, now)
         return PinnedSettings(*began, context, cap or None, defaults, encoded, request_hash)
@@ -176,6 +176,14 @@ def _hash_request(request: Request) -> bytes:
 
     text = json.dumps(request, default=to_json, sort_keys=True)
     return hashlib.sha256(text.encode()).digest()[:_REQUEST_HASH_BYTES]
+
+
+def _encode_defaults(defaults: Defaults) -> bytes:
+    """The neutral values are left out, and whoever reads the token puts them back."""
+    values = given(defaults)
+    for section, neutral in NEUTRAL.items():
+        values[section] = {k: v for k, v in values.get(section, {}).items() if v != neutral.get(k)}
+    return pb.Defaults(**values).SerializeToString()
 
 
 def _decode_defaults(encoded: bytes) -> Defaults:

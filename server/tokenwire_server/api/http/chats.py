@@ -185,8 +185,9 @@ class ChatBuilder:
         for fields, name in ((reasoning, "enabled"), (body, "think"), (body, THINKING_SWITCH)):
             if (enabled := fields.take(name, bool)) is not None:
                 self._set_variable(THINKING_SWITCH, enabled, fields.path_of(name))
-        body.discard(own := "thinking_token_budget", -1)
+        own = "thinking_token_budget"
         for fields, name in ((reasoning, "max_tokens"), (thinking, "budget_tokens"), (body, own)):
+            fields.discard(name, -1)  # This stands for no limit.
             budget = fields.take(name, Int32)
             self.request.set("stopping.max_reasoning_tokens", budget, fields.path_of(name))
         hides = (

@@ -14,6 +14,7 @@ Constraints: TypeAlias = Iterator[tuple[str, ConstraintSpec]]
 
 _ANY_OBJECT = ConstraintSpec(json_schema='{"type": "object"}')
 _SCHEMA_FIELDS = ("json_schema", "schema", "value")
+_TYPING_KEYWORDS = frozenset({"type", "const", "enum", "$ref", "allOf", "anyOf", "oneOf"})
 
 
 def of_body(body: Fields) -> Constraints:
@@ -49,20 +50,30 @@ def of_format(form: Fields) -> Constraints:
     holds = next((name for name in _SCHEMA_FIELDS if name in form), None)
     implied = "json_schema" if holds else None if form.names() else "text"
     kind = form.word("type", "text", "json_object", "json_schema", "json", "regex", default=implied)
+    read_schema = _object_schema if kind == "json_object" else _schema
     if kind == "text":
         if holds:
             raise invalid(form.path_of(holds), "cannot be set with the type text")
     elif kind == "regex":
         yield form.path_of("value"), ConstraintSpec(regex=form.need("value", str))
     elif "json_schema" not in (kind, holds):
-        yield from _schema(form, holds) if holds else [(form.path, _ANY_OBJECT)]
+        yield from read_schema(form, holds) if holds else [(form.path, _ANY_OBJECT)]
     else:
         # OpenAI's chats and TGI wrap the schema in an object, with its name.
         form = form.object(holds) if holds and holds != "schema" else form
         form.take("strict", bool)  # Every schema is enforced.
         if "schema" not in form:
             raise invalid(form.path_of("schema"), "is required")
-        yield from _schema(form, "schema")
+        yield from read_schema(form, "schema")
+
+
+def _object_schema(fields: Fields, name: str) -> Constraints:
+    """Read a schema that stands for an object, unless it gives its value another type."""
+    if fields.discard(name, {}, "{}", True):
+        yield fields.path_of(name), _ANY_OBJECT
+    elif isinstance(schema := fields.peek(name), dict) and _TYPING_KEYWORDS.isdisjoint(schema):
+        schema["type"] = "object"
+    yield from _schema(fields, name)
 
 
 def _schema(fields: Fields, name: str) -> Constraints:

@@ -146,8 +146,13 @@ class Fields:
         value, path = holder._values.pop(old), holder.path_of(old)
         if new not in self:
             self._values[new], self._origins[new] = value, path
-        elif value != self._values[new]:
+        elif _listed(value) != _listed(self._values[new]):
             raise invalid(path, f"disagrees with {self.path_of(new)}; send only one of them")
+
+
+def _listed(value: object) -> object:
+    """A field that takes several texts, such as `stop`, also takes one without the list."""
+    return [value] if isinstance(value, str) else value
 
 
 def _check_value_count(text: str) -> None:

@@ -84,7 +84,9 @@ class RequestBuilder:
         body.flatten("options")  # Ollama nests its options here,
         body.flatten("parameters")  # and TGI here.
         # llama-server and Ollama take -1 for no limit, and -2 for the rest of the context.
-        self.is_unlimited = body.discard("n_predict", -1, -2) | body.discard("num_predict", -1, -2)
+        for name in ("n_predict", "num_predict"):
+            if body.discard(name, -1, -2):
+                self.set("unlimited", True, name)
         if "max_completion_tokens" in body:
             body.take("max_tokens", Int32)  # OpenAI's newer name wins over its older one.
         for name, synonyms in _SYNONYMS.items():
@@ -132,6 +134,7 @@ class RequestBuilder:
 
     def read_truncation(self) -> None:
         body, name = self.body, "truncate_prompt_tokens"
+        body.discard("truncation", False)
         cuts = {
             "truncation": body.word("truncation", "auto", "disabled", default="") == "auto",
             "truncate": body.peek("truncate") is True and body.discard("truncate", True),

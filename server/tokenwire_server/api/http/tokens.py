@@ -15,6 +15,7 @@ def read_tokenize(body: Fields, model: ServedModel) -> tuple[Request, Sources, b
     if "messages" in body:
         return read_chat(builder).build(streams=False), builder.sources, spells
     body.rename("prompt", "content", "inputs")
+    body.take("add_generation_prompt", bool)  # Clients send it with either kind of input.
     builder.read_bos(default=True)
     return builder.build(prompt=body.need("prompt", str)), builder.sources, spells
 

@@ -48,11 +48,11 @@ def translate(body: Fields, model: ServedModel) -> Translation:
 
 
 def _settle_length(builder: RequestBuilder) -> None:
-    field, operators = "stopping.max_tokens", builder.model.defaults.stopping.max_tokens
+    field, operators = "stopping.max_tokens", builder.model.operator_defaults.stopping.max_tokens
     if builder.get(field) == 0:
         builder.set("prompt_only", True, "max_tokens")
         builder.set(field, 1, "max_tokens")
-    elif not (builder.get(field) or builder.is_unlimited or operators):
+    elif not (builder.get(field) or builder.get("unlimited") or operators):
         least = builder.get("stopping.min_tokens") or 0
         builder.set(field, max(_DEFAULT_MAX_TOKENS, least), "max_tokens")
 
