@@ -90,7 +90,7 @@ def heed_interrupts():
 def test_the_constraints(tokenwire, tmp_path):
     schema = tmp_path / "schema.json"
     schema.write_bytes('\ufeff{\r\n"const": {"größe": 1}\r\n}'.encode())
-    assert tokenwire("generate", "a", "--json-schema", schema).stdout == '{"größe":1}\n'
+    assert json.loads(tokenwire("generate", "a", "--json-schema", schema).stdout) == {"größe": 1}
     assert tokenwire("generate", "a", "--regex", "x{3}").stdout == "xxx\n"
     assert tokenwire("generate", "a", "--choice=yes", "--choice=no").stdout in ("yes\n", "no\n")
     cut = tokenwire("generate", "a", "--json-schema", schema, "--max-tokens=1")

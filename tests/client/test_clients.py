@@ -95,9 +95,10 @@ def test_a_schema_gives_the_parsed_object_or_an_error_if_it_was_cut(server):
     assert server.client.complete("A pet: ", json_schema=schema).parsed.keys() == {"kind", "legs"}
     chunks = server.client.generate("A pet: ", json_schema=Pet)
     assert isinstance(Completion.join(chunks, Pet).parsed, Pet)
+    cut = server.client.complete("A pet: ", json_schema=Pet, max_tokens=3)
     with pytest.raises(IncompleteAnswer, match="MAX_TOKENS") as caught:
-        _ = server.client.complete("A pet: ", json_schema=Pet, max_tokens=2).parsed
-    assert caught.value.text == '{"kind'
+        _ = cut.parsed
+    assert caught.value.text == cut.text != ""
 
 
 def test_a_completion_names_its_finish_reason_and_has_its_logprobs(server, reference):

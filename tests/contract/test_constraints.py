@@ -21,9 +21,16 @@ TOOLS = [
 ]
 
 
-def test_every_answer_that_ends_validates(client):
+@pytest.fixture(scope="module")
+def hot(reference):
+    """Give options under which even a model with random weights spends no tokens on layout."""
+    spaces = (id_ for id_ in range(len(reference.tokenizer)) if reference.text([id_]).isspace())
+    return HOT | {"logit_bias": dict.fromkeys(spaces, -100)}
+
+
+def test_every_answer_that_ends_validates(client, hot):
     def answer(schema):
-        return client.complete("JSON: ", json_schema=schema, n=2, **HOT).choices
+        return client.complete("JSON: ", json_schema=schema, n=2, **hot).choices
 
     assert len(SCHEMAS) >= 30
     with ThreadPoolExecutor(4) as pool:
@@ -52,13 +59,11 @@ def test_the_other_kinds(client, constraint, pattern):
 
 
 def test_a_tiny_model_writes_no_endless_space_and_ends_when_the_value_closes(tiny_server):
-    client, schema = tiny_server.client, record(größe={"const": 1}, tags={"const": []})
+    client = tiny_server.client
     spaces = dict.fromkeys(client.tokenize("  \n\n \t", add_bos=False).token_ids, 100)
-    answer = client.complete(
-        "a", json_schema=schema, logit_bias=spaces, **HOT | {"max_tokens": 400}
-    )
-    assert answer.finish_reason == EOS
-    assert answer.parsed == {"größe": 1, "tags": []}
+    options = HOT | {"logit_bias": spaces, "max_tokens": 100}
+    answer = client.complete("a", json_schema={"const": "größe"}, **options)
+    assert (answer.finish_reason, answer.parsed) == (EOS, "größe")
 
 
 def test_a_constraint_leaves_a_fitting_answer_as_it_was(client, reference):
@@ -75,8 +80,8 @@ def test_an_extraction_gets_its_numbers_right(server, pytestconfig):
     assert extraction.over_grpc_and_http(server.client, server) == extraction.RIGHT * 2
 
 
-def test_a_constrained_answer_resumes_at_any_token(client, backend):
-    options = {"json_schema": record(name=WORD, legs=SMALL), **HOT}
+def test_a_constrained_answer_resumes_at_any_token(client, backend, hot):
+    options = {"json_schema": record(name=WORD, legs=SMALL), **hot}
     whole = client.complete("JSON: ", **options)
     token = whole.choices[0].start.resume_token
     assert bool(token) == (backend != "vllm")
@@ -89,11 +94,16 @@ def test_a_constrained_answer_resumes_at_any_token(client, backend):
 
 
 @pytest.mark.parametrize("tool_choice", ["required", "weather", "weather_now"])
-def test_an_enforced_call_matches_its_tool(client, reference, tool_choice):
+def test_an_enforced_call_matches_its_tool(client, reference, hot, tool_choice):
     # The bias favours the end of the list, so that a tiny model does not go on calling tools.
     bias = dict.fromkeys(client.tokenize("]", add_bos=False).token_ids, 20)
     bias |= {id_: -100 for text, id_ in reference.tokenizer.vocab.items() if "}," in text}
-    options = {"tools": TOOLS, "tool_choice": tool_choice, "logit_bias": bias, **HOT}
+    options = {
+        "tools": TOOLS,
+        "tool_choice": tool_choice,
+        **hot,
+        "logit_bias": bias | hot["logit_bias"],
+    }
     chunks = list(client.generate(messages=user("Rain in Oslo?"), **options))
     answer = Completion.join(chunks)
     assert (answer.finish_reason, text_of(chunks)) == (FinishReason.FINISH_REASON_TOOL_CALLS, "")

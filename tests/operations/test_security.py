@@ -180,7 +180,9 @@ def test_an_open_port_beyond_loopback_is_warned_of(caplog, monkeypatch, address,
 
 
 def test_no_field_is_taken_as_a_path_or_a_template(scripted, tmp_path):
-    _, server = scripted(chat_template="{{ messages[0].name }}{{ messages[0].content }}")
+    _, server = scripted(
+        chat_template="{% for m in messages %}{{ m.name }}{{ m.content }}{% endfor %}"
+    )
     code = "{{ 6 * 7 }}{% include 'secret' %}"
     chat = [{**user(code)[0], "name": code}]
     assert server.client.tokenize(messages=chat).text == code * 2

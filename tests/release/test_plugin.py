@@ -1,6 +1,7 @@
 """A plug-in backend that a release serves through its entry point is served today too."""
 
 import ast
+import json
 from pathlib import Path
 
 import pytest
@@ -72,7 +73,6 @@ def test_its_constrained_answer_is_resumed_from_the_release(clients):
         {"echo": True, "logprobs": 0, "min_chunk_tokens": 2, "keep_special_tokens": False},
         {"truncation": "keep_end", "add_bos": False, "n": 1, "cache_salt": "tenant"},
         {"choices": ["Hi: there", ""]},
-        {"json_schema": {"const": "text"}},
         {"messages": CHAT, "tool_choice": "auto"},
         {"messages": CHAT, "tool_choice": "none", "priority": 4},
     ],
@@ -85,6 +85,13 @@ def test_today_derives_the_releases_resume_token_from_any_field(clients, options
     whole = old.complete(**options)
     held = {"resume_token": whole.choices[0].start.resume_token}
     assert new.complete(resume=held, **options).token_ids == whole.token_ids
+
+
+def test_today_derives_the_releases_resume_token_from_a_schema(clients):
+    """Today's grammar lets the model write whitespace too, so only the value is the same."""
+    (old, new), options = clients, {"prompt": "cracker", "json_schema": {"const": "text"}}
+    held = {"resume_token": old.complete(**options).choices[0].start.resume_token}
+    assert json.loads(new.complete(resume=held, **options).text) == "text"
 
 
 def test_the_release_sends_a_stream_of_today_on_to_another_replica(clients):

@@ -53,6 +53,11 @@ def test_a_number_is_allowed_just_if_it_is_within_its_bounds(bounds, is_integer,
             assert allows(text) == is_valid(number), text
 
 
+def test_a_number_that_must_not_be_0_cannot_be_rounded_to_it():
+    allows = grammar_of({"type": "number", "exclusiveMinimum": 0})
+    assert [allows(text) for text in ("5e-324", "1e-324", "1e-999")] == [True, False, False]
+
+
 ALPHABET = 'ab"/\\\n\x7féü\u20ac🦩🦪'
 regexes = st.recursive(
     st.sampled_from(["a", '"', "/", r"\\", "é", "🦩", ".", "[^a]", "[é-🦩]", r"\n", r"\W"]),

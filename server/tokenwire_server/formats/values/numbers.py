@@ -16,6 +16,7 @@ _FRACTION, _ZERO_FRACTION = r"(\.[0-9]+)?", rf"(\.0{_ZEROS})?"
 _MANTISSA = f"/[1-9]{_FRACTION}[eE]/"
 # A comparison's regex grows with the square of its digits, so a longer bound is rounded outwards.
 _MAX_DIGITS = 40
+_BELOW_LEAST_DOUBLE = Decimal("4e-324")  # Most parsers would read anything less as 0.
 # llguidance holds a step's digits in 32 bits, and a bound as a double.
 _MAX_STEP_DECIMALS, _MAX_STEP, _MAX_EXACT_DOUBLE = 9, 2**32, 2**53
 
@@ -93,7 +94,7 @@ def _within(digits: str, lower: Bound | None, upper: Bound | None) -> str:
     """Return an expression for the numbers without a sign that lie between two bounds."""
     conditions = [digits]
     if lower:
-        conditions.append(f"({_above(lower.value, lower.exclusive)})")
+        conditions.append(f"({_above(lower.value or _BELOW_LEAST_DOUBLE, lower.exclusive)})")
     if upper:
         conditions.append(f"~({_above(upper.value, not upper.exclusive)})")
     return " & ".join(conditions)
