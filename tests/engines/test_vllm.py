@@ -197,3 +197,16 @@ def test_a_frozen_engine_is_noticed_and_killed(engines, tiny_model):
         assert server.process.wait(TIMEOUT) == 1
         assert "frozen" in server.log
         assert_all_end(children)
+
+
+def test_other_overrides_of_the_configuration_are_another_model(engines, tiny_model):
+    request = {"prompt": "Good morning", "temperature": 0, "max_tokens": 6, "suppress_eos": True}
+    with engines.serve("vllm", tiny_model()) as plain:
+        whole = plain.client.complete(**request)
+    held = {"resume_token": whole.choices[0].start.resume_token, "token_ids": whole.token_ids[:3]}
+    overrides = '--engine-arg=hf_overrides={"rms_norm_eps": 0.1}'
+    with (
+        engines.serve("vllm", tiny_model(), overrides) as other,
+        refused("FAILED_PRECONDITION", "RESUME_INCOMPATIBLE", "resume"),
+    ):
+        other.client.complete(**request, resume=held)
