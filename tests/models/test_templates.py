@@ -212,16 +212,21 @@ def test_a_constrained_text_comes_without_the_markers_around_it(speaker, name):
     assert model.ask(f"{start}{opener.text_openers[0]}no", **options).message["content"] == "no"
 
 
-def test_a_required_key_that_a_format_cannot_write_is_refused(speaker):
+def test_a_key_with_brackets_can_be_written_and_one_that_no_tag_can_hold_is_refused(speaker):
+    name, call = "google-gemma-4-31B-it", ("f", {"filter[name]": "x"})
     tools = [{"name": "f", "parameters": record(**{"filter[name]": TEXT})}]
+    assert calls_of(speaker(name).ask(written(name, [call]), tools=tools, tool_choice="f")) == [
+        call
+    ]
+    tools = [{"name": "f", "parameters": {"properties": {"a<b": TEXT}}}]
     with refused("INVALID_ARGUMENT", "INVALID_FIELD", "chat.tools"):
-        speaker("google-gemma-4-31B-it").ask("", tools=tools, tool_choice="f")
+        speaker("Qwen3-Coder").ask("", tools=tools, tool_choice="f")
 
 
 def test_rules_that_outgrow_their_schemas_are_refused(speaker):
-    wide = {"enum": [[f"value {i}"] for i in range(2000)]}
-    lists = {f"k{i}": few({"$ref": "#/$defs/wide"}) | {"maxItems": i + 1} for i in range(200)}
-    tools = [{"name": "f", "parameters": record(**lists) | {"$defs": {"wide": wide}}}]
+    wide = {"enum": [f"value {i}" for i in range(2000)]}
+    unions = {f"k{i}": {"anyOf": [{"$ref": "#/$defs/wide"}, {"const": i}]} for i in range(200)}
+    tools = [{"name": "f", "parameters": record(**unions) | {"$defs": {"wide": wide}}}]
     with refused("INVALID_ARGUMENT", "LIMIT_EXCEEDED", "chat.tools") as caught:
         speaker("Qwen3-Coder").ask("", tools=tools, tool_choice="f")
     assert "characters of grammar" in caught.value.message
@@ -243,6 +248,8 @@ VARIED["$defs"] = {"tree": record(v=SMALL, under=few({"$ref": "#/$defs/tree"}) |
 def test_a_model_that_writes_at_random_is_held_to_the_schema(speaker, name, markers):
     model, tools = speaker(name, markers), [{"name": "varied", "parameters": VARIED}]
     options = {"temperature": 100, "seed": 1, "max_reasoning_tokens": 0, "max_tokens": 900}
+    pieces = enumerate(model.model.tokenizer.vocabulary.pieces)
+    options["logit_bias"] = {token: -100 for token, piece in pieces if piece.isspace()}
     answer = model.ask("", tools=tools, tool_choice="varied", **options)
     assert (answer.text, answer.finish_reason) == ("", FinishReason.FINISH_REASON_TOOL_CALLS)
     [(tool, arguments)] = calls_of(answer)

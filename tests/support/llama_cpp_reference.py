@@ -12,6 +12,7 @@ def plain_logprobs(path):
     model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
     size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
     parameters = api.llama_context_default_params()
+    parameters.n_ctx = 0  # With more than the model's own window, LongRoPE takes other factors.
     parameters.n_threads = parameters.n_threads_batch = 1
     parameters.type_k = parameters.type_v = api.GGML_TYPE_F32
     parameters.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_DISABLED

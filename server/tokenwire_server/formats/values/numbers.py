@@ -58,7 +58,7 @@ def multiples(number: Number) -> str | None:
     steps = sorted({common_multiple(step, Fraction(1, 10**n)) for n in range(decimals + 1)})
     ways = []
     for sign, lower, upper in _by_sign(number):
-        schema = {
+        schema: dict[str, object] = {
             "type": "number" if decimals else "integer",
             "minimum": 0,
             "anyOf": [{"multipleOf": float(each)} for each in steps],
