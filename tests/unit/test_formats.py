@@ -116,6 +116,7 @@ def test_a_good_call_after_a_malformed_one_is_found(cut):
         ({"enum": ["1", "2"]}, "1", '"1"'),
         ({"anyOf": [{"enum": ["None", "Low"]}, {"type": "null"}]}, "None", '"None"'),
         ({"type": ["string", "integer"]}, "3.10", '"3.10"'),
+        ({"type": ["string", "integer"]}, "3.0", '"3.0"'),
         ({"$ref": "#/properties/a/x/0", "x": [{"type": "string"}]}, "42", '"42"'),
         ({"$ref": "#/$defs/text"}, "true", '"true"'),
         ({"$ref": "#/properties/a"}, "true", "true"),

@@ -72,7 +72,9 @@ def _fits(branch: Branch, value: Any, levels: int) -> bool:
     if isinstance(branch, Constants):
         return any(v == value and (type(v) is bool) == (type(value) is bool) for v in branch.values)
     if isinstance(branch, Number):
-        return type(value) in (int, float) and scalars.holds(branch, value)
+        # Where it could be an integer or a string, `3.0` is more likely a version.
+        kinds = (int,) if type_names(branch) == {"integer"} else (int, float)
+        return type(value) in kinds and scalars.holds(branch, value)
     if isinstance(branch, Array) and isinstance(value, list):
         items = zip(chain(branch.prefix, repeat(branch.rest)), value, strict=False)
         return all(may_hold(each, item, levels) for each, item in items)

@@ -185,7 +185,7 @@ class _UntypedValue:
         escaping(self._emit)(text)
 
     def finish(self) -> str:
-        """A text that is no value of another allowed type is a string, whatever the schema says."""
+        """Emit the rest, and return the whole. A text that is no other value is a string."""
         if (text := self._held) is None:
             self._emit('"')
             return dumps("".join(self._streamed))
