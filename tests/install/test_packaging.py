@@ -109,7 +109,8 @@ def test_an_installed_copy_serves_and_streams(request, repository, gguf, tmp_pat
         if origin == "git"
         else request.getfixturevalue("wheel").as_uri()
     )
-    command = install(tmp_path, f"tokenwire[server] @ {url}", "--constraint", CONSTRAINTS)
+    requirements = (f"tokenwire[server] @ {url}", "tokenizers")
+    command = install(tmp_path, *requirements, "--constraint", CONSTRAINTS)
     # The engine takes minutes to compile, so it alone is shared with this environment.
     packages = next(tmp_path.glob("lib/*/site-packages"))
     for name in ("llama_cpp", "diskcache"):
