@@ -19,7 +19,7 @@ _MOST_DRAFT_TOKENS = 48
 # Costs are measured on a short history and acceptance rates are estimates, so a draft token must
 # beat the break-even point by this factor.
 _MARGIN = 1.25
-_GUESS_RATE = 0.95  # This is how often a token that a grammar guesses is accepted.
+_GUESS_RATE = 0.95  # This is the assumed chance that a token of a grammar's guess is accepted.
 
 
 class _Candidate(NamedTuple):

@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tokenwire_server.formats.lark import ANYTHING, Lark, quoted
+from tokenwire_server.formats.lark import ANYTHING, SPACE, Lark, quoted
 from tokenwire_server.formats.output import OutputFormat
 from tokenwire_server.formats.values.rules import JSON, ValueRules
 from tokenwire_server.schemas.graph import Union
 
-_SPACE = r"/[ \n]{0,2}/"
 _AROUND_JSON = r"/ |(\r?\n){1,2}/?"
 
 
@@ -22,8 +21,9 @@ class AnswerGrammar:
 
     def only_calls(self, *, one: bool) -> str:
         thinking, calls = self.output.thinking, self.output.calls
-        forms = dict.fromkeys([True, not (calls and calls.opener)])
-        ways = (self._calls(may_be_bare=each, one=one) for each in forms)
+        ways = [self._calls(may_be_bare=True, one=one)]
+        if calls and calls.bare and calls.opener:  # The model may still write the opener.
+            ways.append(self._calls(may_be_bare=False, one=one))
         # Some families start a new line before their thinking, or before the call in its place.
         lead = r"/\n{1,2}/?" if thinking and thinking.may_open and not thinking.text_closers else ""
         return f"{lead} {self._after_thinking(self.lark.one_of(ways))}"
@@ -108,5 +108,5 @@ class AnswerGrammar:
         if not thinking.may_open:
             return lark.one_of(ways)
         opener = lark.literal(thinking.opener)
-        opener = lark.followed_by(_SPACE, thinking.opener) if is_free else opener
+        opener = lark.followed_by(SPACE, thinking.opener) if is_free else opener
         return lark.one_of([f"{opener} {lark.one_of(ways)}", answer])
