@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 from tokenwire_backends import Job, Sampling
+from tokenwire_server.core.tenants import ANONYMOUS, Tenant
 
 _PHASES = ("queue", "prefill", "decode")
 
@@ -22,6 +23,7 @@ class Record:
     headers: Iterable[Any]
     protocol: str
     uses_model: bool = True
+    tenant: Tenant = ANONYMOUS
     arrived: float = field(default_factory=time.monotonic)
     request_bytes: int = 0
     request_id: str = field(default_factory=lambda: secrets.token_hex(8))
@@ -52,7 +54,7 @@ class Record:
 
     def for_another_prompt(self) -> "Record":
         """Each prompt of a list is reported as a call of its own, with the list's id."""
-        record = Record(self.route, self.timeout, self.headers, self.protocol)
+        record = Record(self.route, self.timeout, self.headers, self.protocol, tenant=self.tenant)
         record.request_id, record.request_bytes = self.request_id, self.request_bytes
         return record
 
