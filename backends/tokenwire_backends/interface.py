@@ -87,7 +87,11 @@ class Job:
     adapter: str = ""
     soft_tokens: int = 0  # The adapter takes this many positions before the prompt.
     first_position: int = 0  # Only a backend sets this, for its own rotary embedding.
-    cache_salt: str = ""  # Jobs share a prefix only if this and the adapter are equal.
+    # Jobs may share cached work only if this and the adapter are equal. It also differs by tenant.
+    cache_salt: str = ""
+    # Where jobs compete inside an engine, each tenant's together should get this share.
+    tenant: str = ""
+    share: float = 1
     choice: int = 0  # Jobs that differ only in this must draw different tokens.
     repeatable: bool = True  # If false, no caller knows the seed, so the engine may ignore it.
     # The constraint belongs to this job alone, and has already accepted `resumed_ids`.
