@@ -1,7 +1,7 @@
 """The threads on which requests are decoded and preprocessed, away from the event loop.
 
-A thread cannot be interrupted, so work on one cooperates: a long loop calls `checkpoint`, and
-whatever blocks goes through `wait_for`. Both end the work if its caller has gone.
+A thread cannot be interrupted, so work on one cooperates: a long loop calls `raise_if_cancelled`,
+and whatever blocks goes through `wait_for`. Both end the work if its caller has gone.
 """
 
 import asyncio
@@ -32,10 +32,10 @@ _SMALL_TURNS, _PAUSED_THREADS, _LARGE_BEHIND_SLOW = 4, 128, 2
 _this_thread = threading.local()
 
 
-def checkpoint() -> None:
+def raise_if_cancelled() -> None:
     """Raise if the caller has gone, or if its request has taken too long."""
     if task := getattr(_this_thread, "task", None):
-        task.checkpoint()
+        task.raise_if_cancelled()
 
 
 def wait_for(future: Future[T], timeout: float | None = None) -> T:
@@ -149,7 +149,7 @@ class _Task:
             _this_thread.task = None
             self._leave_pool()
 
-    def checkpoint(self) -> None:
+    def raise_if_cancelled(self) -> None:
         if self.result.cancelled():
             raise CancelledError
         if (spent := time.thread_time() - self._started) > (limit := limits.PREPROCESS_SECONDS):
@@ -171,7 +171,7 @@ class _Task:
             assert self._pool
             with self._paused(then=self._pool):
                 self._wait(future, timeout)
-        self.checkpoint()
+        self.raise_if_cancelled()
 
     def _move_to_slow_pool(self) -> None:
         """A large request waits there only behind a few others, since it waits in decoded form."""

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tokenwire_server.core import limits
-from tokenwire_server.core.workers import checkpoint
+from tokenwire_server.core.workers import raise_if_cancelled
 
 ANYTHING = "/(?s:.*)/"
 SPACE = r"/[ \n]{1,2}/?"  # A little of it may stand around a block.
@@ -57,7 +57,7 @@ class Lark:
         return name
 
     def define(self, name: str, body: str, options: str = "") -> None:
-        checkpoint()
+        raise_if_cancelled()
         self._length += len(body)
         limits.check_count(
             self._field, self._length, limits.GRAMMAR_CHARACTERS, "characters of grammar"

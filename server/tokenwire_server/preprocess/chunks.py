@@ -7,7 +7,7 @@ llama.cpp would take time in the square of its special tokens.
 import re
 from collections.abc import Callable, Iterator
 
-from tokenwire_server.core.workers import checkpoint
+from tokenwire_server.core.workers import raise_if_cancelled
 
 _CHUNK = 8 * 2**10  # These three are numbers of characters.
 _OVERLAP = 128
@@ -32,7 +32,7 @@ def encode_in_chunks(encode: Callable[[str], list[int]], text: str) -> list[int]
 def _cuts(encode: Callable[[str], list[int]], text: str) -> Iterator[tuple[int, int, int]]:
     """Yield the start of each overlap, its end, at which a token ends too, and its tokens."""
     for near in range(_CHUNK, len(text) - _SEARCH, _CHUNK):
-        checkpoint()
+        raise_if_cancelled()
         word_end = _WORD_END.search(text, near, near + _SEARCH)
         first = word_end.end() if word_end else near
         start = first - _OVERLAP

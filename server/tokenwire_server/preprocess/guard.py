@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from tokenwire_backends import Tokenizer
-from tokenwire_server.core.workers import checkpoint
+from tokenwire_server.core.workers import raise_if_cancelled
 from tokenwire_server.preprocess.chunks import encode_in_chunks
 
 _FIRST_STAND_IN = 0xD800
@@ -75,7 +75,7 @@ class SpecialTokenGuard:
         ids: list[int] = []
         # Tokenizers cut at special tokens first, so cutting there changes no other token.
         for disguised, parts in groupby(self._special.split(rendered), is_disguised):
-            checkpoint()
+            raise_if_cancelled()
             text = "".join(parts)
             if disguised:
                 encode = partial(self._tokenizer.encode_plain, after_special=bool(ids))
@@ -94,7 +94,7 @@ class SpecialTokenGuard:
         return text if disguised is text else _Disguised(disguised)
 
     def _stand_in(self, match: re.Match[str]) -> str:
-        checkpoint()
+        raise_if_cancelled()
         return self._stand_ins[match[0]]
 
 

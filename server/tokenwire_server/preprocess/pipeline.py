@@ -13,7 +13,7 @@ from tokenwire_server.core import limits
 from tokenwire_server.core.errors import invalid
 from tokenwire_server.core.model import ServedModel
 from tokenwire_server.core.types import Ending, Request, ScoreRequest
-from tokenwire_server.core.workers import checkpoint
+from tokenwire_server.core.workers import raise_if_cancelled
 from tokenwire_server.postprocess.answer import Answer, AnswerRules, TextAnswer
 from tokenwire_server.postprocess.detokenizer import detokenize
 from tokenwire_server.preprocess import jobs, resume, validation
@@ -195,7 +195,7 @@ class Preprocessor:
         """The hooks may refuse a candidate, but a rewritten one would not be what was asked."""
         hooks, candidates = self._extensions.for_request(), []
         for index, text in enumerate(request.candidates):
-            checkpoint()
+            raise_if_cancelled()
             hooks.on_input(text, "assistant" if request.chat else None)
             if not (ids := self._prompts.continuation(text)):
                 raise invalid(f"candidates[{index}]", "is empty")

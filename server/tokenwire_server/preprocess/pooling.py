@@ -9,7 +9,7 @@ from tokenwire_server.core import limits
 from tokenwire_server.core.errors import CallError, Reason, invalid
 from tokenwire_server.core.model import ServedModel
 from tokenwire_server.core.types import EmbedRequest, Request, RerankRequest
-from tokenwire_server.core.workers import checkpoint
+from tokenwire_server.core.workers import raise_if_cancelled
 from tokenwire_server.preprocess import validation
 from tokenwire_server.preprocess.chunks import encode_in_chunks
 from tokenwire_server.preprocess.extensions import Hooks
@@ -143,7 +143,7 @@ class PoolingPreprocessor:
         return prompts.get(name, "")
 
     def _encode(self, text: str) -> list[int]:
-        checkpoint()
+        raise_if_cancelled()
         return encode_in_chunks(self._tokenizer.encode, text)
 
     def _excess(self, tokens: int, field: str, *, truncates: bool) -> int:

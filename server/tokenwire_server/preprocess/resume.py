@@ -10,7 +10,7 @@ from tokenwire_server.constraints.matcher import TokenRejected
 from tokenwire_server.core.errors import CallError, Reason, invalid
 from tokenwire_server.core.model import ServedModel
 from tokenwire_server.core.types import Delta, Options, Request, Resume, merge
-from tokenwire_server.core.workers import checkpoint, wait_for
+from tokenwire_server.core.workers import raise_if_cancelled, wait_for
 from tokenwire_server.postprocess.answer import Answer
 from tokenwire_server.preprocess.extensions import Hooks
 from tokenwire_server.preprocess.grammar import refusal
@@ -73,7 +73,7 @@ def replay(job: Job, answer: Answer, hooks: Hooks) -> Delta:
     for index, token in enumerate(job.resumed_ids):
         if deltas[-1].ending:
             raise invalid("resume.token_ids", f"go on after the answer's end, at {index} tokens")
-        checkpoint()
+        raise_if_cancelled()
         deltas.append(delta := answer.feed(token))
         hooks.replay_output(delta.text, last=delta.ending is not None)
     return merge(deltas)

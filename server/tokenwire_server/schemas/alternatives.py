@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tokenwire_server.core import limits
 from tokenwire_server.core.errors import CallError, Reason
-from tokenwire_server.core.workers import checkpoint
+from tokenwire_server.core.workers import raise_if_cancelled
 from tokenwire_server.schemas import conditions, domains
 from tokenwire_server.schemas.dialects import TYPE_OF, Json, Subschema
 from tokenwire_server.schemas.domains import ANY, EMPTY, Domain
@@ -61,7 +61,7 @@ class Expander:
         return schema
 
     def spend(self, steps: int) -> None:
-        checkpoint()
+        raise_if_cancelled()
         self._steps += steps
         if self._steps > (limit := limits.SCHEMA_STEPS):
             message = f"multiplying it out passes the limit of {limit} steps"
@@ -140,7 +140,7 @@ class Expander:
         if all("additionalProperties" not in part for part in new):
             names &= {n for p in new for n in (*p.get("required", ()), *p.get("properties", ()))}
         for name in names:
-            checkpoint()
+            raise_if_cancelled()
             domain = ANY
             for part in parts:
                 others = "patternProperties" in part or part.get("additionalProperties", True)

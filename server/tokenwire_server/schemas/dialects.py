@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from tokenwire_server.core import limits
 from tokenwire_server.core.errors import CallError, Reason, invalid
-from tokenwire_server.core.workers import checkpoint
+from tokenwire_server.core.workers import raise_if_cancelled
 from tokenwire_server.schemas import regex_syntax
 from tokenwire_server.schemas.references import References
 
@@ -105,7 +105,7 @@ class _Normalizer:
                 raise self._malformed(path, "a schema", node)
             return True
         if id(node) not in self._done:
-            checkpoint()
+            raise_if_cancelled()
             self._done[id(node)] = self._rewrite(node, path)
         return self._done[id(node)]
 

@@ -8,7 +8,7 @@ from fractions import Fraction
 from typing import NamedTuple, TypeAlias
 
 from tokenwire_server.core.errors import invalid
-from tokenwire_server.core.workers import checkpoint
+from tokenwire_server.core.workers import raise_if_cancelled
 
 Scalar: TypeAlias = bool | int | float | str | None
 
@@ -89,7 +89,7 @@ def prune(field: str, root: Union) -> None:
             parents[child].append(node)
     possible, unsure = set[_Node](), nodes.copy()
     while unsure:
-        checkpoint()
+        raise_if_cancelled()
         if (node := unsure.pop()) not in possible and _is_possible(node, possible):
             possible.add(node)
             unsure += parents[node]

@@ -8,7 +8,7 @@ from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 from tokenwire_server.core.errors import CallError, Reason
-from tokenwire_server.core.workers import checkpoint
+from tokenwire_server.core.workers import raise_if_cancelled
 from tokenwire_server.schemas import dialects, domains, scalars
 from tokenwire_server.schemas.builder import Builder
 from tokenwire_server.schemas.dialects import Json
@@ -89,7 +89,7 @@ def _member(node: Object, key: str) -> Union:
 
 
 def _blank(values: Union, levels: int) -> object:
-    checkpoint()
+    raise_if_cancelled()
     names = {name for branch in values.branches for name in type_names(branch)}
     if blanks := [blank for name, blank in _BLANKS.items() if name in names]:
         return blanks[0]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from tokenwire_server.core.workers import checkpoint
+from tokenwire_server.core.workers import raise_if_cancelled
 from tokenwire_server.schemas.automata import Automaton, Inexpressible
 from tokenwire_server.schemas.automata import Matches as Matches
 from tokenwire_server.schemas.regex_syntax import (
@@ -103,7 +103,7 @@ class Patterns:
         return None
 
     def _automaton(self, patterns: Sequence[str]) -> Automaton:
-        checkpoint()
+        raise_if_cancelled()
         self._last_step = min(self._steps + _STEPS_FOR_ONE, _STEPS_FOR_ALL)
         self._spend(1)
         if (key := tuple(patterns)) not in self._automata:

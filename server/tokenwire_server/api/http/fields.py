@@ -8,7 +8,7 @@ import msgspec
 from tokenwire.text_files import decode
 from tokenwire_server.core import limits
 from tokenwire_server.core.errors import CallError, Reason, invalid
-from tokenwire_server.core.workers import checkpoint
+from tokenwire_server.core.workers import raise_if_cancelled
 
 T = TypeVar("T")
 
@@ -67,7 +67,7 @@ class Fields:
     def adopt(self, holder: "Fields", *names: str) -> None:
         """Let these fields of `holder` be read as this object's own."""
         for name in names:
-            checkpoint()
+            raise_if_cancelled()
             if name in holder:
                 self._move(holder, name, name)
 
@@ -120,7 +120,7 @@ class Fields:
         items, path = self.take(name, list[dict[str, Any]]) or [], self.path_of(name)
         limits.check_size(path, items, limit)
         for index, item in enumerate(items):
-            checkpoint()
+            raise_if_cancelled()
             yield Fields(item, f"{path}[{index}]", self._body)
 
     def refuse(self, name: str, why: str, *neutral: Any) -> None:

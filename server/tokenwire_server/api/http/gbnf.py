@@ -8,7 +8,7 @@ other each character is one.
 import re
 from graphlib import CycleError, TopologicalSorter
 
-from tokenwire_server.core.workers import checkpoint
+from tokenwire_server.core.workers import raise_if_cancelled
 
 _RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 _TOKEN = re.compile(
@@ -53,7 +53,7 @@ def _read_rules(source: str) -> dict[str, list[re.Match[str]]]:
     rules: dict[str, list[re.Match[str]]] = {}
     body = None
     for token in _TOKEN.finditer(source):
-        checkpoint()
+        raise_if_cancelled()
         if token["head"]:
             body = rules[token["head"]] = []
         elif not token["space"]:

@@ -8,7 +8,7 @@ from functools import lru_cache
 import jsonschema_rs
 from llguidance import regex_to_lark
 
-from tokenwire_server.core.workers import checkpoint
+from tokenwire_server.core.workers import raise_if_cancelled
 from tokenwire_server.schemas import regex_syntax
 from tokenwire_server.schemas.graph import String
 from tokenwire_server.schemas.patterns import Patterns, counts_phrases, whole_match
@@ -44,7 +44,7 @@ class Spelling:
         """Return a terminal for the inside of any of these strings."""
         alternatives = []
         for text in texts:
-            checkpoint()
+            raise_if_cancelled()
             alternatives.append("".join(_character(self, each) for each in text))
         return _terminal("|".join(alternatives))
 
@@ -65,7 +65,7 @@ class Spelling:
 
 @lru_cache(64)
 def _pattern(spelling: Spelling, regex: str) -> str:
-    checkpoint()
+    raise_if_cancelled()
     return _terminal(_write(spelling, whole_match(regex_syntax.parse(regex))))
 
 

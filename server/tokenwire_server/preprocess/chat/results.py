@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import TypeAlias
 
-from tokenwire_server.core.workers import checkpoint
+from tokenwire_server.core.workers import raise_if_cancelled
 from tokenwire_server.formats.arguments.base import dumps
 from tokenwire_server.preprocess.chat.conversation import Conversation, Entry
 
@@ -56,7 +56,7 @@ def _paired(messages: Sequence[Entry]) -> list[Entry]:
     placed: list[list[Entry]] = []  # Each holds a message, and the results that follow it.
     latest = 0  # The index of the last message that made calls.
     for role, run in groupby(messages, lambda message: message["role"]):
-        checkpoint()
+        raise_if_cancelled()
         if role == "tool":
             pairs = _match(list(run), waiting, by_sent_id)
             placed.append([])

@@ -18,7 +18,7 @@ from jinja2.sandbox import SandboxedEnvironment
 
 from tokenwire.text_files import decode
 from tokenwire_server.core.errors import CallError, Reason, StartupError, invalid
-from tokenwire_server.core.workers import checkpoint
+from tokenwire_server.core.workers import raise_if_cancelled
 from tokenwire_server.preprocess.chat.conversation import IMAGE_STAND_IN, Entry
 
 _BUILT_IN = resources.files(__package__) / "templates"
@@ -143,7 +143,8 @@ class ChatTemplate:
         )
         rendered = []
         for piece in pieces:
-            checkpoint()  # Some templates take time in the square of the number of messages.
+            # Some templates take time in the square of the number of messages.
+            raise_if_cancelled()
             rendered.append(piece)
         return "".join(rendered)
 
