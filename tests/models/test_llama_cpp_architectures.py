@@ -1,5 +1,6 @@
 """Each architecture of which llama.cpp can write a tiny model, against its own plain decoding."""
 
+import gc
 import random
 import shutil
 import tomllib
@@ -91,6 +92,7 @@ def test_two_choices_a_shared_prefix_and_a_cancel(files, name):
                 prompts = [THIRD + text(3, 9), FIRST[:66] + text(4, 9)]
                 return [*answers, *pool.map(lambda prompt: ask(server, prompt), prompts)]
 
+    gc.collect()  # The servers of earlier tests hold their models in reference cycles.
     for path in files[name]:
         if SERVED[name] != "recurrent":
             assert bool(Model(path).sliding_window) == (SERVED[name] == "sliding-window")

@@ -3,6 +3,7 @@
 What a family's model writes is taken from how its own template writes a history.
 """
 
+import gc
 import json
 import re
 from os.path import commonprefix
@@ -85,6 +86,8 @@ def tokenizers(tokenizer_folder, byte_level):
 
 @pytest.fixture
 def speaker(scripted, tokenizers):
+    gc.collect()  # The servers of earlier tests hold their grammar workers in reference cycles.
+
     def start(name, markers="special"):
         template = real_templates()[name]
         return Speaker(*scripted(tokenizers(markers), chat_template=template, context_length=2**16))

@@ -164,18 +164,22 @@ class ServerThread(Endpoint):
         self.server = Server(settings, "scripted", lambda: backend)
         self.exit_status = Future()
         self.loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread = threading.Thread(target=self._run, args=[backend], daemon=True)
         self._thread.start()
         eventually(lambda: Path(self._folder.name, "socket").exists() or self.exit_status.done())
         self.connect(address)
         if wait:
             eventually(lambda: self.is_ready() or self.exit_status.done())
 
-    def _run(self):
+    def _run(self, backend):
         try:
             self.exit_status.set_result(self.loop.run_until_complete(self.server.run()))
         except BaseException as error:
             self.exit_status.set_exception(error)
+        # A second signal leaves the engine to the end of the process, but this one goes on to load
+        # other models. A frozen engine is not waited for.
+        with suppress(TimeoutError):
+            self.loop.run_until_complete(asyncio.wait_for(backend.close(), 1))
 
     def wait_for_load(self, running, waiting=0):
         totals = self.server.telemetry.totals

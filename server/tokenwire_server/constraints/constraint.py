@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
@@ -108,6 +109,8 @@ class ConstraintCompiler:
         self._vocab_size = len(vocabulary.pieces)
         self._cache: dict[object, CompiledGrammar] = {}  # The least recently used comes first.
         self._lock = threading.Lock()
+        # A cached grammar's thread would keep its worker, and the fork server, for good.
+        weakref.finalize(self, _evict_all, self._cache).atexit = False
 
     def compile(
         self,
@@ -128,3 +131,8 @@ class ConstraintCompiler:
             if len(self._cache) > CACHED_GRAMMARS:
                 self._cache.pop(next(iter(self._cache))).evict()
         return GrammarConstraint(grammar, wait(grammar.start()), self._vocab_size)
+
+
+def _evict_all(cache: Mapping[object, CompiledGrammar]) -> None:
+    for grammar in cache.values():
+        grammar.evict()
