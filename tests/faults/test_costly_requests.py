@@ -15,7 +15,7 @@ from tokenwire.v1 import generation_pb2 as pb
 from tokenwire_backends.loading.host import usable_threads
 from tokenwire_backends.runtime.cores import EngineThreads
 from tokenwire_server.core import limits
-from tokenwire_server.preprocess import hook_loops
+from tokenwire_server.preprocess import hook_threads
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -211,7 +211,7 @@ def test_slow_hooks_hold_up_no_other_call(moderated):
 
 
 def test_output_hooks_that_never_block_share_one_thread(moderated, monkeypatch):
-    monkeypatch.setattr(hook_loops, "_BLOCKED_SECONDS", TIMEOUT)  # A busy machine must not count.
+    monkeypatch.setattr(hook_threads, "_BLOCKED_SECONDS", TIMEOUT)  # A busy machine must not count.
     threads = set()
 
     def on_output(self, text, last):

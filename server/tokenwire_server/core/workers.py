@@ -1,39 +1,45 @@
 """The threads on which requests are decoded and preprocessed, away from the event loop.
 
-A thread cannot be interrupted, so work on one cooperates: a long loop calls `raise_if_cancelled`,
-and whatever blocks goes through `wait_for`. Both end the work if its caller has gone.
+A thread cannot be interrupted, so its work cooperates: a long loop calls `raise_if_cancelled`, and
+whatever blocks goes through `wait_for`. Both end the work if its caller has gone.
+
+A thread runs only while it holds a permit, since each one competes with the engine for the GIL.
+Small requests, large ones and slow work have separate permits, so none waits for another kind.
 """
 
 import asyncio
-import heapq
-import itertools
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from concurrent import futures
 from concurrent.futures import CancelledError, Future, InvalidStateError, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 from tokenwire_backends.runtime.cores import SlowWork
 from tokenwire_server.core import limits
 from tokenwire_server.core.errors import CallError, Reason, overloaded
+from tokenwire_server.core.fair_share import FairQuota, FairSemaphore, Permit
+from tokenwire_server.core.tenants import ANONYMOUS, Tenant
 
 T = TypeVar("T")
 
-_LARGE_REQUEST_BYTES = 64 * 2**10
-_SLOW_SECONDS = 0.05  # Work that has taken this much CPU time moves to the pool for slow work.
+RETRY_SECONDS = 1
+MAX_PAUSED_THREADS = 128
+_MAX_SMALL_BYTES, _SMALL_PERMITS = 64 * 2**10, 4
 _BYTES_OF_A_CALL = 16 * 2**10  # The transport and the handler hold about this much for each.
-_RETRY_SECONDS = 1
-# Work that waits keeps its turn for this long in all, which paces what it has started elsewhere.
-_WAIT_IN_TURN_SECONDS = 0.01
-_SMALL_TURNS, _PAUSED_THREADS, _LARGE_BEHIND_SLOW = 4, 128, 2
+_TIME_SLICE_SECONDS = 0.05  # Work that needs more CPU time than one slice is slow.
+# A large request waits in its decoded form, so it joins the slow work only behind this few others.
+_MAX_AHEAD_OF_LARGE = 1
+# Work keeps its permit through this much waiting in all, so a burst of quick waits pauses nothing.
+_MAX_UNPAUSED_WAIT_SECONDS = 0.01
 
 _this_thread = threading.local()
 
 
 def raise_if_cancelled() -> None:
-    """Raise if the caller has gone, or if its request has taken too long."""
+    """Raise if the caller has gone or the work is over its time limit. Slow work may pause here."""
     if task := getattr(_this_thread, "task", None):
         task.raise_if_cancelled()
 
@@ -51,165 +57,127 @@ def wait_for(future: Future[T], timeout: float | None = None) -> T:
         future.cancel()
 
 
-class _Pool:
-    """A few turns to run, since each running thread competes with the engine for the GIL.
-
-    The oldest call goes first, so a request does not wait in its decoded form, which is larger.
-    """
-
-    def __init__(self, turns: int) -> None:
-        self.backlog_bytes = 0  # Only the event loop uses it.
-        self._free, self._lock = turns, threading.Lock()
-        self._waiting: list[tuple[float, int, Future[None]]] = []
-        self._order = itertools.count()
-
-    def enter(self, arrived: float) -> Future[None]:
-        """Whoever fails to cancel the future has the turn, and must `leave`."""
-        turn = Future[None]()
-        with self._lock:
-            heapq.heappush(self._waiting, (arrived, next(self._order), turn))
-        self._give_turns(0)
-        return turn
-
-    @property
-    def waiting(self) -> int:
-        return len(self._waiting)
-
-    def leave(self) -> None:
-        self._give_turns(1)
-
-    def _give_turns(self, freed: int) -> None:
-        given = []
-        with self._lock:
-            self._free += freed
-            while self._free and self._waiting:
-                if (turn := heapq.heappop(self._waiting)[2]).set_running_or_notify_cancel():
-                    self._free -= 1
-                    given.append(turn)
-        for turn in given:
-            turn.set_result(None)
+def current_tenant() -> str:
+    """Return the id of the tenant for which this thread works."""
+    task: _Task[Any] | None = getattr(_this_thread, "task", None)
+    return task.tenant if task else ANONYMOUS.id
 
 
-class WorkerPools:
-    """Large requests wait only for each other, and so does work that turns out to be slow."""
+class Workers:
+    """A bounded executor that tenants share fairly."""
 
     def __init__(self) -> None:
-        self.small, self.large, self.slow = _Pool(_SMALL_TURNS), _Pool(1), _Pool(1)
-        self.paused_threads = threading.Semaphore(_PAUSED_THREADS)
-        self._threads = ThreadPoolExecutor(_SMALL_TURNS + 2 + _PAUSED_THREADS, "request")
+        self.small, self.large, self.slow = map(FairSemaphore, (_SMALL_PERMITS, 1, 1))
+        self.paused_threads = FairQuota(MAX_PAUSED_THREADS)
+        self._backlogs = {
+            each: FairQuota(limits.BACKLOG_BYTES) for each in (self.small, self.large)
+        }
+        threads = _SMALL_PERMITS + 1 + self.paused_threads.capacity
+        self._threads = ThreadPoolExecutor(threads, "request")
 
-    async def run(self, work: Callable[[], T], request_bytes: int, arrived: float) -> T:
-        pool = self.large if request_bytes > _LARGE_REQUEST_BYTES else self.small
-        if pool.backlog_bytes >= limits.BACKLOG_BYTES:
-            raise overloaded("too many requests wait to be read", _RETRY_SECONDS)
-        pool.backlog_bytes += request_bytes + _BYTES_OF_A_CALL
-        task, turn = _Task(self, pool, arrived, work), pool.enter(arrived)
-        turn.add_done_callback(partial(self._start, task))
+    async def run(self, work: Callable[[], T], size: int, tenant: Tenant, arrived: float) -> T:
+        """Do the work on a request of `size` bytes, or raise `QUEUE_FULL`.
+
+        A tenant's oldest call goes first, so that a request does not wait in its decoded form.
+        """
+        semaphore = self.small if size <= _MAX_SMALL_BYTES else self.large
+        backlog, held_bytes = self._backlogs[semaphore], size + _BYTES_OF_A_CALL
+        if not backlog.acquire(tenant.id, held_bytes):
+            raise overloaded("too many requests wait to be read", RETRY_SECONDS)
+        task = _Task(self, work, tenant.id, semaphore)
+        permit = semaphore.request(tenant.id, arrived)
+        permit.add_done_callback(partial(self._threads.submit, task.run))
         try:
-            result: T = await asyncio.wrap_future(task.result)
-            return result
+            return await asyncio.wrap_future(task.result)
         finally:
-            turn.cancel()
-            task.work = lambda: None  # The pool's queue must not keep an abandoned request.
-            pool.backlog_bytes -= request_bytes + _BYTES_OF_A_CALL
-
-    def _start(self, task: "_Task", turn: Future[None]) -> None:
-        if not turn.cancelled():
-            self._threads.submit(task.run)
+            task.cancel()
+            semaphore.withdraw(permit)
+            backlog.release(tenant.id, held_bytes)
 
 
-class _Task:
-    """Work that has a turn while it runs. Its result stays pending, so that it can be cancelled."""
+class _Task(Generic[T]):
+    """A piece of work, with its cancellation token and the permit that it runs under."""
 
     def __init__(
-        self, pools: WorkerPools, pool: _Pool, arrived: float, work: Callable[[], Any]
+        self, workers: Workers, work: Callable[[], T], tenant: str, semaphore: FairSemaphore
     ) -> None:
-        self.work, self.result = work, Future[Any]()
-        self._pools, self._arrived = pools, arrived
-        self._pool: _Pool | None = pool  # This is the one whose turn it has.
-        self._slow: SlowWork | None = None
-        self._wait_in_turn = _WAIT_IN_TURN_SECONDS
-        woken = self._woken = threading.Event()
-        self._wake = lambda _: woken.set()  # A method would tie the result into a reference cycle.
+        self.tenant, self.result, self._cancelled = tenant, Future[T](), Future[None]()
+        self._workers, self._work, self._semaphore = workers, work, semaphore
+        self._slice_ends, self._unpaused_wait = _TIME_SLICE_SECONDS, _MAX_UNPAUSED_WAIT_SECONDS
+        self._has_paused, self._slow_work = False, SlowWork()
 
-    def run(self) -> None:
-        self.result.add_done_callback(self._wake)
-        with suppress(InvalidStateError):
+    def cancel(self) -> None:
+        self._cancelled.set_result(None)
+        self._work = _cancelled_work  # An error's traceback keeps the task, but not its request.
+
+    def run(self, permit: Permit) -> None:
+        with suppress(InvalidStateError):  # The result is cancelled if its caller has gone.
             try:
-                self.result.set_result(self._work_in_turn())
-            except Exception as error:
+                self.result.set_result(self._run_with(permit))
+            except BaseException as error:
                 self.result.set_exception(error)
 
-    def _work_in_turn(self) -> Any:
-        """The turn ends before the result is out, so the request's prefill has every core."""
-        _this_thread.task, self._started = self, time.thread_time()
-        try:
-            return self.work()
-        finally:
-            _this_thread.task = None
-            self._leave_pool()
-
     def raise_if_cancelled(self) -> None:
-        if self.result.cancelled():
+        if self._cancelled.done():
             raise CancelledError
         if (spent := time.thread_time() - self._started) > (limit := limits.PREPROCESS_SECONDS):
             message = f"reading this request takes more than the limit of {limit} s of CPU time"
             raise CallError(Reason.LIMIT_EXCEEDED, message, limit=limit)
-        if spent > _SLOW_SECONDS:
-            if not self._slow:
-                self._move_to_slow_pool()
-                self._slow = SlowWork()
-            self._slow.start()
-            if seconds := self._slow.rest_seconds():
+        if spent > self._slice_ends:
+            self._slice_ends, slow = spent + _TIME_SLICE_SECONDS, self._workers.slow
+            if self._semaphore is not self._workers.large or slow.waiting <= _MAX_AHEAD_OF_LARGE:
+                self._count_as_paused()
+                self._queue_for(slow)
+        if spent > _TIME_SLICE_SECONDS:
+            self._slow_work.start()
+            if seconds := self._slow_work.rest_seconds():
                 time.sleep(seconds)
 
     def wait(self, future: Future[Any], timeout: float | None) -> None:
-        started = time.monotonic()
-        done = self._wait(future, self._wait_in_turn)
-        self._wait_in_turn = max(self._wait_in_turn - (time.monotonic() - started), 0)
-        if not done:
-            assert self._pool
-            with self._paused(then=self._pool):
-                self._wait(future, timeout)
+        deadline = time.monotonic() + self._unpaused_wait
+        self._block(future, self._unpaused_wait)
+        self._unpaused_wait = max(deadline - time.monotonic(), 0)
+        if not future.done():
+            self._count_as_paused()
+            self._release()
+            self._block(future, timeout)
+            self._queue_for(self._semaphore)
         self.raise_if_cancelled()
 
-    def _move_to_slow_pool(self) -> None:
-        """A large request waits there only behind a few others, since it waits in decoded form."""
-        pools = self._pools
-        if self._pool is pools.small or pools.slow.waiting < _LARGE_BEHIND_SLOW:
-            with self._paused(then=pools.slow):
-                pass
-
-    def _leave_pool(self) -> None:
-        if self._slow:
-            self._slow.stop()
-        if self._pool:
-            self._pool.leave()
-        self._pool = None
-
-    def _wait(self, future: Future[Any], timeout: float | None) -> bool:
-        deadline = None if timeout is None else time.monotonic() + timeout
-        future.add_done_callback(self._wake)
-        while True:
-            self._woken.clear()
-            if self.result.cancelled():
-                raise CancelledError
-            left = None if deadline is None else deadline - time.monotonic()
-            if future.done() or not self._woken.wait(left):
-                return future.done()
-
-    @contextmanager
-    def _paused(self, then: _Pool) -> Iterator[None]:
-        """Give up the turn, and wait for one in `then` afterwards."""
-        if not self._pools.paused_threads.acquire(blocking=False):
-            raise overloaded("too many requests wait for slow work", _RETRY_SECONDS)
+    def _run_with(self, permit: Permit) -> T:
+        """The permit is released before the result is out, so that the prefill has every core."""
+        _this_thread.task, self._permit, self._started = self, permit, time.thread_time()
         try:
-            self._leave_pool()
-            yield
-            turn = then.enter(self._arrived)
-            try:
-                self._wait(turn, None)
-            finally:
-                self._pool = None if turn.cancel() else then
+            return self._work()
         finally:
-            self._pools.paused_threads.release()
+            _this_thread.task = None
+            self._release()
+            del self._permit  # Its callback refers to this task.
+            if self._has_paused:
+                self._workers.paused_threads.release(self.tenant)
+
+    def _count_as_paused(self) -> None:
+        """A thread without a permit needs a place in the quota, which it keeps to its end."""
+        if not (self._has_paused or self._workers.paused_threads.acquire(self.tenant)):
+            raise overloaded("too many requests wait for slow work", RETRY_SECONDS)
+        self._has_paused = True
+
+    def _queue_for(self, semaphore: FairSemaphore) -> None:
+        # The request comes before the release, or the tenant's own newer work would overtake it.
+        permit = semaphore.request(self.tenant, self._permit.arrived)
+        self._release()
+        self._semaphore, self._permit = semaphore, permit
+        self._block(permit, None)
+
+    def _release(self) -> None:
+        self._slow_work.stop()
+        self._semaphore.release(self._permit)
+
+    def _block(self, future: Future[Any], timeout: float | None) -> None:
+        futures.wait([future, self._cancelled], timeout, futures.FIRST_COMPLETED)
+        if self._cancelled.done():
+            raise CancelledError
+
+
+def _cancelled_work() -> NoReturn:
+    raise CancelledError

@@ -3,8 +3,7 @@
 import asyncio
 import operator
 from collections.abc import Callable, Container, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from copy import deepcopy
+from copy import copy, deepcopy
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,15 +11,13 @@ from tokenwire_backends import JobFailed
 from tokenwire_backends.loading.references import import_reference
 from tokenwire_server.core import limits
 from tokenwire_server.core.errors import CallError, Reason, StartupError
-from tokenwire_server.core.workers import wait_for
-from tokenwire_server.preprocess.hook_loops import HookLoops
+from tokenwire_server.core.workers import current_tenant
+from tokenwire_server.preprocess.hook_threads import HookThreads
 from tokenwire_server.telemetry.logs import log_failure
 
 T = TypeVar("T")
 
 _HOOKS = ("on_input", "on_tokens", "on_output")
-# A hook may block, so each call has a thread. Those of new requests never hold up running ones.
-_FOR_NEW_REQUESTS = ThreadPoolExecutor(128, "input-hook")
 
 
 class Hooks:
@@ -29,13 +26,9 @@ class Hooks:
     All but `on_output` block, and are for a request's worker thread.
     """
 
-    def __init__(
-        self,
-        extensions: Sequence[tuple[str, Any]],
-        classes: Container[str] = (),
-        loops: HookLoops | None = None,
-    ) -> None:
-        self._extensions, self._classes, self._loops = extensions, classes, loops or HookLoops()
+    def __init__(self, extensions: Sequence[tuple[str, Any]], classes: Container[str] = ()) -> None:
+        self._extensions, self._classes = extensions, classes
+        self._threads, self._tenant = HookThreads(), current_tenant()
         self.see_input, self.change_tokens, self.see_output = (
             any(hasattr(found, hook) for _, found in extensions) for hook in _HOOKS
         )
@@ -50,47 +43,54 @@ class Hooks:
 
     def for_request(self) -> "Hooks":
         """Give each class an instance of its own, so that its hooks can keep state."""
-        return _run(self._with_own, operator.call, self._extensions) if self._classes else self
+        hooks = copy(self)
+        hooks._tenant = current_tenant()
+        return hooks._with_own(operator.call, self._extensions)
 
     def for_another_choice(self) -> "Hooks":
         """Copy each instance, with the state that the input has left in it."""
         chain = [each for each in self._extensions if hasattr(each[1], "on_output")]
-        return _run(self._with_own, deepcopy, chain) if self._classes else self
+        return self._with_own(deepcopy, chain)
 
     def on_input(self, text: str, role: str | None) -> str:
-        return _run(self._chain, "on_input", _as_text, text, role) if self.see_input else text
+        return self._run(self._chain, "on_input", _as_text, text, role) if self.see_input else text
 
     def on_tokens(self, ids: list[int]) -> list[int]:
-        return _run(self._chain, "on_tokens", _as_ids, ids) if self.change_tokens else ids
+        return self._run(self._chain, "on_tokens", _as_ids, ids) if self.change_tokens else ids
 
     def replay_output(self, text: str, *, last: bool) -> None:
         if self.see_output:
-            _run(self._chain, "on_output", _as_text, text, last)
+            self._run(self._chain, "on_output", _as_text, text, last)
 
     async def on_output(self, text: str, *, last: bool) -> str:
         call = partial(self._chain, "on_output", _as_text, text, last)
         try:
             async with asyncio.timeout(limits.HOOK_SECONDS):
-                return await self._loops.run(call)
+                return await self._threads.run_output(call, self._tenant)
         except TimeoutError:
             raise _too_slow() from None
 
     def _with_own(self, make: Callable[[Any], Any], chain: Sequence[tuple[str, Any]]) -> "Hooks":
-        own = [(n, _guarded(n, make, each) if n in self._classes else each) for n, each in chain]
-        return Hooks(own, self._classes, self._loops)
+        if not self._classes:
+            return self
+        hooks = copy(self)
+        hooks._extensions = [
+            (name, self._run(_guarded, name, make, each) if name in self._classes else each)
+            for name, each in chain
+        ]
+        return hooks
+
+    def _run(self, function: Callable[..., T], *arguments: object) -> T:
+        try:
+            return self._threads.run_input(partial(function, *arguments), self._tenant)
+        except TimeoutError:
+            raise _too_slow() from None
 
     def _chain(self, name: str, check: Callable[[Any], T], value: T, *context: object) -> T:
         for reference, extension in self._extensions:
             if hook := getattr(extension, name, None):
                 value = _guarded(reference, check, _guarded(reference, hook, value, *context))
         return value
-
-
-def _run(function: Callable[..., T], *arguments: object) -> T:
-    try:
-        return wait_for(_FOR_NEW_REQUESTS.submit(function, *arguments), limits.HOOK_SECONDS)
-    except TimeoutError:
-        raise _too_slow() from None
 
 
 def _guarded(reference: str, function: Callable[..., T], *arguments: object) -> T:

@@ -30,7 +30,7 @@ from tokenwire_server.core.types import (
     ScoreRequest,
     Usage,
 )
-from tokenwire_server.core.workers import WorkerPools
+from tokenwire_server.core.workers import Workers
 from tokenwire_server.postprocess.detokenizer import detokenize
 from tokenwire_server.postprocess.pooling import embeddings, ranks
 from tokenwire_server.preprocess.pipeline import Plan, Preprocessor, ScorePlan
@@ -63,7 +63,7 @@ class Service:
     def __init__(self, telemetry: Telemetry, stall_seconds: float) -> None:
         self.ready, self.alive, self.closed = False, True, False
         self._telemetry, self._stall_seconds = telemetry, stall_seconds
-        self._workers = WorkerPools()
+        self._workers = Workers()
         self._engine: Engine | Batcher | None = None
         self._refusal: tuple[Reason, str] | None = (Reason.LOADING, "the model is loading")
         self._open_calls = 0
@@ -163,7 +163,7 @@ class Service:
         """Decode or encode about `size` bytes, on a worker thread unless they are few."""
         if size <= _INLINE_BYTES:
             return work()
-        return await self._workers.run(work, size, record.arrived)
+        return await self._workers.run(work, size, record.tenant, record.arrived)
 
     def check_accepting(self, record: Record) -> None:
         self._accepting(needs_room=record.uses_model)
@@ -235,7 +235,8 @@ class Service:
 
     async def _preprocess(self, step: Callable[[R], T], request: R, record: Record) -> T:
         self.check_accepting(record)
-        return await self._workers.run(partial(step, request), record.request_bytes, record.arrived)
+        work = partial(step, request)
+        return await self._workers.run(work, record.request_bytes, record.tenant, record.arrived)
 
     def _accepting(self, *, needs_room: bool = False) -> Any:
         """Return the `Engine` or the `Batcher`, whichever `_begin` has checked the call to need."""
