@@ -9,23 +9,30 @@ import re
 _TOKEN = re.compile(r"[!-~]+")
 
 
-def decode(content: bytes) -> str:
+def decode(content: bytes, errors: str = "strict") -> str:
     """Return the text with no BOM and with plain newlines, or raise `ValueError`."""
     try:
-        return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
+        return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content), errors).read()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(f"line {line} is not UTF-8; save the file as UTF-8") from None
 
 
-def bearer_tokens(content: bytes) -> list[str]:
-    """Return each line that is neither blank nor a `#` comment. An error never quotes a line."""
-    tokens = []
-    for number, line in enumerate(decode(content).splitlines(), 1):
-        if (token := line.strip()) and not token.startswith("#"):
-            if not is_bearer_token(token):
-                raise ValueError(f"line {number} is not a token: use printable ASCII and no spaces")
-            tokens.append(token)
+def listed_lines(text: str) -> dict[str, int]:
+    """Map each line that is neither blank nor a `#` comment to where it first stands."""
+    lines: dict[str, int] = {}
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+        if line and not line.startswith("#"):
+            lines.setdefault(line, number)
+    return lines
+
+
+def bearer_tokens(content: bytes) -> dict[str, int]:
+    """Map each token to the number of its line. An error never quotes a line."""
+    tokens = listed_lines(decode(content))
+    for token, number in tokens.items():
+        if not is_bearer_token(token):
+            raise ValueError(f"line {number} is not a token: use printable ASCII and no spaces")
     return tokens
 
 

@@ -78,7 +78,16 @@ class Settings(LoadOptions):
     tls_cert: str | None = option(None, "A PEM certificate chain, for TLS on each port.", "FILE")
     tls_key: str | None = option(None, "The PEM key of --tls-cert.", "FILE")
     tls_client_ca: str | None = option(None, "PEM authorities for clients' certificates.", "FILE")
-    token_file: str | None = option(None, "The bearer tokens that may call, one a line.", "FILE")
+    token_file: str | None = option(
+        None, "The bearer tokens that may call, one a line. Each is a tenant.", "FILE"
+    )
+    tenants: str | None = option(None, "A TOML file of tenants, their tokens and limits.", "FILE")
+    tenant_header: str | None = option(
+        None, "The header in which a mesh names the caller that it has authenticated.", "NAME"
+    )
+    allow_anonymous: bool = option(
+        False, "Serve beyond loopback without telling callers apart. They all share one cache."
+    )
     cors_origin: tuple[str, ...] = option(
         (), "An origin whose web pages may call --http-listen, or * for any.", "ORIGIN"
     )

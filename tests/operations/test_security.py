@@ -3,7 +3,6 @@
 import os
 import stat
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -15,8 +14,6 @@ from tests.support.certificates import Pki
 from tests.support.reference import user
 from tests.support.servers import ServerProcess, refused, run_command, text_of
 from tokenwire import Client, TokenwireError
-from tokenwire_server.api.grpc import listeners
-from tokenwire_server.settings import Settings
 from tools.ports import free_port
 
 BAD_TOKEN = ("UNAUTHENTICATED", "BAD_TOKEN")
@@ -144,7 +141,7 @@ def test_tokens_guard_every_rpc_but_health_and_follow_their_file(scripted, tmp_p
     file.write_text("gamma\n")
     assert (admitted("alpha"), admitted("gamma")) == (False, True)
     file.unlink()
-    assert (admitted(None), admitted("gamma")) == (False, True)
+    assert (admitted(None), admitted("gamma")) == (False, False)
     file.write_text("")
     assert (admitted(None), admitted("gamma")) == (False, False)
     # An exec probe inherits the server's variables, and must not fail because of the token file.
@@ -159,24 +156,6 @@ def test_tokens_guard_every_rpc_but_health_and_follow_their_file(scripted, tmp_p
 def test_a_socket_has_the_stated_mode(scripted, settings, mode):
     _, server = scripted(settings=settings)
     assert stat.S_IMODE(os.stat(server.target.removeprefix("unix:")).st_mode) == mode
-
-
-@pytest.mark.parametrize(
-    ("address", "guard", "warns"),
-    [
-        ("0.0.0.0:0", None, True),
-        ("0.0.0.0:0", "token_file", False),
-        ("0.0.0.0:0", "tls_cert", False),
-        ("localhost:0", None, False),
-    ],
-)
-def test_an_open_port_beyond_loopback_is_warned_of(caplog, monkeypatch, address, guard, warns):
-    # Nothing is bound: tests stay on loopback.
-    monkeypatch.setattr(listeners, "_check_port", lambda _: None)
-    server = SimpleNamespace(add_insecure_port=lambda _: 1, add_secure_port=lambda *_: 1)
-    settings = Settings(model="m", listen=(address,), **{guard: "file"} if guard else {})
-    listeners.listen(server, settings, object if guard == "tls_cert" else None)
-    assert ("anyone who can reach" in caplog.text) == warns
 
 
 def test_no_field_is_taken_as_a_path_or_a_template(scripted, tmp_path):

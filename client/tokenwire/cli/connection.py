@@ -84,11 +84,11 @@ class Connection:
         if self.token or not self.token_file:
             return self.token or None
         try:
-            return bearer_tokens(self.token_file.read_bytes())[0]
+            return next(iter(bearer_tokens(self.token_file.read_bytes())))
         except OSError as error:
             raise ValueError(f"--token-file {self.token_file}: {error.strerror}") from error
-        except (IndexError, ValueError) as error:
-            cause = "it holds no token" if isinstance(error, IndexError) else error
+        except (StopIteration, ValueError) as error:
+            cause = "it holds no token" if isinstance(error, StopIteration) else error
             raise ValueError(f"--token-file {self.token_file}: {cause}") from error
 
 

@@ -40,9 +40,8 @@ def opening(flag: str, address: str) -> Iterator[None]:
 
 
 def warn_if_unguarded(flag: str, address: str, settings: Settings) -> None:
-    if not (settings.tls_cert or settings.token_file or is_loopback(flag, address)):
-        hint = "set --tls-cert or --token-file, unless a mesh guards the port"
-        log.warning("anyone who can reach %s can call this model; %s", address, hint)
+    if settings.allow_anonymous and not is_loopback(flag, address):
+        log.info("anyone who can reach %s can call this model", address)
 
 
 def socket_mode(settings: Settings) -> int:

@@ -49,7 +49,7 @@ class Server:
 
     async def run(self) -> int:
         """Serve until `stop` has had its effect or the engine dies, and return the exit status."""
-        parts = (self._settings, self.service, self.telemetry, Guards.of(self._settings))
+        parts = (self._settings, self.service, self.telemetry, Guards(self._settings))
         server, addresses = await start_server(*parts)
         stops: list[Callable[[float], Awaitable[None]]] = [server.stop]
         if self._settings.http_listen:

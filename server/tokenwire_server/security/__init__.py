@@ -1,1 +1,1 @@
-"""Who may call: TLS and bearer tokens, both from files that may change while we run."""
+"""Who may call, and which tenant a caller is. The files that say so may change while we run."""

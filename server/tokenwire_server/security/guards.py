@@ -1,18 +1,60 @@
 """What stands between a port and the model. Every API has the same."""
 
-from typing import NamedTuple, Self
+from collections.abc import Iterable, Sequence
 
-from tokenwire_server.security.rotation import Rotating
-from tokenwire_server.security.tls import Certificate, certificate_files
-from tokenwire_server.security.tokens import BearerTokens
+from tokenwire_server.core.addresses import is_loopback
+from tokenwire_server.core.errors import StartupError
+from tokenwire_server.core.tenants import Tenant
+from tokenwire_server.security.callers import Callers
+from tokenwire_server.security.tls import certificate_files
 from tokenwire_server.settings import Settings
 
 
-class Guards(NamedTuple):
-    tokens: BearerTokens | None
-    certificate: Rotating[Certificate] | None
+class Guards:
+    def __init__(self, settings: Settings) -> None:
+        _check_closed(settings)
+        self.certificate = certificate_files(settings)
+        self._callers = Callers(settings)
+        self.tokens = self
 
-    @classmethod
-    def of(cls, settings: Settings) -> Self:
-        tokens = None if settings.token_file is None else BearerTokens(settings.token_file)
-        return cls(tokens, certificate_files(settings))
+    def identify(self, headers: Iterable[tuple[str, str]], chain: Sequence[bytes]) -> Tenant:
+        """Return the caller's tenant, or raise `CallError`.
+
+        `chain` is the PEM certificates that the client showed in the handshake, its own first.
+        """
+        if not chain:
+            return self._callers.identify(headers, ())
+        from tokenwire_server.security import certificates  # Few servers need its large library.
+
+        return self._callers.identify(headers, certificates.identities(chain[0]))
+
+
+def _check_closed(settings: Settings) -> None:
+    """Beyond loopback, the server must know who calls, or be told that it need not."""
+    ways = {
+        "--token-file": settings.token_file,
+        "--tenants": settings.tenants,
+        "--tls-client-ca": settings.tls_client_ca,
+        "--tenant-header": settings.tenant_header,
+    }
+    chosen = [flag for flag, value in ways.items() if value is not None]
+    if chosen and settings.allow_anonymous:
+        raise StartupError(f"--allow-anonymous contradicts {chosen[0]}; drop one of them")
+    if chosen or settings.allow_anonymous:
+        return
+    for flag, addresses in (("--listen", settings.listen), ("--http-listen", settings.http_listen)):
+        for address in addresses:
+            if not _is_local(flag, address):
+                raise StartupError(
+                    f"{flag} {address} would serve anyone who can reach it; tell callers apart "
+                    "with --token-file, --tenants, --tls-client-ca or, behind a mesh, "
+                    "--tenant-header, or pass --allow-anonymous if they all trust each other"
+                )
+
+
+def _is_local(flag: str, address: str) -> bool:
+    try:
+        return address.startswith("unix:") or is_loopback(flag, address)
+    except OSError as error:
+        message = f"cannot listen on {address}: {error.strerror}; change {flag}"
+        raise StartupError(message) from error

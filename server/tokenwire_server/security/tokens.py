@@ -1,38 +1,45 @@
-"""The bearer tokens that may call."""
+"""`--token-file`: bearer tokens, each of which is a tenant."""
 
 import hashlib
-import hmac
+from collections.abc import Mapping
 from functools import partial
-from itertools import product
 from pathlib import Path
+from typing import TypeAlias
 
-from tokenwire.text_files import bearer_tokens
+from tokenwire.text_files import bearer_tokens, decode, listed_lines
 from tokenwire_server.core.errors import StartupError
+from tokenwire_server.core.tenants import Tenant
 from tokenwire_server.security.rotation import Rotating
 
-
-class BearerTokens:
-    def __init__(self, file: str) -> None:
-        path = Path(file).expanduser()
-        self._digests = Rotating({"--token-file": path}, partial(_read_digests, path))
-        if not self._digests.current():
-            raise StartupError(f"--token-file {path} holds no token; put one on each line")
-
-    def admit(self, authorization: str, api_key: str = "") -> bool:
-        """Take the value of each header. One valid token is enough."""
-        scheme, _, token = authorization.partition(" ")
-        offered = [token.strip() if scheme.lower() == "bearer" else "", api_key]
-        # Digests are all of one length, and the sum looks at each, so the time tells nothing.
-        pairs = product(map(_digest, offered), self._digests.current())
-        return sum(hmac.compare_digest(*pair) for pair in pairs) > 0
+# The key is a token's digest, so the time of a lookup tells nothing of how near a guess came.
+TenantsByToken: TypeAlias = Mapping[str, Tenant]
 
 
-def _read_digests(path: Path, content: bytes) -> list[bytes]:
+def digest(token: str) -> str:
+    return hashlib.sha256(token.encode(errors="replace")).hexdigest()
+
+
+def token_file(file: str) -> Rotating[TenantsByToken]:
+    path = Path(file).expanduser()
+    tokens = Rotating({"--token-file": path}, partial(_parse, path), _still_listed)
+    if not tokens.current():
+        raise StartupError(f"--token-file {path} holds no token; put one on each line")
+    return tokens
+
+
+def _parse(path: Path, content: bytes) -> TenantsByToken:
     try:
-        return [_digest(token) for token in bearer_tokens(content)]
+        lines = {digest(token): line for token, line in bearer_tokens(content).items()}
     except ValueError as error:
         raise ValueError(f"--token-file {path}: {error}") from error
+    # Even a hash would give a weak token away, so the name that is shown is the line's number.
+    return {
+        key: Tenant(id=f"token:{key}", cache_key=f"token:{key}", name=f"token-{line}")
+        for key, line in lines.items()
+    }
 
 
-def _digest(token: str) -> bytes:
-    return hashlib.sha256(token.encode(errors="replace")).digest()
+def _still_listed(valid: TenantsByToken, content: bytes) -> TenantsByToken:
+    """A broken file adds no token, since any of its lines may be debris."""
+    listed = map(digest, listed_lines(decode(content, errors="replace")))
+    return {key: valid[key] for key in listed if key in valid}

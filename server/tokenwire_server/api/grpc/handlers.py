@@ -18,6 +18,7 @@ from tokenwire import Completion
 from tokenwire.v1 import embedding_pb2
 from tokenwire.v1 import generation_pb2 as pb
 from tokenwire_server.api.grpc import requests, responses, statuses
+from tokenwire_server.api.grpc.authentication import Authenticator
 from tokenwire_server.api.grpc.statuses import Context
 from tokenwire_server.core import limits
 from tokenwire_server.core.errors import CallError
@@ -41,8 +42,10 @@ _TASKS = {
 
 
 class Handlers:
-    def __init__(self, service: Service, telemetry: Telemetry) -> None:
-        self._service, self._telemetry = service, telemetry
+    def __init__(
+        self, service: Service, telemetry: Telemetry, authenticator: Authenticator
+    ) -> None:
+        self._service, self._telemetry, self._authenticator = service, telemetry, authenticator
 
     def handlers(self) -> list[grpc.GenericRpcHandler]:
         unary = grpc.stream_unary_rpc_method_handler
@@ -137,6 +140,7 @@ class Handlers:
         route = f"{_METHODS[method].containing_service.full_name}/{method}"
         headers = context.invocation_metadata() or ()
         record = Record(route, context.time_remaining(), headers, "grpc", method in _TASKS)
+        record.tenant = await self._authenticator.tenant_of(context)
         record.task = _TASKS.get(method, "")
         try:
             async with self._service.call(record):

@@ -29,7 +29,6 @@ def listen(
                 server.add_secure_port(address, tls()) if tls else server.add_insecure_port(address)
             )
             bound.append(f"{address.rpartition(':')[0]}:{port}")
-            sockets.warn_if_unguarded("--listen", bound[-1], settings)
     return bound
 
 

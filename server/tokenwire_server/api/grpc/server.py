@@ -1,21 +1,19 @@
-"""Put the gRPC server together: its options, its services, TLS and the check of bearer tokens."""
+"""Put the gRPC server together: its options, its services and TLS."""
 
 from functools import partial
 from typing import Any
 
 import grpc
 
-from tokenwire_server.api.grpc import statuses
+from tokenwire_server.api.grpc.authentication import Authenticated, Authenticator
 from tokenwire_server.api.grpc.handlers import SERVICE_NAMES, Handlers
 from tokenwire_server.api.grpc.health import HEALTH_SERVICE, Health
 from tokenwire_server.api.grpc.listeners import listen
 from tokenwire_server.api.grpc.reflection import reflection_handlers
 from tokenwire_server.core import limits
-from tokenwire_server.core.errors import CallError, Reason
 from tokenwire_server.security.guards import Guards
 from tokenwire_server.security.rotation import Rotating
 from tokenwire_server.security.tls import Certificate
-from tokenwire_server.security.tokens import BearerTokens
 from tokenwire_server.service.service import Service
 from tokenwire_server.settings import Settings
 from tokenwire_server.telemetry.reporter import Telemetry
@@ -28,10 +26,12 @@ async def start_server(
     settings: Settings, service: Service, telemetry: Telemetry, guards: Guards
 ) -> tuple[grpc.aio.Server, list[str]]:
     """Return the running server and its addresses."""
-    checks = [_TokenCheck(guards.tokens, telemetry)] if guards.tokens else []
-    server = grpc.aio.server(options=list(_options(settings).items()), interceptors=checks)
-    handlers = [*Handlers(service, telemetry).handlers(), Health(service).handler()]
-    server.add_generic_rpc_handlers(handlers + reflection_handlers(*SERVICE_NAMES, HEALTH_SERVICE))
+    server = grpc.aio.server(options=list(_options(settings).items()))
+    authenticator = Authenticator(guards, telemetry)
+    handlers = [*Handlers(service, telemetry, authenticator).handlers(), Health(service).handler()]
+    for reflection in reflection_handlers(*SERVICE_NAMES, HEALTH_SERVICE):
+        handlers.append(Authenticated(reflection, authenticator))
+    server.add_generic_rpc_handlers(handlers)
     files = guards.certificate
     addresses = listen(server, settings, partial(_credentials, files) if files else None)
     await server.start()
@@ -76,21 +76,3 @@ def _credentials(files: Rotating[Certificate]) -> grpc.ServerCredentials:
 
     mutual = in_use.authorities is not None
     return grpc.dynamic_ssl_server_credentials(configuration(), before_handshake, mutual)
-
-
-class _TokenCheck(grpc.aio.ServerInterceptor):
-    """It guards every RPC but health by its headers alone, and never reads a stranger's call."""
-
-    def __init__(self, tokens: BearerTokens, telemetry: Telemetry) -> None:
-        self._tokens, self._telemetry = tokens, telemetry
-
-    async def intercept_service(self, continuation: Any, call: Any) -> Any:
-        header = dict(call.invocation_metadata or ()).get("authorization", "")
-        if call.method.startswith(f"/{HEALTH_SERVICE}/") or self._tokens.admit(header):
-            return await continuation(call)
-        return grpc.stream_stream_rpc_method_handler(self._refuse)
-
-    async def _refuse(self, _: object, context: statuses.Context) -> None:
-        self._telemetry.turned_away(Reason.BAD_TOKEN)
-        hint = "send the metadata `authorization: Bearer TOKEN`, with one of this server's tokens"
-        await statuses.abort(context, CallError(Reason.BAD_TOKEN, hint))

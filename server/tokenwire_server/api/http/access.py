@@ -1,13 +1,15 @@
-"""Who may call: the holders of a token, and the web pages of the origins that are named."""
+"""Who may call: the server's tenants, and the web pages of the origins that are named."""
 
 import re
-from collections.abc import Mapping
+import ssl
 
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
+from tokenwire_server.api.http.exchange import Exchange
 from tokenwire_server.core.errors import CallError, Reason, StartupError
-from tokenwire_server.security.tokens import BearerTokens
+from tokenwire_server.core.tenants import Tenant
+from tokenwire_server.security.guards import Guards
 
 _ANY = "*"
 _ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*://[^/?#*\s]+)/?")
@@ -15,19 +17,20 @@ _DEFAULT_PORT = re.compile(r"^(http://.*):80$|^(https://.*):443$")
 
 
 class Access:
-    def __init__(self, tokens: BearerTokens | None, origins: tuple[str, ...]) -> None:
-        self._tokens, self._origins = tokens, frozenset(map(_as_browsers_send_it, origins))
+    def __init__(self, guards: Guards, origins: tuple[str, ...]) -> None:
+        self._guards, self._origins = guards, frozenset(map(_as_browsers_send_it, origins))
 
-    def refusal(self, headers: Mapping[str, str]) -> CallError | None:
+    def tenant_of(self, exchange: Exchange) -> Tenant:
+        """Raise `CallError` if the caller may not call."""
+        origin = exchange.headers.get("origin")
         # CORS hides only the answer. A form on any page could still have the work done.
-        if "origin" in headers and self._origins.isdisjoint((headers["origin"], _ANY)):
-            message = f"pages of {headers['origin']} may not call this server; see --cors-origin"
-            return CallError(Reason.BAD_ORIGIN, message)
-        offered = (headers.get("authorization", ""), headers.get("x-api-key", ""))
-        if self._tokens and not self._tokens.admit(*offered):
-            hint = "send one of this server's tokens as `Authorization: Bearer` or as `x-api-key`"
-            return CallError(Reason.BAD_TOKEN, hint)
-        return None
+        if origin is not None and self._origins.isdisjoint((origin, _ANY)):
+            message = f"pages of {origin} may not call this server; see --cors-origin"
+            raise CallError(Reason.BAD_ORIGIN, message)
+        # `exchange.headers` has only the last of a repeated header.
+        headers = ((k.decode(), v.decode("latin-1")) for k, v in exchange.scope["headers"])
+        tls = exchange.scope["state"]["abort"].__self__.get_extra_info("ssl_object")
+        return self._guards.identify(headers, _client_chain(tls))
 
     def with_cors(self, app: ASGIApp) -> ASGIApp:
         if not self._origins:
@@ -40,6 +43,11 @@ class Access:
             allow_private_network=True,
             expose_headers=(_ANY,),
         )
+
+
+def _client_chain(tls: ssl.SSLObject | None) -> list[bytes]:
+    certificate = tls.getpeercert(binary_form=True) if tls else None
+    return [ssl.DER_cert_to_PEM_cert(certificate).encode()] if certificate else []
 
 
 def _as_browsers_send_it(origin: str) -> str:

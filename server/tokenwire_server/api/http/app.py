@@ -72,10 +72,14 @@ class App:
         self.asgi = access.with_cors(router)
 
     async def _call(self, operation: _Operation, exchange: Exchange) -> None:
-        if refusal := self._access.refusal(exchange.headers) or _wrong_verb(operation, exchange):
+        try:
+            tenant = self._access.tenant_of(exchange)
+            _check_verb(operation, exchange)
+        except CallError as refusal:
             await self._turn_away(exchange, refusal)
             return
         call = Call(exchange, _record(operation, exchange))
+        call.record.tenant = tenant
         try:
             async with self._service.call(call.record):
                 await _handle(operation, call)
@@ -92,8 +96,12 @@ class App:
     async def _unknown_route(self, exchange: Exchange) -> None:
         paths = ", ".join(each.public_path for each in self._operations)
         message = f"there is no {exchange.scope['path']}; this server has {paths}, /health"
-        refusal = self._access.refusal(exchange.headers)
-        await self._turn_away(exchange, refusal or CallError(Reason.UNKNOWN_ROUTE, message))
+        try:
+            self._access.tenant_of(exchange)
+        except CallError as refusal:
+            await self._turn_away(exchange, refusal)
+        else:
+            await self._turn_away(exchange, CallError(Reason.UNKNOWN_ROUTE, message))
 
     async def _turn_away(self, exchange: Exchange, refusal: CallError) -> None:
         """The headers alone decided it, so a stranger's body is never kept."""
@@ -124,12 +132,11 @@ class _Endpoint:
                 await exchange.abort()
 
 
-def _wrong_verb(operation: _Operation, exchange: Exchange) -> CallError | None:
-    if (verb := exchange.scope["method"]) == operation.verb:
-        return None
-    exchange.response_headers["allow"] = operation.verb
-    message = f"{operation.public_path} takes {operation.verb}, not {verb}"
-    return CallError(Reason.UNKNOWN_ROUTE, message, http_status=405)
+def _check_verb(operation: _Operation, exchange: Exchange) -> None:
+    if (verb := exchange.scope["method"]) != operation.verb:
+        exchange.response_headers["allow"] = operation.verb
+        message = f"{operation.public_path} takes {operation.verb}, not {verb}"
+        raise CallError(Reason.UNKNOWN_ROUTE, message, http_status=405)
 
 
 def _record(operation: _Operation, exchange: Exchange) -> Record:

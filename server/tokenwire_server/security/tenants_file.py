@@ -1,0 +1,145 @@
+"""`--tenants`: a TOML file of tenants, with their tokens and limits.
+
+A token may have been typed in any place of the file, so an error gives a line and quotes nothing.
+"""
+
+import re
+import tomllib
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tokenwire.text_files import decode, is_bearer_token
+from tokenwire_server.core.tenants import Tenant
+from tokenwire_server.security.rotation import Rotating
+from tokenwire_server.security.tokens import TenantsByToken, digest
+from tokenwire_server.security.toml_statements import valid_statements
+
+MAX_NAME_CHARACTERS = 256
+MIN_SHARE, MAX_SHARE = 1e-6, 1e6
+MAX_TOKENS_PER_MINUTE = 10**12
+
+_FORM = "a table such as [tenants.search]"
+_SYNTAX_ERROR = re.compile(r"(.*) \(at (?:line (\d+), column \d+|end of document)\)", re.S)
+_QUOTED_KEY = re.compile(r"\(['\"].*\)|(?<=key )['\"].*")
+
+
+class Entries(NamedTuple):
+    by_name: Mapping[str, Tenant]
+    by_token: TenantsByToken
+
+
+class _Mistake(ValueError):
+    def __init__(self, message: str, *keys: str, item: object = None) -> None:
+        """`keys` lead to the value at fault, and `item` is the part of a list that is."""
+        super().__init__(message)
+        self.keys, self.item = keys, item
+
+    def line_in(self, text: str) -> int:
+        found = (each for each in valid_statements(text) if each.value_at(*self.keys) is not None)
+        if not (statement := next(found, None)):
+            return text.count("\n", 0, max(text.find(self.keys[-1]), 0)) + 1
+        offset = statement.text.rfind(f'"{self.item}"')
+        return statement.line + statement.text.count("\n", 0, max(offset, 0))
+
+
+def tenants_file(file: str, adapters: Collection[str]) -> Rotating[Entries]:
+    path = Path(file).expanduser()
+    return Rotating({"--tenants": path}, partial(_parse, path, adapters), _still_listed)
+
+
+def _parse(path: Path, adapters: Collection[str], content: bytes) -> Entries:
+    try:
+        text = decode(content)
+        return _entries(tomllib.loads(text), adapters)
+    except _Mistake as mistake:
+        cause = f"line {mistake.line_in(text)}: {mistake}"
+    except tomllib.TOMLDecodeError as error:
+        match = _SYNTAX_ERROR.fullmatch(str(error))
+        assert match
+        line = match[2] or text.rstrip().count("\n") + 1
+        cause = f"line {line} is not valid TOML: {_QUOTED_KEY.sub('this name', match[1])}"
+    except ValueError as error:
+        cause = str(error)
+    raise ValueError(f"--tenants {path}: {cause}")
+
+
+def _entries(document: dict[str, Any], adapters: Collection[str]) -> Entries:
+    for key, value in document.items():
+        if key != "tenants" or not isinstance(value, dict):
+            raise _Mistake(f"expected {_FORM}", key)
+    tables = document.get("tenants", {})
+    by_name = {name: _tenant(name, table, adapters) for name, table in tables.items()}
+    by_token = {}
+    for name, table in tables.items():
+        for token in table.get("tokens", ()):
+            mistake = partial(_Mistake, item=token)
+            if not is_bearer_token(token):
+                message = "a token is printable ASCII with no spaces"
+                raise mistake(message, "tenants", name, "tokens")
+            if digest(token) in by_token:
+                raise mistake("this token is listed twice", "tenants", name, "tokens")
+            if token in by_name:
+                message = "a token may not be a tenant's name, which the log and the metrics show"
+                raise mistake(message, "tenants", name, "tokens")
+            by_token[digest(token)] = by_name[name]
+    return Entries(by_name, by_token)
+
+
+def _tenant(name: str, table: object, adapters: Collection[str]) -> Tenant:
+    if not isinstance(table, dict):
+        raise _Mistake(f"expected {_FORM}", "tenants", name)
+    if not (0 < len(name) <= MAX_NAME_CHARACTERS and name.isprintable() and name == name.strip()):
+        form = f"1 to {MAX_NAME_CHARACTERS} printable characters, with no space at either end"
+        raise _Mistake(f"a tenant's name is {form}", "tenants", name)
+    for key, value in table.items():
+        if key not in _KEYS:
+            hint = '; a name with a dot needs quotes: [tenants."a.b"]' * isinstance(value, dict)
+            raise _Mistake(f"expected one of {', '.join(_KEYS)}{hint}", "tenants", name, key)
+        is_valid, form = _KEYS[key]
+        if not is_valid(value):
+            raise _Mistake(f"{key} must be {form}", "tenants", name, key)
+    for adapter in table.get("adapters", ()):
+        if adapter not in adapters:
+            message = f"no --adapter has this name; the server has {', '.join(adapters) or 'none'}"
+            raise _Mistake(message, "tenants", name, "adapters", item=adapter)
+    return Tenant(
+        id=f"entry:{name}",
+        cache_key=f"entry:{name}",
+        name=name,
+        share=table.get("share", 1),
+        tokens_per_minute=table.get("tokens_per_minute"),
+        adapters=frozenset(table["adapters"]) if "adapters" in table else None,
+    )
+
+
+def _is_strings(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+
+
+_KEYS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "tokens": (_is_strings, 'a list of strings, such as ["..."]'),
+    "share": (
+        lambda value: type(value) in (int, float) and MIN_SHARE <= value <= MAX_SHARE,
+        f"a number from {MIN_SHARE:f} to {MAX_SHARE:.0f}",
+    ),
+    "tokens_per_minute": (
+        lambda value: type(value) is int and 1 <= value <= MAX_TOKENS_PER_MINUTE,
+        f"an integer from 1 to {MAX_TOKENS_PER_MINUTE}; leave it out for no limit",
+    ),
+    "adapters": (_is_strings, 'a list of strings, such as ["legal"]'),
+}
+
+
+def _still_listed(valid: Entries, content: bytes) -> Entries:
+    """Keep all limits, and each token that a valid statement still gives to the same tenant."""
+    by_token = {}
+    for statement in valid_statements(decode(content, errors="replace")):
+        tables = statement.value_at("tenants")
+        for name in tables if isinstance(tables, dict) else ():
+            tokens = statement.value_at("tenants", name, "tokens")
+            for key in map(digest, tokens if _is_strings(tokens) else ()):
+                if (tenant := valid.by_token.get(key)) and tenant.name == name:
+                    by_token[key] = tenant
+    return Entries(valid.by_name, by_token)
