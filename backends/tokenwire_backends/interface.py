@@ -223,6 +223,7 @@ class EngineStats:
     accepted_drafts: int = 0
     rejected_drafts: int = 0
     encoded_images: int = 0
+    evicted_prefixes: int = 0
 
 
 class Engine(Protocol):

@@ -64,12 +64,24 @@ def test_threads_follow_the_affinity_mask():
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "1\n"
 
 
-def test_free_memory_follows_the_limit_and_ignores_the_page_cache(tmp_path):
-    files = {
-        "sys/fs/cgroup/memory.max": "5000",
-        "sys/fs/cgroup/memory.stat": "anon 1000\nfile 3900",
-    }
-    assert host.free_memory(machine(tmp_path, "0::/", files)) == 4000
+@pytest.mark.parametrize(
+    ("cgroup", "files"),
+    [
+        ("0::/", {"memory.max": "5000", "memory.stat": "anon 900\nfile 3900\nshmem 100"}),
+        ("0::/", {"memory.max": "max", "memory.high": "5000", "memory.stat": "anon 1000"}),
+        ("0::/pod/app", {"pod/memory.max": "5000", "pod/memory.stat": "anon 1000"}),
+        (
+            "4:memory:/docker/x",
+            {
+                "memory/memory.limit_in_bytes": "5000",
+                "memory/memory.stat": "shmem 50\ntotal_cache 3900\ntotal_rss 900\ntotal_shmem 100",
+            },
+        ),
+    ],
+)
+def test_free_memory_follows_the_limit_and_ignores_the_page_cache(tmp_path, cgroup, files):
+    root = machine(tmp_path, cgroup, {f"sys/fs/cgroup/{name}": v for name, v in files.items()})
+    assert host.free_memory(root) == 4000
 
 
 @pytest.mark.parametrize("gpu", [None, GpuPolicy(most_slots=256)])

@@ -82,6 +82,8 @@ def load_model(options: LoadOptions, setup: LlamaSetup | None = None) -> LoadedM
     most_spare = partial(_most_spare_slots, options, model)
     window = scaled_window(model, setup.arguments.context)
     sizes, spare = fit.choose(options, window=window, attends=model.attends, most_spare=most_spare)
+    if model.attends and not fit.gpus:
+        sizes = fit.grow(sizes, spare, options, flash=setup.has_flash_attention(model))
     info = setup.info(
         model,
         [gpu.name for gpu in fit.gpus],

@@ -11,6 +11,7 @@ import numpy as np
 from tokenwire_backends.errors import EngineDead, JobFailed, LoadError
 from tokenwire_backends.llama_cpp import batch, devices
 from tokenwire_backends.llama_cpp.huge_pages import HugePages
+from tokenwire_backends.llama_cpp.lazy_pages import lazy_pages
 from tokenwire_backends.llama_cpp.library import api, bind, forget_errors, take_error
 from tokenwire_backends.pooling import Vectors
 from tokenwire_backends.runtime.runner import Segment
@@ -246,7 +247,8 @@ class Context:
     def __init__(self, model: Model, **parameters: Any) -> None:
         forget_errors()
         filled = _fill(api.llama_context_default_params(), parameters)
-        self._pointer = api.llama_init_from_model(model.pointer, filled)
+        with lazy_pages():
+            self._pointer = api.llama_init_from_model(model.pointer, filled)
         if not self._pointer:
             hint = "lower --cache-tokens or --gpu-layers, or check --engine-arg"
             raise LoadError(f"llama.cpp cannot make its context ({take_error()}); {hint}")

@@ -5,6 +5,7 @@ for each slot, and the layers may lie on several devices.
 """
 
 import logging
+import sys
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from tokenwire_backends.runtime.sizing import (
     CPU_MEMORY_SHARE,
     GpuPolicy,
     Sizes,
+    growing,
     sizes_within,
 )
 
@@ -30,6 +32,8 @@ _CACHE_PADDING = 256  # llama.cpp rounds its cache up to a multiple of this.
 _SLOTS_SHARE, _SPARE_SHARE = 0.5, 0.25
 # Even a slot with no state of its own takes a row of logits.
 _NEGLIGIBLE_SHARE = 0.02
+# Flash attention reads only a sequence's own KV. Without it, each step reads every cached prefix.
+_MAX_UNFUSED_TOKENS = 16_384
 
 
 class Fit:
@@ -79,7 +83,19 @@ class Fit:
                 log.warning(
                     text, size >> 20, gpu.name if gpu else "cpu", self._free_bytes(gpu) >> 20
                 )
-        return replace(sizes, bytes_per_token=use.cache.total() // sizes.cache_tokens), spare
+        return self._priced(sizes, slots + spare), spare
+
+    def grow(self, sizes: Sizes, spare: int, options: LoadOptions, *, flash: bool) -> Sizes:
+        """Let a default cache on a CPU follow free memory.
+
+        A token's price at `sizes` includes the states and windows, so no further token costs more.
+        """
+        grown = growing(sizes, options, max_tokens=sys.maxsize if flash else _MAX_UNFUSED_TOKENS)
+        return self._priced(grown, sizes.slots + spare)
+
+    def _priced(self, sizes: Sizes, sequences: int) -> Sizes:
+        total = self._use(sizes, sequences).cache.total()
+        return replace(sizes, bytes_per_token=total // sizes.cache_tokens)
 
     def _more_slots(
         self, sizes: Sizes, slots: int, most: int, share: float, options: LoadOptions

@@ -65,6 +65,10 @@ class LlamaSetup:
             parameters |= {"flash_attn_type": api.LLAMA_FLASH_ATTN_TYPE_DISABLED}
         return {**parameters, **own, **self.arguments.context}
 
+    def has_flash_attention(self, model: bindings.Model) -> bool:
+        chosen = self.context_parameters(model).get("flash_attn_type")
+        return chosen != api.LLAMA_FLASH_ATTN_TYPE_DISABLED and model.architecture != "grok"
+
     def info(
         self, model: bindings.Model, gpu_names: Sequence[str], *files: Path, **served: Any
     ) -> ModelInfo:

@@ -2,12 +2,16 @@
 
 import ctypes
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 _ROOT = Path("/")
+_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
+# A cgroup's plain usage would also count the page cache, which the kernel gives back on demand.
+_HELD_IN_V1, _HELD_IN_V2 = ("total_rss", "total_shmem"), ("anon", "shmem")
 
 
 def usable_threads(root: Path = _ROOT) -> int:
@@ -25,15 +29,21 @@ def usable_threads(root: Path = _ROOT) -> int:
 
 
 def free_memory(root: Path = _ROOT) -> int:
-    """Return how many bytes can still be allocated within the machine and every cgroup limit."""
+    """Return how many bytes can still be allocated within the machine and every limit."""
     free = [psutil.virtual_memory().available]
     for group in _cgroups("memory", root):
-        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
-        if limit.isdigit():
-            # Plain usage would count the page cache, which the kernel gives back on demand.
+        if limits := [int(text) for name in _LIMITS if (text := _read(group / name)).isdigit()]:
             stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
-            free.append(int(limit) - int(stats.get("anon", stats.get("total_rss", 0))))
+            kinds = _HELD_IN_V2 if "anon" in stats else _HELD_IN_V1
+            free.append(min(limits) - sum(int(stats.get(kind, 0)) for kind in kinds))
+    if (addresses := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        free.append(addresses - psutil.Process().memory_info().vms)
     return max(0, min(free))
+
+
+def mapped_file_bytes() -> int:
+    """Return how much of this process's resident memory is files, on a system that tells."""
+    return int(getattr(psutil.Process().memory_info(), "shared", 0))
 
 
 def return_freed_memory() -> None:

@@ -6,6 +6,7 @@ are shared, so nothing is ever written to a block that has two references.
 """
 
 import logging
+import time
 from array import array
 from collections.abc import Callable, Iterable, Reversible
 from itertools import islice
@@ -15,7 +16,7 @@ from tokenwire_backends.runtime import checkpoints
 from tokenwire_backends.runtime.prefix_index import Prefix, PrefixIndex, common_prefix
 from tokenwire_backends.runtime.runner import KvStore
 from tokenwire_backends.runtime.sequence import BlockTable, Sequence
-from tokenwire_backends.runtime.sizing import Sizes
+from tokenwire_backends.runtime.sizing import Sizes, affordable_tokens
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 _LEAST_PREFIX = 4
 # Prefixes share their blocks but not their lists of keys, so those need a bound of their own.
 _KEYS_PER_CACHE_TOKEN = 16
+_MEMORY_CHECK_SECONDS = 1
 
 
 class KvStoreFailed(JobFailed):
@@ -35,12 +37,11 @@ class KvStoreFailed(JobFailed):
 
 class KvCacheManager:
     def __init__(self, store: KvStore, sizes: Sizes, *, prefix_caching: bool) -> None:
-        self._store = store
+        self._store, self._sizes = store, sizes
         self._prefix_caching = prefix_caching
         self._takes_checkpoints = store.drops_old_kv or not store.can_truncate
-        self._batch_tokens = sizes.batch_tokens
         self._capacity = self._blocks_for(sizes.cache_tokens)
-        self._most_keys = sizes.cache_tokens * _KEYS_PER_CACHE_TOKEN
+        self._next_memory_check = 0.0
         self._free_slots = list(reversed(range(sizes.slots + store.spare_slots)))
         self._running: dict[Sequence, None] = {}
         self._cached = PrefixIndex(most_protected=sizes.slots)
@@ -49,6 +50,7 @@ class KvCacheManager:
         self._running_refs: dict[int, int] = {}
         # These are reused before any block that was never used, whose memory is not yet resident.
         self._freed_blocks: list[int] = []
+        self.evictions = 0  # This many prefixes have been dropped to make room.
 
     @property
     def use(self) -> float:
@@ -58,6 +60,16 @@ class KvCacheManager:
     @property
     def used_blocks(self) -> int:
         return len(self._refs)
+
+    def follow_memory(self) -> None:
+        """Fit a growing cache to the memory that is free now. It keeps what it has already used."""
+        sizes, block_size = self._sizes, self._store.block_size
+        if not sizes.assured_tokens or (now := time.monotonic()) < self._next_memory_check:
+            return
+        self._next_memory_check = now + _MEMORY_CHECK_SECONDS
+        resident = (len(self._refs) + len(self._freed_blocks)) * block_size
+        affordable = min(affordable_tokens(sizes, resident), sizes.cache_tokens)
+        self._capacity = self._blocks_for(max(affordable, resident, sizes.assured_tokens))
 
     def shares_with(self, sequence: Sequence) -> bool:
         """Return whether the sequence may start from a shared prefix.
@@ -150,8 +162,8 @@ class KvCacheManager:
         if before and self._covers(prefix, before):
             self._evict(before)
         self._cached.add(prefix)
-        while self._cached.tokens > self._most_keys:
-            self._evict(self._cached.next_to_evict())
+        while self._cached.tokens > self._capacity * self._store.block_size * _KEYS_PER_CACHE_TOKEN:
+            self._make_room()
 
     def _plan_checkpoints(self, sequence: Sequence, source: Sequence | Prefix | None) -> None:
         sequence.checkpoints, sequence.last_checkpoint = [], 0
@@ -171,7 +183,7 @@ class KvCacheManager:
         from_checkpoint = isinstance(source, Prefix) and source.stable == sequence.computed
         cached = sequence.computed if from_checkpoint else 0
         sequence.checkpoints = checkpoints.plan(
-            sequence, cached=cached, branch=branch, batch_tokens=self._batch_tokens
+            sequence, cached=cached, branch=branch, batch_tokens=self._sizes.batch_tokens
         )
 
     def _checkpoint(self, sequence: Sequence, length: int) -> Prefix | None:
@@ -189,7 +201,7 @@ class KvCacheManager:
         for prefix in checkpoints.superseded(earlier, length):
             self._evict(prefix)
         if not self._free_slots:
-            self._evict(self._cached.next_to_evict())
+            self._make_room()
         _add(self._refs, table)
         table.extend(self._new_block() for _ in range(needed))
         checkpoint = Prefix(sequence.partition, keys, self._free_slots.pop(), table, length)
@@ -246,7 +258,7 @@ class KvCacheManager:
 
     def _new_block(self) -> int:
         while len(self._refs) == self._capacity:
-            self._evict(self._cached.next_to_evict())
+            self._make_room()
         block = self._freed_blocks.pop() if self._freed_blocks else len(self._refs)
         self._refs[block] = 1
         return block
@@ -265,7 +277,7 @@ class KvCacheManager:
                 if length < oldest.computed:
                     _on_behalf_of(sequence, self._store.truncate, oldest.slot, length)
                 return
-            self._evict(oldest)
+            self._make_room()
         sequence.slot = self._free_slots.pop()
         if source:
             _on_behalf_of(sequence, self._store.copy, source.slot, sequence.slot, length)
@@ -275,6 +287,10 @@ class KvCacheManager:
         _drop(self._running_refs, sequence.block_table[kept:])
         self._freed_blocks += _drop(self._refs, sequence.block_table[kept:])
         del sequence.block_table[kept:]
+
+    def _make_room(self) -> None:
+        self.evictions += 1
+        self._evict(self._cached.next_to_evict())
 
     def _evict(self, prefix: Prefix) -> None:
         self._cached.remove(prefix)

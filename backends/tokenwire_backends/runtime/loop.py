@@ -93,6 +93,7 @@ class BatchLoop:
     def stats(self) -> EngineStats:
         return EngineStats(
             cache_use=self.cache.use,
+            evicted_prefixes=self.cache.evictions,
             recomputed_tokens=self._recomputed,
             accepted_drafts=self._accepted,
             rejected_drafts=self._rejected,
@@ -113,6 +114,7 @@ class BatchLoop:
 
     def step(self) -> list[Outcome]:
         started = time.perf_counter()
+        self.cache.follow_memory()
         try:
             batch = self._scheduler.schedule(self._threads.make_room() if self._threads else 1)
         except KvStoreFailed as error:

@@ -1,8 +1,10 @@
 """Choose a context length and a KV cache that fit in memory."""
 
+import sys
 from dataclasses import dataclass, replace
 
 from tokenwire_backends.errors import LoadError
+from tokenwire_backends.loading import host
 from tokenwire_backends.options import LoadOptions
 
 # A step has at most this many rows of logits beyond one for each sequence. A row is as long as the
@@ -11,8 +13,12 @@ MOST_EXTRA_LOGIT_ROWS = 63
 
 _DEFAULT_CONTEXT_LIMIT = 32_768
 _MIN_DEFAULT_CONTEXT = 256
-# All requests on a CPU share this cache. A CPU would take minutes to fill a much larger one.
+# A cache in the host's memory starts with this much, and `growing` lets it have more.
 _CPU_CACHE_TOKENS = 8192
+# Callers take turns, so even with fewer slots a growing cache may hold this many whole contexts.
+_MIN_CACHED_CONTEXTS = 16
+# A growing cache leaves this much free for what requests take outside it.
+_MIN_FREE_BYTES = 3 * 2**29
 # A step cannot be interrupted, so its size bounds how long a cancellation or a neighbour waits.
 _CPU_BATCH_TOKENS = 512
 # The rest of free memory is for activations, and for the rest of the machine.
@@ -39,12 +45,15 @@ class Sizes:
     cache_tokens: int
     batch_tokens: int  # One step holds at most this many tokens.
     bytes_per_token: int = 0
+    # If this is set, the cache grows beyond it only while the host has memory to spare.
+    assured_tokens: int | None = None
 
     def __str__(self) -> str:
         mebibytes = self.cache_tokens * self.bytes_per_token / 2**20
+        tokens = f"up to {self.cache_tokens}" if self.assured_tokens else self.cache_tokens
         return (
             f"context {self.context_length} tokens, {self.slots} slots sharing a KV cache of "
-            f"{self.cache_tokens} tokens ({mebibytes:.0f} MiB), {self.batch_tokens} tokens a step"
+            f"{tokens} tokens ({mebibytes:.0f} MiB), {self.batch_tokens} tokens a step"
         )
 
 
@@ -73,6 +82,28 @@ def choose_sizes(
             f"{free_bytes >> 20} MiB is free; lower --context-length or --cache-tokens"
         )
     return replace(sizes, bytes_per_token=bytes_per_token)
+
+
+def growing(sizes: Sizes, options: LoadOptions, *, max_tokens: int = sys.maxsize) -> Sizes:
+    """Let a default cache follow free memory. Its pages must become resident only as it fills."""
+    if options.cache_tokens or not sizes.bytes_per_token:
+        return sizes
+    contexts = max(sizes.slots, 0 if options.no_prefix_cache else _MIN_CACHED_CONTEXTS)
+    tokens = min(sizes.context_length * contexts, affordable_tokens(sizes, 0), max_tokens)
+    if tokens <= sizes.cache_tokens:
+        return sizes
+    return replace(sizes, cache_tokens=tokens, assured_tokens=sizes.cache_tokens)
+
+
+def affordable_tokens(sizes: Sizes, resident_tokens: int) -> int:
+    """Return how large a growing cache may be now, given how much of it is already resident.
+
+    Each cache leaves at least as much free as it takes, so any number of servers that share a
+    machine stop growing before it is full.
+    """
+    # The kernel counts mapped weights as free, but each step would have to read them again.
+    room = resident_tokens * sizes.bytes_per_token + host.free_memory() - host.mapped_file_bytes()
+    return min(int(room * CPU_MEMORY_SHARE), room - _MIN_FREE_BYTES) // sizes.bytes_per_token
 
 
 def sizes_within(

@@ -13,7 +13,7 @@ from tokenwire_backends.runtime.engine import BatchedBackend, ImageSupport, Load
 from tokenwire_backends.runtime.host_sampling import HostSamplingRunner
 from tokenwire_backends.runtime.loop import BatchLoop, loop_capabilities
 from tokenwire_backends.runtime.pooling_engine import PoolingEngine
-from tokenwire_backends.runtime.sizing import GpuPolicy, Sizes, choose_sizes
+from tokenwire_backends.runtime.sizing import GpuPolicy, Sizes, choose_sizes, growing
 from tokenwire_backends.transformers.adapters import Adapters
 from tokenwire_backends.transformers.device import (
     choose_device,
@@ -80,7 +80,9 @@ def load_model(
     if setup.gpu:
         runner = start_on_gpu(model, served, trial, options, fit_sizes, device)
     else:
-        served.resize(fit_sizes(None))
+        # Metal's memory is resident from the start, and whoever caps the weights has none to spare.
+        grows = device.type == "cpu" and not options.max_memory
+        served.resize(growing(fit_sizes(None), options) if grows else fit_sizes(None))
         runner = HostSamplingRunner(served)
 
     info = setup.info(

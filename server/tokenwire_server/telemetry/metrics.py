@@ -110,6 +110,7 @@ class Metrics:
         engine = totals.engine
         for name, help, count in (
             ("cached_tokens", "Prompt tokens from the prefix cache.", totals.cached_tokens),
+            ("evicted_prefixes", "Cached prefixes dropped to make room.", engine.evicted_prefixes),
             ("recomputed_tokens", "Tokens recomputed after preemption.", engine.recomputed_tokens),
             ("accepted_draft_tokens", "Draft tokens that were accepted.", engine.accepted_drafts),
             ("rejected_draft_tokens", "Draft tokens that were rejected.", engine.rejected_drafts),
