@@ -1,12 +1,17 @@
 """Which tenant a call has, by its token, its certificate or a header, over gRPC and HTTP."""
 
 import hashlib
-from contextlib import closing
+import socket
+from contextlib import ExitStack, closing
+from functools import partial
 from ipaddress import ip_address
 from itertools import count
 
+import grpc
 import pytest
+import trustme
 from cryptography.x509 import DNSName, IPAddress, UniformResourceIdentifier
+from grpc.experimental.session_cache import ssl_session_cache_lru
 
 from tests.support.callers import Identity, WatchedServer, bearer
 from tests.support.certificates import Pki, client_pem
@@ -174,3 +179,66 @@ def test_a_token_and_a_certificate_are_both_needed(scripted, tls, file):
     assert (one.id, one.name) == (other.id, "search")
     assert all_differ(one.cache_key, other.cache_key)
     assert server.tenant(identity=ann) == "BAD_TOKEN"
+
+
+@pytest.mark.parametrize("rest", ["valid", "damaged", "commented", "mismatched", "deleted"])
+def test_a_removed_authority_loses_its_open_connections(scripted, tls, rest):
+    kept, removed = tls.theirs.authority, trustme.CA()
+    gone = removed.cert_pem.bytes()
+    tls.theirs.ca.write_bytes(kept.cert_pem.bytes() + gone)
+    server = WatchedServer(scripted, **tls.settings)
+    signers = (kept, kept.create_child_ca(), removed, removed.create_child_ca())
+    with ExitStack() as stack:
+        calls = []
+        for identity in (tls.issue(DNSName("ann.test"), authority=each) for each in signers):
+            channel = stack.enter_context(server.channel(identity))
+            connection = stack.enter_context(closing(server.connection(identity)))
+            calls += [partial(server.over_grpc, channel), partial(server.over_http, connection)]
+        [ann] = {call() for call in calls}
+        assert ann.name == "ann.test"
+
+        debris = {"damaged": gone[:200], "commented": b"# " + gone.replace(b"\n", b"\n# ")}
+        tls.theirs.ca.write_bytes(kept.cert_pem.bytes() + debris.get(rest, b""))
+        if rest == "mismatched":
+            tls.ours.key.write_bytes(tls.theirs.key.read_bytes())
+        if rest == "deleted":
+            tls.theirs.ca.unlink()
+        expected = "UNKNOWN_CALLER" if rest == "deleted" else ann
+        assert [call() for call in calls] == [expected] * 4 + ["UNKNOWN_CALLER"] * 4
+    if rest in ("mismatched", "deleted"):  # The handshake still has the last valid files.
+        assert server.tenant(identity=tls.issue(authority=removed)) == "UNKNOWN_CALLER"
+
+
+def test_a_resumed_session_keeps_its_tenant_until_its_authority_goes(scripted, tls):
+    kept, removed = tls.theirs.authority, trustme.CA()
+    tls.theirs.ca.write_bytes(kept.cert_pem.bytes() + removed.cert_pem.bytes())
+    server = WatchedServer(scripted, **tls.settings)
+
+    def resuming_client(authority):
+        identity = tls.issue(DNSName("ann.test"), authority=authority.create_child_ca())
+        cache, context, session = ssl_session_cache_lru(1), identity.for_http(), None
+
+        def over_grpc():
+            with server.channel(identity, ("grpc.ssl_session_cache", cache)) as channel:
+                return server.over_grpc(channel).name
+
+        def over_http():
+            nonlocal session
+            with closing(server.connection(identity)) as connection:
+                plain = socket.create_connection((connection.host, connection.port))
+                connection.sock = context.wrap_socket(
+                    plain, server_hostname=connection.host, session=session
+                )
+                name = server.over_http(connection).name
+                session = connection.sock.session
+                return name
+
+        return over_grpc, over_http
+
+    staying, leaving = resuming_client(kept), resuming_client(removed)
+    assert {call() for call in (*staying, *leaving) * 2} == {"ann.test"}
+    tls.theirs.ca.write_bytes(kept.cert_pem.bytes())
+    assert {call() for call in staying * 3} == {"ann.test"}
+    for call in leaving:
+        with pytest.raises((grpc.RpcError, OSError)):
+            call()

@@ -17,7 +17,7 @@ from tokenwire_server.settings import Settings
 _NO_ENTRIES = Entries({}, {})
 _SECRET_HEADERS = ("authorization", "proxy-authorization", "x-api-key", "cookie")
 # gRPC can carry no other name as text.
-_HEADER_NAME = re.compile(r"(?!grpc-)[a-z0-9_.-]+(?<!-bin)")
+_HEADER_NAME = re.compile(r"(?!grpc-)[a-z0-9][a-z0-9_.-]*(?<!-bin)")
 # A proxy may join repeated headers with commas, so a name is printable ASCII without one.
 _HEADER_VALUE = re.compile(rf"[ -+\--~]{{1,{MAX_NAME_CHARACTERS}}}")
 
@@ -27,7 +27,7 @@ class Callers:
         self._header = None if settings.tenant_header is None else _header(settings.tenant_header)
         file, tenants = settings.token_file, settings.tenants
         self._token_file = None if file is None else token_file(file)
-        self._tenants_file = None if tenants is None else tenants_file(tenants, settings.adapters)
+        self._tenants_file = None if tenants is None else tenants_file(tenants, settings)
         self._needs_token = file is not None
         entries, lines = self._read_files()
         if entries.by_token.keys() & lines.keys():

@@ -13,20 +13,27 @@ from tokenwire_server.settings import Settings
 class Guards:
     def __init__(self, settings: Settings) -> None:
         _check_closed(settings)
-        self.certificate = certificate_files(settings)
+        self._clients = None
+        if settings.tls_client_ca is not None:
+            # Few servers need it, and its library takes megabytes.
+            from tokenwire_server.security.certificates import ClientCertificates
+
+            self._clients = ClientCertificates(settings.tls_client_ca)
+        self.certificate = certificate_files(settings, self._note_trusted)
         self._callers = Callers(settings)
         self.tokens = self
 
     def identify(self, headers: Iterable[tuple[str, str]], chain: Sequence[bytes]) -> Tenant:
         """Return the caller's tenant, or raise `CallError`.
 
-        `chain` is the PEM certificates that the client showed in the handshake, its own first.
+        `chain` is the PEM certificates that the client showed in the handshake, the leaf first.
         """
-        if not chain:
-            return self._callers.identify(headers, ())
-        from tokenwire_server.security import certificates  # Few servers need its large library.
+        names = self._clients.names(chain) if self._clients and chain else ()
+        return self._callers.identify(headers, names)
 
-        return self._callers.identify(headers, certificates.identities(chain[0]))
+    def _note_trusted(self, authorities: bytes) -> None:
+        if self._clients:
+            self._clients.note_trusted(authorities)
 
 
 def _check_closed(settings: Settings) -> None:

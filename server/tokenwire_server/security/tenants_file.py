@@ -3,6 +3,7 @@
 A token may have been typed in any place of the file, so an error gives a line and quotes nothing.
 """
 
+import logging
 import re
 import tomllib
 from collections.abc import Callable, Collection, Mapping
@@ -15,6 +16,9 @@ from tokenwire_server.core.tenants import Tenant
 from tokenwire_server.security.rotation import Rotating
 from tokenwire_server.security.tokens import TenantsByToken, digest
 from tokenwire_server.security.toml_statements import valid_statements
+from tokenwire_server.settings import Settings
+
+log = logging.getLogger(__name__)
 
 MAX_NAME_CHARACTERS = 256
 MIN_SHARE, MAX_SHARE = 1e-6, 1e6
@@ -36,25 +40,26 @@ class _Mistake(ValueError):
         super().__init__(message)
         self.keys, self.item = keys, item
 
-    def line_in(self, text: str) -> int:
-        found = (each for each in valid_statements(text) if each.value_at(*self.keys) is not None)
-        if not (statement := next(found, None)):
-            return text.count("\n", 0, max(text.find(self.keys[-1]), 0)) + 1
-        offset = statement.text.rfind(f'"{self.item}"')
-        return statement.line + statement.text.count("\n", 0, max(offset, 0))
 
-
-def tenants_file(file: str, adapters: Collection[str]) -> Rotating[Entries]:
+def tenants_file(file: str, settings: Settings) -> Rotating[Entries]:
     path = Path(file).expanduser()
-    return Rotating({"--tenants": path}, partial(_parse, path, adapters), _still_listed)
+    return Rotating({"--tenants": path}, partial(_parse, path, settings), _still_listed)
 
 
-def _parse(path: Path, adapters: Collection[str], content: bytes) -> Entries:
+def _parse(path: Path, settings: Settings, content: bytes) -> Entries:
     try:
         text = decode(content)
-        return _entries(tomllib.loads(text), adapters)
+        entries = _entries(tomllib.loads(text), settings.adapters)
+        with_tokens = {tenant.name for tenant in entries.by_token.values()}
+        idle = [name for name in entries.by_name if name not in with_tokens]
+        # This is no mistake, since revoking a tenant's last token leaves such an entry.
+        if idle and (with_tokens or settings.token_file):
+            message = "this tenant has no token, and each call needs one, so it applies to no call"
+            line = _line_of(text, ("tenants", idle[0]))
+            log.warning("--tenants %s: line %d: %s", path, line, message)
+        return entries
     except _Mistake as mistake:
-        cause = f"line {mistake.line_in(text)}: {mistake}"
+        cause = f"line {_line_of(text, mistake.keys, mistake.item)}: {mistake}"
     except tomllib.TOMLDecodeError as error:
         match = _SYNTAX_ERROR.fullmatch(str(error))
         assert match
@@ -63,6 +68,14 @@ def _parse(path: Path, adapters: Collection[str], content: bytes) -> Entries:
     except ValueError as error:
         cause = str(error)
     raise ValueError(f"--tenants {path}: {cause}")
+
+
+def _line_of(text: str, keys: tuple[str, ...], item: object = None) -> int:
+    found = (each for each in valid_statements(text) if each.value_at(*keys) is not None)
+    if not (statement := next(found, None)):  # The value is in a form that no valid key has.
+        return text.count("\n", 0, max(text.find(keys[-1]), 0)) + 1
+    offset = max(0, *(statement.text.rfind(f"{quote}{item}{quote}") for quote in "\"'"))
+    return statement.line + statement.text.count("\n", 0, offset)
 
 
 def _entries(document: dict[str, Any], adapters: Collection[str]) -> Entries:

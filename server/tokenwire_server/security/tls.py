@@ -1,6 +1,7 @@
 """A TLS certificate that follows its files, so that it rotates with no restart."""
 
 import ssl
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, NoReturn
@@ -17,7 +18,10 @@ class Certificate(NamedTuple):
     context: ssl.SSLContext  # This holds the same, for Python's own TLS.
 
 
-def certificate_files(settings: Settings) -> Rotating[Certificate] | None:
+def certificate_files(
+    settings: Settings, on_trust: Callable[[bytes], None]
+) -> Rotating[Certificate] | None:
+    """`on_trust` gets each version of the clients' authorities, before any handshake uses it."""
     flags = {
         "--tls-cert": settings.tls_cert,
         "--tls-key": settings.tls_key,
@@ -30,11 +34,15 @@ def certificate_files(settings: Settings) -> Rotating[Certificate] | None:
         raise StartupError("TLS needs both --tls-cert and --tls-key")
     if all(address.startswith("unix:") for address in (*settings.listen, *settings.http_listen)):
         raise StartupError("a Unix socket takes no TLS; drop --tls-cert, or --listen on a port")
-    return Rotating(paths, partial(_checked, paths))
+    return Rotating(paths, partial(_checked, paths, on_trust))
 
 
 def _checked(
-    paths: dict[str, Path], chain: bytes, key: bytes, authorities: bytes | None = None
+    paths: dict[str, Path],
+    on_trust: Callable[[bytes], None],
+    chain: bytes,
+    key: bytes,
+    authorities: bytes | None = None,
 ) -> Certificate:
     """Have OpenSSL look at the files, since gRPC would not say what is wrong with them."""
     chain_path, key_path = paths["--tls-cert"], paths["--tls-key"]
@@ -56,6 +64,10 @@ def _checked(
             path = paths["--tls-client-ca"]
             raise ValueError(f"--tls-client-ca {path} holds no PEM certificate") from error
         context.verify_mode = ssl.CERT_REQUIRED
+        # A session that resumes from a ticket has lost the client's intermediate certificates.
+        context.options |= ssl.OP_NO_TICKET
+        context.num_tickets = 0
+        on_trust(authorities)
     return Certificate(chain, key, authorities, context)
 
 

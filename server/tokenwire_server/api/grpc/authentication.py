@@ -23,8 +23,9 @@ class Authenticator:
         """End the call if it has no tenant."""
         headers: Any = context.invocation_metadata() or ()
         peer = context.auth_context() if self._guards.certificate else {}
+        chain = [*peer.get("x509_pem_cert", ()), *peer.get("x509_pem_cert_chain", ())]
         try:
-            return self._guards.identify(headers, list(peer.get("x509_pem_cert", ())))
+            return self._guards.identify(headers, chain)
         except CallError as error:
             self._telemetry.turned_away(error.reason)
             await statuses.abort(context, error)

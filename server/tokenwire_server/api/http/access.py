@@ -1,7 +1,7 @@
 """Who may call: the server's tenants, and the web pages of the origins that are named."""
 
 import re
-import ssl
+from typing import Any
 
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
@@ -45,9 +45,10 @@ class Access:
         )
 
 
-def _client_chain(tls: ssl.SSLObject | None) -> list[bytes]:
-    certificate = tls.getpeercert(binary_form=True) if tls else None
-    return [ssl.DER_cert_to_PEM_cert(certificate).encode()] if certificate else []
+def _client_chain(tls: Any) -> list[bytes]:
+    """`ssl.SSLObject` has a public method for this only from Python 3.13."""
+    chain = tls and tls._sslobj.get_unverified_chain()
+    return [certificate.public_bytes().encode() for certificate in chain or ()]
 
 
 def _as_browsers_send_it(origin: str) -> str:
