@@ -1,6 +1,7 @@
 """The sizes, limits and processes specific to vLLM. `make test-vllm` runs these tests."""
 
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -71,6 +72,22 @@ def assert_all_end(processes):
             return True
 
     eventually(lambda: all(map(is_gone, processes)))
+
+
+def test_vllm_reports_no_usage(engines, tmp_path, monkeypatch):
+    """The probe asks vLLM inside the server's process, and starts no engine that could report."""
+    for name in ("VLLM_NO_USAGE_STATS", "VLLM_DO_NOT_TRACK", "DO_NOT_TRACK"):
+        monkeypatch.delenv(name, raising=False)
+    (tmp_path / "probe.py").write_text(
+        "from vllm.usage.usage_lib import is_usage_stats_enabled\n"
+        "raise RuntimeError(f'reports: {is_usage_stats_enabled()}')\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    command = (sys.executable if engines.gpu else engine_python("vllm"), "-m", "tokenwire", "serve")
+    flags = ("--backend=python", "--loop-text=delta", "--listen=127.0.0.1:0")
+    env = {"VLLM_CONFIG_ROOT": str(tmp_path)}  # A file there could turn the reports off too.
+    result = run_command("probe:loop", *flags, command=command, env=env)
+    assert "reports: False" in result.stderr
 
 
 def test_the_default_batch_sizes_are_those_of_vllm_serve(configured):

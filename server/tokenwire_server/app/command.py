@@ -18,7 +18,7 @@ from tokenwire_backends.loading import hub
 from tokenwire_backends.options import Flag, flag_name
 from tokenwire_backends.registry import choose_backend, create_backend
 from tokenwire_server.app.output import Output
-from tokenwire_server.app.variables import warn_of_unknown_variables
+from tokenwire_server.app.variables import check_variables, turn_off_usage_reports
 from tokenwire_server.core.errors import StartupError
 from tokenwire_server.settings import Settings
 
@@ -90,7 +90,8 @@ def serve(**values: Any) -> None:
         signal.signal(signum, lambda *_: os._exit(0))
     output, status = Output(values["log_format"]), 1
     try:
-        warn_of_unknown_variables(click.get_current_context())
+        turn_off_usage_reports()
+        check_variables(click.get_current_context())
         status = _run(Settings.from_flags(**values), output)
     except (LoadError, StartupError) as error:
         output.fail(error)
