@@ -2,7 +2,8 @@
 
 An engine's threads spin at hundreds of barriers in each step. Once other work has pushed two of
 them onto one core, the step all but stops until that work does. So an engine gives up a thread
-for each piece of slow work. Where it cannot, or has not yet, that work rests most of the time.
+for each piece of slow work. A loop or a plug-in cannot do that, and no engine can in the middle of
+a step, so beside those the slow work sleeps for most of each period.
 """
 
 import threading
@@ -62,14 +63,14 @@ def slow_work() -> Iterator[None]:
 
 
 class EngineThreads:
-    """The compute threads of an engine on a CPU. It always keeps at least half of them."""
+    """The compute threads of an engine on a CPU, which always keeps at least half of them."""
 
     def __init__(self, count: int, resize: Callable[[int], None]) -> None:
         self._most = self._count = count
         self._resize, self._spare_cores = resize, max(_cores() - count, 0)
 
     def make_room(self) -> float:
-        """Call this between steps. It returns the share of the threads that the next step has."""
+        """Resize the engine between steps, and return the share of its threads that it keeps."""
         given_up = min(max(len(_running) - self._spare_cores, 0), self._most // 2)
         if self._count != self._most - given_up:
             self._count = self._most - given_up
