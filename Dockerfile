@@ -37,11 +37,11 @@ RUN apt-get update \
 COPY --from=build /opt/tokenwire /opt/tokenwire
 
 # Caches go under the home folder or /tmp, so the root file system can be read-only.
+# On this address the server starts only with a way to tell who calls, such as --token-file.
 ENV HOME=/cache \
     PATH=/opt/tokenwire/bin:${PATH} \
     TOKENWIRE_BACKEND=${ENGINE} \
-    TOKENWIRE_LISTEN=0.0.0.0:50051 \
-    VLLM_NO_USAGE_STATS=1
+    TOKENWIRE_LISTEN=0.0.0.0:50051
 VOLUME /cache
 USER 10001:10001
 # 8000 is for --http-listen. It is not the default, since a sidecar's application may own that port.

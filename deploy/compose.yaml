@@ -1,4 +1,5 @@
 # Two replicas behind Envoy on localhost:50051 (gRPC) and 8000 (HTTP), and Prometheus on 9090.
+#   mkdir -p secrets && openssl rand -hex 32 >> secrets/tokens
 #   docker compose -f deploy/compose.yaml up --build
 name: tokenwire
 
@@ -7,6 +8,7 @@ x-replica: &replica
   environment:
     # On the hub, or /models/FILE for a file in the folder MODELS.
     TOKENWIRE_MODEL: ${MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct-GGUF/smollm2-360m-instruct-q8_0.gguf}
+    TOKENWIRE_TOKEN_FILE: /secrets/tokens
     TOKENWIRE_HTTP_LISTEN: 0.0.0.0:8000
     TOKENWIRE_METRICS_LISTEN: 0.0.0.0:9090
     # Short, so that Envoy moves overflow to the other replica.
@@ -21,6 +23,12 @@ x-replica: &replica
   volumes:
     - cache:/cache
     - ${MODELS:-.}:/models:ro
+    # A folder, since a mounted file, as a Compose secret is, keeps its old tokens once replaced.
+    - type: bind
+      source: ${SECRETS:-../secrets}
+      target: /secrets
+      read_only: true
+      bind: { create_host_path: false }
   read_only: true
   tmpfs: [/tmp]
   cap_drop: [ALL]

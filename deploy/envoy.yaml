@@ -1,6 +1,7 @@
 # Envoy in front of Tokenwire replicas. Change the addresses at the end of each cluster; the rest
 # suits any model.
-# The ports are open to whoever can reach them: add TLS here, or give the replicas --token-file.
+# Envoy passes each caller's token on, and the replicas check it. Add TLS here before a token has to
+# cross a network. If the replicas have --tenant-header, authenticate callers and overwrite it here.
 admin:
   address:
     socket_address: { address: 127.0.0.1, port_value: 9901 }

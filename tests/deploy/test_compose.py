@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.deploy.replicas import replica, seconds_to_stop
-from tests.support.servers import run_command
+from tests.support.servers import refused, run_command
 from tools.programs import promtool_program
 from tools.workspace import ROOT
 
@@ -48,6 +48,16 @@ def test_a_replica_runs_on_its_variables_and_has_time_to_drain(services):
     assert int(grace[1]) >= seconds_to_stop(variables)
     with replica(variables) as server:
         assert server.client.get_model().limits.max_queue == int(variables["TOKENWIRE_MAX_QUEUE"])
+        with refused("UNAUTHENTICATED", "BAD_TOKEN"):
+            server.stranger.get_model()
+
+
+def test_each_replica_mounts_the_folder_of_the_tokens_which_git_ignores(services):
+    for service in (services["replica-1"], services["replica-2"]):
+        file = Path(service["environment"]["TOKENWIRE_TOKEN_FILE"])
+        [mount] = (each for each in service["volumes"] if each["target"] == str(file.parent))
+        assert (Path(mount["source"]), mount["read_only"]) == (ROOT / "secrets", True)
+    assert "/secrets/" in (ROOT / ".gitignore").read_text().split()
 
 
 def test_promtool_accepts_the_configuration():

@@ -17,6 +17,7 @@ from tests.support.servers import (
     text_of,
     tokens_of,
 )
+from tokenwire import Client
 from tokenwire.v1 import generation_pb2 as pb
 from tools.artifacts import gguf_model
 from tools.ports import free_port
@@ -156,3 +157,12 @@ def test_a_rollout_to_another_model_drops_no_call(mesh):
             mesh.start(index, new_model)
     assert len(set(fingerprints)) == 2
     assert mesh.resumed_streams() == 0
+
+
+def test_a_callers_token_reaches_the_replicas_and_health_checks_need_none(mesh, tmp_path):
+    (tokens := tmp_path / "tokens").write_text("alpha\n")
+    envoy = mesh("--token-file", tokens).envoy
+    with Client(envoy.target, token="alpha") as client:
+        assert client.complete(STORY, min_tokens=2, max_tokens=2).usage.completion_tokens == 2
+    with refused("UNAUTHENTICATED", "BAD_TOKEN"):
+        envoy.client.complete(STORY, max_tokens=2)

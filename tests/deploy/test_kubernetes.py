@@ -4,6 +4,7 @@ import re
 import shutil
 from contextlib import ExitStack
 from functools import cache
+from pathlib import Path
 
 import pytest
 import yaml
@@ -11,12 +12,14 @@ import yaml
 from tests.deploy.cluster import ControlPlane
 from tests.deploy.replicas import replica, seconds_to_stop
 from tests.support.scrape import Scrape
-from tests.support.servers import eventually, run_command
+from tests.support.servers import eventually, refused, run_command
+from tests.support.snippets import commands
 from tokenwire.v1 import generation_pb2 as pb
 from tools.ports import free_port
 from tools.workspace import ROOT
 
 VARIANTS = sorted(folder.name for folder in (ROOT / "deploy/kubernetes").iterdir())
+NETWORKED = [name for name in VARIANTS if name != "sidecar"]
 
 
 @pytest.fixture(scope="module")
@@ -78,6 +81,60 @@ def test_a_restricted_namespace_admits_it_and_its_grace_outlasts_the_drain(pod_o
     assert pod["spec"]["terminationGracePeriodSeconds"] >= seconds_to_stop(variables)
 
 
+@pytest.mark.parametrize("variant", NETWORKED)
+def test_its_tokens_come_from_a_secret_that_the_operator_makes(cluster, pod_of, variant):
+    server, variables = server_in(pod := pod_of(variant))
+    file = Path(variables["TOKENWIRE_TOKEN_FILE"])
+    [mount] = (each for each in server["volumeMounts"] if each["mountPath"] == str(file.parent))
+    [secret] = (each["secret"] for each in pod["spec"]["volumes"] if each["name"] == mount["name"])
+    assert "subPath" not in mount
+    assert (secret["defaultMode"], pod["spec"]["securityContext"]["fsGroup"]) == (0o440, 10001)
+    assert cluster.get(variant, "secrets") == []
+    [command] = commands("docs/deployment.md", "kubectl create secret")
+    assert command.endswith(f" {secret['secretName']} --from-file=secrets/{file.name}")
+
+
+def open_ports(cluster, pod, labels, namespace=None):
+    """Give the pod's ports that a pod with these labels may reach, by Kubernetes' rules."""
+    home = pod["metadata"]["namespace"]
+    caller = {"metadata": {"labels": labels}}
+    place = {"metadata": {"labels": {"kubernetes.io/metadata.name": namespace or home}}}
+
+    def admits(peer):
+        places = peer.get("namespaceSelector")
+        near = selects(places["matchLabels"], place) if places else namespace is None
+        return near and selects(peer.get("podSelector", {}).get("matchLabels", {}), caller)
+
+    policies = [each["spec"] for each in cluster.get(home, "networkpolicies")]
+    policies = [each for each in policies if selects(each["podSelector"]["matchLabels"], pod)]
+    assert policies, "without a policy, every port is open"
+    [container] = pod["spec"]["containers"]
+    numbers = {port["name"]: port["containerPort"] for port in container["ports"]}
+    rules = (
+        rule for each in policies for rule in each["ingress"] if any(map(admits, rule["from"]))
+    )
+    return {numbers[port["port"]] for rule in rules for port in rule["ports"]}
+
+
+@pytest.mark.parametrize("variant", NETWORKED)
+def test_only_its_clients_and_prometheus_can_connect(cluster, pod_of, variant):
+    pod, client = pod_of(variant), {"tokenwire-client": "true"}
+    assert open_ports(cluster, pod, client) == {50051, 8000}
+    assert open_ports(cluster, pod, {}, "monitoring") == {9090}
+    assert open_ports(cluster, pod, {}) == open_ports(cluster, pod, client, "other") == set()
+
+
+def test_the_gateway_and_the_picker_reach_only_what_they_need(cluster, pod_of):
+    pod = pod_of(namespace := "inference-gateway")
+    [picker] = cluster.wait_for(lambda: pods_with(cluster, namespace, "picker"))
+    [parent] = cluster.get(namespace, "httproutes")[0]["spec"]["parentRefs"]
+    gateway = {"gateway.networking.k8s.io/gateway-name": parent["name"]}
+    assert open_ports(cluster, pod, gateway) == {8000}
+    assert open_ports(cluster, pod, picker["metadata"]["labels"]) == {9090}
+    assert open_ports(cluster, picker, gateway) == {9002}
+    assert open_ports(cluster, picker, {"tokenwire-client": "true"}) == set()
+
+
 def test_the_service_the_budget_and_the_autoscaler_find_the_pods(cluster, pod_of):
     pod = pod_of("service")
     (server, variables), services = server_in(pod), by_name(cluster.get("service", "services"))
@@ -97,7 +154,9 @@ def test_the_probes_and_the_autoscaler_name_what_a_server_offers(cluster, pod_of
     [autoscaler] = cluster.get("service", "hpa")
     with replica(variables) as server:
         for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
-            assert server.client.health(container[probe]["grpc"]["service"])
+            assert server.stranger.health(container[probe]["grpc"]["service"])
+        with refused("UNAUTHENTICATED", "BAD_TOKEN"):
+            server.stranger.get_model()
         stream = server.client.generate("Once", suppress_eos=True)
         next(stream)
         eventually(lambda: server.metrics()("tokenwire_kv_cache_usage_ratio"))

@@ -1,4 +1,4 @@
-"""The image as a running server, on either builder, with a folder of models at /models."""
+"""The image as a running server, on either builder, with models and a token file at /models."""
 
 import json
 import secrets
@@ -8,8 +8,12 @@ from contextlib import suppress
 import psutil
 
 from tests.support.servers import TIMEOUT, Endpoint, eventually, run_command
+from tokenwire import Client
 from tools.image import IMAGE, builder
 from tools.ports import free_port
+
+TOKEN = "a-test-token"
+_QUICK = [("grpc.initial_reconnect_backoff_ms", 100)]
 
 
 def image_config():
@@ -26,6 +30,7 @@ class Container(Endpoint):
     def __init__(self, models, *, http=False, **variables):
         self._name, port = f"tokenwire-test-{secrets.token_hex(4)}", free_port()
         self.http_port, options = free_port(), [f"--volume={models}:/models:ro"]
+        variables = {"TOKENWIRE_TOKEN_FILE": "/models/tokens", **variables}
         options += [f"--env={name}={value}" for name, value in variables.items()]
         if builder() == "docker":
             options += ["--read-only", "--cap-drop=ALL", f"--publish=127.0.0.1:{port}:50051"]
@@ -44,6 +49,8 @@ class Container(Endpoint):
             command += ["--http-listen", f"127.0.0.1:{self.http_port}"] * http
         self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL)
         self.connect(f"127.0.0.1:{port}")
+        self.client.close()
+        self.client = Client(self.target, token=TOKEN, resume_attempts=0, options=_QUICK)
 
     def wait_until_ready(self):
         eventually(lambda: self.is_ready() or self.process.poll() is not None)

@@ -10,10 +10,11 @@ import subprocess
 
 import pytest
 
-from tests.image.containers import Container, image_config
+from tests.image.containers import TOKEN, Container, image_config
 from tests.support.pictures import asking, circle, saved
-from tests.support.servers import TIMEOUT, Endpoint, eventually, run_command, tokens_of
+from tests.support.servers import TIMEOUT, Endpoint, eventually, refused, run_command, tokens_of
 from tests.support.snippets import commands
+from tokenwire import Client
 from tools.artifacts import VISION_MODEL, gguf_mmproj, gguf_model
 from tools.image import builder
 from tools.ports import free_port
@@ -33,6 +34,8 @@ def models(tmp_path_factory):
     }
     for name, path in files.items():
         shutil.copy(path, folder / f"{name}.gguf").chmod(0o644)
+    (folder / "tokens").write_text(TOKEN)
+    (folder / "tokens").chmod(0o644)
     folder.chmod(0o755)
     return folder
 
@@ -53,6 +56,15 @@ def test_it_streams_and_drains_on_sigterm(container, reference):
     assert container.process.wait(TIMEOUT) == 0
 
 
+def test_it_serves_no_one_without_a_token(container):
+    with Client(container.target) as stranger, refused("UNAUTHENTICATED", "BAD_TOKEN"):
+        stranger.get_model()
+    [listen] = (each for each in image_config()["Env"] if each.startswith("TOKENWIRE_LISTEN="))
+    bare = container.execute("env", "-u", "TOKENWIRE_TOKEN_FILE", listen, "tokenwire", "serve")
+    assert bare.returncode == 1
+    assert "0.0.0.0:50051 would serve anyone" in bare.stderr
+
+
 def test_it_serves_http_only_when_told_to(models):
     config = image_config()
     assert set(config["ExposedPorts"]) == {"50051/tcp", "8000/tcp"}
@@ -62,6 +74,7 @@ def test_it_serves_http_only_when_told_to(models):
         container.wait_until_ready()
         url = f"http://127.0.0.1:{container.http_port}/v1/completions"
         request = ("--noproxy", "*", url, "-H", "Content-Type: application/json", "-d", body)
+        request += ("-H", f"Authorization: Bearer {TOKEN}")
         reply = json.loads(run_command(*request, command=["curl"]).stdout)
         expected = container.client.complete(STORY, temperature=0, max_tokens=16)
     assert reply["choices"][0]["text"] == expected.text
@@ -114,12 +127,13 @@ def test_it_is_built_for_x86_64_v3_and_not_for_this_machine(container):
 
 
 def test_the_readme_builds_and_runs_it(models):
-    """Only the names, the port and the model, which needs no download, differ from the README."""
+    """Only the names, the port, the folders and the model differ from the README."""
     if builder() != "docker":
         pytest.skip("the README's commands need a Docker engine")
     name, port = f"tokenwire-test-{secrets.token_hex(4)}", free_port()
     build, run = commands("README.md", "docker")
     run = run.replace(":50051:", f":{port}:").replace("tokenwire:/cache", f"{models}:/models:ro")
+    run = run.replace('"$PWD/secrets"', str(models))
     run = re.sub(r"\S+\.gguf", "/models/smol.gguf", run)
     build, run = (
         shlex.split(c.replace("\\\n", "").replace("tokenwire ", f"{name} ")) for c in (build, run)
@@ -129,8 +143,7 @@ def test_the_readme_builds_and_runs_it(models):
         server.connect(f"127.0.0.1:{port}")
         server.stop = process.terminate
         eventually(lambda: server.is_ready() or process.poll() is not None)
-        assert (
-            server.client.complete(STORY, min_tokens=4, max_tokens=4).usage.completion_tokens == 4
-        )
+        with Client(server.target, token=TOKEN) as client:
+            assert client.complete(STORY, min_tokens=4, max_tokens=4).usage.completion_tokens == 4
     assert process.returncode == 0
     subprocess.run(["docker", "rmi", name], check=True)

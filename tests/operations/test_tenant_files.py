@@ -107,6 +107,8 @@ def test_a_header_keeps_its_limits_while_the_file_is_gone(scripted, tmp_path):
         ("tokens = [12345]", 5, "a list of strings"),
         ("tokens = [hunter2]", 5, "not valid TOML"),
         ('tokens = ["hunter2', 5, "not valid TOML"),
+        ("tokens = [\u201chunter2\u201d]", 5, "a left double quotation mark"),
+        ("share =\xa03", 5, "a no-break space"),
         ('tokens = [""]', 5, "printable ASCII"),
         ('tokens = [\n  "fine",\n  "Bearer hunter2",\n]', 7, "printable ASCII"),
         ('tokens = [\n  "fine",\n  "hunter2",\n  "last",\n]', 7, "listed twice"),

@@ -9,5 +9,6 @@ resources:
   - route.yaml
   - picker.yaml
   - picker-access.yaml
+  - network-policy.yaml
 configMapGenerator:
   - { name: tokenwire-picker, files: [picker-config.yaml] }

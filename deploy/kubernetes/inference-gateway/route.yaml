@@ -3,7 +3,7 @@ kind: HTTPRoute
 metadata:
   name: tokenwire
 spec:
-  # Name your Gateway here. Whoever can reach it can call the model.
+  # Name your Gateway here and in network-policy.yaml. It must pass each caller's token on.
   parentRefs: [{ name: inference-gateway }]
   rules:
     # It has no `retry`: a status alone does not tell a refusal from the death of an engine.

@@ -39,6 +39,7 @@ spec:
           env:
             - name: TOKENWIRE_MODEL
               value: HuggingFaceTB/SmolLM2-360M-Instruct-GGUF/smollm2-360m-instruct-q8_0.gguf
+            - { name: TOKENWIRE_TOKEN_FILE, value: /secrets/tokens }
             - { name: TOKENWIRE_HTTP_LISTEN, value: 0.0.0.0:8000 }
             - { name: TOKENWIRE_METRICS_LISTEN, value: 0.0.0.0:9090 }
             # As minReadySeconds: until then, callers may still hold this replica's address.
@@ -71,6 +72,8 @@ spec:
           resources:
             limits: { cpu: "2", memory: 2Gi }
           volumeMounts:
+            # With a subPath, the file would never change, and a revoked token would keep working.
+            - { name: tokens, mountPath: /secrets, readOnly: true }
             - { name: cache, mountPath: /cache }
             - { name: tmp, mountPath: /tmp }
           securityContext:
@@ -78,5 +81,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: { drop: [ALL] }
       volumes:
+        - name: tokens
+          secret: { secretName: tokenwire-tokens, defaultMode: 0440 }
         - { name: cache, emptyDir: {} }
         - { name: tmp, emptyDir: {} }

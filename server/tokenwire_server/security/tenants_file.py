@@ -6,6 +6,7 @@ A token may have been typed in any place of the file, so an error gives a line a
 import logging
 import re
 import tomllib
+import unicodedata
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
@@ -25,7 +26,6 @@ MIN_SHARE, MAX_SHARE = 1e-6, 1e6
 MAX_TOKENS_PER_MINUTE = 10**12
 
 _FORM = "a table such as [tenants.search]"
-_SYNTAX_ERROR = re.compile(r"(.*) \(at (?:line (\d+), column \d+|end of document)\)", re.S)
 _QUOTED_KEY = re.compile(r"\(['\"].*\)|(?<=key )['\"].*")
 
 
@@ -61,13 +61,20 @@ def _parse(path: Path, settings: Settings, content: bytes) -> Entries:
     except _Mistake as mistake:
         cause = f"line {_line_of(text, mistake.keys, mistake.item)}: {mistake}"
     except tomllib.TOMLDecodeError as error:
-        match = _SYNTAX_ERROR.fullmatch(str(error))
-        assert match
-        line = match[2] or text.rstrip().count("\n") + 1
-        cause = f"line {line} is not valid TOML: {_QUOTED_KEY.sub('this name', match[1])}"
+        cause = _syntax_error(text, str(error))
     except ValueError as error:
         cause = str(error)
     raise ValueError(f"--tenants {path}: {cause}")
+
+
+def _syntax_error(text: str, message: str) -> str:
+    cause, _, place = message.rpartition(" (at ")
+    lines = text.split("\n")
+    line, column = map(int, re.findall(r"\d+", place) or (text.rstrip().count("\n") + 1, 1))
+    # An editor's curly quote or no-break space is hard to see, and is part of no token.
+    if not (character := lines[line - 1][column - 1 : column]).isascii():
+        cause = f"it has a {unicodedata.name(character, 'character that is not ASCII').lower()}"
+    return f"line {line} is not valid TOML: {_QUOTED_KEY.sub('this name', cause)}"
 
 
 def _line_of(text: str, keys: tuple[str, ...], item: object = None) -> int:
