@@ -14,7 +14,6 @@ from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import CancelledError, Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
 from typing import Any, Generic, NoReturn, TypeVar
 
 from tokenwire_backends.runtime.cores import SlowWork
@@ -29,7 +28,7 @@ RETRY_SECONDS = 1
 MAX_PAUSED_THREADS = 128
 _MAX_SMALL_BYTES, _SMALL_PERMITS = 64 * 2**10, 4
 _BYTES_OF_A_CALL = 16 * 2**10  # The transport and the handler hold about this much for each.
-_TIME_SLICE_SECONDS = 0.05  # Work that needs more CPU time than one slice is slow.
+_TIME_SLICE_SECONDS = 0.05  # Work that needs more CPU time is slow. Tenants alternate by slice.
 # A large request waits in its decoded form, so it joins the slow work only behind this few others.
 _MAX_AHEAD_OF_LARGE = 1
 # Work keeps its permit through this much waiting in all, so a burst of quick waits pauses nothing.
@@ -86,7 +85,7 @@ class Workers:
             raise overloaded("too many requests wait to be read", RETRY_SECONDS)
         task = _Task(self, work, tenant.id, semaphore)
         permit = semaphore.request(tenant.id, arrived)
-        permit.add_done_callback(partial(self._threads.submit, task.run))
+        permit.add_done_callback(lambda granted: self._threads.submit(task.run, granted))
         try:
             return await asyncio.wrap_future(task.result)
         finally:
@@ -125,9 +124,9 @@ class _Task(Generic[T]):
             raise CallError(Reason.LIMIT_EXCEEDED, message, limit=limit)
         if spent > self._slice_ends:
             self._slice_ends, slow = spent + _TIME_SLICE_SECONDS, self._workers.slow
-            if self._semaphore is not self._workers.large or slow.waiting <= _MAX_AHEAD_OF_LARGE:
-                self._count_as_paused()
-                self._queue_for(slow)
+            stays = self._semaphore is self._workers.large and slow.waiting > _MAX_AHEAD_OF_LARGE
+            self._count_as_paused()
+            self._queue_for(self._semaphore if stays else slow)
         if spent > _TIME_SLICE_SECONDS:
             self._slow_work.start()
             if seconds := self._slow_work.rest_seconds():
