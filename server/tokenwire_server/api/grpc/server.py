@@ -1,5 +1,6 @@
 """Put the gRPC server together: its options, its services and TLS."""
 
+import logging
 from functools import partial
 from typing import Any
 
@@ -26,6 +27,7 @@ async def start_server(
     settings: Settings, service: Service, telemetry: Telemetry, guards: Guards
 ) -> tuple[grpc.aio.Server, list[str]]:
     """Return the running server and its addresses."""
+    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_a_fault)
     server = grpc.aio.server(options=list(_options(settings).items()))
     authenticator = Authenticator(guards, telemetry)
     handlers = [*Handlers(service, telemetry, authenticator).handlers(), Health(service).handler()]
@@ -36,6 +38,17 @@ async def start_server(
     addresses = listen(server, settings, partial(_credentials, files) if files else None)
     await server.start()
     return server, addresses
+
+
+def _is_a_fault(record: logging.LogRecord) -> bool:
+    """Drop gRPC's error for a last write that fails because its call has just ended.
+
+    gRPC means to ignore that itself, but often sees the failure before it sees the deadline or the
+    cancellation. It makes the write after the handler has returned, so no handler can catch it.
+    """
+    error = record.exc_info[1] if record.exc_info else None
+    is_grpcs = isinstance(error, grpc.aio.InternalError)
+    return not (is_grpcs and str(error).startswith('Failed "execute_batch"'))
 
 
 def _options(settings: Settings) -> dict[str, int]:
