@@ -47,9 +47,11 @@ class YieldLoopBackend:
         self._loop = await asyncio.to_thread(self._load_loop)
         self.facts, self.tokenizer = self._loop.info, self._loop.tokenizer
         self._workers = ThreadPoolExecutor(self.facts.max_concurrent, "loop")
-        threading.Thread(
-            target=self._generator_events.run_forever, name="loops", daemon=True
-        ).start()
+        threading.Thread(target=self._run_async_generators, name="loops", daemon=True).start()
+
+    def _run_async_generators(self) -> None:
+        """The server notices a thread's death only if the thread began in our own code."""
+        self._generator_events.run_forever()
 
     async def generate(self, job: Job) -> AsyncGenerator[TextStep, None]:
         events = asyncio.get_running_loop()

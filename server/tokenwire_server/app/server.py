@@ -49,6 +49,8 @@ class Server:
 
     async def run(self) -> int:
         """Serve until `stop` has had its effect or the engine dies, and return the exit status."""
+        if self._owns_process:
+            watchdog.watch_threads(self.service.engine_died)
         parts = (self._settings, self.service, self.telemetry, Guards(self._settings))
         server, addresses = await start_server(*parts)
         stops: list[Callable[[float], Awaitable[None]]] = [server.stop]

@@ -6,6 +6,7 @@ killed for one answer's fault, and the others go on in the next.
 
 import copy
 import itertools
+import logging
 import threading
 import time
 from collections import deque
@@ -16,11 +17,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from tokenwire_backends.errors import ConstraintFailed
+from tokenwire_backends.errors import ConstraintFailed, JobFailed
 from tokenwire_server.constraints.limits import CALL_SECONDS, TOKEN_SECONDS
 from tokenwire_server.constraints.matcher import START, Lookahead
 from tokenwire_server.constraints.worker import ForkServer, Worker, WorkerLost
 from tokenwire_server.schemas.validator import Violation
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -104,17 +107,37 @@ class CompiledGrammar:
             self._jobs.append((job, work))
             self._changed.notify()
             if not self._has_thread:
-                threading.Thread(target=self._serve, name="grammar", daemon=True).start()
-                self._has_thread = True
+                try:
+                    threading.Thread(target=self._serve, name="grammar", daemon=True).start()
+                    self._has_thread = True
+                except RuntimeError as error:
+                    self._fail_jobs(JobFailed(f"a grammar's thread could not start: {error}"))
         return job
+
+    def _fail_jobs(self, failure: JobFailed) -> None:
+        while self._jobs:
+            with suppress(InvalidStateError):  # It was cancelled.
+                self._jobs.popleft()[0].set_exception(copy.copy(failure))
 
     # What follows runs on the grammar's thread.
 
     def _serve(self) -> None:
-        while self._wait_for_job():
-            job, work = self._jobs.popleft()
-            if not job.cancelled():
-                _resolve(job, partial(work, job))
+        """If the thread dies, its jobs fail, and the next job starts a new thread and worker."""
+        try:
+            while self._wait_for_job():
+                job, work = self._jobs[0]
+                if not job.cancelled():
+                    _resolve(job, partial(work, job))
+                self._jobs.popleft()
+        except BaseException as error:
+            # Only the system's own errors are sure not to quote the grammar.
+            cause = error if isinstance(error, OSError) else type(error).__name__
+            failure = JobFailed(f"a grammar's thread died: {cause}")
+            log.error("%s", failure)
+            with self._changed:
+                self._has_thread = False
+                self._fail_jobs(failure)
+                self._close_worker()
 
     def _wait_for_job(self) -> bool:
         with self._changed:
@@ -224,9 +247,10 @@ class CompiledGrammar:
             raise
 
     def _close_worker(self) -> None:
-        if self._worker:
-            self._worker.close()
-        self._worker = None
+        worker, self._worker = self._worker, None
+        if worker:
+            with suppress(OSError):  # A worker that cannot be killed ends when its socket closes.
+                worker.close()
 
 
 def _resolve(job: Future[T], work: Callable[[], T]) -> None:
@@ -234,6 +258,8 @@ def _resolve(job: Future[T], work: Callable[[], T]) -> None:
     with suppress(InvalidStateError):
         try:
             result = work()
+        except OSError as error:
+            job.set_exception(JobFailed(f"a grammar's worker could not be used: {error}"))
         except Exception as error:
             job.set_exception(error)
         else:
