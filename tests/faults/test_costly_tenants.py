@@ -11,6 +11,7 @@ import pytest
 from tests.support.reference import user
 from tests.support.servers import TIMEOUT, eventually, refused
 from tokenwire.v1 import generation_pb2 as pb
+from tokenwire_server.constraints import compiled, worker
 from tokenwire_server.core import limits, workers
 from tokenwire_server.preprocess import hook_threads
 
@@ -88,6 +89,22 @@ def test_slow_templates_on_large_requests(scripted):
     for _ in range(3):
         assert server.client.tokenize(messages=user(text), metadata=OTHER).text == text + "."
     assert all(call.cancel() for call in calls)
+
+
+def test_hopeless_grammars(scripted, monkeypatch):
+    monkeypatch.setattr(worker, "_SHARE_OF_CORES", 0)  # One compiles at a time on any machine.
+    monkeypatch.setattr(compiled, "CALL_SECONDS", 0.15)
+    _, server = scripted(settings=BY_HEADER)
+    regexes = [f"(?P<n{number}>(-{{1000}}){{9000}})" for number in range(23)]
+    requests = [pb.GenerateRequest(prompt="Go", constraint={"regex": each}) for each in regexes]
+    calls = flood(server.stub.Complete, requests[3:])
+    eventually(lambda: unfinished(calls) < len(calls))
+    before = unfinished(calls)
+    for regex in regexes[:3]:
+        with refused("INVALID_ARGUMENT", "LIMIT_EXCEEDED"):
+            server.client.complete("Go", regex=regex, metadata=OTHER)
+    # Each of the three waits for the compilation that is running, and may just miss the next.
+    assert before - sum(call.cancel() for call in calls) <= 7
 
 
 class Blocking:

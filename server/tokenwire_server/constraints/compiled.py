@@ -21,6 +21,7 @@ from tokenwire_backends.errors import ConstraintFailed, JobFailed
 from tokenwire_server.constraints.limits import CALL_SECONDS, TOKEN_SECONDS
 from tokenwire_server.constraints.matcher import START, Lookahead
 from tokenwire_server.constraints.worker import ForkServer, Worker, WorkerLost
+from tokenwire_server.core.workers import current_tenant
 from tokenwire_server.schemas.validator import Violation
 
 log = logging.getLogger(__name__)
@@ -68,6 +69,7 @@ class CompiledGrammar:
 
     def __init__(self, lark: str, schemas: Mapping[str, str], forks: ForkServer) -> None:
         self.lark, self._schemas, self._forks = lark, schemas, forks
+        self._tenant = current_tenant()  # Its costly calls take this tenant's turns.
         self._jobs: deque[tuple[Future[Any], Callable[[Future[Any]], Any]]] = deque()
         self._changed = threading.Condition()
         self._has_thread, self._cached = False, True
@@ -165,7 +167,7 @@ class CompiledGrammar:
 
     def _compile(self, job: Future[Any]) -> Position:
         """Start a worker."""
-        self._worker, self._released = Worker(self._forks), deque()
+        self._worker, self._released = Worker(self._forks, self._tenant), deque()
         try:
             lookahead = self._call("compile", [self.lark], CALL_SECONDS, _SLOW_COMPILATION, job)
             if self._schemas:

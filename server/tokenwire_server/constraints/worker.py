@@ -8,6 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator, Sequence
+from concurrent import futures
 from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager, suppress
 from multiprocessing import Pipe
@@ -21,8 +22,9 @@ from tokenwire_backends.interface import Tokenizer
 from tokenwire_backends.loading.host import usable_threads
 from tokenwire_backends.runtime.cores import SlowWork
 from tokenwire_server.constraints.limits import MEMORY_BYTES
+from tokenwire_server.core.fair_share import FairSemaphore
 
-# A call that has used this much CPU time is costly, and is paused until it is its turn.
+# A call that has used this much CPU time is costly, and is paused until it has a permit.
 _COSTLY_SECONDS = 0.02
 _POLL_SECONDS = 0.01
 _SHARE_OF_CORES = 1 / 4
@@ -48,9 +50,9 @@ class ForkServer:
         plain = (item for item in enumerate(self._pieces) if item[0] not in self._special)
         self._of_byte = {piece[0]: token for token, piece in plain if len(piece) == 1}
         # Costly calls leave most cores to the engine. A mask never waits for a compilation.
-        turns = max(int(usable_threads() * _SHARE_OF_CORES), 1)
-        self.turns = {method: threading.Semaphore(turns) for method in ("compile", "advance")}
-        self.turns |= {"load": self.turns["compile"], "validate": self.turns["advance"]}
+        permits = max(int(usable_threads() * _SHARE_OF_CORES), 1)
+        self.semaphores = dict.fromkeys(("compile", "load"), FairSemaphore(permits))
+        self.semaphores |= dict.fromkeys(("advance", "validate"), FairSemaphore(permits))
         self._lock = threading.Lock()
         self._start()
 
@@ -103,8 +105,8 @@ def _hang_up(control: socket.socket, process: subprocess.Popen[bytes]) -> None:
 class Worker:
     """One worker process, for one thread to use."""
 
-    def __init__(self, forks: ForkServer) -> None:
-        self._forks, self._work = forks, SlowWork()
+    def __init__(self, forks: ForkServer, tenant: str) -> None:
+        self._forks, self._tenant, self._work = forks, tenant, SlowWork()
         self._connection, pid = forks.fork()
         self._process = psutil.Process(pid)
         self._bytes_at_start = self._anonymous_bytes()
@@ -126,7 +128,7 @@ class Worker:
             self._connection.send((method, arguments))
             if not (reply := self._reply_within(_COSTLY_SECONDS, job)):
                 self._process.suspend()
-                with _turn(self._forks.turns[method], job):
+                with _holding(self._forks.semaphores[method], self._tenant, job):
                     self._work.start()
                     self._process.resume()
                     reply = self._reply_within(seconds, job)
@@ -179,11 +181,12 @@ class Worker:
 
 
 @contextmanager
-def _turn(turns: threading.Semaphore, job: Future[Any]) -> Iterator[None]:
-    while not turns.acquire(timeout=5 * _POLL_SECONDS):
-        if job.cancelled():
-            raise CancelledError
+def _holding(semaphore: FairSemaphore, tenant: str, job: Future[Any]) -> Iterator[None]:
+    permit = semaphore.request(tenant, time.monotonic())
     try:
+        while futures.wait([permit], 5 * _POLL_SECONDS).not_done:
+            if job.cancelled():
+                raise CancelledError
         yield
     finally:
-        turns.release()
+        semaphore.release(permit)
