@@ -50,7 +50,8 @@ def file(tmp_path):
 
 class MutualTls:
     def __init__(self, folder):
-        self.ours, self.theirs = Pki(folder / "ours"), Pki(folder / "theirs")
+        self.ours = Pki(folder / "ours", "127.0.0.1", "model.test")
+        self.theirs = Pki(folder / "theirs")
         self.settings = {"tls_cert": self.ours.cert, "tls_key": self.ours.key}
         self.settings["tls_client_ca"] = self.theirs.ca
         self._paths = (folder / f"{number}.pem" for number in count())
@@ -219,7 +220,9 @@ def test_a_resumed_session_keeps_its_tenant_until_its_authority_goes(scripted, t
         cache, context, session = ssl_session_cache_lru(1), identity.for_http(), None
 
         def over_grpc():
-            with server.channel(identity, ("grpc.ssl_session_cache", cache)) as channel:
+            # gRPC keeps a session only under a name, and an address is none.
+            name = ("grpc.ssl_target_name_override", "model.test")
+            with server.channel(identity, name, ("grpc.ssl_session_cache", cache)) as channel:
                 return server.over_grpc(channel).name
 
         def over_http():

@@ -8,10 +8,10 @@ from cryptography.hazmat.primitives import hashes, serialization
 class Pki:
     """A certificate authority, and the files of one certificate that it has signed."""
 
-    def __init__(self, folder, name="127.0.0.1"):
+    def __init__(self, folder, name="127.0.0.1", *other_names):
         folder.mkdir(exist_ok=True)
         self.authority = trustme.CA()
-        leaf = self.authority.issue_cert(name)
+        leaf = self.authority.issue_cert(name, *other_names)
         self.ca, self.cert, self.key = (folder / f"{part}.pem" for part in ("ca", "cert", "key"))
         self.authority.cert_pem.write_to_path(self.ca)
         leaf.cert_chain_pems[0].write_to_path(self.cert)
