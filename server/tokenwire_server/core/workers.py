@@ -14,7 +14,7 @@ from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import CancelledError, Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar, cast
 
 from tokenwire_backends.runtime.cores import SlowWork
 from tokenwire_server.core import limits
@@ -85,7 +85,7 @@ class Workers:
             raise overloaded("too many requests wait to be read", RETRY_SECONDS)
         task = _Task(self, work, tenant.id, semaphore)
         permit = semaphore.request(tenant.id, arrived)
-        permit.add_done_callback(lambda granted: self._threads.submit(task.run, granted))
+        permit.add_done_callback(lambda done: self._threads.submit(task.run, cast(Permit, done)))
         try:
             return await asyncio.wrap_future(task.result)
         finally:
