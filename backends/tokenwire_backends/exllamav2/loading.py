@@ -92,8 +92,8 @@ def load_model(options: LoadOptions) -> LoadedModel:
     info = checkpoint.info(
         context_length=sizes.context_length,
         max_concurrent=sizes.slots,
-        # ExLlamaV2's prefill gives no logits, and it looks up cached pages by their tokens alone.
-        capabilities=TOKEN_CAPABILITIES - {Capability.PROMPT_LOGPROBS, Capability.CACHE_SALT},
+        # ExLlamaV2's prefill gives no logits.
+        capabilities=TOKEN_CAPABILITIES - {Capability.PROMPT_LOGPROBS},
         device="cuda",
         quantization=checkpoint.quantization or "float16",
         versions={"exllamav2": exllamav2.__version__, "torch": str(torch.__version__)},

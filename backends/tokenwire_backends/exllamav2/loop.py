@@ -4,6 +4,9 @@ Its own sampler orders and counts penalties differently, and its results withhol
 character is unfinished. Taking each job's logits avoids both.
 """
 
+import hashlib
+import os
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -15,11 +18,23 @@ from tokenwire_backends.runtime.host_sampling import SequenceSampler
 from tokenwire_backends.runtime.loop import Outcome
 from tokenwire_backends.runtime.sequence import Sequence
 
+# The generator finds cached pages by their ids alone, and each page's hash covers those before it.
+# So a sequence's first id carries a hash of its cache salt in the bits above these.
+_TOKEN_BITS = 23
+_SALT_BYTES = 5
+# The key is secret, so that no caller can choose a salt whose hash is another's.
+_SALT_KEY = os.urandom(16)
+
 
 class _SampledJob(ExLlamaV2DynamicJob):  # type: ignore[misc]
     def __init__(self, sequence: Sequence, outcomes: list[Outcome]) -> None:
         remaining = sequence.job.max_tokens - sequence.generated
-        super().__init__(torch.tensor([sequence.ids]), remaining, identifier=sequence)
+        salt = hashlib.blake2b(
+            sequence.job.cache_salt.encode(), digest_size=_SALT_BYTES, key=_SALT_KEY
+        )
+        ids = torch.tensor([sequence.ids])
+        ids[0, 0] |= int.from_bytes(salt.digest()) << _TOKEN_BITS
+        super().__init__(ids, remaining, identifier=sequence)
         self._sequence = sequence
         self._sampler = SequenceSampler(sequence)
         self._outcomes = outcomes
@@ -46,6 +61,7 @@ class _SampledJob(ExLlamaV2DynamicJob):  # type: ignore[misc]
 class GeneratorLoop:
     def __init__(self, generator: Any) -> None:
         self._generator = generator
+        generator.model.forward_chunk = partial(_without_salt, generator.model.forward_chunk)
         self._jobs: dict[Sequence, _SampledJob] = {}
         self._outcomes: list[Outcome] = []
 
@@ -100,3 +116,7 @@ class GeneratorLoop:
 
     def close(self) -> None:
         self._generator.model.unload()
+
+
+def _without_salt(forward: Any, input_ids: torch.Tensor, **options: Any) -> Any:
+    return forward(input_ids=input_ids & (2**_TOKEN_BITS - 1), **options)
