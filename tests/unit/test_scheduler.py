@@ -97,6 +97,27 @@ def test_a_conversation_computes_each_token_once_and_keeps_one_slot(can_truncate
     assert len(runner.slots) == 1 or not can_truncate
 
 
+@pytest.mark.parametrize("paged", [False, True])
+def test_a_tenant_that_fills_the_cache_makes_way_for_another(paged):
+    loop, runner = new_loop(slots=8, cache_tokens=240, paged=paged)
+    flood = [sequence([n] * 40, 60, tenant="a", cache_salt="a") for n in range(7)]
+    for each in flood:
+        loop.add(each)
+    for _ in range(10):
+        loop.step()
+    other = sequence([9] * 50, 20, tenant="b", cache_salt="b")
+    loop.add(other)
+    for _ in range(20):
+        loop.step()
+    assert other.finished
+    finish(loop)
+    for each in [*flood, other]:
+        expected = list(each.job.prompt_ids)
+        while len(expected) < len(each.job.prompt_ids) + each.job.max_tokens:
+            expected.append(runner.next_token(expected))
+        assert each.ids == expected
+
+
 def test_adapters_and_salts_share_nothing():
     loop, _ = new_loop()
     kinds = [{}, {"adapter": "a"}, {"cache_salt": "a"}, {"cache_salt": "b"}]

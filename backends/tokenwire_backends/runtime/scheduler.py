@@ -1,6 +1,11 @@
-"""Decide which sequences run: first come, first served, as far as slots and KV blocks allow."""
+"""Decide which sequences run, as far as slots and KV blocks allow.
 
-from collections import deque
+A tenant's sequences go first come, first served. Between tenants, the one that holds the least of
+the KV cache for its share goes first, and the one that holds the most is preempted.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Mapping
 
 from tokenwire_backends.runtime.batch import Batch
 from tokenwire_backends.runtime.kv_cache import KvCacheManager, KvStoreFailed
@@ -81,33 +86,66 @@ class Scheduler:
                 self._cache.take_checkpoints(sequence)
 
     def _extend_running(self) -> None:
-        """Allocate blocks for new tokens, preempting the newest sequences if the cache is full.
-
-        A preempted sequence is recomputed later.
-        """
+        """Allocate blocks for new tokens, preempting sequences if the cache is full."""
         while not self._cache.extend_all(self._running):
-            newest = self._running[-1]
-            self._stop(newest, keep_prefix=True)
-            self._waiting.insert(0, newest)
+            self._preempt(self._next_to_preempt(self._held_tokens()))
 
     def _admit(self) -> None:
-        for sequence in list(self._waiting):
+        waiting = list(self._waiting)
+        if len({each.job.tenant for each in waiting}) > 1:
+            held = self._held_tokens()
+            waiting.sort(key=lambda each: held[each.job.tenant])
+        for sequence in waiting:
             if len(self._running) == self._runner.sizes.slots:
                 return
             if self._waits_for_prefix(sequence):
                 continue
-            headroom = _HEADROOM_TOKENS * len(self._running)
-            try:
-                if not self._cache.allocate(sequence, headroom=headroom):
+            while not self._allocate(sequence):
+                if not (victim := self._makes_way_for(sequence)):
                     return
-            except KvStoreFailed:
-                self._cache.free(sequence, keep_prefix=False)
-                raise
+                self._preempt(victim)
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = sequence.prefilled
             self._waiting.remove(sequence)
             self._running.append(sequence)
             self._cache.take_checkpoints(sequence)
+
+    def _allocate(self, sequence: Sequence) -> bool:
+        try:
+            return self._cache.allocate(sequence, headroom=_HEADROOM_TOKENS * len(self._running))
+        except KvStoreFailed:
+            self._cache.free(sequence, keep_prefix=False)
+            raise
+
+    def _held_tokens(self) -> defaultdict[str, float]:
+        """Return the tokens of each tenant's running sequences, divided by its share."""
+        held = defaultdict[str, float](float)
+        for sequence in self._running:
+            held[sequence.job.tenant] += _weight(sequence)
+        return held
+
+    def _next_to_preempt(self, held: Mapping[str, float]) -> Sequence:
+        """Return the newest sequence of the tenant that holds the most, but never the oldest."""
+        return max(reversed(self._running[1:]), key=lambda each: held[each.job.tenant])
+
+    def _makes_way_for(self, sequence: Sequence) -> Sequence | None:
+        """Return a sequence to preempt, if its tenant would still hold more than this one's.
+
+        A tenant with nothing running may preempt any that keeps a sequence.
+        """
+        tenant = sequence.job.tenant
+        if all(each.job.tenant == tenant for each in self._running[1:]):
+            return None
+        victim = self._next_to_preempt(held := self._held_tokens())
+        others = [each for each in self._running if each.job.tenant == victim.job.tenant]
+        left = held[victim.job.tenant] - _weight(victim)
+        is_owed = left >= held[tenant] + _weight(sequence) or (len(others) > 1 and not held[tenant])
+        return victim if is_owed else None
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """Free the sequence's blocks. What the cache does not keep of them is recomputed later."""
+        self._stop(sequence, keep_prefix=True)
+        self._waiting.insert(0, sequence)
 
     def _waits_for_prefix(self, sequence: Sequence) -> bool:
         if following := self._followers.get(sequence):
@@ -160,3 +198,7 @@ class Scheduler:
         self._running.remove(sequence)
         self._cache.free(sequence, keep_prefix=keep_prefix)
         sequence.decoding = False
+
+
+def _weight(sequence: Sequence) -> float:
+    return len(sequence.ids) / sequence.job.share
