@@ -10,6 +10,7 @@ import pytest
 from tests.support.scrape import Scrape
 from tests.support.scripted import scripted_info
 from tests.support.servers import TIMEOUT, ServerThread, eventually, refused
+from tests.support.tenants import clients_of, write_tenants
 from tokenwire import TokenwireError
 from tokenwire_backends import EngineDead
 from tokenwire_backends.pooling import Frame, PoolingInfo, pooling_capabilities
@@ -40,14 +41,14 @@ class CountingModel:
 
 
 class Served:
-    def __init__(self, model, server, callers):
-        self.model, self.server, self._callers = model, server, callers
+    def __init__(self, model, server, client, callers):
+        self.model, self.server, self._client, self._callers = model, server, client, callers
 
-    def embed(self, *lengths, **options):
+    def embed(self, *lengths, tenant="a", **options):
         """Start a call, and return a future of the lengths that come back."""
 
         def call():
-            response = self.server.client.embed(list(map(words, lengths)), **options)
+            response = self._client(tenant).embed(list(map(words, lengths)), **options)
             return [each.values[0] for each in response.embeddings]
 
         return self._callers.submit(call)
@@ -84,9 +85,10 @@ def serve(byte_level):
                 threads=None,
             )
             server = stack.enter_context(ServerThread(PoolingEngine(lambda: loaded), **settings))
+            client = stack.enter_context(clients_of(server))
             callers = stack.enter_context(ThreadPoolExecutor(32))
             stack.callback(model.may_run.set)
-            return Served(model, server, callers)
+            return Served(model, server, client, callers)
 
         yield start
 
@@ -114,6 +116,41 @@ def test_admission_counts_tokens(serve):
         served.embed(1).result()
     served.model.may_run.set()
     assert [call.result() for call in calls] == [[100]] * 2 + [[7]] * 8
+
+
+def test_tenants_share_batches_by_tokens_however_many_calls_they_make(serve, tmp_path):
+    served = serve(tenants=write_tenants(tmp_path / "file", a={}, b={"share": 2}))
+    served.hold()
+    calls = [served.queue(*[10] * 10) for _ in range(6)] + [served.queue(*[5] * 80, tenant="b")]
+    served.model.may_run.set()
+    assert [call.result() for call in calls] == [[10] * 10] * 6 + [[5] * 80]
+    order = [length for batch in served.model.batches[2:] for length in batch]
+    assert order[:75].count(10) * 10 * 2 == order[:75].count(5) * 5
+
+
+def test_a_full_queue_turns_away_the_tenant_that_holds_the_most(serve, tmp_path):
+    served = serve(max_queue=1, tenants=write_tenants(tmp_path / "file", a={}, b={}))
+    served.hold()
+    flood = [served.queue(64) for _ in range(4)]
+    other = served.embed(30, tenant="b")
+    with refused("RESOURCE_EXHAUSTED", "QUEUE_FULL"):
+        flood.pop().result()
+    with refused("RESOURCE_EXHAUSTED", "QUEUE_FULL"):
+        served.embed(64).result()
+    served.model.may_run.set()
+    assert [call.result() for call in [*flood, other]] == [[64]] * 3 + [[30]]
+
+
+def test_the_inputs_count_against_a_tenants_limit(serve, tmp_path):
+    served = serve(tenants=write_tenants(tmp_path / "file", a={"tokens_per_minute": 200}, b={}))
+    served.hold()
+    calls = [served.queue(90) for _ in range(2)]
+    served.model.may_run.set()
+    assert calls[0].result() == served.embed(90, tenant="b").result() == [90]
+    for call in (calls[1], served.embed(99)):
+        with refused("RESOURCE_EXHAUSTED", "RATE_LIMITED") as caught:
+            call.result()
+        assert int(caught.value.metadata["retry_ms"]) > 0
 
 
 def test_a_call_larger_than_the_queue_runs_and_leaves_room(serve):

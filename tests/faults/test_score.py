@@ -2,6 +2,7 @@
 
 import json
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -18,6 +19,20 @@ def test_many_candidates_compute_their_prompt_once(scripted):
     # Each candidate computes the prompt's last token again, for its logits.
     assert model.runner.computed_tokens == usage.prompt_tokens - 1 + 100 + usage.completion_tokens
     assert math.fsum(score.share for score in response.scores) == pytest.approx(1)
+
+
+def test_many_candidates_take_turns_with_other_calls(scripted):
+    model, server = scripted()
+    model.runner.pause()
+    with ThreadPoolExecutor(2) as pool:
+        scores = pool.submit(server.client.score, "Go", candidates=["a"] * 1024)
+        server.wait_for_load(running=4, waiting=1)
+        other = pool.submit(server.client.complete, tokens=[200], max_tokens=1)
+        server.wait_for_load(running=4, waiting=2)
+        model.runner.resume()
+    assert (other.result().text, len(scores.result().scores)) == ("a", 1024)
+    starts = [each.token_ids[0] for batch in model.runner.batches for each in batch]
+    assert starts.index(200) < 2 * 4
 
 
 @pytest.mark.parametrize(

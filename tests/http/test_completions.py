@@ -9,7 +9,7 @@ import pytest
 from tests.http.conftest import anthropic_client, openai_client
 from tests.support.http_client import COMPLETIONS, Call
 from tests.support.reference import user
-from tests.support.servers import eventually
+from tests.support.servers import TIMEOUT
 
 # OpenAI's SDK warns that this API is deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -62,24 +62,51 @@ def test_a_long_list_neither_overflows_the_queue_nor_fills_it(serve):
     assert [choice["text"] for choice in listed.json["choices"]] == ["a"] * 40
 
 
-def test_a_list_that_has_begun_waits_for_room_in_the_queue(serve, caplog):
-    caplog.set_level("INFO")
-    model, server = serve({"max_queue": 0}, slots=2, context_length=2**24)
-    endless = Call(server, COMPLETIONS, {"prompt": "Go", "max_tokens": 10**7})
+def test_a_list_that_has_begun_is_not_refused_by_a_full_queue(serve):
+    model, server = serve({"max_queue": 0}, slots=2, context_length=2**20)
+    endless = Call(server, COMPLETIONS, {"prompt": "Go", "max_tokens": 10**6})
     server.wait_for_load(running=1)
-    model.runner.pause()
-    listed = Call(server, COMPLETIONS, {"prompt": ["Go", "word " * 5000], "max_tokens": 1})
-    eventually(lambda: "reason=QUEUE_FULL" in caplog.text)
+    listed = Call(server, COMPLETIONS, {"prompt": ["Go"] * 5, "max_tokens": 1})
+    assert [choice["text"] for choice in listed.json["choices"]] == ["a"] * 5
+    assert model.backend.open_jobs == 1
     endless.close()
+
+
+def test_a_drain_finishes_a_list_that_has_begun_and_refuses_one_that_waits(serve):
+    model, server = serve(slots=2)
+    model.runner.pause()
+    begun = Call(server, COMPLETIONS, {"prompt": ["Go"] * 24, "max_tokens": 2})
+    server.wait_for_load(running=2)
+    waiting = Call(server, COMPLETIONS, {"prompt": ["Go"] * 3})
+    server.wait_for_load(running=2, waiting=2)
+    server.signal()
+    assert waiting.status == 503
     model.runner.resume()
-    assert [choice["text"] for choice in listed.json["choices"]] == ["a", "a"]
+    assert [choice["text"] for choice in begun.json["choices"]] == ["aa"] * 24
+    assert server.exit_status.result(TIMEOUT) == 0
 
 
-def test_one_bad_prompt_of_a_list_is_named_and_stops_the_others(serve):
-    _, server = serve(context_length=2**20)
-    call = Call(server, COMPLETIONS, {"prompt": [[5], [6, 10**6]], "max_tokens": 10**5})
-    assert (call.status, call.error["param"]) == (400, "prompt[1]")
-    server.wait_for_load(running=0)
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ({"prompt": ["Go"] * 2048, "n": 5}, "has 10240 choices in all; the limit is 8192"),
+        ({"prompt": [[7] * 4000] * 300}, "tokens or more; the limit is 1048576"),
+    ],
+    ids=["choices", "tokens"],
+)
+def test_a_list_has_limits_as_a_whole(serve, body, message):
+    _, server = serve()
+    call = Call(server, COMPLETIONS, body)
+    assert (call.status, call.error["param"]) == (400, "prompt")
+    assert call.error["message"].endswith(message)
+
+
+@pytest.mark.parametrize("bad", [[6, 10**6], [6] * 5000], ids=["unknown-id", "too-long"])
+def test_a_bad_last_prompt_is_named_before_any_is_generated(serve, bad):
+    model, server = serve()
+    call = Call(server, COMPLETIONS, {"prompt": [*[[5]] * 23, bad]})
+    assert (call.status, call.error["param"]) == (400, "prompt[23]")
+    assert not model.runner.batches
 
 
 @pytest.mark.parametrize("max_tokens", [0, 1])

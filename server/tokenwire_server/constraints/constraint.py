@@ -117,14 +117,16 @@ class ConstraintCompiler:
         lark: str,
         wait: Callable[[Future[Position]], Position] = Future.result,
         schemas: Mapping[str, str] | None = None,
+        partition: str = "",
     ) -> GrammarConstraint:
         """Return a new constraint for a Lark grammar, or raise `ConstraintFailed` with the cause.
 
         `wait` blocks until the compilation is done, and may cancel it. `schemas` are the JSON
-        Schemas, by name, that the constraint can validate against.
+        Schemas, by name, that the constraint can validate against. Only calls with the same
+        `partition` share a compilation, since its time would tell that another has sent it.
         """
         schemas = schemas or {}
-        key = (lark, *schemas.items())
+        key = (partition, lark, *schemas.items())
         with self._lock:
             grammar = self._cache.pop(key, None) or CompiledGrammar(lark, schemas, self._forks)
             self._cache[key] = grammar

@@ -1,7 +1,7 @@
 """The loaded model as callers see it: the backend's info together with the operator's settings."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import inf
 
@@ -9,6 +9,7 @@ from tokenwire_backends import Capability, ModelInfo, Vocabulary
 from tokenwire_backends.pooling import PoolingInfo
 from tokenwire_server.core import limits
 from tokenwire_server.core.errors import CallError, Reason
+from tokenwire_server.core.tenants import Tenant
 from tokenwire_server.core.types import Defaults
 
 _KINDS = {
@@ -65,6 +66,16 @@ class ServedModel:
     @cached_property
     def special_tokens(self) -> dict[str, int]:
         return self.vocabulary.special_tokens()
+
+    def adapters_for(self, tenant: Tenant) -> Mapping[str, int]:
+        adapters, allowed = self.info.adapters, tenant.adapters
+        return adapters if allowed is None else {n: adapters[n] for n in adapters if n in allowed}
+
+    def as_seen_by(self, tenant: Tenant) -> "ServedModel":
+        """Return the model without the adapters that the tenant may not use, or even know of."""
+        if tenant.adapters is None:
+            return self
+        return replace(self, info=replace(self.info, adapters=self.adapters_for(tenant)))
 
     def embedding_size(self, dimensions: int | None) -> int:
         """Return the most values that a vector has if a request asks for `dimensions`."""

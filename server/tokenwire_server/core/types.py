@@ -4,12 +4,14 @@ Names and meanings are those of `generation.proto`, so an error's field path is 
 request, `None` or an empty collection means unset, and no string may hold a lone surrogate.
 """
 
+import hashlib
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass
 from enum import Enum, IntEnum, auto
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from tokenwire_backends import TokenLogprob
+from tokenwire_server.core.tenants import ANONYMOUS, Tenant
 
 T = TypeVar("T")
 
@@ -187,6 +189,14 @@ class Request(Options):
     single_call: bool = False  # The answer ends with its first tool call.
     prompt_only: bool = False  # The answer has no tokens; the prompt's echo and logprobs remain.
     unlimited: bool = False  # The model's own default for `max_tokens` does not hold.
+    tenant: Tenant = ANONYMOUS  # The service sets this, and never from what the request says.
+
+    @property
+    def cache_partition(self) -> str:
+        """Return what two requests must have in common to share any cached work."""
+        if not (key := self.tenant.cache_key):
+            return self.cache_salt
+        return hashlib.sha256(ascii((key, self.cache_salt)).encode()).hexdigest()
 
     @property
     def input_field(self) -> str:

@@ -19,12 +19,15 @@ _WHITESPACE = r"/[ \t]{0,8}((\r?\n){1,2}[ \t]{0,64})?/"
 
 
 class Lark:
-    def __init__(self, marker_ids: Mapping[str, int], field: str) -> None:
+    def __init__(
+        self, marker_ids: Mapping[str, int], field: str, cache_partition: str = ""
+    ) -> None:
         """A marker that is one token goes by its id, as a special token must.
 
         A grammar that grows too large is blamed on `field`.
         """
         self.marker_ids, self._field = marker_ids, field
+        self.cache_partition = cache_partition
         self._marker = re.compile(f"({'|'.join(map(re.escape, marker_ids)) or '(?!)'})")
         self._definitions: dict[str, str] = {}
         self._names: dict[str, str] = {}

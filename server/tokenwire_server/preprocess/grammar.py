@@ -5,6 +5,7 @@ It is written in llguidance's Lark, the one form that our sampler and vLLM both 
 
 import re
 from collections.abc import Callable, Container, Mapping
+from functools import partial
 
 from llguidance import regex_to_lark
 
@@ -53,12 +54,14 @@ def compile_grammar(
         return None
     assert compiler  # A model that cannot take a grammar has been refused one.
     chat, spec, field = request.chat or Chat(), request.constraint, constraint_field(request)
-    text = _text_rule(spec, compiler) if spec and not schemas.text else ""
+    partition = request.cache_partition
+    compile_ = partial(_compile, compiler, partition)
+    text = _text_rule(spec, compile_) if spec and not schemas.text else ""
     ending = NO_FORCING if spec and spec.lark_grammar is not None else ""
 
     def source(fields: Container[str]) -> str:
         """Write the grammar with only these fields' parts of it."""
-        lark = Lark(output.marker_ids, "chat.tools" if schemas.tools else field)
+        lark = Lark(output.marker_ids, "chat.tools" if schemas.tools else field, partition)
         tools = {n: s.root for n, s in schemas.tools.items() if s.field in fields}
         if spec and field in fields:
             grammar = AnswerGrammar(lark, output, tools)
@@ -74,10 +77,10 @@ def compile_grammar(
 
     parts = [*([field] if spec else []), *(each.field for each in schemas.tools.values())]
     try:
-        return _compile(field, source({*parts}), compiler, schemas.sources)
+        return compile_(field, source({*parts}), schemas.sources)
     except CallError as error:
         if parts and error.reason is not Reason.LIMIT_EXCEEDED:
-            _blame_a_part(parts, lambda some: _compile(some[0], source({*some}), compiler))
+            _blame_a_part(parts, lambda some: compile_(some[0], source({*some})))
         raise
 
 
@@ -112,7 +115,7 @@ def refusal(field: str, failure: ConstraintFailed, *, positions: bool = False) -
     return CallError(reason, cause if positions else _POSITION.sub("", cause), field=field)
 
 
-def _text_rule(spec: ConstraintSpec, compiler: ConstraintCompiler) -> str:
+def _text_rule(spec: ConstraintSpec, compile_: Callable[..., object]) -> str:
     """Return an expression for the right side of a rule."""
     if spec.regex is not None:
         return f"/{regex_to_lark(spec.regex, 'd')}/" if spec.regex else '""'
@@ -124,7 +127,7 @@ def _text_rule(spec: ConstraintSpec, compiler: ConstraintCompiler) -> str:
         raise invalid(field, "is JSON; send a schema as json_schema")
     # It is compiled alone first, so that an error has the caller's line numbers, and so that no
     # brace in it can close the nested grammar.
-    _compile(field, source + NO_FORCING, compiler, positions=True)
+    compile_(field, source + NO_FORCING, positions=True)
     return f"%lark {{\n{source}\n}}"
 
 
@@ -153,14 +156,15 @@ def _arguments(field: str, tool: Tool) -> Schema:
 
 
 def _compile(
+    compiler: ConstraintCompiler,
+    partition: str,
     field: str,
     lark: str,
-    compiler: ConstraintCompiler,
     schemas: Mapping[str, str] | None = None,
     *,
     positions: bool = False,
 ) -> GrammarConstraint:
     try:
-        return compiler.compile(lark, wait_for, schemas)
+        return compiler.compile(lark, wait_for, schemas, partition)
     except ConstraintFailed as failure:
         raise refusal(field, failure, positions=positions) from None

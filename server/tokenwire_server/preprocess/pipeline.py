@@ -10,7 +10,7 @@ from tokenwire_backends.images import Vision
 from tokenwire_server.constraints.check import AnswerCheck
 from tokenwire_server.constraints.constraint import ConstraintCompiler
 from tokenwire_server.core import limits
-from tokenwire_server.core.errors import invalid
+from tokenwire_server.core.errors import CallError, invalid
 from tokenwire_server.core.model import ServedModel
 from tokenwire_server.core.types import Ending, Request, ScoreRequest
 from tokenwire_server.core.workers import raise_if_cancelled
@@ -50,11 +50,16 @@ class Plan:
     choices: list[Choice[Any]]
     ending: Ending | None  # It is set if the resumed tokens already end the answer.
     priority: int
+    preemptible: bool
     echo: str
     min_chunk_tokens: int
     truncated_tokens: int
     resume_token: str
     constraint_field: str  # A grammar that fails in the middle of an answer is blamed on it.
+
+    @property
+    def input_tokens(self) -> int:
+        return len(self.job.prompt_ids) + len(self.job.resumed_ids)
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,12 +137,30 @@ class Preprocessor:
             choices=choices,
             ending=resumed.ending,
             priority=request.priority,
+            preemptible=resume.is_preemptible(options, job, model),
             echo=echo,
             min_chunk_tokens=options.output.min_chunk_tokens or 1,
             truncated_tokens=prompt.truncated_tokens,
             resume_token=token,
             constraint_field=field,
         )
+
+    def plan_each(self, requests: Sequence[Request]) -> list[Plan]:
+        """Plan a list of prompts, and name the one that is at fault."""
+        choices = len(requests) * (requests[0].n or 1)
+        limits.check_count("prompt", choices, limits.HTTP_CHOICES, "choices in all")
+        plans, tokens = list[Plan](), 0
+        for index, request in enumerate(requests):
+            raise_if_cancelled()
+            try:
+                plans.append(self.plan(request))
+            except CallError as error:
+                if error.field.partition(".")[0] in ("prompt", "tokens"):
+                    error.field = f"prompt[{index}]"
+                raise
+            tokens += plans[-1].input_tokens
+            limits.check_count("prompt", tokens, limits.HTTP_PROMPT_TOKENS, "tokens or more")
+        return plans
 
     def plan_scoring(self, request: ScoreRequest) -> ScorePlan:
         model = self.model
@@ -159,7 +182,9 @@ class Preprocessor:
             max_tokens=1,
             adapter=request.adapter,
             soft_tokens=soft_tokens,
-            cache_salt=request.cache_salt,
+            cache_salt=request.cache_partition,
+            tenant=request.tenant.id,
+            share=request.tenant.share,
             prompt_logprobs=0,
             prompt_logprobs_from=len(prompt.ids),
         )

@@ -94,7 +94,7 @@ class PromptBuilder:
         if not request.chat:
             add_bos = self._vocabulary.adds_bos if request.add_bos is None else add_bos
             return Prompt("prompt", add_bos, hooks.on_input(request.prompt or "", None))
-        chat = Conversation.of(request.chat, now)
+        chat = Conversation.of(request.chat, now, request.cache_partition)
         for message in chat.messages:
             runs = IMAGE_STAND_IN.split(message["content"])
             is_all = len(runs) == 1

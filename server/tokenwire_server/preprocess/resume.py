@@ -22,6 +22,20 @@ from tokenwire_server.preprocess.validation import check_token_ids
 def is_resumable(request: Request, options: Options, has_grammar: bool, model: ServedModel) -> bool:
     if Capability.RESUME not in model.capabilities or (request.n or 1) > 1:
         return False
+    return _rebuilds_state(options, has_grammar, model)
+
+
+def is_preemptible(options: Options, job: Job, model: ServedModel) -> bool:
+    """Tell whether the engine can resume the job at any token. `--no-resume` does not matter."""
+    if not {Capability.TOKEN_IDS, Capability.RESUME} <= model.info.capabilities:
+        return False
+    # An engine with its own sampler would draw other tokens than the caller's seed stands for.
+    keeps_seed = model.info.replays_sampler or options.sampling.seed is None
+    keeps_draws = keeps_seed or not job.sampling.temperature
+    return keeps_draws and _rebuilds_state(options, bool(job.constraint), model)
+
+
+def _rebuilds_state(options: Options, has_grammar: bool, model: ServedModel) -> bool:
     penalizes = options.sampling.frequency_penalty or options.sampling.presence_penalty
     # These tell the answer from the prompt, which an engine with its own sampler may not.
     return model.info.replays_sampler or not (penalizes or has_grammar)

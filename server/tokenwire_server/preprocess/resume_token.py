@@ -41,7 +41,7 @@ _EPOCH = datetime(1970, 1, 1)
 # JavaScript holds integers exactly up to here.
 _SEED_BITS = 53
 # These fields may differ between a request and its resumption.
-_UNPINNED = ("resume", "request_id", "priority", "model")
+_UNPINNED = ("resume", "request_id", "priority", "model", "tenant")
 _INPUTS = ("prompt", "chat", "tokens")
 _NOT_IN_THE_PROTO = ("single_call", "prompt_only", "unlimited")
 

@@ -60,8 +60,8 @@ def validate(request: Request, model: ServedModel, max_tokens_cap: int | None) -
     if max_tokens_cap and (least := request.stopping.min_tokens or 0) > max_tokens_cap:
         message = f"is {least}, above this server's cap of {max_tokens_cap} tokens"
         raise invalid("stopping.min_tokens", message)
-    if request.adapter and request.adapter not in model.info.adapters:
-        known = ", ".join(sorted(model.info.adapters)) or "none"
+    if request.adapter and request.adapter not in (usable := model.adapters_for(request.tenant)):
+        known = ", ".join(sorted(usable)) or "none"
         message = f"there is no adapter {request.adapter!r}; this server has {known}"
         raise CallError(Reason.UNKNOWN_ADAPTER, message, field="adapter")
     _check_input(request, model, "prompt, chat, tokens")

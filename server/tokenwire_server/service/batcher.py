@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,7 +13,10 @@ from tokenwire_backends.pooling import PoolingBackend, PoolingInput, Vectors
 from tokenwire_server.core import limits
 from tokenwire_server.core.errors import CallError, Reason, overloaded
 from tokenwire_server.core.model import ServedModel
+from tokenwire_server.core.tenants import Tenant
 from tokenwire_server.service.admission import RETRY_SECONDS
+from tokenwire_server.service.rate_limits import RateLimits
+from tokenwire_server.service.shares import Account, Shares
 from tokenwire_server.telemetry.logs import log_failure
 from tokenwire_server.telemetry.record import Record
 from tokenwire_server.telemetry.reporter import Telemetry
@@ -27,6 +29,7 @@ _BATCHES_IN_FLIGHT = 2
 class _Call:
     inputs: Sequence[PoolingInput]
     record: Record
+    account: Account["_Call"]
     waiting_tokens: int
     taken: int = 0  # This many of the first inputs have gone into a batch.
     outputs: dict[int, Vectors] = field(default_factory=dict)
@@ -43,36 +46,40 @@ class _Item(NamedTuple):
 
 
 class Batcher:
-    """It belongs to the event loop.
+    """The queue of a pooling model. Only the event loop may use it.
 
-    Calls take turns to give a batch one input each, so a query never waits for a bulk request.
+    Each input of a batch comes from the tenant that has had the fewest tokens for its share. A
+    tenant's calls take turns to give one, so a query never waits for a bulk request.
     """
 
     def __init__(
         self,
         backend: PoolingBackend,
         model: ServedModel,
+        rate_limits: RateLimits,
         telemetry: Telemetry,
         on_death: Callable[[EngineDead], None],
     ) -> None:
-        self.model, self._backend = model, backend
+        self.model, self._backend, self._rate_limits = model, backend, rate_limits
         self._telemetry, self._on_death = telemetry, on_death
         self._batch_tokens = backend.batch_tokens
         self._queue_tokens = model.max_queue * limits.TOKENS_PER_QUEUE_PLACE
         self._calls: set[_Call] = set()
-        self._queue: deque[_Call] = deque()  # It is empty unless all batches are in flight.
+        self._shares = Shares[_Call]()  # No call waits unless all batches are in flight.
         self._batches: set[asyncio.Task[None]] = set()
         self._running = self._running_tokens = self._waiting = self._waiting_tokens = 0
         self._batch_seconds = 0.0
 
     async def run(self, inputs: Sequence[PoolingInput], record: Record) -> list[Vectors]:
         """Return each input's output, or raise `CallError`. Cancelling it drops those that wait."""
-        call = _Call(inputs, record, sum(len(each.token_ids) for each in inputs))
-        self.check_room(call.waiting_tokens)
+        tenant, tokens = record.tenant, sum(len(each.token_ids) for each in inputs)
+        self._rate_limits.check(tenant, tokens)
+        self._make_room(tenant, tokens)
+        call = _Call(inputs, record, self._shares.join(tenant), tokens)
         record.admitted = record.elapsed()
         self._telemetry.admitted()
         self._calls.add(call)
-        self._queue.append(call)
+        call.account.queue.append(call)
         self._count_waiting(call, len(inputs), 0)
         self._dispatch()
         try:
@@ -83,21 +90,39 @@ class Batcher:
         self._telemetry.prompt_computed(record)
         return [call.outputs[place] for place in range(len(inputs))]
 
-    def check_room(self, tokens: int = 1) -> None:
-        """Raise unless a call of this many tokens can start now, or fits into the queue."""
-        has_room = self._waiting_tokens + self._counted(tokens) <= self._queue_tokens
-        if len(self._batches) == _BATCHES_IN_FLIGHT and not (has_room and self._queue_tokens):
-            least, most = RETRY_SECONDS
-            message = f"{self._waiting} inputs wait, and fill the queue; try another replica"
-            raise overloaded(message, min(max(self._batch_seconds, least), most))
+    def check_room(self, tenant: Tenant, tokens: int = 1) -> Account[_Call] | None:
+        """Raise unless a call can start or may wait. Return the account that must make room."""
+        if len(self._batches) < _BATCHES_IN_FLIGHT:
+            return None
+        if self._queue_tokens:
+            if (missing := self._missing_room(tokens)) <= 0:
+                return None
+            if account := self._shares.holding_more(tenant, self._counted(tokens), missing):
+                return account
+        raise self._full()
 
     def refuse_waiting(self, reason: Reason, message: str) -> None:
-        for call in [call for call in self._queue if not call.taken]:
+        for call in [call for call in self._calls if not call.taken]:
             self._fail(call, CallError(reason, message))
 
     def fail_all(self, reason: Reason, message: str) -> None:
         for call in self._calls:
             self._fail(call, CallError(reason, message))
+
+    def _make_room(self, tenant: Tenant, tokens: int) -> None:
+        """Refuse the newest calls of the tenant that holds the most, but none that has begun."""
+        account = self.check_room(tenant, tokens)
+        for call in list(reversed(account.queue)) if account else ():
+            if self._missing_room(tokens) > 0 and not call.taken:
+                self._fail(call, self._full())
+
+    def _missing_room(self, tokens: int) -> int:
+        return self._waiting_tokens + self._counted(tokens) - self._queue_tokens
+
+    def _full(self) -> CallError:
+        least, most = RETRY_SECONDS
+        message = f"{self._waiting} inputs wait, and fill the queue; try another replica"
+        return overloaded(message, min(max(self._batch_seconds, least), most))
 
     def _counted(self, tokens: int) -> int:
         """A call counts for at most half of the queue, so that even the largest leaves room."""
@@ -105,7 +130,9 @@ class Batcher:
 
     def _count_waiting(self, call: _Call, more_inputs: int, tokens_before: int) -> None:
         self._waiting += more_inputs
-        self._waiting_tokens += self._counted(call.waiting_tokens) - self._counted(tokens_before)
+        more_tokens = self._counted(call.waiting_tokens) - self._counted(tokens_before)
+        self._waiting_tokens += more_tokens
+        call.account.held += more_tokens
 
     def _dispatch(self) -> None:
         while len(self._batches) < _BATCHES_IN_FLIGHT and (batch := self._next_batch()):
@@ -116,8 +143,9 @@ class Batcher:
         """Fill a batch up to its token budget. An input that exceeds it goes alone."""
         batch: list[_Item] = []
         room, now = self._batch_tokens, time.monotonic()
-        while self._queue and len(batch) < self.model.info.max_concurrent:
-            call = self._queue[0]
+        while self._shares and len(batch) < self.model.info.max_concurrent:
+            account = min(self._shares, key=lambda each: each.virtual_time)
+            call = account.queue[0]
             # The service cancels a call at its deadline, but that timer may not have run yet.
             if call.finished.done() or now >= call.record.deadline:
                 self._dequeue(call)
@@ -125,17 +153,29 @@ class Batcher:
             tokens = len(call.inputs[call.taken].token_ids)
             if batch and tokens > room:
                 break
+            if not (call.taken or self._pays(call)):
+                continue
             batch.append(_Item(call, call.taken))
             call.record.started = call.record.started or call.record.elapsed()
             call.taken, call.waiting_tokens = call.taken + 1, call.waiting_tokens - tokens
             self._count_waiting(call, -1, call.waiting_tokens + tokens)
             room -= tokens
-            self._queue.popleft()
+            self._shares.charge(account, tokens)
+            account.queue.popleft()
             if call.taken < len(call.inputs):
-                self._queue.append(call)
+                account.queue.append(call)
+            self._shares.close_if_idle(account)
         self._running += len(batch)
         self._running_tokens += self._batch_tokens - room
         return batch
+
+    def _pays(self, call: _Call) -> bool:
+        """The tenant's other calls may have used up its limit while this one waited."""
+        try:
+            self._rate_limits.take(call.record.tenant, call.waiting_tokens)
+        except CallError as error:
+            self._fail(call, error)
+        return not call.finished.done()
 
     async def _run_batch(self, batch: list[_Item]) -> None:
         started = time.monotonic()
@@ -179,7 +219,8 @@ class Batcher:
 
     def _dequeue(self, call: _Call) -> None:
         if tokens := call.waiting_tokens:
-            self._queue.remove(call)
+            call.account.queue.remove(call)
+            self._shares.close_if_idle(call.account)
             call.waiting_tokens = 0
             self._count_waiting(call, call.taken - len(call.inputs), tokens)
             self._report_load()

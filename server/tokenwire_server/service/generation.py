@@ -2,11 +2,11 @@
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from tokenwire_backends import JobFailed, Step, TextStep, TokenLogprob
 from tokenwire_backends.errors import ConstraintFailed
@@ -17,6 +17,7 @@ from tokenwire_server.postprocess.answer import Answer, TextAnswer
 from tokenwire_server.postprocess.buffer import OutputBuffer
 from tokenwire_server.preprocess import grammar
 from tokenwire_server.preprocess.pipeline import AnswerT, Choice, Plan
+from tokenwire_server.service.admission import Call, Ticket
 from tokenwire_server.service.engine_call import Engine, EngineCall
 from tokenwire_server.telemetry.record import Record
 
@@ -30,18 +31,18 @@ class Generation(EngineCall, Generic[StepT, AnswerT]):
     """Each choice runs in a task of its own, apart from the reader. However slow that reader is,
     the engine goes on, and a stop sequence frees the slot at once."""
 
-    def __init__(self, engine: Engine, plan: Plan, record: Record) -> None:
-        """It raises `CallError` if the queue has no room for all the choices."""
-        super().__init__(engine, record)
+    def __init__(self, engine: Engine, call: Call, plan: Plan, record: Record) -> None:
+        super().__init__(engine, call, record)
         self.buffer = OutputBuffer(plan.min_chunk_tokens, len(plan.choices))
         self.prefilled_tokens, self._constraint_field = 0, plan.constraint_field
+        self._preemptible = plan.preemptible
         if plan.ending:
             self._put(Delta([], "", plan.ending))
             return
-        self._start([partial(self._generate, choice) for choice in plan.choices], plan.priority)
         if plan.job.prompt_logprobs is not None:
             self.buffer.put_prompt_logprobs([TokenLogprob(plan.job.prompt_ids[0], None)])
         for choice in plan.choices:
+            self._start(partial(self._generate, choice))
             self.buffer.put_echo(plan.echo, choice.job.choice)
 
     def cancel(self) -> None:
@@ -55,23 +56,23 @@ class Generation(EngineCall, Generic[StepT, AnswerT]):
     def _deltas(self, choice: Choice[AnswerT], step: StepT) -> Iterator[Delta]:
         """Postprocess a step lazily, so that no token is fed after the ending."""
 
-    async def _generate(self, choice: Choice[AnswerT]) -> None:
+    async def _generate(self, choice: Choice[AnswerT], ticket: Ticket) -> None:
         try:
-            await self._read_backend(choice)
+            await self._read_backend(choice, ticket)
         except ConstraintFailed as error:
             raise grammar.refusal(self._constraint_field, error) from None
 
-    async def _read_backend(self, choice: Choice[AnswerT]) -> None:
-        record, telemetry = self._record, self.engine.telemetry
-        async with aclosing(self.engine.backend.generate(choice.job)) as steps:
+    async def _read_backend(self, choice: Choice[AnswerT], ticket: Ticket) -> None:
+        engine, job = self.engine, choice.job
+        steps: AsyncGenerator[Any, None] = (
+            self._preemptible_steps(job, ticket)
+            if self._preemptible
+            else engine.backend.generate(job)
+        )
+        async with aclosing(steps):
             async for step in steps:
                 for delta in self._deltas(choice, step):
-                    record.last_token = record.elapsed()
-                    if record.first_token is None:
-                        record.first_token = record.last_token
-                        telemetry.first_token(record)
-                    record.completion_tokens += delta.token_count
-                    telemetry.totals.output_tokens += delta.token_count
+                    computed_tokens = self._count(delta.token_count)
                     verdict = choice.check.feed(delta)
                     violation = await asyncio.wrap_future(verdict) if verdict else None
                     if choice.hooks.see_output:
@@ -81,9 +82,23 @@ class Generation(EngineCall, Generic[StepT, AnswerT]):
                         self._put(replace(delta, ending=None))
                         raise violated(violation, delta.choice)
                     self._put(delta)
+                    engine.admission.charge(ticket, computed_tokens)
                     if delta.ending:
                         return
         raise JobFailed("the backend stopped before the answer had ended")
+
+    def _count(self, tokens: int) -> int:
+        """Record new tokens. Return how many were computed for them, with the prompt's at first."""
+        record, telemetry = self._record, self.engine.telemetry
+        record.last_token = record.elapsed()
+        record.completion_tokens += tokens
+        telemetry.generated(record, tokens)
+        self.engine.rate_limits.spend(record.tenant, tokens)
+        if record.first_token is not None:
+            return tokens
+        record.first_token = record.last_token
+        telemetry.first_token(record)
+        return tokens + record.prompt_tokens - record.cached_tokens
 
     def _put(self, delta: Delta) -> None:
         if delta.ending:

@@ -2,51 +2,56 @@
 
 import asyncio
 import math
-from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 
 from tokenwire_backends import JobFailed
 from tokenwire_server.core.errors import CallError
 from tokenwire_server.core.types import CandidateScore
 from tokenwire_server.preprocess.pipeline import ScorePlan
+from tokenwire_server.service.admission import Ticket
 from tokenwire_server.service.engine_call import Engine, EngineCall
 from tokenwire_server.telemetry.record import Record
 
 
 class Scoring(EngineCall):
-    """It takes the slots that are free as it arrives, or else waits for one.
+    """A call of `Score`. Each candidate joins the queue as the one before it gets a slot.
 
-    So a call with many candidates needs no more room in the queue than any other.
+    So the call needs one place in the queue, and takes turns with other calls for the slots.
     """
 
     def __init__(self, engine: Engine, plan: ScorePlan, record: Record) -> None:
-        super().__init__(engine, record)
-        self._plan, self._unstarted = plan, iter(enumerate(plan.candidates))
-        self._logprobs: dict[int, float] = {}
+        """Raise `CallError` if the call is not admitted."""
+        tokens = len(plan.job.prompt_ids) + sum(map(len, plan.candidates))
+        super().__init__(engine, engine.admit(record, plan.priority, tokens), record)
+        self._plan, self._logprobs = plan, dict[int, float]()
         self.scores = asyncio.Future[list[CandidateScore]]()
-        free_slots = engine.admission.slots - engine.admission.running
-        self._start([self._work] * min(max(free_slots, 1), len(plan.candidates)), plan.priority)
+        self._start(partial(self._score, 0))
 
     def _failed(self, error: CallError) -> None:
         if not self.scores.done():
             self.scores.set_exception(error)
 
-    async def _work(self) -> None:
-        for index, candidate in self._unstarted:
-            self._logprobs[index] = await self._logprob(candidate, is_first=not index)
+    async def _score(self, index: int, ticket: Ticket) -> None:
+        if index + 1 < len(self._plan.candidates):
+            self._start(partial(self._score, index + 1))
+        self._logprobs[index] = await self._logprob(index, ticket)
         if len(self._logprobs) == len(self._plan.candidates) and not self.scores.done():
             self.engine.telemetry.prompt_computed(self._record)
             self.scores.set_result(self._with_shares())
 
-    async def _logprob(self, candidate: Sequence[int], *, is_first: bool) -> float:
-        job, logprobs = self._plan.job, []
+    async def _logprob(self, index: int, ticket: Ticket) -> float:
+        job, candidate, logprobs = self._plan.job, self._plan.candidates[index], []
         job = replace(job, prompt_ids=(*job.prompt_ids, *candidate))
-        async with aclosing(self.engine.backend.generate(job)) as steps:
+        async with aclosing(self._preemptible_steps(job, ticket)) as steps:
             async for step in steps:
-                logprobs += [score.logprob for score in step.prompt_scores]
-                if is_first:
-                    self._record.cached_tokens = step.cached_tokens
+                if step.token_ids:
+                    logprobs = [score.logprob or 0 for score in step.prompt_scores]
+                    self.engine.admission.charge(ticket, len(job.prompt_ids) - step.cached_tokens)
+                    if not index:
+                        self._record.cached_tokens = step.cached_tokens
+                    break
         if len(logprobs) < len(candidate):
             raise JobFailed("the backend gave too few logprobs")
         return math.fsum(logprobs[-len(candidate) :])

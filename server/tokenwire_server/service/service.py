@@ -8,8 +8,9 @@ import asyncio
 import logging
 import sys
 import traceback
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -36,10 +37,12 @@ from tokenwire_server.postprocess.pooling import embeddings, ranks
 from tokenwire_server.preprocess.pipeline import Plan, Preprocessor, ScorePlan
 from tokenwire_server.preprocess.pooling import PoolingPlan, PoolingPreprocessor
 from tokenwire_server.preprocess.validation import validate_detokenization
-from tokenwire_server.service.admission import Admission
+from tokenwire_server.service.admission import Admission, Call
 from tokenwire_server.service.batcher import Batcher
 from tokenwire_server.service.engine_call import Engine
 from tokenwire_server.service.generation import TextGeneration, TokenGeneration
+from tokenwire_server.service.prompt_list import answer_each
+from tokenwire_server.service.rate_limits import RateLimits
 from tokenwire_server.service.scoring import Scoring
 from tokenwire_server.service.stream import ChunkStream
 from tokenwire_server.telemetry.logs import log_failure
@@ -50,6 +53,7 @@ log = logging.getLogger(__name__)
 
 R = TypeVar("R")
 T = TypeVar("T")
+RequestT = TypeVar("RequestT", bound=Request)
 
 _SHUTTING_DOWN = (Reason.SHUTTING_DOWN, "the server is shutting down")
 _ENGINE_DEAD = (Reason.ENGINE_DEAD, "the engine has died")
@@ -72,7 +76,7 @@ class Service:
 
     def open(self, backend: Any, preprocessor: Preprocessor | PoolingPreprocessor) -> None:
         """Start to serve. The backend is of the kind that the preprocessor's model describes."""
-        model, shared = preprocessor.model, (self._telemetry, self.engine_died)
+        model, shared = preprocessor.model, (RateLimits(), self._telemetry, self.engine_died)
         if model.pooling:
             self._engine = Batcher(backend, model, *shared)
         else:
@@ -123,6 +127,9 @@ class Service:
         model: ServedModel = self._accepting().model
         return model
 
+    def model_for(self, record: Record) -> ServedModel:
+        return self.model.as_seen_by(record.tenant)
+
     @asynccontextmanager
     async def call(self, record: Record) -> AsyncIterator[None]:
         """Hold a call to its deadline, and record its end. Cancel it if its caller has gone.
@@ -166,12 +173,14 @@ class Service:
         return await self._workers.run(work, size, record.tenant, record.arrived)
 
     def check_accepting(self, record: Record) -> None:
-        self._accepting(needs_room=record.uses_model)
+        engine = self._accepting()
+        if record.uses_model:  # An overloaded server spends nothing more on a request.
+            engine.check_room(record.tenant)
 
     async def tokenize(self, request: Request, record: Record) -> tuple[Sequence[int], str]:
         self._accepting()
         preprocessor: Preprocessor | PoolingPreprocessor = self._preprocessor
-        return await self._preprocess(preprocessor.tokenize, request, record)
+        return await self._preprocess(preprocessor.tokenize, _of_tenant(request, record), record)
 
     async def detokenize(self, request: DetokenizeRequest, record: Record) -> str:
         return await self._preprocess(partial(_detokenize, self.model), request, record)
@@ -183,19 +192,47 @@ class Service:
         """Give the answer's chunks, inside a `call`. Leaving the block cancels what still runs."""
         self._begin(None, request.request_id, record)
         record.chat, record.resumed = bool(request.chat), bool(request.resume)
+        request = _of_tenant(request, record)
         plan: Plan = await self._preprocess(self._preprocessor.plan, request, record)
         del request  # It may be far larger than the prompt that was kept of it.
         record.planned(plan.job, len(plan.choices))
-        generation = self._generation(self._accepting(), plan, record)
-        try:
-            stream = ChunkStream(generation, plan, record)
-            async with stream.watched(self._stall_seconds):
-                yield stream
-        finally:
-            generation.cancel()
+        engine: Engine = self._accepting()
+        call = engine.admit(record, plan.priority, plan.input_tokens, len(plan.choices))
+        async with self._chunks(engine, call, plan, record) as chunks:
+            yield chunks
+
+    async def generate_each(
+        self,
+        requests: list[Request],
+        record: Record,
+        read: Callable[[int, AsyncIterator[Chunk]], Awaitable[None]],
+    ) -> None:
+        """Check and admit a list of prompts as a whole, and have `read` take each one's chunks.
+
+        The list is emptied. Each prompt after the first is reported as a call of its own.
+        """
+        self._begin(None, requests[0].request_id, record)
+        requests[:] = (_of_tenant(request, record) for request in requests)
+        plans: list[Plan] = await self._preprocess(self._preprocessor.plan_each, requests, record)
+        requests.clear()
+        engine: Engine = self._accepting()
+        tokens = sum(plan.input_tokens for plan in plans)
+        call = engine.admit(record, plans[0].priority, tokens, len(plans[0].choices))
+
+        async def answer(index: int, plan: Plan) -> None:
+            own = record.for_another_prompt() if index else record
+            async with self.call(own) if index else nullcontext():
+                if self._refusal and (self.closed or not call.begun):
+                    raise CallError(*self._refusal)
+                own.planned(plan.job, len(plan.choices))
+                async with self._chunks(engine, call, plan, own) as chunks:
+                    await read(index, chunks)
+
+        await answer_each(plans, answer, engine.admission)
 
     async def score(self, request: ScoreRequest, record: Record) -> Result[list[CandidateScore]]:
         self._begin(None, request.request_id, record)
+        request = _of_tenant(request, record)
         plan: ScorePlan = await self._preprocess(self._preprocessor.plan_scoring, request, record)
         record.prompt_tokens = len(plan.job.prompt_ids)
         scoring = Scoring(self._accepting(), plan, record)
@@ -214,6 +251,18 @@ class Service:
     async def rerank(self, request: RerankRequest, record: Record) -> Result[list[Rank]]:
         self._begin(Capability.RERANK, request.request_id, record)
         return await self._pool(self._preprocessor.plan_reranking, ranks, request, record)
+
+    @asynccontextmanager
+    async def _chunks(
+        self, engine: Engine, call: Call, plan: Plan, record: Record
+    ) -> AsyncIterator[AsyncIterator[Chunk]]:
+        generation = self._generation(engine, call, plan, record)
+        try:
+            stream = ChunkStream(generation, plan, record)
+            async with stream.watched(self._stall_seconds):
+                yield stream
+        finally:
+            generation.cancel()
 
     async def _pool(
         self,
@@ -238,19 +287,21 @@ class Service:
         work = partial(step, request)
         return await self._workers.run(work, record.request_bytes, record.tenant, record.arrived)
 
-    def _accepting(self, *, needs_room: bool = False) -> Any:
+    def _accepting(self) -> Any:
         """Return the `Engine` or the `Batcher`, whichever `_begin` has checked the call to need."""
         if self._refusal:
             raise CallError(*self._refusal)
         assert self._engine
-        if needs_room:  # An overloaded server spends nothing more on a request.
-            self._engine.check_room()
         return self._engine
 
     def _announce(self, *, ready: bool) -> None:
         self.ready = ready
         self._changed.set()
         self._changed = asyncio.Event()
+
+
+def _of_tenant(request: RequestT, record: Record) -> RequestT:
+    return replace(request, tenant=record.tenant)
 
 
 def _detokenize(model: ServedModel, request: DetokenizeRequest) -> str:

@@ -11,7 +11,7 @@ log = logging.getLogger("tokenwire_server.requests")
 
 
 def log_request(record: Record, trace_id: str | None) -> None:
-    """Log one line of `key=value`. The id is quoted, so that it cannot forge another line."""
+    """Log one line of `key=value`. The id and the tenant are quoted, so they forge no other."""
     valid, pace = record.sampling is not None, record.seconds_per_token
     values = {
         "status": record.status,
@@ -30,6 +30,8 @@ def log_request(record: Record, trace_id: str | None) -> None:
     known = {key: value for key, value in values.items() if value is not None}
     pairs = " ".join(f"{key}={value}" for key, value in known.items())
     fields = {"message": "request", "request_id": record.request_id, **known}
+    if name := record.tenant.name:
+        pairs, fields["tenant"] = f"{pairs} tenant={json.dumps(name)}", name
     log.info("request id=%s %s", json.dumps(record.request_id), pairs, extra={"fields": fields})
 
 

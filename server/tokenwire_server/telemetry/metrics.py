@@ -1,4 +1,4 @@
-"""Prometheus metrics. No label takes its value from a request, so all are bounded."""
+"""Prometheus metrics. Each label has a bounded number of values."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -10,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from tokenwire_backends import EngineStats
 from tokenwire_server.telemetry.record import Record
+from tokenwire_server.telemetry.token_counts import TokenCounters
 
 _GEN_AI = ("gen_ai_operation_name", "gen_ai_provider_name", "gen_ai_request_model")
 # OpenTelemetry advises all but the last two, which are for the long answers of a CPU.
@@ -25,9 +26,8 @@ _TOKEN_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5
 class Totals:
     """Plain numbers that a scrape reads, for what changes too often to take a lock each time."""
 
-    input_tokens: int = 0
-    cached_tokens: int = 0
-    output_tokens: int = 0
+    tokens: TokenCounters = field(default_factory=TokenCounters)
+    preemptions: int = 0
     running: int = 0
     waiting: int = 0
     slots: int = 0
@@ -102,15 +102,11 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         totals = self._totals
-        by_type = ["gen_ai_token_type"]
-        tokens = CounterMetricFamily("tokenwire_tokens", "Input and output tokens.", labels=by_type)
-        tokens.add_metric(["input"], totals.input_tokens)
-        tokens.add_metric(["output"], totals.output_tokens)
-        yield tokens
+        yield from totals.tokens.collect()
         engine = totals.engine
         for name, help, count in (
-            ("cached_tokens", "Prompt tokens from the prefix cache.", totals.cached_tokens),
             ("evicted_prefixes", "Cached prefixes dropped to make room.", engine.evicted_prefixes),
+            ("preemptions", "Slots that a request gave up for another tenant.", totals.preemptions),
             ("recomputed_tokens", "Tokens recomputed after preemption.", engine.recomputed_tokens),
             ("accepted_draft_tokens", "Draft tokens that were accepted.", engine.accepted_drafts),
             ("rejected_draft_tokens", "Draft tokens that were rejected.", engine.rejected_drafts),

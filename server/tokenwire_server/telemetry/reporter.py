@@ -56,9 +56,13 @@ class Telemetry:
         self._load.set_demand(totals.demand)
 
     def prompt_computed(self, record: Record) -> None:
-        self.totals.input_tokens += record.prompt_tokens
-        self.totals.cached_tokens += record.cached_tokens
+        counts = self.totals.tokens.of(record.tenant.name)
+        counts.input += record.prompt_tokens
+        counts.cached += record.cached_tokens
         self.metrics.queued(record)
+
+    def generated(self, record: Record, tokens: int) -> None:
+        self.totals.tokens.of(record.tenant.name).output += tokens
 
     def first_token(self, record: Record) -> None:
         self.prompt_computed(record)

@@ -66,6 +66,7 @@ class Traces:
     def _attributes(self, record: Record) -> dict[str, Any]:
         attributes = _transport_attributes(record)
         attributes["error.type"] = None if record.status == "OK" else record.reason or record.status
+        attributes["tokenwire.tenant"] = record.tenant.name or None
         if record.sampling or record.prompt_tokens:
             attributes |= {
                 "gen_ai.operation.name": record.operation,

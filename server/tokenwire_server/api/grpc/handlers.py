@@ -124,7 +124,7 @@ class Handlers:
     async def _get_model(self, _: object, context: Context) -> bytes:
         async with self._call("GetModel", context) as record:
             check_model_name((await self._read(context, record)).model, self._service.model)
-            return responses.of_model(self._service.model).SerializeToString()
+            return responses.of_model(self._service.model_for(record)).SerializeToString()
 
     async def _read(self, context: Context, record: Record) -> Any:
         if not isinstance(payload := await context.read(), bytes):

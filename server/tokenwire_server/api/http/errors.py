@@ -22,6 +22,7 @@ _OPENAI_CODES = {
     Reason.UNKNOWN_MODEL: "model_not_found",
     Reason.BAD_TOKEN: "invalid_api_key",
     Reason.QUEUE_FULL: "rate_limit_exceeded",
+    Reason.RATE_LIMITED: "rate_limit_exceeded",
 }
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -56,7 +57,8 @@ def headers_of(error: CallError, asked: Mapping[str, str], reached_engine: bool)
     retried = by_sdk or asked.get("x-envoy-attempt-count", "1") != "1"
     if verdict := error.retry(reached_engine=reached_engine, retried=retried):
         headers["tokenwire-retry"] = verdict.value
-    if verdict is Retry.NEVER or status_of(error) == 500:
+    never_fits = error.reason is Reason.RATE_LIMITED and not retry_ms
+    if verdict is Retry.NEVER or never_fits or status_of(error) == 500:
         headers["x-should-retry"] = "false"  # Both SDKs obey it.
     if error.reason is Reason.BAD_TOKEN:
         headers["www-authenticate"] = "Bearer"

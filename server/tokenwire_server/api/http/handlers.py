@@ -85,11 +85,11 @@ class Handlers:
         await self._send({"prompt": text}, call)
 
     async def list_models(self, call: Call) -> None:
-        await self._send(models.listed(self._service.model), call)
+        await self._send(models.listed(self._service.model_for(call.record)), call)
 
     async def get_model(self, call: Call) -> None:
         name = call.exchange.scope["path_params"]["model"]
-        await self._send(models.described(self._service.model, name), call)
+        await self._send(models.described(self._service.model_for(call.record), name), call)
 
     async def tokenizer_info(self, call: Call) -> None:
         await self._send(models.tokenizer_info(self._service.model), call)
@@ -98,7 +98,7 @@ class Handlers:
         service, record = self._service, call.record
         service.check_accepting(record)  # An overloaded server does not even keep the body.
         payload = await call.exchange.read_body(self._arriving)
-        decoder = partial(_decode, reader, known, service.model)
+        decoder = partial(_decode, reader, known, service.model_for(record))
         result, ignored = await service.decode(decoder, payload, record)
         metrics = self._telemetry.metrics
         metrics.ignored_fields(record.method, null=ignored.null, unused=ignored.unused)

@@ -25,7 +25,6 @@ from tokenwire_server.schemas.patterns import Patterns
 
 # A key that needs no quotes. The reader of arguments takes the same.
 BARE_KEY = r"""[^\s:={}(),"'<](?:[^\n:={}(),"'<]*[^\s:={}(),"'<])?"""
-RAW = Spelling()
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,10 @@ class ValueRules:
     def __init__(self, lark: Lark, notation: Notation) -> None:
         self._lark, self._notation, self._regexes = lark, notation, Patterns()
         self._names: dict[tuple[Branch, ...], str] = {}
-        self._spellings = [Spelling(quote, notation.python) for quote in notation.quotes]
+        self._raw = Spelling(cache_partition=lark.cache_partition)
+        self._spellings = [
+            Spelling(quote, notation.python, lark.cache_partition) for quote in notation.quotes
+        ]
 
     def of(self, values: Union) -> str:
         """Return the name of a rule for these values."""
@@ -83,8 +85,9 @@ class ValueRules:
             listed += [json.dumps(word), *[repr(word)] * self._notation.python]
         return terminals + ([f"/{'|'.join(listed)}/"] if listed else []), rules
 
-    def strings(self, branches: Sequence[Branch], spelling: Spelling = RAW) -> list[str]:
-        """Return terminals for what may stand inside the strings."""
+    def strings(self, branches: Sequence[Branch], spelling: Spelling | None = None) -> list[str]:
+        """Return terminals for what may stand inside the strings, by default with no escapes."""
+        spelling = spelling or self._raw
         constants = (value for b in branches if isinstance(b, Constants) for value in b.values)
         texts = [each for each in constants if isinstance(each, str)]
         free = (spelling.conditions(b, self._regexes) for b in branches if isinstance(b, String))

@@ -39,6 +39,7 @@ class Spelling:
 
     quote: str = ""
     python: bool = False
+    cache_partition: str = ""  # A spelling is the key of this module's caches, so they keep to it.
 
     def constants(self, texts: Iterable[str]) -> str:
         """Return a terminal for the inside of any of these strings."""

@@ -31,9 +31,10 @@ class Conversation:
     continue_final_message: bool = False
     # The stand-ins replace this in what the template writes for an image, or else all of that.
     image_marker: str = ""
+    cache_partition: str = ""  # What is remembered of its tools serves only this partition.
 
     @classmethod
-    def of(cls, chat: Chat, now: datetime) -> Self:
+    def of(cls, chat: Chat, now: datetime, cache_partition: str) -> Self:
         stand_ins = map(chr, count(_FIRST_STAND_IN))
         messages = [
             _message(f"chat.messages[{index}]", message, stand_ins)
@@ -48,6 +49,7 @@ class Conversation:
             variables=parse_object("chat.template_args_json", chat.template_args_json or "{}"),
             add_generation_prompt=opens_turn,
             continue_final_message=chat.continue_final_message,
+            cache_partition=cache_partition,
         )
 
     def with_own_values(self, change: Callable[[Any], Any]) -> Self:

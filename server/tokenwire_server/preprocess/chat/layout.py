@@ -121,7 +121,7 @@ class Layout:
         return replace(chat, tools=tools), self._always
 
     def _form_of(self, tool: Entry, chat: Conversation) -> tool_forms.Form | None:
-        key = hashlib.sha256(ascii([tool, chat.variables]).encode()).digest()
+        key = hashlib.sha256(ascii([chat.cache_partition, tool, chat.variables]).encode()).digest()
         with suppress(KeyError):
             return self._forms[key]
         question = replace(sample("user", with_tools=False), variables=chat.variables)
