@@ -35,6 +35,23 @@ def test_many_candidates_take_turns_with_other_calls(scripted):
     assert starts.index(200) < 2 * 4
 
 
+def test_candidates_that_share_one_turn_get_their_own_scores(scripted):
+    """A queue gives the call several candidates for each turn, and each needs several steps."""
+    model, server = scripted(slots=1, batch_tokens=8)
+    model.script("Go", " a" * 20)
+    candidates = [" a" * 20, " a" * 10 + " b" * 10, " b" + " a" * 19]
+    alone = server.client.score("Go", candidates=candidates).scores
+    model.runner.pause()
+    with ThreadPoolExecutor(5) as pool:
+        calls = []
+        for waiting in range(5):
+            calls.append(pool.submit(server.client.score, "Go", candidates=candidates))
+            server.wait_for_load(running=1, waiting=waiting + 1)
+        model.runner.resume()
+    assert all(call.result().scores == alone for call in calls)
+    assert [round(each.logprob / 50) for each in alone] == [0, -10, -1]
+
+
 @pytest.mark.parametrize(
     ("options", "reason", "field"),
     [

@@ -32,7 +32,7 @@ async def preemptible_steps(
 
     while True:
         # These go out with the first token, since a prefill that starts again repeats them.
-        prompt_scores: list[TokenLogprob] = []
+        prompt_scores, prefilling = list[TokenLogprob](), True
         async with aclosing(backend.generate(job)) as steps:
             while True:
                 # Only the wait for the engine is interrupted, so no token is ever half delivered.
@@ -47,7 +47,8 @@ async def preemptible_steps(
                     break
                 finally:
                     ticket.preempt = None
-                if not ticket.tokens:
+                if prefilling:
+                    prefilling = not step.token_ids
                     prefill = len(job.prompt_ids) + len(job.resumed_ids) - step.cached_tokens
                     ticket.time_slice = max(prefill // _PREFILL_PER_SLICE_TOKEN, QUANTUM_TOKENS)
                     prompt_scores += step.prompt_scores

@@ -16,7 +16,7 @@ from tokenwire_server.telemetry.record import Record
 
 
 class Scoring(EngineCall):
-    """A call of `Score`. Each candidate joins the queue as the one before it gets a slot.
+    """A call of `Score`. Its next candidates join the queue as those before them get a slot.
 
     So the call needs one place in the queue, and takes turns with other calls for the slots.
     """
@@ -33,10 +33,13 @@ class Scoring(EngineCall):
         if not self.scores.done():
             self.scores.set_exception(error)
 
-    async def _score(self, index: int, ticket: Ticket) -> None:
-        if index + 1 < len(self._plan.candidates):
-            self._start(partial(self._score, index + 1))
-        self._logprobs[index] = await self._logprob(index, ticket)
+    async def _score(self, start: int, ticket: Ticket) -> None:
+        # The longer the queue, the more candidates one wait in it must pay for.
+        end = min(start + 1 + len(ticket.account.queue), len(self._plan.candidates))
+        if end < len(self._plan.candidates):
+            self._start(partial(self._score, end))
+        for index in range(start, end):
+            self._logprobs[index] = await self._logprob(index, ticket)
         if len(self._logprobs) == len(self._plan.candidates) and not self.scores.done():
             self.engine.telemetry.prompt_computed(self._record)
             self.scores.set_result(self._with_shares())
