@@ -23,16 +23,23 @@ _WIDE_WINDOW = 2**30
 _MAX_FRAME = 2**14
 
 
+class Refused(RuntimeError):
+    def __init__(self, request: str, head: bytes) -> None:
+        super().__init__(f"{request} was refused:\n{head.decode()}")
+        self.status = int(head.split()[1])
+
+
 class Connection:
     """One socket, which carries one call at a time in one protocol."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
         self._stream_ids = itertools.count(1, 2)
+        self.http_headers: dict[str, str] = {}
 
     async def http_lines(self, request: str, body: object) -> AsyncIterator[bytes]:
         """Yield the lines of any response, and have the server close the connection."""
-        self._writer.write(_http_request(request, body, "close"))
+        self._writer.write(_http_request(request, body, {"Connection": "close"}))
         async for line in self._reader:
             yield line
 
@@ -42,10 +49,10 @@ class Connection:
         return msgspec.json.decode(await self._reader.readexactly(length))
 
     async def _http_head(self, request: str, body: object) -> bytes:
-        self._writer.write(_http_request(request, body, "keep-alive"))
+        self._writer.write(_http_request(request, body, self.http_headers))
         head = await self._reader.readuntil(b"\r\n\r\n")
         if not head.startswith(b"HTTP/1.1 200 "):
-            raise RuntimeError(f"{request} was refused:\n{head.decode()}")
+            raise Refused(request, head)
         return head
 
     async def http_events(self, request: str, body: object) -> AsyncIterator[Any]:
@@ -106,13 +113,13 @@ async def grpc_messages(port: int, method: str, request: bytes) -> AsyncIterator
             yield message
 
 
-def _http_request(request: str, body: object, connection: str) -> bytes:
+def _http_request(request: str, body: object, more_headers: dict[str, str]) -> bytes:
     payload = json.dumps(body) if body else ""
     headers = {
         "Host": HOST,
         "Content-Type": "application/json",
         "Content-Length": len(payload),
-        "Connection": connection,
+        **more_headers,
     }
     head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
     return f"{request} HTTP/1.1\r\n{head}\r\n{payload}".encode()

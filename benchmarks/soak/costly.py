@@ -103,3 +103,13 @@ KINDS = {
     "optional keys": _grammar(OPTIONAL_KEYS),
     "large enum": _grammar(LARGE_ENUM),
 }
+SCORES = {
+    "many candidates": pb.ScoreRequest(
+        prompt="Pick:", candidates=[f" {n % 10}" for n in range(1024)]
+    )
+}
+# Each list of prompts, which goes over HTTP, comes with whether it is valid.
+LISTS = {
+    "long list": (["Go on:"] * 128, True),
+    "bad last prompt": ([*["Go on:"] * 2047, "word " * 9000], False),
+}

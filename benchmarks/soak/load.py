@@ -11,10 +11,13 @@ from functools import partial
 import grpc
 
 from benchmarks.soak import costly
+from benchmarks.soak.server import Server, token_of
+from benchmarks.wire import Refused
 from tokenwire import AsyncClient, TokenwireError
-from tokenwire.v1 import generation_pb2 as pb
 from tokenwire.v1.generation_pb2_grpc import GenerationServiceStub
 
+TENANT = "small"  # All are one tenant, so that fair shares do not hide what a request costs.
+_HTTP_RETRY_MS = 50
 _HANG_SECONDS, _ABANDON_SECONDS = 300, 0.5
 _WORDS = ("river", "seven", "naïve", "🦩", "the", "of", "code", "野家", "why", "\n")
 _VARIETIES: list[costly.Options] = [
@@ -39,6 +42,7 @@ _KINDS = ("invalid", "left early", "left late", *["complete"] * 2, *["stream"] *
 
 @dataclass
 class Load:
+    server: Server
     client: AsyncClient
     costly_stub: GenerationServiceStub | None  # Costly requests come over another connection.
     outcomes: Counter[str] = field(default_factory=Counter)
@@ -61,8 +65,10 @@ class Load:
     async def _until_admitted(self, number: int) -> str:
         chance, kind = random.Random(number), _KINDS[number % len(_KINDS)]
         if kind == "costly" and self.costly_stub:
-            kind = chance.choice(list(costly.KINDS))
-            call = partial(self._costly_call, kind, costly.KINDS[kind](number))
+            kind = chance.choice([*costly.KINDS, *costly.SCORES, *costly.LISTS])
+            call = partial(
+                self._list_call if kind in costly.LISTS else self._costly_call, kind, number
+            )
         else:
             options = {"seed": number, "timeout": _HANG_SECONDS, **_ordinary_request(kind, chance)}
             call = partial(self._ordinary_call, kind, options)
@@ -71,14 +77,21 @@ class Load:
             await asyncio.sleep(outcome / 1000 * chance.uniform(1, 20))
         return outcome
 
-    async def _costly_call(self, kind: str, request: pb.GenerateRequest) -> str | int:
+    async def _costly_call(self, kind: str, number: int) -> str | int:
         """Return the outcome, or the milliseconds to wait if the queue is full."""
         assert self.costly_stub
         sent, refused = time.monotonic(), costly.REFUSED_AT_ONCE | costly.REFUSED_AFTER_WORK
         timeout = _ABANDON_SECONDS if kind in costly.ABANDONED else _HANG_SECONDS
+        options = {
+            "timeout": timeout,
+            "metadata": [("authorization", f"Bearer {token_of(TENANT)}")],
+        }
         try:
-            async for _ in self.costly_stub.Generate(request, timeout=timeout):
-                pass
+            if kind in costly.SCORES:
+                await self.costly_stub.Score(costly.SCORES[kind], **options)
+            else:
+                async for _ in self.costly_stub.Generate(costly.KINDS[kind](number), **options):
+                    pass
         except grpc.aio.AioRpcError as error:
             if retry_ms := error.trailing_metadata().get("grpc-retry-pushback-ms"):
                 return int(retry_ms)
@@ -89,6 +102,17 @@ class Load:
             self.refusal_seconds[kind].append(time.monotonic() - sent)
             return "costly, refused"
         return f"FAILED: {kind} was accepted" if kind in refused else "costly, answered"
+
+    async def _list_call(self, kind: str, _: int) -> str | int:
+        prompts, is_valid = costly.LISTS[kind]
+        body = {"prompt": prompts, "max_tokens": 2}
+        try:
+            answer = await self.server.post(TENANT, "/v1/completions", body)
+        except Refused as error:
+            if error.status == 429:
+                return _HTTP_RETRY_MS
+            return "costly, refused" if error.status == 400 and not is_valid else f"FAILED: {kind}"
+        return "costly, answered" if len(answer["choices"]) == len(prompts) else f"FAILED: {kind}"
 
     async def _ordinary_call(self, kind: str, request: costly.Options) -> str | int:
         try:
