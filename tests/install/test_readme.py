@@ -38,7 +38,7 @@ def test_each_command_has_a_test():
     starts = [" ".join(command.split()[:2]) for command in commands("README.md")]
     assert starts == [
         *("make run", "make test", "curl -N"),
-        *("docker build", "docker run", "grpcurl -plaintext"),
+        *("docker build", "mkdir -p", "docker run", "grpcurl -plaintext"),
     ]
 
 

@@ -171,12 +171,12 @@ def test_typescript_outlives_the_restart_of_its_only_replica(scripted):
     assert (result.result().returncode, result.result().stdout) == (0, "a" * 200 + "\n")
 
 
-def grpcurl(page, server):
+def grpcurl(page, server, folder="."):
     """Return the messages that the page's command prints."""
     program = conda_program("grpcurl", "grpcurl") or pytest.skip("grpcurl needs micromamba")
     [line] = commands(page, "grpcurl")
     line = line.replace("grpcurl", str(program), 1).replace("localhost:50051", server.target)
-    result = run_command("-c", line, command=["sh"])
+    result = run_command("-c", f"cd {folder} && {line}", command=["sh"])
     assert (result.returncode, result.stderr) == (0, "")
     return json.loads("[" + result.stdout.replace("\n}\n{", "},{") + "]")
 
@@ -186,8 +186,10 @@ def test_grpcurl_gets_the_same_text(server):
     assert text == greedy(server, "Hello").text
 
 
-def test_the_grpcurl_line_of_the_readme_streams(server):
-    *earlier, last = grpcurl("README.md", server)
+def test_the_grpcurl_line_of_the_readme_streams(server, tmp_path):
+    [make_token] = commands("README.md", "mkdir")
+    assert run_command("-c", f"cd {tmp_path} && {make_token}", command=["sh"]).returncode == 0
+    *earlier, last = grpcurl("README.md", server, tmp_path)
     assert "start" in (earlier or [last])[0]
     assert last["usage"]["prompt_tokens"] == len(
         server.client.tokenize("Once upon a time").token_ids
