@@ -11,9 +11,12 @@ from tokenwire_server.core.model import ServedModel
 from tokenwire_server.core.types import EmbedRequest, Request, RerankRequest
 from tokenwire_server.core.workers import raise_if_cancelled
 from tokenwire_server.preprocess import validation
-from tokenwire_server.preprocess.chunks import encode_in_chunks
+from tokenwire_server.preprocess.chunks import LazyTokens, encode_in_chunks
 from tokenwire_server.preprocess.extensions import Hooks
 from tokenwire_server.preprocess.input_template import InputRenderer
+
+# A text is counted until it would fill the context this many times, and the rest is estimated.
+_MAX_COUNTED_CONTEXTS = 16
 
 
 @dataclass(slots=True)
@@ -57,10 +60,10 @@ class PoolingPreprocessor:
         query = hooks.on_input(request.query, None)
         texts = (hooks.on_input(text, None) for text in request.texts)
         if not self._renderer:
-            return self._plan_pairs(self._encode(prompt + query), texts, request.truncate)
+            return self._plan_pairs(self._read(prompt + query), texts, request.truncate)
         # Truncation cuts one end of the whole input, so it could drop all of each text.
-        if excess := max(len(self._encode(self._text(prompt, [query, ""]))) - self._room, 0):
-            raise self._too_long(excess, "query", "shorten it")
+        if (alone := self._read(self._text(prompt, [query, ""]))).counted > self._room:
+            raise self._too_long([alone], "query", "shorten it")
         return self._plan_whole(
             prompt, ([query, text] for text in texts), "texts", request.truncate
         )
@@ -91,24 +94,25 @@ class PoolingPreprocessor:
             self._renderer.suffix(prompt, self._encode)[-self._room :] if self._renderer else []
         )
         for index, texts in enumerate(inputs):
-            ids, name = self._encode(self._text(prompt, texts)), f"{field}[{index}]"
-            if excess := self._excess(len(ids), name, truncates=truncates):
+            text, name = self._read(self._text(prompt, texts)), f"{field}[{index}]"
+            ids = text.kept(self._room)
+            if excess := self._excess([text], name, truncates=truncates):
                 plan.truncated_tokens += excess
-                ids = self._cut(ids, self._room)[: self._room - len(suffix)] + suffix
+                ids = ids[: self._room - len(suffix)] + suffix
             framed = self._checked(name, [*frame.before, *ids, *frame.after])
             plan.inputs.append(PoolingInput(framed, len(framed), min(unpooled, len(framed) - 1)))
         return plan
 
-    def _plan_pairs(self, query: list[int], texts: Iterable[str], truncates: bool) -> PoolingPlan:
+    def _plan_pairs(self, query: LazyTokens, texts: Iterable[str], truncates: bool) -> PoolingPlan:
         """Plan pairs whose two sides are tokenized apart, and put into the frame."""
-        self._excess(len(query), "query", truncates=truncates)
+        self._excess([query], "query", truncates=truncates)
         frame, plan = self._frame, PoolingPlan()
-        for index, text in enumerate(texts):
-            ids, name = self._encode(text), f"texts[{index}]"
-            plan.truncated_tokens += self._excess(len(query) + len(ids), name, truncates=truncates)
-            kept_query, kept_text = _longest_first(len(query), len(ids), self._room)
-            first = [*frame.before, *self._cut(query, kept_query)]
-            second = [*frame.between, *self._cut(ids, kept_text), *frame.after]
+        for index, text in enumerate(map(self._read, texts)):
+            name = f"texts[{index}]"
+            plan.truncated_tokens += self._excess([query, text], name, truncates=truncates)
+            kept_query, kept_text = _longest_first(query, text, self._room)
+            first = [*frame.before, *query.kept(kept_query)]
+            second = [*frame.between, *text.kept(kept_text), *frame.after]
             framed, typed = self._checked(name, first + second), frame.second_type_from
             plan.inputs.append(
                 PoolingInput(framed, len(framed) if typed is None else len(first) + typed)
@@ -124,9 +128,6 @@ class PoolingPreprocessor:
             return 0
         framed = [*self._frame.before, *self._encode(prompt), *self._frame.after]
         return len(framed) - len(self.model.vocabulary.special_ids.intersection(framed[-1:]))
-
-    def _cut(self, ids: list[int], kept: int) -> list[int]:
-        return ids[len(ids) - kept :] if self._pooling.cuts_start else ids[:kept]
 
     def _check(self, capability: Capability, name: str, field: str, texts: Sequence[str]) -> None:
         validation.check_model_name(name, self.model)
@@ -146,16 +147,25 @@ class PoolingPreprocessor:
         raise_if_cancelled()
         return encode_in_chunks(self._tokenizer.encode, text)
 
-    def _excess(self, tokens: int, field: str, *, truncates: bool) -> int:
+    def _read(self, text: str) -> LazyTokens:
+        raise_if_cancelled()
+        tokens = LazyTokens(self._tokenizer.encode, text, from_end=self._pooling.cuts_start)
+        tokens.count_beyond(self.model.info.context_length * _MAX_COUNTED_CONTEXTS)
+        return tokens
+
+    def _excess(self, texts: list[LazyTokens], field: str, *, truncates: bool) -> int:
         """Return how many of an input's own tokens do not fit. Raise if they may not be cut."""
-        if (excess := max(tokens - self._room, 0)) and not truncates:
-            raise self._too_long(excess, field, "split it, or set truncate")
+        excess = max(sum(text.estimate for text in texts) - self._room, 0)
+        if excess and not truncates:
+            raise self._too_long(texts, field, "split it, or set truncate")
         return excess
 
-    def _too_long(self, excess: int, field: str, hint: str) -> CallError:
+    def _too_long(self, texts: list[LazyTokens], field: str, hint: str) -> CallError:
         context = self.model.info.context_length
-        what = f"makes an input of {context + excess} tokens, but the context holds {context}"
-        sizes = {"prompt_tokens": context + excess, "context_length": context}
+        tokens = self._frame.length + sum(text.estimate for text in texts)
+        about = "" if all(text.is_complete for text in texts) else "about "
+        what = f"makes an input of {about}{tokens} tokens, but the context holds {context}"
+        sizes = {"prompt_tokens": tokens, "context_length": context}
         return CallError(Reason.PROMPT_TOO_LONG, f"{what}; {hint}", field=field, **sizes)
 
     def _checked(self, field: str, ids: list[int]) -> list[int]:
@@ -165,8 +175,14 @@ class PoolingPreprocessor:
         return ids
 
 
-def _longest_first(first: int, second: int, room: int) -> tuple[int, int]:
+def _longest_first(query: LazyTokens, text: LazyTokens, room: int) -> tuple[int, int]:
     """Return how much is kept of each side of a pair. The longer gets the odd token of `room`."""
+    while room % 2:  # Which is longer is known only once the shorter is counted to its end.
+        behind = min(query, text, key=lambda side: (side.counted, side.is_complete))
+        if behind.is_complete:
+            break
+        behind.count_beyond(behind.counted)
+    first, second = query.counted, text.counted
     shorter = min(first, second, room // 2)
     longer = min(max(first, second), room - shorter)
     return (shorter, longer) if first <= second else (longer, shorter)
