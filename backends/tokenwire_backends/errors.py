@@ -1,8 +1,14 @@
 """The ways in which a backend fails."""
 
+import re
 import textwrap
 
 _CAUSE_CHARACTERS = 300
+# Native libraries, and the loader of those, report a failed allocation only in words.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|can(no|')t allocate memory|insufficient memory|bad_alloc|failed to map segment",
+    re.IGNORECASE,
+)
 
 
 class LoadError(Exception):
@@ -45,6 +51,17 @@ def job_failure(cause: Exception) -> JobFailed:
     failure = JobFailed("a step failed")  # The cause's own message may quote a token.
     failure.__cause__ = cause
     return failure
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Tell whether an error, or one that led to it, is a failed allocation."""
+    seen = set()
+    while error and id(error) not in seen:
+        if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+            return True
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return False
 
 
 def first_line(error: BaseException) -> str:

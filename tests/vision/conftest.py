@@ -16,11 +16,11 @@ GREEDY = {"temperature": 0, "max_tokens": 6, "logprobs": 0}
 
 
 @contextmanager
-def serving(name, model, _flag=None, mmproj=None, **options):
+def serving(name, model, _flag=None, mmproj=None, settings=None, **options):
     """Serve in this process, which is quicker to start and lets a test reach the backend."""
     options |= {"device": "cpu", "context_length": 1024, "mmproj": mmproj and str(mmproj)}
     backend = create_backend(name, LoadOptions(model=str(model), **options))
-    with ServerThread(backend) as server:
+    with ServerThread(backend, **settings or {}) as server:
         server.backend = backend
         yield server
 

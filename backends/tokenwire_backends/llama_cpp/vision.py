@@ -5,6 +5,7 @@ and the embeddings join the batch loop's steps.
 """
 
 import ctypes
+import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ import numpy as np
 from llama_cpp import mtmd_cpp
 
 from tokenwire_backends.errors import JobFailed, LoadError, Unsupported
-from tokenwire_backends.images import ImageFile, span_within
+from tokenwire_backends.images import ImageFile, Layout, resampling_bytes, span_within
 from tokenwire_backends.interface import Vocabulary
 from tokenwire_backends.llama_cpp.batch import Embeddings
 from tokenwire_backends.llama_cpp.bindings import Model
@@ -32,6 +33,10 @@ mtmd: Any = mtmd_cpp
 # llama.cpp gives an image's embeddings no ids. They get the one that transformers gives them.
 _PLACEHOLDERS = ("<|image_pad|>", "<image_soft_token>", "<|image|>", "<image>", "[IMG]")
 _LONG_OPERATORS = (b"MUL_MAT", b"FLASH_ATTN_EXT")
+# `mtmd` does not tell the size that it resizes to. SmolVLM has the most pixels for a token.
+_MAX_PIXELS_PER_TOKEN = 64 * 64
+# It holds the source in up to four copies of bytes, and the result in two and then two of floats.
+_BYTES_PER_SOURCE_PIXEL, _BYTES_PER_RESIZED_PIXEL = 12, 30
 
 
 class _Chunks:
@@ -99,8 +104,13 @@ class MtmdEncoder:
         self.uses_mrope = bool(mtmd.mtmd_decode_use_mrope(self._context))
         self._bidirectional = bool(mtmd.mtmd_decode_use_non_causal(self._context, None))
 
-    def layout(self, width: int, height: int) -> list[int]:
-        return self._ids(_Chunks(self._context, (width, height), None))
+    def layout(self, width: int, height: int) -> Layout:
+        ids = self._ids(_Chunks(self._context, (width, height), None))
+        pixels = len(ids) * _MAX_PIXELS_PER_TOKEN
+        # The result is square, or else has the image's shape.
+        widest = math.isqrt(pixels * max(width, height) // height)
+        memory = width * height * _BYTES_PER_SOURCE_PIXEL + pixels * _BYTES_PER_RESIZED_PIXEL
+        return Layout(ids, memory + resampling_bytes((width, height), (widest, 1)))
 
     def prepare(self, file: ImageFile) -> _Chunks:
         pixels = file.decode().tobytes()

@@ -6,13 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
-from tokenwire_backends.images import ImageFile
+from tokenwire_backends.images import MAX_OPEN_IMAGES, ImageFile
 from tokenwire_backends.interface import Job
+from tokenwire_backends.loading import host
 from tokenwire_backends.runtime.cores import slow_work
 
 _CACHE_BYTES = 256 * 2**20
-# A decoded image takes far more memory than its file or its embeddings, so few exist at a time.
-_DECODED_IMAGES = 2
 
 
 class _Sized(Protocol):
@@ -39,8 +38,7 @@ class ImageCache(Generic[T]):
         self._entries: dict[Hashable, T] = {}  # The least recently used comes first.
         self._bytes = 0
         self._locks: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
-        self._decoded = asyncio.Semaphore(_DECODED_IMAGES)
-        self._threads = ThreadPoolExecutor(_DECODED_IMAGES, "image")
+        self._threads = ThreadPoolExecutor(MAX_OPEN_IMAGES, "image")
         self.misses = 0
 
     async def entries(self, job: Job) -> list[T]:
@@ -52,9 +50,12 @@ class ImageCache(Generic[T]):
             if key in self._entries:
                 entry = self._entries[key] = self._entries.pop(key)
                 return entry
-            async with self._decoded:
-                preparing = self._threads.submit(slow_work()(self._prepare), file)
-                entry = await self._finish(await asyncio.wrap_future(preparing), key)
+            # A cancelled job leaves at once, while the load waits for its thread.
+            loading = asyncio.create_task(self._load(file, key))
+            try:
+                entry = await asyncio.shield(loading)
+            finally:
+                loading.cancel()
             self.misses += 1
             self._entries[key] = entry
             self._bytes += entry.nbytes
@@ -62,3 +63,19 @@ class ImageCache(Generic[T]):
             while self._bytes > self._capacity and len(self._entries) > bool(self._capacity):
                 self._bytes -= self._entries.pop(next(iter(self._entries))).nbytes
             return entry
+
+    async def _load(self, file: ImageFile, key: Hashable) -> T:
+        async with file.reserve():
+            preparing = asyncio.wrap_future(self._threads.submit(self._prepared, file))
+            try:
+                return await self._finish(await asyncio.shield(preparing), key)
+            finally:
+                # A thread cannot be stopped, so its memory stays reserved until it ends.
+                await asyncio.gather(preparing, return_exceptions=True)
+
+    def _prepared(self, file: ImageFile) -> Any:
+        with slow_work():
+            try:
+                return self._prepare(file)
+            finally:
+                host.return_freed_memory()

@@ -11,9 +11,9 @@ from vllm.inputs import mm_input
 from vllm.model_executor.model_loader import get_model_cls
 from vllm.multimodal.inputs import MultiModalKwargsItems, PlaceholderRange
 
-from tokenwire_backends.errors import first_line
 from tokenwire_backends.images import ImageFile, span_within
 from tokenwire_backends.interface import Job, Tokenizer
+from tokenwire_backends.loading.dry_run import DryRun
 from tokenwire_backends.runtime.image_cache import ImageCache
 
 
@@ -35,12 +35,7 @@ class VllmVision:
         self._marker_ids = tokenizer.encode(self.marker)
         self._lock = threading.Lock()  # vLLM gives its processor one thread.
         self.cache = ImageCache(self._prepare, _identified, enabled=cached)
-
-    def layout(self, width: int, height: int) -> list[int]:
-        try:
-            return list(self._process(Image.new("RGB", (width, height)))["prompt_token_ids"])
-        except Exception as error:
-            raise ValueError(first_line(error.__cause__ or error)) from error
+        self.layout = DryRun(lambda image: self._process(image)["prompt_token_ids"])
 
     async def prompt(self, job: Job, ids: Sequence[int], salt: str | None) -> Any:
         images = await self.cache.entries(job)

@@ -38,6 +38,7 @@ class Reason(Enum):
     LOADING = "UNAVAILABLE"
     SHUTTING_DOWN = "UNAVAILABLE"
     ENGINE_DEAD = "UNAVAILABLE"
+    OUT_OF_MEMORY = "UNAVAILABLE"
     JOB_FAILED = "INTERNAL"
     EXTENSION_FAILED = "INTERNAL"
 
@@ -50,7 +51,13 @@ class Retry(StrEnum):
     NEVER = auto()  # It may have killed the engine, and has already had that try.
 
 
-_REPLICA_NOT_READY = {Reason.LOADING, Reason.SHUTTING_DOWN, Reason.QUEUE_FULL, Reason.ENGINE_DEAD}
+_REPLICA_NOT_READY = {
+    Reason.LOADING,
+    Reason.SHUTTING_DOWN,
+    Reason.QUEUE_FULL,
+    Reason.OUT_OF_MEMORY,
+    Reason.ENGINE_DEAD,
+}
 
 
 class CallError(Exception):

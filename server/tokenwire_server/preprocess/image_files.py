@@ -10,43 +10,62 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from PIL.ImageFile import ImageFile as OpenImage
 
-from tokenwire_backends.images import ImageFile
+from tokenwire_backends.images import MAX_IMAGE_MEMORY, ImageFile
 from tokenwire_server.core import limits
-from tokenwire_server.core.errors import CallError, invalid
+from tokenwire_server.core.errors import CallError, Reason, invalid
+from tokenwire_server.preprocess.image_budget import reporting_out_of_memory
 
 _FORMATS = ("PNG", "JPEG", "WEBP")
 _TURNED_SIDEWAYS = (5, 6, 7, 8)  # These are values of EXIF's orientation.
 # Pillow multiplies the greys of each of these layouts by this, as it reads them.
 _GREY_SCALES = {"L;2": 85, "L;4": 17, "I;16B": 1}
+# A WebP file takes the most: the decoder's two canvases, the frame, the image and its upright copy.
+_MAX_BYTES_PER_PIXEL = 21
 
 # Our own limit is lower, and its error gives the figures.
 Image.MAX_IMAGE_PIXELS = None
 
 
-def check_limits(field: str, data: bytes) -> None:
-    """Refuse a file by its size and its header alone."""
+def read_image(field: str, data: bytes) -> ImageFile:
+    """Check a file against the limits and find its size, without decoding it."""
     limits.check_size(field, data, limits.IMAGE_BYTES, "bytes")
     with _opened(field, data) as image:
         limits.check_count(field, image.width * image.height, limits.IMAGE_PIXELS, "pixels")
-
-
-def read_image(field: str, data: bytes) -> ImageFile:
-    """A PNG may state its orientation after its pixels, so this can take as long as decoding."""
-    with _opened(field, data) as image:
+        width, height = image.size
+        if decoding_bytes(width, height) > MAX_IMAGE_MEMORY:
+            raise too_large(field, width, height)
+        if image.format == "PNG":
+            # Pillow decodes a PNG to reach the orientation, which may follow the pixels. With this
+            # size, it decodes one pixel and skips the rest.
+            image._size = (1, 1)
+            image.tile = [tile._replace(extents=(0, 0, 1, 1)) for tile in image.tile]
         sideways = image.getexif().get(ExifTags.Base.Orientation) in _TURNED_SIDEWAYS
-        size = (image.height, image.width) if sideways else image.size
+    size = (height, width) if sideways else (width, height)
     return ImageFile(hashlib.sha256(data).digest(), size, partial(_decode, field, data))
+
+
+def decoding_bytes(width: int, height: int) -> int:
+    """Return the most that decoding takes. The margin is for row pointers and row buffers."""
+    return (width + 2) * (height + 2) * _MAX_BYTES_PER_PIXEL
+
+
+def too_large(field: str, width: int, height: int) -> CallError:
+    message = (
+        f"an image of {width} by {height} pixels takes more than {MAX_IMAGE_MEMORY >> 20} MiB to "
+        "decode and resize for this model; scale it down, or pad it if it is thin"
+    )
+    return CallError(Reason.LIMIT_EXCEEDED, message, field=field, limit=MAX_IMAGE_MEMORY)
 
 
 def _decode(field: str, data: bytes) -> Image.Image:
     """Return the image as a viewer shows it on a white page."""
     with _opened(field, data) as file:
         image = ImageOps.exif_transpose(_in_eight_bits(file, data))
-        if image.has_transparency_data:
-            image = Image.alpha_composite(
-                Image.new("RGBA", image.size, "white"), image.convert("RGBA")
-            )
-        return image.convert("RGB")
+    del file  # It holds its own pixels, and a WebP decoder's too.
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _in_eight_bits(file: OpenImage, data: bytes) -> Image.Image:
@@ -78,7 +97,7 @@ def _in_eight_bits(file: OpenImage, data: bytes) -> Image.Image:
 @contextmanager
 def _opened(field: str, data: bytes) -> Iterator[OpenImage]:
     try:
-        with Image.open(BytesIO(data), formats=_FORMATS) as image:
+        with reporting_out_of_memory(), Image.open(BytesIO(data), formats=_FORMATS) as image:
             yield image
     except CallError:
         raise

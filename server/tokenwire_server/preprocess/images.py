@@ -2,21 +2,27 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import partial
 
 from tokenwire_backends import Vocabulary
-from tokenwire_backends.images import ImageFile, ImageSpan, Vision, span_within
-from tokenwire_backends.runtime.cores import slow_work
+from tokenwire_backends.images import (
+    MAX_IMAGE_MEMORY,
+    ImageFile,
+    ImageSpan,
+    ImageTooLarge,
+    Vision,
+    span_within,
+)
 from tokenwire_server.core.errors import CallError, Reason, invalid
 from tokenwire_server.core.types import Chat
-from tokenwire_server.core.workers import wait_for
+from tokenwire_server.core.workers import current_tenant, wait_for
 from tokenwire_server.preprocess.chat.conversation import IMAGE_STAND_IN, image_index
-from tokenwire_server.preprocess.image_files import check_limits, read_image
+from tokenwire_server.preprocess.image_budget import ImageBudget, reporting_out_of_memory
+from tokenwire_server.preprocess.image_files import decoding_bytes, read_image, too_large
 
-# This work can take a second and hundreds of megabytes, so few threads do it.
-_READERS = ThreadPoolExecutor(2, "image-header")
-_REMEMBERED_SIZES = 256
+# A layout is quick, but on vLLM it waits while the processor resizes another image.
+_LAYOUT_THREADS = ThreadPoolExecutor(2, "image-layout")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,19 +34,17 @@ class PromptImage:
 
 
 class ImageLayouts:
-    """It is safe to share between threads."""
+    """The tokens of images. No layout is cached, since its timing would reveal others' sizes."""
 
     def __init__(self, vision: Vision, vocabulary: Vocabulary) -> None:
         self.marker, self._vocabulary = vision.marker, vocabulary
-        self._layout = lru_cache(_REMEMBERED_SIZES)(vision.layout)
+        self._layout = vision.layout
+        self._budget = ImageBudget()
         self._any_special = next(iter(vocabulary.special_tokens()), "")
 
     def read(self, chat: Chat) -> list[PromptImage]:
-        """Check each image against the limits before any of them is decoded."""
-        files = [(field, image.data) for field, image in chat.images()]
-        for field, data in files:
-            check_limits(field, data)
-        return [wait_for(_READERS.submit(self._read, *each)) for each in files]
+        """Check each image against the limits and lay it out. None of them is decoded."""
+        return [self._read(field, image.data) for field, image in chat.images()]
 
     def encode(
         self, text: str, images: Sequence[PromptImage], encode: Callable[[str], list[int]]
@@ -60,17 +64,23 @@ class ImageLayouts:
         spaced = self._spaced(text, images)
         return IMAGE_STAND_IN.sub(lambda m: self._spelled(images[image_index(m[0])].ids), spaced)
 
-    @slow_work()
     def _read(self, field: str, data: bytes) -> PromptImage:
         file = read_image(field, data)
         try:
-            layout = list(self._layout(*file.size))
+            with reporting_out_of_memory():
+                layout = wait_for(_LAYOUT_THREADS.submit(self._layout, *file.size))
+        except ImageTooLarge:
+            raise too_large(field, *file.size) from None
         except ValueError as error:
             size = "{} by {} pixels".format(*file.size)
             raise invalid(field, f"the model takes no image of {size} ({error})") from None
-        span = span_within(layout, self._vocabulary.pieces)
-        around = map(self._spelled, (layout[: span.start], layout[span.stop :]))
-        return PromptImage(file, layout[span], *around)
+        if (memory := max(layout.memory, decoding_bytes(*file.size))) > MAX_IMAGE_MEMORY:
+            raise too_large(field, *file.size)
+        file = replace(file, reserve=partial(self._budget.reserve, current_tenant(), memory))
+        ids = list(layout.ids)
+        span = span_within(ids, self._vocabulary.pieces)
+        around = map(self._spelled, (ids[: span.start], ids[span.stop :]))
+        return PromptImage(file, ids[span], *around)
 
     def _spaced(self, text: str, images: Sequence[PromptImage]) -> str:
         def spaced(stand_in: str) -> str:

@@ -7,9 +7,9 @@ import torch
 import transformers
 from PIL import Image
 
-from tokenwire_backends.errors import first_line
 from tokenwire_backends.images import ImageFile, span_within
 from tokenwire_backends.loading.checkpoint import Checkpoint, read_tokenizer
+from tokenwire_backends.loading.dry_run import DryRun
 
 Inputs = dict[str, Any]  # These are arguments of the model's `forward`.
 
@@ -26,13 +26,7 @@ class ImageProcessor:
         self.marker = str(
             getattr(self._processor, "fake_image_token" if is_llama_4 else "image_token")
         )
-
-    def layout(self, width: int, height: int) -> list[int]:
-        try:
-            ids: list[int] = self._run(Image.new("RGB", (width, height)))["input_ids"][0].tolist()
-        except Exception as error:
-            raise ValueError(first_line(error)) from error
-        return ids
+        self.layout = DryRun(lambda image: self._run(image)["input_ids"][0].tolist())
 
     def prepare(self, file: ImageFile) -> Inputs:
         """Return the model's inputs for the image's span alone."""
