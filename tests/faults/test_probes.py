@@ -19,6 +19,7 @@ from tools.ports import free_port
 SERVING, NOT_SERVING = map(
     health_pb2.HealthCheckResponse.ServingStatus.Value, ("SERVING", "NOT_SERVING")
 )
+HEAD = b"GET / HTTP/1.1\r\nHost: a\r\nAccept: "
 READINESS = health_pb2.HealthCheckRequest()
 
 
@@ -84,12 +85,12 @@ def test_idle_connections_get_no_thread_and_make_way_for_a_scrape(port, caplog):
 
 
 @pytest.mark.parametrize(
-    "sent", [b"\xff\r\n\r\n", b"GET / HTTP/1.1\r\nA: " + b"a" * 2**14], ids=len
+    "sent", [b"\xff\r\n\r\n", HEAD + b"a" * 2**14, HEAD + b"\xff\r\n\r\n"], ids=len
 )
 def test_a_malformed_or_long_http_request_is_refused_in_silence(port, caplog, sent):
     with socket.create_connection(("127.0.0.1", port), TIMEOUT) as connection:
         connection.sendall(sent)
-        assert connection.recv(100).startswith(b"HTTP/1.0 400 ")
+        assert connection.recv(100).startswith(b"HTTP/1.1 400 ")
     assert "Traceback" not in caplog.text
 
 

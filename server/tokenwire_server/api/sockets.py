@@ -1,32 +1,52 @@
 """The rules of a listening socket, whichever API it serves."""
 
 import errno
-import logging
 import os
 import re
 import resource
 import socket
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from typing import NamedTuple
 
-from tokenwire_server.core.addresses import is_loopback
+from tokenwire_server.core.addresses import resolve
 from tokenwire_server.core.errors import StartupError
 from tokenwire_server.settings import Settings
 
-log = logging.getLogger(__name__)
+_MAX_OPEN_FILES = 65_536
+# Grammar workers, hooks, the engine and the files of tokens and certificates need these.
+_RESERVED_SHARE, _MIN_RESERVED_FILES = 1 / 4, 512
+_MAX_METRICS_CONNECTIONS = 128
 
-_OPEN_FILES = 65_536
+
+class ConnectionLimits(NamedTuple):
+    api: int  # This holds for each gRPC socket, and for all of --http-listen together.
+    metrics: int
 
 
-def allow_many_connections() -> None:
+def max_connections(settings: Settings) -> ConnectionLimits:
+    """Divide the process's open files among its listeners, less a reserve for its own needs."""
+    files = _raise_file_limit()
+    free = files - min(max(int(files * _RESERVED_SHARE), _MIN_RESERVED_FILES), files // 2)
+    metrics = min(_MAX_METRICS_CONNECTIONS, free // 8) if settings.metrics_listen else 0
+    listeners = int(bool(settings.http_listen))
+    for address in settings.listen:  # gRPC counts the connections of each socket apart.
+        with opening("--listen", address):
+            listeners += address.startswith("unix:") or len(set(resolve("--listen", address)))
+    return ConnectionLimits((free - metrics) // listeners, metrics)
+
+
+def _raise_file_limit() -> int:
     """The usual soft limit of 1,024 open files is fewer than the callers that one GPU serves."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+    wanted = _MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(_MAX_OPEN_FILES, hard)
     if soft != resource.RLIM_INFINITY and soft < wanted:
-        # macOS may refuse a value below its own hard limit.
-        with suppress(ValueError, OSError):
+        try:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+        except (ValueError, OSError):  # macOS may refuse a value below its own hard limit.
+            return soft
+    return wanted
 
 
 @contextmanager
@@ -37,11 +57,6 @@ def opening(flag: str, address: str) -> Iterator[None]:
     except (OSError, RuntimeError) as error:
         cause = getattr(error, "strerror", None) or error
         raise StartupError(f"cannot listen on {address}: {cause}; change {flag}") from error
-
-
-def warn_if_unguarded(flag: str, address: str, settings: Settings) -> None:
-    if settings.allow_anonymous and not is_loopback(flag, address):
-        log.info("anyone who can reach %s can call this model", address)
 
 
 def socket_mode(settings: Settings) -> int:

@@ -3,8 +3,9 @@
 import asyncio
 import gc
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from tokenwire_backends.interface import Engine
 from tokenwire_server.api.grpc.server import start_server
@@ -17,6 +18,9 @@ from tokenwire_server.security.guards import Guards
 from tokenwire_server.service.service import Service
 from tokenwire_server.settings import Settings
 from tokenwire_server.telemetry.reporter import Telemetry
+
+if TYPE_CHECKING:
+    from tokenwire_server.api.http.listener import Listener
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +46,6 @@ class Server:
         self._setup = ModelSetup(settings, backend_name)
         self.telemetry = Telemetry(settings)
         self.service = Service(self.telemetry, settings.stall_seconds)
-        if settings.metrics_listen:
-            self.telemetry.listen(settings.metrics_listen, lambda: self.service.ready)
         self._backend: Engine | None = None  # It is set once it has loaded.
         self._draining, self._halted = asyncio.Event(), asyncio.Event()
 
@@ -51,21 +53,17 @@ class Server:
         """Serve until `stop` has had its effect or the engine dies, and return the exit status."""
         if self._owns_process:
             watchdog.watch_threads(self.service.engine_died)
-        parts = (self._settings, self.service, self.telemetry, Guards(self._settings))
-        server, addresses = await start_server(*parts)
+        guards = Guards(self._settings)
+        server, addresses = await start_server(self._settings, self.service, self.telemetry, guards)
         stops: list[Callable[[float], Awaitable[None]]] = [server.stop]
-        if self._settings.http_listen:
-            from tokenwire_server.api.http.server import HttpServer  # Most servers never need it.
-
-            try:
-                stops.append((await HttpServer.start(*parts)).stop)
-            except StartupError:
-                await server.stop(None)
-                raise
-        log.info("listening on %s; loading %s", ", ".join(addresses), self._settings.model)
-        ends = (self._serve(", ".join(addresses)), self._halted.wait(), self._engine_death())
-        tasks = list(map(asyncio.create_task, ends))
+        tasks: list[asyncio.Task[object]] = []
         try:
+            for listener in self._start_listeners(guards):
+                stops.append(listener.stop)
+                tasks.append(asyncio.create_task(listener.failure()))
+            log.info("listening on %s; loading %s", ", ".join(addresses), self._settings.model)
+            ends = (self._serve(", ".join(addresses)), self._halted.wait(), self._engine_death())
+            tasks += map(asyncio.create_task, ends)
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
                 task.result()
@@ -84,6 +82,18 @@ class Server:
         if self._draining.is_set() or not self._backend:
             self._halted.set()
         self._draining.set()
+
+    def _start_listeners(self, guards: Guards) -> Iterator["Listener"]:
+        """Most servers speak no HTTP, so its libraries are imported only for a port that does."""
+        parts = (self._settings, self.service, self.telemetry)
+        if self._settings.metrics_listen:
+            from tokenwire_server.api.http.metrics import start_metrics
+
+            yield start_metrics(self._settings.metrics_listen, *parts)
+        if self._settings.http_listen:
+            from tokenwire_server.api.http.server import start_http
+
+            yield start_http(*parts, guards)
 
     async def _serve(self, addresses: str) -> None:
         hooks = await asyncio.to_thread(Hooks.load, self._settings.extension)

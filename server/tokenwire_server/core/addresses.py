@@ -11,8 +11,7 @@ def resolve(flag: str, address: str) -> list[tuple[socket.AddressFamily, Any]]:
     """Return each address of the host, or raise `OSError` if its name is not known."""
     host, _, port = address.rpartition(":")
     if not (host and port.isascii() and port.isdigit() and int(port) < 2**16):
-        forms = "HOST:PORT" if flag == "--metrics-listen" else "HOST:PORT or unix:PATH"
-        raise StartupError(f"{flag} {address}: expected {forms}")
+        raise StartupError(f"{flag} {address}: expected HOST:PORT or unix:PATH")
     found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
     return [(family, endpoint) for family, _, _, _, endpoint in found]
 

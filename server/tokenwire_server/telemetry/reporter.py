@@ -1,7 +1,6 @@
 """Pass each event to the logs, metrics, traces and load reports that need it."""
 
 import os
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tokenwire_server.core.errors import Reason
@@ -10,7 +9,6 @@ from tokenwire_server.settings import Settings
 from tokenwire_server.telemetry import load_report
 from tokenwire_server.telemetry.logs import log_request
 from tokenwire_server.telemetry.metrics import Metrics, Totals
-from tokenwire_server.telemetry.metrics_port import MetricsPort
 from tokenwire_server.telemetry.record import Record
 
 if TYPE_CHECKING:
@@ -28,10 +26,6 @@ class Telemetry:
         self._load = load_report.LoadMeter()
         self._traces = _traces_if_wanted(settings.model_name)
         self.metrics = Metrics(settings.model_name, self.totals)
-        self._port: MetricsPort | None = None
-
-    def listen(self, address: str, is_ready: Callable[[], bool]) -> None:
-        self._port = MetricsPort(address, self.metrics.registry, is_ready)
 
     def loaded(self, model: ServedModel) -> None:
         versions = {f"{name}_version".replace("-", "_"): v for name, v in model.versions.items()}
@@ -86,8 +80,6 @@ class Telemetry:
     def close(self) -> None:
         if self._traces:
             self._traces.close()
-        if self._port:
-            self._port.close()
 
 
 def _traces_if_wanted(model_name: str) -> "Traces | None":

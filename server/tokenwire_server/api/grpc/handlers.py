@@ -18,6 +18,7 @@ from tokenwire import Completion
 from tokenwire.v1 import embedding_pb2
 from tokenwire.v1 import generation_pb2 as pb
 from tokenwire_server.api.grpc import requests, responses, statuses
+from tokenwire_server.api.grpc.arrivals import ArrivingRequests
 from tokenwire_server.api.grpc.authentication import Authenticator
 from tokenwire_server.api.grpc.statuses import Context
 from tokenwire_server.core import limits
@@ -43,9 +44,14 @@ _TASKS = {
 
 class Handlers:
     def __init__(
-        self, service: Service, telemetry: Telemetry, authenticator: Authenticator
+        self,
+        service: Service,
+        telemetry: Telemetry,
+        authenticator: Authenticator,
+        stall_seconds: float,
     ) -> None:
         self._service, self._telemetry, self._authenticator = service, telemetry, authenticator
+        self._arriving = ArrivingRequests(stall_seconds)
 
     def handlers(self) -> list[grpc.GenericRpcHandler]:
         unary = grpc.stream_unary_rpc_method_handler
@@ -127,7 +133,8 @@ class Handlers:
             return responses.of_model(self._service.model_for(record)).SerializeToString()
 
     async def _read(self, context: Context, record: Record) -> Any:
-        if not isinstance(payload := await context.read(), bytes):
+        payload = await self._arriving.read(context, record.tenant.id)
+        if not isinstance(payload, bytes):
             raise asyncio.CancelledError  # The caller left before it had sent its request.
         # An overloaded server does not decode a request, but counts it under its kind.
         record.chat = record.uses_model and not record.task and requests.holds_chat(payload)

@@ -16,7 +16,6 @@ def listen(
 ) -> list[str]:
     """Return the addresses as bound, which tells what port 0 became."""
     mode, bound = sockets.socket_mode(settings), []
-    sockets.allow_many_connections()
     for address in settings.listen:
         with sockets.opening("--listen", address):
             if address.startswith("unix:"):

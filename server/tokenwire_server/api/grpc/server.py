@@ -6,6 +6,8 @@ from typing import Any
 
 import grpc
 
+from tokenwire_server.api import sockets
+from tokenwire_server.api.grpc import arrivals
 from tokenwire_server.api.grpc.authentication import Authenticated, Authenticator
 from tokenwire_server.api.grpc.handlers import SERVICE_NAMES, Handlers
 from tokenwire_server.api.grpc.health import HEALTH_SERVICE, Health
@@ -21,6 +23,8 @@ from tokenwire_server.telemetry.reporter import Telemetry
 
 # This is three times the slots and the queue that vLLM has by default on the largest GPU.
 _BURST_CALLS = 16_384
+# gRPC refuses new connections at its limit, and cannot evict one, so those unused must end soon.
+_HANDSHAKE_MS, _IDLE_MS = 5000, 60_000
 
 
 async def start_server(
@@ -30,7 +34,8 @@ async def start_server(
     logging.getLogger("grpc._cython.cygrpc").addFilter(_is_a_fault)
     server = grpc.aio.server(options=list(_options(settings).items()))
     authenticator = Authenticator(guards, telemetry)
-    handlers = [*Handlers(service, telemetry, authenticator).handlers(), Health(service).handler()]
+    calls = Handlers(service, telemetry, authenticator, settings.stall_seconds)
+    handlers = [*calls.handlers(), Health(service).handler()]
     for reflection in reflection_handlers(*SERVICE_NAMES, HEALTH_SERVICE):
         handlers.append(Authenticated(reflection, authenticator))
     server.add_generic_rpc_handlers(handlers)
@@ -57,6 +62,12 @@ def _options(settings: Settings) -> dict[str, int]:
         # By default a second server would share the port in silence, and get half the calls.
         "grpc.so_reuseport": 0,
         "grpc.max_receive_message_length": limits.REQUEST_BYTES,
+        # By default gRPC widens each call's window to 4 MiB, and buffers that much unasked.
+        "grpc.http2.bdp_probe": 0,
+        "grpc.http2.lookahead_bytes": arrivals.WINDOW_BYTES,
+        "grpc.max_allowed_incoming_connections": sockets.max_connections(settings).api,
+        "grpc.server_handshake_timeout_ms": _HANDSHAKE_MS,
+        "grpc.max_connection_idle_ms": _IDLE_MS,
         # By default gRPC cancels calls at random once 1,000 wait for the event loop to take them.
         "grpc.server.max_pending_requests": _BURST_CALLS,
         "grpc.server.max_pending_requests_hard_limit": _BURST_CALLS,

@@ -3,16 +3,18 @@
 import asyncio
 import re
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from email.utils import formatdate
 from functools import lru_cache
 
 from starlette.types import Receive, Scope, Send
 
+from tokenwire_server.api.arrivals import arriving
 from tokenwire_server.api.http import errors
 from tokenwire_server.core import limits
-from tokenwire_server.core.errors import CallError, Reason, overloaded
+from tokenwire_server.core.errors import CallError, Reason
+from tokenwire_server.core.limiter import EvictingLimiter
 
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -20,34 +22,8 @@ _STREAM_HEADERS = {
     "x-accel-buffering": "no",  # Without this, nginx holds events back.
 }
 _SLICE_BYTES = 256 * 2**10
-_SMALL_BODY_BYTES = 64 * 2**10
-_RETRY_SECONDS = 1
 _TIMED_OUT = 408
 _REQUEST_ID = re.compile(rf"[!-~]{{1,{limits.REQUEST_ID_CHARACTERS}}}")
-
-
-class ArrivingBodies:
-    """It bounds the large bodies that are half read. A small one is never refused for them."""
-
-    def __init__(self) -> None:
-        self._bytes = 0
-
-    @contextmanager
-    def buffer(self) -> Iterator[tuple[bytearray, Callable[[bytes], None]]]:
-        body = bytearray()
-
-        def extend(part: bytes) -> None:
-            if (size := len(body) + len(part)) > limits.REQUEST_BYTES:
-                raise errors.too_large()
-            if size > _SMALL_BODY_BYTES and self._bytes >= limits.BACKLOG_BYTES:
-                raise overloaded("too many requests are arriving", _RETRY_SECONDS)
-            body.extend(part)
-            self._bytes += len(part)
-
-        try:
-            yield body, extend
-        finally:
-            self._bytes -= len(body)
 
 
 class Exchange:
@@ -89,20 +65,26 @@ class Exchange:
         self.response_headers |= dict.fromkeys(("x-request-id", "request-id"), request_id)
         return request_id
 
-    async def read_body(self, arriving: ArrivingBodies) -> bytes:
+    async def read_body(self, bodies: EvictingLimiter, tenant: str) -> bytes:
+        """`bodies` bounds the bytes of all bodies that are still arriving."""
         if int(self.headers.get("content-length", 0)) > limits.REQUEST_BYTES:
             raise errors.too_large()
         if self.headers.get("content-encoding", "identity").lower() != "identity":
             message = "a compressed body is not supported"
             raise CallError(Reason.UNSUPPORTED, message, field="Content-Encoding", http_status=415)
         self._body_is_withheld = False
-        with arriving.buffer() as (body, extend):
-            async with self._unless_stalled("the request did not arrive in"):
-                while (part := await self._receive())["type"] == "http.request":
-                    extend(part["body"])
-                    if not part["more_body"]:
-                        self._watcher = asyncio.create_task(self._watch(asyncio.current_task()))
-                        return bytes(body)
+        body, connection = bytearray(), self.scope["state"]
+        connection["claim"](tenant)
+        async with arriving(bodies, tenant, self._stall_seconds) as grow:
+            while (message := await self._receive())["type"] == "http.request":
+                grow(len(message["body"]))
+                body += message.pop("body")  # No second copy may stay while the next is awaited.
+                if len(body) > limits.REQUEST_BYTES:
+                    raise errors.too_large()
+                if not message["more_body"]:
+                    connection["pin"]()
+                    self._watcher = asyncio.create_task(self._watch(asyncio.current_task()))
+                    return bytes(body)
         self._disconnected = True
         raise asyncio.CancelledError
 
@@ -139,16 +121,11 @@ class Exchange:
         await self._send({"type": "http.response.start", "status": status, "headers": encoded})
 
     async def _send_or_give_up(self, body: bytes, *, more: bool) -> None:
-        async with self._unless_stalled("the response was not read for"):
-            await self._send({"type": "http.response.body", "body": body, "more_body": more})
-
-    @asynccontextmanager
-    async def _unless_stalled(self, what: str) -> AsyncIterator[None]:
         try:
             async with asyncio.timeout(self._stall_seconds):
-                yield
+                await self._send({"type": "http.response.body", "body": body, "more_body": more})
         except TimeoutError:
-            message = f"{what} {self._stall_seconds:g} seconds"
+            message = f"the response was not read for {self._stall_seconds:g} seconds"
             raise CallError(Reason.READER_STALLED, message) from None
 
     async def _watch(self, task: "asyncio.Task[None] | None") -> None:

@@ -9,7 +9,7 @@ from urllib.parse import quote
 import msgspec
 
 from tokenwire_server.api.http import answers, anthropic, embeddings, models, tokens
-from tokenwire_server.api.http.exchange import ArrivingBodies, Exchange
+from tokenwire_server.api.http.exchange import Exchange
 from tokenwire_server.api.http.fields import Fields, Ignored
 from tokenwire_server.api.http.known_fields import (
     GENERATION,
@@ -22,6 +22,7 @@ from tokenwire_server.api.http.openai.logprobs import spelling
 from tokenwire_server.api.http.replies import Json, Reply, Translation
 from tokenwire_server.core import limits
 from tokenwire_server.core.errors import CallError, Reason
+from tokenwire_server.core.limiter import EvictingLimiter
 from tokenwire_server.core.model import ServedModel
 from tokenwire_server.service.service import Service
 from tokenwire_server.telemetry.record import Record
@@ -43,7 +44,7 @@ class Call:
 class Handlers:
     def __init__(self, service: Service, telemetry: Telemetry) -> None:
         self._service, self._telemetry = service, telemetry
-        self._arriving = ArrivingBodies()
+        self._arriving = EvictingLimiter(limits.BACKLOG_BYTES)
 
     async def generate(self, translate: Reader[Translation], call: Call) -> None:
         translation = await self._read(translate, call, GENERATION)
@@ -97,7 +98,7 @@ class Handlers:
     async def _read(self, reader: Reader[T], call: Call, known: KnownFields) -> T:
         service, record = self._service, call.record
         service.check_accepting(record)  # An overloaded server does not even keep the body.
-        payload = await call.exchange.read_body(self._arriving)
+        payload = await call.exchange.read_body(self._arriving, record.tenant.id)
         decoder = partial(_decode, reader, known, service.model_for(record))
         result, ignored = await service.decode(decoder, payload, record)
         metrics = self._telemetry.metrics
