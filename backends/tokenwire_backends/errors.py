@@ -4,10 +4,9 @@ import re
 import textwrap
 
 _CAUSE_CHARACTERS = 300
-# Native libraries, and the loader of those, report a failed allocation only in words.
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|can(no|')t allocate memory|insufficient memory|bad_alloc|failed to map segment",
-    re.IGNORECASE,
+# Native libraries report a failed allocation only in words.
+_FAILED_ALLOCATION = re.compile(
+    r"out of memory|can(no|')t allocate memory|insufficient memory|bad_alloc", re.IGNORECASE
 )
 
 
@@ -53,15 +52,16 @@ def job_failure(cause: Exception) -> JobFailed:
     return failure
 
 
-def is_out_of_memory(error: BaseException | None) -> bool:
-    """Tell whether an error, or one that led to it, is a failed allocation."""
-    seen = set()
-    while error and id(error) not in seen:
-        if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
-            return True
-        seen.add(id(error))
-        error = error.__cause__ or error.__context__
-    return False
+def causes(error: BaseException) -> list[BaseException]:
+    """Return an error and those that led to it, the earliest last."""
+    chain = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    return chain
+
+
+def is_failed_allocation(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or bool(_FAILED_ALLOCATION.search(str(error)))
 
 
 def first_line(error: BaseException) -> str:

@@ -1,5 +1,7 @@
 """The memory for decoding and resizing images, and how tenants share it."""
 
+import subprocess
+import sys
 import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -151,3 +153,23 @@ def test_a_failed_allocation_is_named_in_one_line(server, monkeypatch, caplog, s
         server.a.complete(messages=asking(data), max_tokens=1)
     assert "the server is out of memory for an image" in caplog.text
     assert "Traceback" not in caplog.text
+
+
+OPEN_WITH_FEW_ADDRESSES = """
+import resource, sys, psutil
+from tokenwire_server.preprocess.image_files import read_image
+data, limit = sys.stdin.buffer.read(), psutil.Process().memory_info().vms + 40 * 2**20
+resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+read_image("image", data)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux obeys `ulimit -v`")
+@pytest.mark.parametrize(
+    ("mode", "lossless"), [("RGB", False), ("RGB", True), ("RGBA", False)], ids=["VP8", "L", "X"]
+)
+def test_a_webp_file_that_cannot_be_opened_for_memory_is_not_damaged(mode, lossless):
+    data = saved(Image.new(mode, (4096, 2048)), "WEBP", lossless=lossless, method=0)
+    command = [sys.executable, "-c", OPEN_WITH_FEW_ADDRESSES]
+    result = subprocess.run(command, input=data, capture_output=True, timeout=TIMEOUT, check=False)
+    assert b"out of memory for an image: it needs 64 MiB" in result.stderr.splitlines()[-1]

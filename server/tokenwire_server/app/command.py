@@ -17,6 +17,7 @@ from tokenwire_backends import LoadError, LoadOptions
 from tokenwire_backends.loading import hub
 from tokenwire_backends.options import Flag, flag_name
 from tokenwire_backends.registry import choose_backend, create_backend
+from tokenwire_server.app.out_of_memory import as_out_of_memory, fail_before_the_kernel_kills
 from tokenwire_server.app.output import Output
 from tokenwire_server.app.variables import check_variables, turn_off_usage_reports
 from tokenwire_server.core.errors import StartupError
@@ -93,10 +94,11 @@ def serve(**values: Any) -> None:
         turn_off_usage_reports()
         check_variables(click.get_current_context())
         status = _run(Settings.from_flags(**values), output)
-    except (LoadError, StartupError) as error:
-        output.fail(error)
-    except BaseException:
-        logging.critical("the server has failed", exc_info=True)
+    except BaseException as error:
+        if isinstance(shown := as_out_of_memory(error) or error, LoadError | StartupError):
+            output.fail(shown)
+        else:
+            logging.critical("the server has failed", exc_info=True)
     output.close()
     # A download, a load or a tokenizer call cannot be interrupted, and a normal exit would wait for
     # its thread or tear the interpreter down under it.
@@ -123,7 +125,10 @@ def _run(settings: Settings, output: Output) -> int:
     for signum in _STOP_SIGNALS:
         loop.add_signal_handler(signum, server.stop)
     try:
-        return loop.run_until_complete(server.run())
+        running = loop.create_task(server.run())
+        starting = fail_before_the_kernel_kills(running, lambda: server.service.ready)
+        loop.run_until_complete(starting)
+        return loop.run_until_complete(running)
     finally:
         _kill_workers(spared=output.relay_pid)
         hub.discard_open_downloads()

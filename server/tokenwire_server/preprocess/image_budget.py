@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
-from tokenwire_backends.errors import EngineDead, is_out_of_memory
+from tokenwire_backends.errors import EngineDead, causes, is_failed_allocation
 from tokenwire_backends.images import MAX_IMAGE_MEMORY, MAX_OPEN_IMAGES
 from tokenwire_backends.loading import host
 from tokenwire_server.core.errors import CallError, Reason
@@ -46,7 +46,7 @@ class ImageBudget:
             # A container would kill the process rather than refuse it the memory.
             while self._held + size > min(MAX_IMAGE_MEMORY, free := host.free_memory()):
                 if not self._held:
-                    raise _out_of_memory(f"it needs {size >> 20} MiB, and {free >> 20} MiB is free")
+                    raise too_little_memory(size, free)
                 self._released.clear()
                 await self._released.wait()
             self._held += size
@@ -59,9 +59,13 @@ def reporting_out_of_memory() -> Iterator[None]:
     except (CallError, EngineDead):
         raise
     except Exception as error:
-        if not is_out_of_memory(error):
+        if not any(map(is_failed_allocation, causes(error))):
             raise
         raise _out_of_memory("an allocation failed") from None
+
+
+def too_little_memory(needed: int, free: int) -> CallError:
+    return _out_of_memory(f"it needs {needed >> 20} MiB, and {free >> 20} MiB is free")
 
 
 def _out_of_memory(cause: str) -> CallError:

@@ -11,9 +11,10 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from PIL.ImageFile import ImageFile as OpenImage
 
 from tokenwire_backends.images import MAX_IMAGE_MEMORY, ImageFile
+from tokenwire_backends.loading import host
 from tokenwire_server.core import limits
 from tokenwire_server.core.errors import CallError, Reason, invalid
-from tokenwire_server.preprocess.image_budget import reporting_out_of_memory
+from tokenwire_server.preprocess.image_budget import reporting_out_of_memory, too_little_memory
 
 _FORMATS = ("PNG", "JPEG", "WEBP")
 _TURNED_SIDEWAYS = (5, 6, 7, 8)  # These are values of EXIF's orientation.
@@ -104,4 +105,20 @@ def _opened(field: str, data: bytes) -> Iterator[OpenImage]:
     except UnidentifiedImageError:
         raise invalid(field, "is not a PNG, JPEG or WebP file; send the file's bytes") from None
     except Exception as error:  # Pillow's decoders raise many kinds.
+        # WebP's decoder allocates two canvases as it opens a file, and does not say why it fails.
+        if (free := host.free_memory()) < (canvases := 8 * _webp_pixels(data)) <= MAX_IMAGE_MEMORY:
+            raise too_little_memory(canvases, free) from None
         raise invalid(field, f"is damaged ({error})") from None
+
+
+def _webp_pixels(data: bytes) -> int:
+    """Return the pixels that a WebP file's header states, or 0 for any other file."""
+
+    def bits(byte: int, shift: int, count: int) -> int:
+        return int.from_bytes(data[byte : byte + 4], "little") >> shift & 2**count - 1
+
+    return {
+        b"WEBPVP8 ": bits(26, 0, 14) * bits(28, 0, 14),
+        b"WEBPVP8L": (bits(21, 0, 14) + 1) * (bits(21, 14, 14) + 1),
+        b"WEBPVP8X": (bits(24, 0, 24) + 1) * (bits(27, 0, 24) + 1),
+    }.get(data[8:16], 0)
