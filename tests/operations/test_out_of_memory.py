@@ -1,5 +1,6 @@
 """A server that runs out of memory as it starts says so in one line."""
 
+import os
 import sys
 
 import pytest
@@ -46,16 +47,14 @@ def last_words(result):
 )
 def test_the_line_names_the_cause(tmp_path, how, cause):
     (tmp_path / "failing.py").write_text(FAILING)
-    flags = (f"{tmp_path}/failing.py:loop", *FLAGS)
-    line = last_words(run_command("serve", *flags, env={"HOW": how}))
+    env = {"HOW": how, "PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    line = last_words(run_command("serve", "failing:loop", *FLAGS, env=env))
     assert line.startswith("Error: the server is out of memory (")
     assert line.endswith(f"{cause}); give it more memory, or serve a smaller or a quantized model")
 
 
-def test_a_limit_on_addresses_is_named(tmp_path):
-    (tmp_path / "loop.py").write_text("def loop(prompt):\n    yield prompt\n")
+def test_a_limit_on_addresses_is_named():
     command = ("sh", "-c", 'ulimit -v 150000 && exec "$@"', "sh", *TOKENWIRE)
-    flags = (f"{tmp_path}/loop.py:loop", *FLAGS)
-    line = last_words(run_command("serve", *flags, command=command))
+    line = last_words(run_command("serve", "never:reached", *FLAGS, command=command))
     assert line.startswith("Error: the server is out of memory (")
     assert line.endswith("raise `ulimit -v` above 150000")

@@ -33,22 +33,20 @@ _lock = threading.Lock()
 def lazy_pages() -> Iterator[None]:
     """Have the host buffers that llama.cpp allocates meanwhile zeroed without being touched."""
     with _lock:
-        _host_type[_ALLOCATE] = ctypes.cast(_allocate, _pointer)
+        _host_type[_ALLOCATE] = ctypes.cast(_lazy_allocate, _pointer)
         try:
             yield
         finally:
             _host_type[_ALLOCATE] = ctypes.cast(_own_allocate, _pointer)
 
 
-@_Allocate
 def _allocate(buffer_type: int, size: int) -> int | None:
     buffer: int | None = _own_allocate(buffer_type, size)
     if buffer:
-        ctypes.cast(buffer, ctypes.POINTER(_pointer))[_CLEAR] = ctypes.cast(_clear, _pointer)
+        ctypes.cast(buffer, ctypes.POINTER(_pointer))[_CLEAR] = ctypes.cast(_lazy_clear, _pointer)
     return buffer
 
 
-@ctypes.CFUNCTYPE(None, _pointer, ctypes.c_uint8)
 def _clear(buffer: int, value: int) -> None:
     start = _base(buffer)
     end = start + _length(buffer)
@@ -61,3 +59,7 @@ def _clear(buffer: int, value: int) -> None:
         ctypes.memset(last, 0, end - last)
     else:
         ctypes.memset(start, value, end - start)
+
+
+_lazy_allocate = _Allocate(_allocate)
+_lazy_clear = ctypes.CFUNCTYPE(None, _pointer, ctypes.c_uint8)(_clear)

@@ -51,7 +51,7 @@ class DryRun:
     def _run(self, size: tuple[int, int]) -> Layout:
         tally.set(memory := MemoryTally())
         try:
-            with _BlankTensors():
+            with _BlankTensors():  # type: ignore[no-untyped-call]
                 return Layout(self._process(BlankImage("RGB", size)), memory.peak)
         except Exception as error:
             if memory.peak > MAX_IMAGE_MEMORY:  # The libraries wrap errors in their own.
@@ -79,7 +79,7 @@ def _from_array(obj: Any, mode: str | None = None, own: Any = Image.fromarray) -
 
 
 def _array(own: Any, source: Any, dtype: Any = None, **options: Any) -> Any:
-    first, outer = source, []
+    first, outer = source, list[int]()
     while isinstance(first, list | tuple) and first:
         first, outer = first[0], [*outer, len(first)]
     if isinstance(first, BlankImage):

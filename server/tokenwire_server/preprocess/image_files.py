@@ -115,7 +115,7 @@ def _webp_pixels(data: bytes) -> int:
     """Return the pixels that a WebP file's header states, or 0 for any other file."""
 
     def bits(byte: int, shift: int, count: int) -> int:
-        return int.from_bytes(data[byte : byte + 4], "little") >> shift & 2**count - 1
+        return int.from_bytes(data[byte : byte + 4], "little") >> shift & (1 << count) - 1
 
     return {
         b"WEBPVP8 ": bits(26, 0, 14) * bits(28, 0, 14),
