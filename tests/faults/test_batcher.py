@@ -193,6 +193,14 @@ def test_an_input_that_fails_its_batch_fails_only_its_own_call(serve, fault):
     served.server.wait_for_load(0)
 
 
+def test_a_model_that_gives_too_few_outputs_fails_its_call_and_holds_up_nobody(serve, monkeypatch):
+    monkeypatch.setattr(CountingModel, "pool", lambda *_: np.zeros((0, 1), np.float32))
+    served = serve()
+    with refused("INTERNAL", "JOB_FAILED"):
+        served.embed(5, timeout=TIMEOUT).result()
+    served.server.wait_for_load(0)
+
+
 def test_a_drain_finishes_what_has_begun_and_refuses_the_rest(serve):
     served = serve()
     served.model.may_run.clear()

@@ -194,6 +194,8 @@ class Batcher:
         """If a batch fails, each input runs alone, so that only the one at fault fails its call."""
         try:
             outputs = await self._backend.pool([item.input for item in batch])
+            if len(outputs) != len(batch):
+                raise JobFailed(f"the model gave {len(outputs)} outputs for {len(batch)} inputs")
             if not np.isfinite(outputs).all():
                 raise JobFailed("the model gave a value that is not finite")
         except EngineDead:
