@@ -81,6 +81,7 @@ def test_a_flood_of_each_port_leaves_grammars_tls_tokens_and_probes_working(tmp_
         assert answer_text(COMPLETIONS, call.json) == "bcd"
         assert Call(metrics, "/health").status == 200
         assert complete("[a-z]{3}", "second") == "bcd"
+        assert "each port takes 224 connections" in server.log
         assert not any(word in server.log for word in ("Traceback", "WARNING", "ERROR"))
 
 
@@ -108,11 +109,12 @@ def test_strangers_evict_each_other_and_neither_a_call_nor_a_callers_idle_connec
     assert idle.connection.getresponse().status == 200
 
 
-def test_grpc_connections_that_go_unused_are_closed_and_their_client_goes_on(
+def test_grpc_connections_that_go_unused_under_a_low_limit_are_closed(
     scripted, monkeypatch, connect
 ):
     monkeypatch.setattr(grpc_server, "_HANDSHAKE_MS", 500)
     monkeypatch.setattr(grpc_server, "_IDLE_MS", 200)
+    monkeypatch.setattr(sockets, "_raise_file_limit", lambda: 1024)
     address = f"127.0.0.1:{free_port()}"
     _, server = scripted(settings={"listen": [address]})
     silent, idle = connect(f"//{address}"), connect(f"//{address}")

@@ -21,7 +21,6 @@ class Guards:
             self._clients = ClientCertificates(settings.tls_client_ca)
         self.certificate = certificate_files(settings, self._note_trusted)
         self._callers = Callers(settings)
-        self.tokens = self
 
     def identify(self, headers: Iterable[tuple[str, str]], chain: Sequence[bytes]) -> Tenant:
         """Return the caller's tenant, or raise `CallError`.

@@ -21,10 +21,14 @@ from tokenwire_server.service.service import Service
 from tokenwire_server.settings import Settings
 from tokenwire_server.telemetry.reporter import Telemetry
 
+log = logging.getLogger(__name__)
+
 # This is three times the slots and the queue that vLLM has by default on the largest GPU.
 _BURST_CALLS = 16_384
 # gRPC refuses new connections at its limit, and cannot evict one, so those unused must end soon.
 _HANDSHAKE_MS, _IDLE_MS = 5000, 60_000
+# Clients print a line when gRPC closes their idle connection, so only a low limit is worth that.
+_FEW_CONNECTIONS = 4096
 
 
 async def start_server(
@@ -58,6 +62,7 @@ def _is_a_fault(record: logging.LogRecord) -> bool:
 
 def _options(settings: Settings) -> dict[str, int]:
     timeout_ms = round(settings.stall_seconds * 1000)
+    connections = sockets.max_connections(settings).api
     options = {
         # By default a second server would share the port in silence, and get half the calls.
         "grpc.so_reuseport": 0,
@@ -65,9 +70,8 @@ def _options(settings: Settings) -> dict[str, int]:
         # By default gRPC widens each call's window to 4 MiB, and buffers that much unasked.
         "grpc.http2.bdp_probe": 0,
         "grpc.http2.lookahead_bytes": arrivals.WINDOW_BYTES,
-        "grpc.max_allowed_incoming_connections": sockets.max_connections(settings).api,
+        "grpc.max_allowed_incoming_connections": connections,
         "grpc.server_handshake_timeout_ms": _HANDSHAKE_MS,
-        "grpc.max_connection_idle_ms": _IDLE_MS,
         # By default gRPC cancels calls at random once 1,000 wait for the event loop to take them.
         "grpc.server.max_pending_requests": _BURST_CALLS,
         "grpc.server.max_pending_requests_hard_limit": _BURST_CALLS,
@@ -79,6 +83,9 @@ def _options(settings: Settings) -> dict[str, int]:
         "grpc.keepalive_timeout_ms": timeout_ms,
         "grpc.http2.ping_timeout_ms": timeout_ms,
     }
+    if connections < _FEW_CONNECTIONS:
+        log.info("each port takes %d connections; for more, raise `ulimit -Hn`", connections)
+        options["grpc.max_connection_idle_ms"] = _IDLE_MS
     if settings.connection_seconds:
         # A client resolves a name again only when a connection ends. Open calls go on to their end.
         options["grpc.max_connection_age_ms"] = round(settings.connection_seconds * 1000)

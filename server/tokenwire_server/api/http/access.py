@@ -29,8 +29,7 @@ class Access:
             raise CallError(Reason.BAD_ORIGIN, message)
         # `exchange.headers` has only the last of a repeated header.
         headers = ((k.decode(), v.decode("latin-1")) for k, v in exchange.scope["headers"])
-        tls = exchange.scope["state"]["abort"].__self__.get_extra_info("ssl_object")
-        return self._guards.identify(headers, _client_chain(tls))
+        return self._guards.identify(headers, _client_chain(exchange.scope["state"]["tls"]))
 
     def with_cors(self, app: ASGIApp) -> ASGIApp:
         if not self._origins:
