@@ -119,7 +119,7 @@ def test_too_much_pipelined_data_closes_the_connection_after_the_open_response(s
 def test_small_half_sent_bodies_share_the_bound_and_the_largest_holder_gives_way(
     serve, send, monkeypatch
 ):
-    monkeypatch.setattr(limits, "BACKLOG_BYTES", 10 * 10_100)
+    monkeypatch.setattr(limits, "BACKLOG_BYTES", 10 * (10_100 + 32 * 2**10))
     _, server = serve()
     slow = send(server, posted("modest", padding=10_000)[:-1])
     flood = [send(server, posted("greedy", padding=10_000)[:-1]) for _ in range(30)]

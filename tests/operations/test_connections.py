@@ -19,6 +19,7 @@ from tokenwire.v1 import generation_pb2 as pb
 from tokenwire.v1.generation_pb2_grpc import GenerationServiceStub
 from tokenwire_server.api import sockets
 from tokenwire_server.api.grpc import server as grpc_server
+from tokenwire_server.api.http import listener
 from tools.ports import free_port
 from tools.workspace import ROOT
 
@@ -107,6 +108,13 @@ def test_strangers_evict_each_other_and_neither_a_call_nor_a_callers_idle_connec
     assert answer_text(COMPLETIONS, running.json) == "aaa"
     idle.connection.request("GET", "/health")
     assert idle.connection.getresponse().status == 200
+
+
+def test_idle_connections_are_bounded_where_files_are_plenty(scripted, monkeypatch, connect):
+    monkeypatch.setattr(listener, "_MAX_EVICTABLE", 4)
+    _, server = scripted(settings={"http_listen": (f"127.0.0.1:{free_port()}",)})
+    oldest, *_ = [connect(server.url) for _ in range(5)]
+    assert oldest.recv(1) == b""
 
 
 def test_grpc_connections_that_go_unused_under_a_low_limit_are_closed(

@@ -118,7 +118,7 @@ class Connection(H11Protocol):
     @property
     def _is_answering(self) -> bool:
         """Whether a whole request has arrived, and its response has yet to end."""
-        return self.conn.their_state in (h11.DONE, h11.MIGHT_SWITCH_PROTOCOL)
+        return self.conn.their_state in (h11.DONE, h11._state.MIGHT_SWITCH_PROTOCOL)
 
     def _cut_if_idle(self) -> None:
         """uvicorn would wait for ever for a request's headers, and for a last response to be read.

@@ -22,6 +22,7 @@ _STREAM_HEADERS = {
     "x-accel-buffering": "no",  # Without this, nginx holds events back.
 }
 _SLICE_BYTES = 256 * 2**10
+_CALL_BYTES = 32 * 2**10  # A call and its connection take about this much beside the body.
 _TIMED_OUT = 408
 _REQUEST_ID = re.compile(rf"[!-~]{{1,{limits.REQUEST_ID_CHARACTERS}}}")
 
@@ -76,12 +77,13 @@ class Exchange:
         body, connection = bytearray(), self.scope["state"]
         connection["claim"](tenant)
         async with arriving(bodies, tenant, self._stall_seconds) as grow:
-            while (message := await self._receive())["type"] == "http.request":
-                grow(len(message["body"]))
-                body += message.pop("body")  # No second copy may stay while the next is awaited.
+            grow(_CALL_BYTES)
+            while (part := await self._receive())["type"] == "http.request":
+                grow(len(part["body"]))
+                body += part.pop("body")  # No second copy may stay while the next is awaited.
                 if len(body) > limits.REQUEST_BYTES:
                     raise errors.too_large()
-                if not message["more_body"]:
+                if not part["more_body"]:
                     connection["pin"]()
                     self._watcher = asyncio.create_task(self._watch(asyncio.current_task()))
                     return bytes(body)

@@ -24,6 +24,7 @@ from tokenwire_server.settings import Settings
 log = logging.getLogger(__name__)
 
 _BACKLOG = 4096
+_MAX_EVICTABLE = 4096  # This bounds the memory of idle connections where files are plenty.
 _GRACE_SECONDS = 0.5  # A new connection has this long to send its request before it can be evicted.
 _POLL_SECONDS = 0.05
 _RETRY_SECONDS = 1
@@ -101,8 +102,8 @@ class Listener:
             self._open[connection] = asyncio.create_task(self._serve(connection, sock, tls))
 
     async def _make_room(self) -> None:
-        """Evict a connection at the limit. While none may go, new ones wait in the backlog."""
-        while len(self._open) >= self._max_connections:
+        """Evict a connection at a limit. While none may go, new ones wait in the backlog."""
+        while len(self._open) >= self._max_connections or self._evictable.total >= _MAX_EVICTABLE:
             oldest = self._evictable.next_to_evict() if self._evictable.total else None
             if oldest and oldest.loop.time() > oldest.opened + _GRACE_SECONDS:
                 oldest.cut()

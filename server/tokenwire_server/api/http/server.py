@@ -2,6 +2,7 @@
 
 import logging
 import ssl
+from asyncio.sslproto import SSLProtocol
 from typing import Any, Self
 
 from tokenwire_server.api import sockets
@@ -16,6 +17,9 @@ from tokenwire_server.settings import Settings
 from tokenwire_server.telemetry.reporter import Telemetry
 
 log = logging.getLogger(__name__)
+
+# asyncio gives each TLS connection a buffer of this size before its handshake: 256 KiB by default.
+SSLProtocol.max_size = 32 * 2**10
 
 
 def start_http(
