@@ -46,9 +46,10 @@ def assert_answers(server):
     [
         (compiled.CompiledGrammar, "_advance", Panic("secret"), "thread died: Panic"),
         (compiled.CompiledGrammar, "_wait_for_job", NO_FILES, "thread died: [Errno 24] Too many"),
+        (worker.Worker, "_reply_within", NO_FILES, "Too many open files"),
         (worker.ForkServer, "fork", NO_FILES, "Too many open files"),
     ],
-    ids=["in mid-answer", "between jobs", "no worker"],
+    ids=["in mid-answer", "between jobs", "during a call", "no worker"],
 )
 def test_a_fault_fails_the_request_with_its_cause_and_frees_its_slot(
     scripted, monkeypatch, caplog, owner, name, error, cause

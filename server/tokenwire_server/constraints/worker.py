@@ -133,6 +133,12 @@ class Worker:
                     self._process.resume()
                     reply = self._reply_within(seconds, job)
         except (EOFError, OSError, psutil.Error) as error:
+            if (
+                isinstance(error, OSError)
+                and error.errno
+                and not isinstance(error, ConnectionError)
+            ):
+                raise  # The server itself lacks something, such as a free file.
             raise WorkerLost("it is nested more deeply than its worker can follow") from error
         finally:
             self._work.stop()
