@@ -6,6 +6,7 @@ import random
 from contextlib import suppress
 
 import grpc
+import pytest
 
 from tests.support.servers import TIMEOUT, eventually
 from tokenwire.v1 import generation_pb2 as pb
@@ -45,6 +46,21 @@ def test_calls_that_end_in_the_queue_or_in_mid_answer_leave_no_error(scripted, c
     eventually(lambda: not model.backend.open_jobs)
     assert codes >= {"DEADLINE_EXCEEDED", "CANCELLED"}
     assert [record for record in caplog.records if record.levelno >= logging.WARNING] == []
+
+
+def test_a_call_that_ends_during_its_first_write_still_gets_its_status(scripted, caplog):
+    caplog.set_level("INFO")
+    _, server = scripted(settings={"stall_seconds": 0.2})
+    narrow_window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 8)]
+    with grpc.insecure_channel(server.target, narrow_window) as channel:
+        GenerationServiceStub(channel).GetModel(pb.GetModelRequest(), TIMEOUT)
+        call = GenerationServiceStub(channel).Generate(pb.GenerateRequest(prompt="Go"), TIMEOUT)
+        eventually(lambda: "reason=READER_STALLED" in caplog.text)
+        server.wait_for_load(running=0)
+        assert next(call).start.request_id
+        with pytest.raises(grpc.RpcError, match="the stream was not read"):
+            next(call)
+    assert "ERROR" not in caplog.text
 
 
 def test_another_error_of_grpcs_is_still_logged(scripted, caplog):

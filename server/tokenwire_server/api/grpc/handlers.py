@@ -6,7 +6,7 @@ request in memory for as long as its call lasts.
 """
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
@@ -72,16 +72,21 @@ class Handlers:
         )
 
     async def _generate(self, _: object, context: Context) -> None:
+        first_write: list[asyncio.Task[None]] = []
         async with (
-            self._call("Generate", context) as record,
+            self._call("Generate", context, first_write) as record,
             self._service.generate(await self._read(context, record), record) as chunks,
         ):
             pieces = self._service.vocabulary.pieces
             async for chunk in chunks:
-                try:
-                    await context.write(responses.of_chunk(chunk, pieces).SerializeToString())
-                except grpc.aio.BaseError as error:  # The caller has gone.
-                    raise asyncio.CancelledError from error
+                write = _write(context, responses.of_chunk(chunk, pieces).SerializeToString())
+                if first_write:
+                    await write
+                else:
+                    # It carries the headers. If it were interrupted, gRPC would send them again
+                    # with the status, which would fail.
+                    first_write.append(asyncio.create_task(write))
+                    await asyncio.shield(first_write[0])
 
     async def _complete(self, _: object, context: Context) -> bytes:
         async with self._call("Complete", context) as record:
@@ -142,8 +147,10 @@ class Handlers:
         return await self._service.decode(partial(requests.decode, kind), payload, record)
 
     @asynccontextmanager
-    async def _call(self, method: str, context: Context) -> AsyncIterator[Record]:
-        """Open a call on the service, and end it with a status and a load report."""
+    async def _call(
+        self, method: str, context: Context, writes: Iterable[Awaitable[None]] = ()
+    ) -> AsyncIterator[Record]:
+        """Open a call on the service, and end it with a status and a load report after `writes`."""
         route = f"{_METHODS[method].containing_service.full_name}/{method}"
         headers = context.invocation_metadata() or ()
         record = Record(route, context.time_remaining(), headers, "grpc", method in _TASKS)
@@ -153,9 +160,18 @@ class Handlers:
             async with self._service.call(record):
                 yield record
         except CallError as error:
+            await asyncio.gather(*writes)
             report, started = self._telemetry.load_report(), record.started is not None
             await statuses.abort(context, error, report, reached_engine=started)
         except TimeoutError:
+            await asyncio.gather(*writes)
             # The caller's own timer usually fires first, so both must give the same status.
             await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "Deadline Exceeded")
         context.set_trailing_metadata((self._telemetry.load_report(),))
+
+
+async def _write(context: Context, message: bytes) -> None:
+    try:
+        await context.write(message)
+    except grpc.aio.BaseError as error:  # The caller has gone.
+        raise asyncio.CancelledError from error

@@ -59,6 +59,7 @@ class Health:
 
     async def _watch(self, _: object, context: Context) -> None:
         name = await self._read_name(context)
+        await context.send_initial_metadata(())  # An eviction must not interrupt these.
         try:
             async with self._watches.slot():
                 await self._tell_changes(name, context)
