@@ -40,7 +40,7 @@ ALTERNATIVES = 2048  # Combinations of the `anyOf` or `oneOf` branches that an `
 SCHEMA_STEPS = 100_000  # Steps to multiply out the references and unions of an enforced schema.
 GRAMMAR_CHARACTERS = 4_000_000  # Characters in the grammar that is made of enforced tools.
 REGEX_CHARACTERS = 8192  # Characters in `constraint.regex`.
-BACKLOG_BYTES = 256 * 2**20  # Bytes of all requests that wait for one pool to preprocess them.
+BACKLOG_BYTES = 256 * 2**20  # Bytes of requests that are arriving, or wait for one kind of worker.
 PREPROCESS_SECONDS = 30  # Seconds of CPU time to render and tokenize a prompt.
 HOOK_SECONDS = 60  # Seconds for one call of the operator's hooks.
 
