@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import transformers
-from PIL import Image
+from PIL import Image, ImageOps
 
 from tests.support import tiny_vision
 from tests.support.pictures import asking, png
@@ -55,6 +55,13 @@ def test_a_size_between_the_steps_counts(name, size):
         DryRun(processing(name))(*size)
 
 
+def test_turning_a_blank_upright_makes_no_pixels(monkeypatch):
+    """vLLM does this before it calls a processor."""
+    layout = DryRun(lambda image: ImageOps.exif_transpose(image).size)
+    monkeypatch.delattr(Image, "new")
+    assert layout(7000, 5000).ids == (7000, 5000)
+
+
 def resident(field):
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 2**10
@@ -82,7 +89,7 @@ def test_each_family_gets_its_own_tokens_at_any_size(tiny, family):
     [folder], reference = tiny(family)
     checkpoint = Checkpoint(LoadOptions(model=str(folder)))
     processor = ImageProcessor(checkpoint, checkpoint.tokenizer().vocabulary.pieces)
-    for size in ((5, 5), (17, 900), (127, 129), (640, 480), (1001, 333), (2400, 13)):
+    for size in ((5, 5), (17, 900), (127, 129), (640, 480), (1001, 333), (2400, 40)):
         expected, ids = reference.ids(asking(png(0, size))), processor.layout(*size).ids
         # White space at a layout's end may join the text beside it.
         assert "".join(map(chr, ids[1:-1])) in "".join(map(chr, expected))

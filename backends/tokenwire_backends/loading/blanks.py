@@ -8,6 +8,7 @@ import math
 import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -85,10 +86,13 @@ class BlankImage(Image.Image):
         # Pillow keeps four bytes for each pixel, and a pointer for each row.
         tally.get().hold((4 * width + 8) * height, self)
 
-    def load(self) -> Any:
-        if self._im is None:
-            self.im = Image.new(self.mode, self.size).im
-        return super().load()
+    @cached_property
+    def im(self) -> Any:
+        """Return real pixels, for an operation that is not written here."""
+        return Image.new(self.mode, self.size).im
+
+    def load(self) -> None:
+        pass
 
     def resize(self, size: Any, *_: Any, **__: Any) -> "BlankImage":
         if min(size) < 1:
