@@ -94,7 +94,7 @@ def test_the_default_follows_free_memory(free, free_bytes, mapped, options, toke
     least = Sizes(
         context_length=8192, slots=2, cache_tokens=8192, batch_tokens=512, bytes_per_token=2**17
     )
-    assert growing(least, LoadOptions(model="m", **options)).cache_tokens == tokens
+    assert growing(least, LoadOptions(model="m", **options), free_bytes).cache_tokens == tokens
 
 
 def test_servers_that_share_a_machine_stop_growing_before_it_is_full(free):
@@ -103,7 +103,7 @@ def test_servers_that_share_a_machine_stop_growing_before_it_is_full(free):
     least = Sizes(
         context_length=100, slots=4, cache_tokens=100, batch_tokens=256, bytes_per_token=token_bytes
     )
-    sizes = growing(least, options := LoadOptions(model="m"))
+    sizes = growing(least, options := LoadOptions(model="m"), machine)
     runners = [PagedScriptedRunner(sizes, VOCAB, mixing) for _ in range(3)]
     loops = [BatchLoop(HostSamplingRunner(runner), options, COSTS) for runner in runners]
     prompts = random.Random(0)

@@ -90,7 +90,8 @@ class Fit:
 
         A token's price at `sizes` includes the states and windows, so no further token costs more.
         """
-        grown = growing(sizes, options, max_tokens=sys.maxsize if flash else _MAX_UNFUSED_TOKENS)
+        most = sys.maxsize if flash else _MAX_UNFUSED_TOKENS
+        grown = growing(sizes, options, self._free_host_bytes, max_tokens=most)
         return self._priced(grown, sizes.slots + spare)
 
     def _priced(self, sizes: Sizes, sequences: int) -> Sizes:

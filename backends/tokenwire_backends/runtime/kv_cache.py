@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Reversible
 from itertools import islice
 
 from tokenwire_backends.errors import EngineDead, JobFailed
+from tokenwire_backends.loading import host
 from tokenwire_backends.runtime import checkpoints
 from tokenwire_backends.runtime.prefix_index import Prefix, PrefixIndex, common_prefix
 from tokenwire_backends.runtime.runner import KvStore
@@ -68,7 +69,8 @@ class KvCacheManager:
             return
         self._next_memory_check = now + _MEMORY_CHECK_SECONDS
         resident = (len(self._refs) + len(self._freed_blocks)) * block_size
-        affordable = min(affordable_tokens(sizes, resident), sizes.cache_tokens)
+        free_bytes = host.free_memory() + resident * sizes.bytes_per_token
+        affordable = min(affordable_tokens(sizes, free_bytes), sizes.cache_tokens)
         self._capacity = self._blocks_for(max(affordable, resident, sizes.assured_tokens))
 
     def shares_with(self, sequence: Sequence) -> bool:

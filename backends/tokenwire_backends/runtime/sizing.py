@@ -84,25 +84,27 @@ def choose_sizes(
     return replace(sizes, bytes_per_token=bytes_per_token)
 
 
-def growing(sizes: Sizes, options: LoadOptions, *, max_tokens: int = sys.maxsize) -> Sizes:
+def growing(
+    sizes: Sizes, options: LoadOptions, free_bytes: int, *, max_tokens: int = sys.maxsize
+) -> Sizes:
     """Let a default cache follow free memory. Its pages must become resident only as it fills."""
     if options.cache_tokens or not sizes.bytes_per_token:
         return sizes
     contexts = max(sizes.slots, 0 if options.no_prefix_cache else _MIN_CACHED_CONTEXTS)
-    tokens = min(sizes.context_length * contexts, affordable_tokens(sizes, 0), max_tokens)
+    tokens = min(sizes.context_length * contexts, affordable_tokens(sizes, free_bytes), max_tokens)
     if tokens <= sizes.cache_tokens:
         return sizes
     return replace(sizes, cache_tokens=tokens, assured_tokens=sizes.cache_tokens)
 
 
-def affordable_tokens(sizes: Sizes, resident_tokens: int) -> int:
-    """Return how large a growing cache may be now, given how much of it is already resident.
+def affordable_tokens(sizes: Sizes, free_bytes: int) -> int:
+    """Return how large a growing cache may be. `free_bytes` includes what it already holds.
 
     Each cache leaves at least as much free as it takes, so any number of servers that share a
     machine stop growing before it is full.
     """
     # The kernel counts mapped weights as free, but each step would have to read them again.
-    room = resident_tokens * sizes.bytes_per_token + host.free_memory() - host.mapped_file_bytes()
+    room = free_bytes - host.mapped_file_bytes()
     return min(int(room * CPU_MEMORY_SHARE), room - _MIN_FREE_BYTES) // sizes.bytes_per_token
 
 

@@ -75,14 +75,15 @@ def load_model(
             wanted = replace(options, max_concurrent=slots)
             free_bytes -= (slots + served.spare_slots) * served.bytes_per_slot
         memory = {"bytes_per_token": served.bytes_per_token, "free_bytes": free_bytes}
-        return choose_sizes(wanted, window=window, **memory, gpu=policy)
+        sizes = choose_sizes(wanted, window=window, **memory, gpu=policy)
+        # Metal's memory is resident from the start, and whoever caps the weights has none to spare.
+        grows = device.type == "cpu" and not (policy or options.max_memory)
+        return growing(sizes, options, free_bytes) if grows else sizes
 
     if setup.gpu:
         runner = start_on_gpu(model, served, trial, options, fit_sizes, device)
     else:
-        # Metal's memory is resident from the start, and whoever caps the weights has none to spare.
-        grows = device.type == "cpu" and not options.max_memory
-        served.resize(growing(fit_sizes(None), options) if grows else fit_sizes(None))
+        served.resize(fit_sizes(None))
         runner = HostSamplingRunner(served)
 
     info = setup.info(
