@@ -1,6 +1,7 @@
 """Tenants on one server: what they never share, and how they share the rest."""
 
 import json
+import threading
 import time
 import zlib
 from collections import Counter
@@ -13,7 +14,7 @@ from tests.support.http_client import COMPLETIONS, Call, body_for
 from tests.support.real_templates import real_templates
 from tests.support.reference import user
 from tests.support.scrape import Scrape
-from tests.support.servers import eventually, refused, text_of, tokens_of
+from tests.support.servers import TIMEOUT, eventually, refused, text_of, tokens_of
 from tests.support.tenants import bearer, clients_of, write_tenants
 from tokenwire.v1 import generation_pb2 as pb
 from tokenwire_backends import TOKEN_CAPABILITIES, Capability
@@ -216,6 +217,66 @@ def test_a_preempted_answer_loses_nothing(shared, kind, steps_between):
     assert served.metrics()("tokenwire_preemptions_total") == 3
 
 
+def test_a_prefill_that_keeps_nothing_is_not_preempted_for_ever(shared):
+    """A prompt whose logprobs are wanted is computed from its start after each preemption."""
+    served = shared(slots=2, batch_tokens=16, context_length=2**16)
+    served.runner.pause()
+    older = served.start("a", max_tokens=60_000)
+    served.server.wait_for_load(1)
+    call = served.start("a", [300] * 60, 1, output={"prompt_logprobs": 0})
+    served.server.wait_for_load(2)
+    totals = served.server.server.telemetry.totals
+    for _ in range(30):
+        other = served.start("b", [200], 1)
+        eventually(lambda: served.model.backend.last_job.prompt_ids == (200,))
+        served.step_until(lambda: totals.running + totals.waiting < 3)
+        if totals.tokens.of("a").input > 60:
+            break
+        assert text_of(other)
+    assert totals.tokens.of("a").input > 60
+    served.runner.resume()
+    assert sum(len(chunk.prompt_logprobs) for chunk in call) == 60
+    older.cancel()
+
+
+class HeldHook:
+    """An `on_output` hook that passes one token for each permit."""
+
+    permits = threading.Semaphore(0)
+
+    def on_output(self, text, last):
+        assert text == "!" or self.permits.acquire(timeout=TIMEOUT)
+        return text
+
+
+def test_an_answer_whose_hook_lags_behind_the_engine_gives_up_its_slot_too(shared):
+    served = shared(slots=2, settings={"extension": [f"{__name__}:HeldHook"]})
+    served.model.script([200], "!")
+    flood = [served.start("a", max_tokens=50) for _ in range(2)]
+    eventually(lambda: served.runner.computed_tokens >= 100)
+    other = served.start("b", [200], 1)
+    served.server.wait_for_load(2, 1)
+    while served.model.backend.last_job.prompt_ids == (7,):
+        HeldHook.permits.release()
+        time.sleep(0.01)
+    assert text_of(other) == "!"
+    assert served.metrics()("tokenwire_preemptions_total") == 1
+    HeldHook.permits.release(100)
+    assert list(map(text_of, flood)) == ["a" * 50] * 2
+
+
+def test_a_list_gets_its_share_of_the_slots_beside_a_full_queue(shared):
+    served = shared(settings={"max_queue": 8})
+    served.runner.pause()
+    flood = [served.start("a") for _ in range(12)]
+    served.server.wait_for_load(4, 8)
+    listed = Call(served.server, COMPLETIONS, {"prompt": [[200]] * 9}, bearer("b"))
+    eventually(lambda: sum(call.done() for call in flood) == 4)
+    eventually(lambda: served.metrics()("tokenwire_preemptions_total") == 2)
+    served.runner.resume()
+    assert len(listed.json["choices"]) == 9
+
+
 def test_an_engine_that_cannot_resume_gives_its_next_slot_to_the_other_tenant(shared):
     served = shared(slots=1, capabilities=TOKEN_CAPABILITIES - {Capability.RESUME})
     served.runner.pause()
@@ -284,6 +345,28 @@ def test_calls_that_were_queued_together_cannot_pass_the_limit(shared, clock):
         with suppress(grpc.RpcError):
             list(call)
     assert Counter(call.code().name for call in calls) == {"OK": 3, "RESOURCE_EXHAUSTED": 7}
+
+
+def test_a_list_goes_at_the_pace_of_its_tenants_limit(shared, clock):
+    served = shared(a={"tokens_per_minute": 100}, slots=1)
+    listed = Call(served.server, COMPLETIONS, {"prompt": [[7]] * 3, "max_tokens": 150}, bearer("a"))
+    counts = served.server.server.telemetry.totals.tokens.of("a")
+    for answers in (1, 2):
+        eventually(lambda answers=answers: counts.output >= 150 * answers)
+        assert served.client("b").complete("Meanwhile", max_tokens=50).text
+        assert counts.output == 150 * answers
+        clock[0] += 90
+    assert len(listed.json["choices"]) == 3
+
+
+def test_an_answer_longer_than_the_limit_can_be_resumed(shared, clock):
+    client = shared(a={"tokens_per_minute": 100}).client("a")
+    whole = client.complete("Go", max_tokens=200)
+    clock[0] += 600
+    held = {"resume_token": whole.choices[0].start.resume_token, "token_ids": whole.token_ids[:150]}
+    assert text_of(client.generate("Go", max_tokens=200, resume=held)) == "a" * 50
+    with refused("RESOURCE_EXHAUSTED", "RATE_LIMITED"):
+        client.complete("Go")
 
 
 def test_a_call_that_could_never_fit_the_limit_is_not_told_to_wait(shared):

@@ -157,10 +157,47 @@ def test_a_first_call_starts_before_the_next_step_beside_a_flood(max_queue, shar
             engine.keep_busy(flood, 160, 10**6)
             await engine.step()
             assert engine.admission.running == 16
-            ticket = engine.call(tenant("other", share), 1, prompt=5000)
+            ticket = engine.call(tenant("other", share), 1, prompt=9)
             await engine.step()
             assert ticket not in engine.left
-        assert engine.served["other"] == 20 * 5001
+        assert engine.served["other"] == 20 * 10
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize("prompt", [50, 500, 3000])
+def test_calls_that_come_one_at_a_time_get_no_more_than_their_share(prompt):
+    async def run():
+        engine, busy, serial = Simulation(4), tenant("busy", 3), tenant("serial")
+        while engine.served["busy"] < 3 * 1024 + 60 * prompt:
+            engine.keep_busy(busy, 8, 200)
+            engine.keep_busy(serial, 1, 1, prompt)
+            await engine.step()
+        assert 0 < engine.served["serial"] - engine.served["busy"] / 3 < 1024 + prompt + 100
+
+    asyncio.run(run())
+
+
+def test_a_debt_is_paid_off_while_its_tenant_is_away():
+    async def run():
+        engine, flood, other = Simulation(4), tenant("flood"), tenant("other")
+        for _ in range(3):
+            for _ in range(3000 // 4):
+                engine.keep_busy(flood, 8, 200)
+                await engine.step()
+            ticket = engine.call(other, 1, prompt=3000)
+            await engine.step()
+            assert ticket not in engine.left
+
+    asyncio.run(run())
+
+
+def test_an_older_call_does_not_bring_back_its_tenants_old_share():
+    async def run():
+        admission, begun = Admission(4, 4), Call(tenant("a", share=1))
+        admission.enter(begun)
+        enter(admission, tenant("a", share=7))
+        assert admission.enter(begun).account.tenant.share == 7
 
     asyncio.run(run())
 
@@ -190,7 +227,7 @@ def test_an_endless_supply_of_new_tenants_does_not_starve_a_busy_one():
             if len(engine.left) < 8 + 7:
                 engine.call(tenant(str(step)), 20)
             await engine.step()
-        assert engine.served["busy"] > engine.served.total() / 8
+        assert engine.served["busy"] == pytest.approx(engine.served.total() / 8, rel=0.1)
 
     asyncio.run(run())
 

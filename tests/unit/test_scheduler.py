@@ -118,6 +118,17 @@ def test_a_tenant_that_fills_the_cache_makes_way_for_another(paged):
         assert each.ids == expected
 
 
+def test_a_newcomer_gets_room_although_the_largest_tenant_has_none_to_spare():
+    loop, _ = new_loop(slots=8, cache_tokens=260)
+    running = [sequence([n] * 30, 60, tenant="a") for n in range(2)]
+    for each in [*running, sequence([5] * 80, 19, tenant="c")]:
+        loop.add(each)
+    loop.step()
+    loop.add(other := sequence([9] * 40, 1, tenant="b"))
+    loop.step()
+    assert other.finished
+
+
 def test_adapters_and_salts_share_nothing():
     loop, _ = new_loop()
     kinds = [{}, {"adapter": "a"}, {"cache_salt": "a"}, {"cache_salt": "b"}]

@@ -4,7 +4,7 @@ A tenant's sequences go first come, first served. Between tenants, the one that 
 the KV cache for its share goes first, and the one that holds the most is preempted.
 """
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
 
 from tokenwire_backends.runtime.batch import Batch
@@ -88,7 +88,7 @@ class Scheduler:
     def _extend_running(self) -> None:
         """Allocate blocks for new tokens, preempting sequences if the cache is full."""
         while not self._cache.extend_all(self._running):
-            self._preempt(self._next_to_preempt(self._held_tokens()))
+            self._preempt(self._preemption_order(self._held_tokens())[0])
 
     def _admit(self) -> None:
         waiting = list(self._waiting)
@@ -124,23 +124,26 @@ class Scheduler:
             held[sequence.job.tenant] += _weight(sequence)
         return held
 
-    def _next_to_preempt(self, held: Mapping[str, float]) -> Sequence:
-        """Return the newest sequence of the tenant that holds the most, but never the oldest."""
-        return max(reversed(self._running[1:]), key=lambda each: held[each.job.tenant])
+    def _preemption_order(self, held: Mapping[str, float]) -> list[Sequence]:
+        """Start with the newest sequence of the tenant that holds the most. Spare the oldest."""
+        newest_first = self._running[:0:-1]
+        return sorted(newest_first, key=lambda each: -held[each.job.tenant])
 
     def _makes_way_for(self, sequence: Sequence) -> Sequence | None:
-        """Return a sequence to preempt, if its tenant would still hold more than this one's.
+        """Return a sequence to preempt, whose tenant would still hold more than this one's.
 
         A tenant with nothing running may preempt any that keeps a sequence.
         """
-        tenant = sequence.job.tenant
-        if all(each.job.tenant == tenant for each in self._running[1:]):
+        counts, tenant = Counter(each.job.tenant for each in self._running), sequence.job.tenant
+        if counts[tenant] == len(self._running):
             return None
-        victim = self._next_to_preempt(held := self._held_tokens())
-        others = [each for each in self._running if each.job.tenant == victim.job.tenant]
-        left = held[victim.job.tenant] - _weight(victim)
-        is_owed = left >= held[tenant] + _weight(sequence) or (len(others) > 1 and not held[tenant])
-        return victim if is_owed else None
+        for victim in self._preemption_order(held := self._held_tokens()):
+            holds_more = held[victim.job.tenant] - _weight(victim) >= held[tenant] + _weight(
+                sequence
+            )
+            if holds_more or (counts[victim.job.tenant] > 1 and not counts[tenant]):
+                return victim
+        return None
 
     def _preempt(self, sequence: Sequence) -> None:
         """Free the sequence's blocks. What the cache does not keep of them is recomputed later."""

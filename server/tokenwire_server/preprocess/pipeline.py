@@ -57,10 +57,6 @@ class Plan:
     resume_token: str
     constraint_field: str  # A grammar that fails in the middle of an answer is blamed on it.
 
-    @property
-    def input_tokens(self) -> int:
-        return len(self.job.prompt_ids) + len(self.job.resumed_ids)
-
 
 @dataclass(frozen=True, slots=True)
 class ScorePlan:
@@ -158,7 +154,7 @@ class Preprocessor:
                 if error.field.partition(".")[0] in ("prompt", "tokens"):
                     error.field = f"prompt[{index}]"
                 raise
-            tokens += plans[-1].input_tokens
+            tokens += len(plans[-1].job.prompt_ids)
             limits.check_count("prompt", tokens, limits.HTTP_PROMPT_TOKENS, "tokens or more")
         return plans
 

@@ -15,6 +15,8 @@ RETRY_SECONDS = (0.05, 2.0)  # A refused caller is told to wait for a time betwe
 # Each slot counts as this many tokens that its tenant is about to get. Slots therefore change
 # hands only after about this many steps.
 QUANTUM_TOKENS = 32
+# A tenant's only call starts at once, unless the tenant is this far beyond its share.
+_MAX_DEBT_TOKENS = 1024
 _SMOOTHING = 0.1
 
 
@@ -38,10 +40,11 @@ class Ticket:
     granted: asyncio.Future[None] = field(default_factory=asyncio.Future)
     overtaken: int = 0
     started: float | None = None  # This is set while it has a slot.
-    # The holder sets this while it can be preempted. It must then `requeue` or `leave`.
+    # A holder that can be preempted sets this. Once it is called, it must `requeue` or `leave`.
     preempt: Callable[[], None] | None = None
     tokens: int = 0  # It has generated this many since it got its slot.
     time_slice: int = QUANTUM_TOKENS  # Generating this many makes up for the cost of its start.
+    stalled_since: float = math.inf  # It has since lost each slot before it had generated anything.
 
 
 _Account: TypeAlias = Account[Ticket]
@@ -87,7 +90,7 @@ class Admission:
 
     def enter(self, call: Call) -> Ticket:
         """Join the queue, whether it has room or not."""
-        account = self._shares.join(call.tenant)
+        account = self._shares.join(call.tenant, is_new_call=not call.begun)
         ticket, place = Ticket(call, account), len(account.queue)
         if not (account.held or call.begun):
             self._newcomers[ticket] = None
@@ -105,7 +108,9 @@ class Admission:
         """Give up the slot of a preempted ticket, which goes before its tenant's equals."""
         queue, priority = self._shares.join(ticket.account.tenant).queue, ticket.call.priority
         behind = (place for place, each in enumerate(queue) if each.call.priority <= priority)
-        ticket.granted, ticket.tokens = asyncio.Future(), 0
+        stalled_since = min(ticket.stalled_since, time.monotonic())
+        ticket.stalled_since = math.inf if ticket.tokens else stalled_since
+        ticket.granted, ticket.tokens, ticket.preempt = asyncio.Future(), 0, None
         self._enqueue(ticket, next(behind, len(queue)))
         self._release(ticket)
 
@@ -117,7 +122,7 @@ class Admission:
 
     def charge(self, ticket: Ticket, tokens: int) -> None:
         """Count tokens that were computed for a ticket."""
-        if len(self._shares) > 1:
+        if self._shares.is_contended:
             self._shares.charge(ticket.account, tokens)
             self._balance_soon()
 
@@ -201,11 +206,10 @@ class Admission:
         if self._handover or not self.waiting:
             return
         neediest = min(self._shares.backlogged(), key=_projected_time)
-        newcomer = next(iter(self._newcomers), None)
+        debt = self._shares.debt
+        newcomer = next((t for t in self._newcomers if debt(t.account) <= _MAX_DEBT_TOKENS), None)
         for account in sorted(self._shares, key=_projected_time, reverse=True):
-            # The lowest priority gives way first, and of equals the last to have started.
-            newest_first = account.running[::-1]
-            for ticket in sorted(newest_first, key=lambda each: each.call.priority):
+            for ticket in _preemption_order(account):
                 if not ticket.preempt:
                     continue
                 if newcomer and _yields_to_newcomer(ticket, newcomer.account):
@@ -221,6 +225,17 @@ class Admission:
 def _projected_time(account: _Account, more_slots: int = 0) -> float:
     slots = len(account.running) + more_slots
     return account.virtual_time + slots * QUANTUM_TOKENS / account.tenant.share
+
+
+def _preemption_order(account: _Account) -> list[Ticket]:
+    """The lowest priority goes first, and of equals the last to have started.
+
+    The ticket that has been stalled the longest goes last, so that every prefill comes to an end.
+    """
+    stalled = (t for t in account.running if t.stalled_since < math.inf and not t.tokens)
+    spared = min(stalled, key=lambda ticket: ticket.stalled_since, default=None)
+    newest_first = account.running[::-1]
+    return sorted(newest_first, key=lambda ticket: (ticket is spared, ticket.call.priority))
 
 
 def _yields_to_newcomer(ticket: Ticket, newcomer: _Account) -> bool:

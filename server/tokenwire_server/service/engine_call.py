@@ -11,7 +11,7 @@ from tokenwire_server.core.errors import CallError, Reason
 from tokenwire_server.core.model import ServedModel
 from tokenwire_server.core.tenants import Tenant
 from tokenwire_server.service.admission import Admission, Call, Ticket
-from tokenwire_server.service.preemption import preemptible_steps
+from tokenwire_server.service.preemption import JobRun
 from tokenwire_server.service.rate_limits import RateLimits
 from tokenwire_server.telemetry.logs import log_failure
 from tokenwire_server.telemetry.record import Record
@@ -89,8 +89,11 @@ class EngineCall(ABC):
         engine.calls.add(self)
         engine.report_load()
 
-    def _preemptible_steps(self, job: Job, ticket: Ticket) -> AsyncGenerator[Step, None]:
-        return preemptible_steps(self.engine.backend, job, ticket, self._requeue)
+    def _token_steps(
+        self, job: Job, ticket: Ticket, max_step_tokens: int, *, preemptible: bool
+    ) -> AsyncGenerator[Step, None]:
+        run = JobRun(job, ticket, self.engine.admission, preemptible=preemptible)
+        return run.steps(self.engine.backend, self._requeue, max_step_tokens)
 
     async def _requeue(self, ticket: Ticket) -> None:
         self.engine.admission.requeue(ticket)

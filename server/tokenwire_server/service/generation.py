@@ -2,13 +2,13 @@
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
-from tokenwire_backends import JobFailed, Step, TextStep, TokenLogprob
+from tokenwire_backends import Job, JobFailed, Step, TextStep, TokenLogprob
 from tokenwire_backends.errors import ConstraintFailed
 from tokenwire_server.constraints.check import violated
 from tokenwire_server.core.errors import CallError
@@ -53,8 +53,12 @@ class Generation(EngineCall, Generic[StepT, AnswerT]):
         self.buffer.fail(error)
 
     @abstractmethod
-    def _deltas(self, choice: Choice[AnswerT], step: StepT) -> Iterator[Delta]:
-        """Postprocess a step lazily, so that no token is fed after the ending."""
+    def _steps(self, choice: Choice[AnswerT], ticket: Ticket) -> AsyncGenerator[StepT, None]:
+        """Run a choice's job, and charge its tenant's share for the work."""
+
+    @abstractmethod
+    def _delta(self, choice: Choice[AnswerT], step: StepT) -> Delta | None:
+        """Postprocess a step."""
 
     async def _generate(self, choice: Choice[AnswerT], ticket: Ticket) -> None:
         try:
@@ -63,42 +67,35 @@ class Generation(EngineCall, Generic[StepT, AnswerT]):
             raise grammar.refusal(self._constraint_field, error) from None
 
     async def _read_backend(self, choice: Choice[AnswerT], ticket: Ticket) -> None:
-        engine, job = self.engine, choice.job
-        steps: AsyncGenerator[Any, None] = (
-            self._preemptible_steps(job, ticket)
-            if self._preemptible
-            else engine.backend.generate(job)
-        )
-        async with aclosing(steps):
+        async with aclosing(self._steps(choice, ticket)) as steps:
             async for step in steps:
-                for delta in self._deltas(choice, step):
-                    computed_tokens = self._count(delta.token_count)
-                    verdict = choice.check.feed(delta)
-                    violation = await asyncio.wrap_future(verdict) if verdict else None
-                    if choice.hooks.see_output:
-                        last = delta.ending is not None
-                        delta.text = await choice.hooks.on_output(delta.text, last=last)
-                    if violation:  # The caller gets the whole text, and an error for its ending.
-                        self._put(replace(delta, ending=None))
-                        raise violated(violation, delta.choice)
-                    self._put(delta)
-                    engine.admission.charge(ticket, computed_tokens)
-                    if delta.ending:
-                        return
+                if not (delta := self._delta(choice, step)):
+                    continue
+                self._count(delta.token_count, choice.job)
+                verdict = choice.check.feed(delta)
+                violation = await asyncio.wrap_future(verdict) if verdict else None
+                if choice.hooks.see_output:
+                    last = delta.ending is not None
+                    delta.text = await choice.hooks.on_output(delta.text, last=last)
+                if violation:  # The caller gets the whole text, and an error for its ending.
+                    self._put(replace(delta, ending=None))
+                    raise violated(violation, delta.choice)
+                self._put(delta)
+                if delta.ending:
+                    return
         raise JobFailed("the backend stopped before the answer had ended")
 
-    def _count(self, tokens: int) -> int:
-        """Record new tokens. Return how many were computed for them, with the prompt's at first."""
+    def _count(self, tokens: int, job: Job) -> None:
         record, telemetry = self._record, self.engine.telemetry
         record.last_token = record.elapsed()
         record.completion_tokens += tokens
         telemetry.generated(record, tokens)
+        if record.first_token is None:
+            record.first_token = record.last_token
+            telemetry.first_token(record)
+            # These count as output, so that no answer is too long for its tenant to resume.
+            tokens += len(job.resumed_ids)
         self.engine.rate_limits.spend(record.tenant, tokens)
-        if record.first_token is not None:
-            return tokens
-        record.first_token = record.last_token
-        telemetry.first_token(record)
-        return tokens + record.prompt_tokens - record.cached_tokens
 
     def _put(self, delta: Delta) -> None:
         if delta.ending:
@@ -107,22 +104,36 @@ class Generation(EngineCall, Generic[StepT, AnswerT]):
 
 
 class TokenGeneration(Generation[Step, Answer]):
-    def _deltas(self, choice: Choice[Answer], step: Step) -> Iterator[Delta]:
+    def _steps(self, choice: Choice[Answer], ticket: Ticket) -> AsyncGenerator[Step, None]:
+        # A hook sees one token's text at a time, as it does when a stream is resumed.
+        most = 1 if choice.hooks.see_output else _MOST_TOKENS_IN_A_DELTA
+        return self._token_steps(choice.job, ticket, most, preemptible=self._preemptible)
+
+    def _delta(self, choice: Choice[Answer], step: Step) -> Delta | None:
         self.prefilled_tokens = self._record.prompt_tokens if step.token_ids else step.prefilled
         if not choice.job.choice:  # The prompt counts once, and the others share it with this one.
             self._record.cached_tokens = step.cached_tokens
+        if not step.token_ids:
+            return None
         if step.prompt_scores:
             self.buffer.put_prompt_logprobs(step.prompt_scores)
-        # A hook sees one token's text at a time, as it does when a stream is resumed.
-        most = 1 if choice.hooks.see_output else _MOST_TOKENS_IN_A_DELTA
-        for start in range(0, len(step.token_ids), most):
-            delta = choice.answer.feed_all(step.token_ids[start : start + most])
-            delta.choice = choice.job.choice
-            delta.logprobs = step.scores[start : start + len(delta.token_ids)]
-            yield delta
+        delta = choice.answer.feed_all(step.token_ids)
+        delta.choice, delta.logprobs = choice.job.choice, step.scores[: len(delta.token_ids)]
+        return delta
 
 
 class TextGeneration(Generation[TextStep, TextAnswer]):
-    def _deltas(self, choice: Choice[TextAnswer], step: TextStep) -> Iterator[Delta]:
-        self._record.prompt_tokens = step.prompt_tokens or self._record.prompt_tokens
-        yield choice.answer.feed(step)
+    async def _steps(
+        self, choice: Choice[TextAnswer], ticket: Ticket
+    ) -> AsyncGenerator[TextStep, None]:
+        record, charged = self._record, 0
+        async with aclosing(self.engine.backend.generate(choice.job)) as steps:
+            async for step in steps:
+                record.prompt_tokens = step.prompt_tokens or record.prompt_tokens
+                computed = record.prompt_tokens + step.answer_tokens
+                self.engine.admission.charge(ticket, computed - charged)
+                charged = computed
+                yield step
+
+    def _delta(self, choice: Choice[TextAnswer], step: TextStep) -> Delta:
+        return choice.answer.feed(step)

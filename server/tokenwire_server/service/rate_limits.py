@@ -27,6 +27,10 @@ class RateLimits:
             message = f"the limit is {limit} tokens a minute; try again in {wait_ms / 1000:.1f} s"
             raise CallError(Reason.RATE_LIMITED, message, limit=limit, retry_ms=wait_ms)
 
+    def is_overdrawn(self, tenant: Tenant) -> bool:
+        limit = tenant.tokens_per_minute
+        return limit is not None and self._used_now(tenant.id, limit) > limit
+
     def take(self, tenant: Tenant, tokens: int) -> None:
         self.check(tenant, tokens)
         self.spend(tenant, tokens)

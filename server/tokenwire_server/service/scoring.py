@@ -47,11 +47,10 @@ class Scoring(EngineCall):
     async def _logprob(self, index: int, ticket: Ticket) -> float:
         job, candidate, logprobs = self._plan.job, self._plan.candidates[index], []
         job = replace(job, prompt_ids=(*job.prompt_ids, *candidate))
-        async with aclosing(self._preemptible_steps(job, ticket)) as steps:
+        async with aclosing(self._token_steps(job, ticket, 1, preemptible=True)) as steps:
             async for step in steps:
                 if step.token_ids:
                     logprobs = [score.logprob or 0 for score in step.prompt_scores]
-                    self.engine.admission.charge(ticket, len(job.prompt_ids) - step.cached_tokens)
                     if not index:
                         self._record.cached_tokens = step.cached_tokens
                     break

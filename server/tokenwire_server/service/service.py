@@ -197,7 +197,7 @@ class Service:
         del request  # It may be far larger than the prompt that was kept of it.
         record.planned(plan.job, len(plan.choices))
         engine: Engine = self._accepting()
-        call = engine.admit(record, plan.priority, plan.input_tokens, len(plan.choices))
+        call = engine.admit(record, plan.priority, len(plan.job.prompt_ids), len(plan.choices))
         async with self._chunks(engine, call, plan, record) as chunks:
             yield chunks
 
@@ -216,7 +216,7 @@ class Service:
         plans: list[Plan] = await self._preprocess(self._preprocessor.plan_each, requests, record)
         requests.clear()
         engine: Engine = self._accepting()
-        tokens = sum(plan.input_tokens for plan in plans)
+        tokens = sum(len(plan.job.prompt_ids) for plan in plans)
         call = engine.admit(record, plans[0].priority, tokens, len(plans[0].choices))
 
         async def answer(index: int, plan: Plan) -> None:
@@ -228,7 +228,7 @@ class Service:
                 async with self._chunks(engine, call, plan, own) as chunks:
                     await read(index, chunks)
 
-        await answer_each(plans, answer, engine.admission)
+        await answer_each(plans, answer, engine, record.tenant, lambda: bool(self._refusal))
 
     async def score(self, request: ScoreRequest, record: Record) -> Result[list[CandidateScore]]:
         self._begin(None, request.request_id, record)

@@ -2,7 +2,7 @@
 
 A tenant's virtual time is the tokens that it has been served, divided by its share. The tenant
 with the least goes next. A new tenant starts from the server's virtual clock. A tenant saves up
-little credit, and never pays for capacity that nobody else wanted.
+little credit, keeps its debt between two calls, and never pays for what nobody else wanted.
 """
 
 from collections import deque
@@ -35,6 +35,7 @@ class Shares(Generic[T]):
     def __init__(self) -> None:
         self._accounts: dict[str, Account[T]] = {}
         self._clock = self._total_share = 0.0
+        self._debtors: dict[str, float] = {}  # These left with a virtual time ahead of the clock.
 
     def __iter__(self) -> Iterator[Account[T]]:
         return iter(self._accounts.values())
@@ -42,32 +43,47 @@ class Shares(Generic[T]):
     def __len__(self) -> int:
         return len(self._accounts)
 
+    @property
+    def is_contended(self) -> bool:
+        return len(self._accounts) + len(self._debtors) > 1
+
     def backlogged(self) -> list[Account[T]]:
         return [account for account in self if account.queue]
 
-    def join(self, tenant: Tenant) -> Account[T]:
-        """Return the tenant's account, to whose queue the caller is about to add."""
+    def join(self, tenant: Tenant, *, is_new_call: bool = True) -> Account[T]:
+        """Return the tenant's account, to whose queue the caller is about to add.
+
+        A new call brings the tenant's present settings, and an older one may have outlived its own.
+        """
         account = self._accounts.get(tenant.id)
         if not (account and account.queue):
-            self._advance_clock()
+            self._set_clock()
         if not account:
-            account = self._accounts[tenant.id] = Account(tenant, virtual_time=self._clock)
+            start = self._debtors.pop(tenant.id, self._clock)
+            account = self._accounts[tenant.id] = Account(tenant, virtual_time=start)
             self._total_share += tenant.share
         elif not account.queue:
             most_behind = self._clock - _MAX_CREDIT_TOKENS / tenant.share
             account.virtual_time = max(account.virtual_time, most_behind)
-        self._total_share += tenant.share - account.tenant.share
-        account.tenant = tenant
+        if is_new_call:
+            self._total_share += tenant.share - account.tenant.share
+            account.tenant = tenant
         return account
 
     def charge(self, account: Account[T], tokens: int) -> None:
         account.virtual_time += tokens / account.tenant.share
         self._clock += tokens / self._total_share
 
+    def debt(self, account: Account[T]) -> float:
+        """Return how many tokens the tenant has had beyond its share."""
+        return (account.virtual_time - self._clock) * account.tenant.share
+
     def close_if_idle(self, account: Account[T]) -> None:
         if not (account.queue or account.running):
             del self._accounts[account.tenant.id]
             self._total_share = sum(each.tenant.share for each in self)
+            if account.virtual_time > self._clock:
+                self._debtors[account.tenant.id] = account.virtual_time
 
     def holding_more(self, tenant: Tenant, wanted: int, missing: int) -> Account[T] | None:
         """Return the account that should give up `missing`, so that `tenant` can get `wanted`.
@@ -84,11 +100,12 @@ class Shares(Generic[T]):
         largest = max(self, key=part_after, default=None)
         return largest if largest and part_after(largest) > own_part else None
 
-    def _advance_clock(self) -> None:
-        """Catch up with the waiting tenants. If none waits, all start afresh."""
-        if waiting := self.backlogged():
-            self._clock = max(self._clock, min(each.virtual_time for each in waiting))
+    def _set_clock(self) -> None:
+        """Keep the clock among the waiting tenants' times. If none waits, all start afresh."""
+        if times := [account.virtual_time for account in self.backlogged()]:
+            self._clock = min(max(self._clock, min(times)), max(times))
+            self._debtors = {key: time for key, time in self._debtors.items() if time > self._clock}
             return
-        self._clock = 0
+        self._clock, self._debtors = 0, {}
         for account in self:
             account.virtual_time = 0
