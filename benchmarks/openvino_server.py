@@ -15,7 +15,7 @@ import numpy as np
 import openvino
 import openvino_genai
 
-# Tokenwire's default on a CPU is 8,192 tokens too.
+# This holds the longest workload that OpenVINO takes part in.
 _CACHE_TOKENS, _BLOCK_TOKENS = 8192, 32
 
 

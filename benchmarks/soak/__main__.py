@@ -18,11 +18,11 @@ _PARTS = ("overload", "tenants", "images", "embeddings")
 async def run_part(part: str, arguments: argparse.Namespace) -> Checks:
     seconds, checks = arguments.seconds, Checks()
     if part == "images":
-        flags = [hub_model(VISION_MODEL)]
+        flags = [str(hub_model(VISION_MODEL))]
     elif part == "embeddings":
-        flags = [hub_model(EMBEDDING_MODEL)]
+        flags = [str(hub_model(EMBEDDING_MODEL))]
     else:
-        flags = [arguments.model or gguf_model("q8_0"), f"--max-concurrent={SLOTS}"]
+        flags = [arguments.model or str(gguf_model("q8_0")), f"--max-concurrent={SLOTS}"]
     async with serving(*flags) as server:
         if part == "overload":
             checks = await overload(server, arguments.requests)
@@ -31,11 +31,9 @@ async def run_part(part: str, arguments: argparse.Namespace) -> Checks:
                 checks |= await tenants.beside_a_flood(server, protocol, seconds)
                 checks |= await tenants.two_floods(server, protocol, seconds)
         elif part == "images":
-            kinds, ask = other_models.image_kinds(), lambda c: c.complete("Hello", max_tokens=1)
-            checks = await other_models.beside_costly(server, part, kinds, ask, 2 * seconds)
+            checks = await other_models.images(server, 3 * seconds)
         else:
-            kinds, ask = other_models.embedding_kinds(server), lambda c: c.embed("A short query")
-            checks = await other_models.beside_costly(server, part, kinds, ask, seconds)
+            checks = await other_models.embeddings(server, seconds)
         return checks | await _left_behind(server)
 
 

@@ -5,7 +5,7 @@ import io
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from PIL import Image
@@ -17,7 +17,8 @@ from tokenwire import AsyncClient, TokenwireError
 
 Ask: TypeAlias = Callable[[AsyncClient], Awaitable[object]]
 
-_COSTLY_MEMORY_BYTES = 2**30
+# The budget for decoding images is 1.5 GiB, and the rest is for the encoder and the KV cache.
+_IMAGE_MEMORY_BYTES, _EMBEDDING_MEMORY_BYTES = 2 * 2**30, 2**30
 _START_SECONDS = 1
 
 
@@ -27,9 +28,8 @@ class Kind(NamedTuple):
     callers: int = 2
 
 
-@cache
-def _png(width: int, height: int, shade: int = 0) -> bytes:
-    Image.new("RGB", (width, height), (shade, 0, 0)).save(file := io.BytesIO(), "PNG")
+def _png(width: int, height: int) -> bytes:
+    Image.new("1", (width, height)).save(file := io.BytesIO(), "PNG")
     return file.getvalue()
 
 
@@ -44,15 +44,22 @@ def _about(*images: bytes) -> Ask:
     return ask
 
 
-def image_kinds() -> dict[str, Kind]:
-    return {
-        "thin": Kind(_about(_png(1920, 1)), "OK"),
-        "huge": Kind(_about(*(_png(8192, 8192, shade) for shade in range(4))), "OK"),
-        "many scans": Kind(_about(*(_png(2400 + n, 3300) for n in range(32))), "PROMPT_TOO_LONG"),
+async def images(server: Server, seconds: float) -> Checks:
+    scans = [_png(2400 + number, 3300) for number in range(32)]
+    kinds = {
+        "thin": Kind(_about(_png(1920, 1)), "OK", 1),
+        "too thin": Kind(_about(_png(20_000_000, 1)), "LIMIT_EXCEEDED", 1),
+        "huge": Kind(_about(_png(8192, 8192)), "OK", 4),
+        "many scans": Kind(_about(*scans), "PROMPT_TOO_LONG", 2),
     }
 
+    def ordinary(client: AsyncClient) -> Awaitable[object]:
+        return client.complete("Hello", max_tokens=1)
 
-def embedding_kinds(server: Server) -> dict[str, Kind]:
+    return await _beside_costly(server, kinds, ordinary, seconds, _IMAGE_MEMORY_BYTES)
+
+
+async def embeddings(server: Server, seconds: float) -> Checks:
     huge, bulk = "word " * 1_400_000, ["word " * 200] * 256
 
     async def over_http(_: AsyncClient) -> None:
@@ -63,16 +70,21 @@ def embedding_kinds(server: Server) -> dict[str, Kind]:
                 raise
             await asyncio.sleep(0.5)
 
-    return {
+    kinds = {
         "huge, cut": Kind(lambda client: client.embed(huge, truncate=True), "OK"),
         "huge": Kind(lambda client: client.embed(huge), "PROMPT_TOO_LONG"),
         "bulk": Kind(lambda client: client.embed(bulk), "OK", 20),
         "bulk over HTTP": Kind(over_http, "OK", 20),
     }
 
+    def ordinary(client: AsyncClient) -> Awaitable[object]:
+        return client.embed("A short query")
 
-async def beside_costly(
-    server: Server, name: str, kinds: dict[str, Kind], ordinary: Ask, seconds: float
+    return await _beside_costly(server, kinds, ordinary, seconds, _EMBEDDING_MEMORY_BYTES)
+
+
+async def _beside_costly(
+    server: Server, kinds: dict[str, Kind], ordinary: Ask, seconds: float, extra_bytes: int
 ) -> Checks:
     outcomes, waits = Counter[tuple[str, str]](), []
 
@@ -84,7 +96,7 @@ async def beside_costly(
     async with server.client("large") as costly, server.client("other") as other:
         await ordinary(other)
         warm = server.peak_bytes = server.memory()
-        server.cap_bytes, end = warm + _COSTLY_MEMORY_BYTES, time.monotonic() + seconds
+        server.cap_bytes, end = warm + extra_bytes, time.monotonic() + seconds
         async with asyncio.TaskGroup() as group:
             names = [kind for kind in kinds for _ in range(kinds[kind].callers)]
             callers = [group.create_task(keep_calling(kind)) for kind in names]
@@ -99,9 +111,9 @@ async def beside_costly(
     }
     peaks = f"{warm / 1e6:.0f} MB warm, and {server.peak_bytes / 1e6:.0f} at the peak"
     return {
-        f"{name}, calls: {dict(outcomes)}": outcomes.keys() <= expected | {("ordinary", "OK")},
-        f"{name}, ordinary calls: {spread(waits)}": max(waits) < _START_SECONDS,
-        f"{name}, memory: {peaks}": server.peak_bytes <= server.cap_bytes,
+        f"calls: {dict(outcomes)}": outcomes.keys() <= expected | {("ordinary", "OK")},
+        f"ordinary calls: {spread(waits)}": max(waits) < _START_SECONDS,
+        f"memory: {peaks}": server.peak_bytes <= server.cap_bytes,
     }
 
 

@@ -75,13 +75,13 @@ class Server:
 
 
 @asynccontextmanager
-async def serving(model: object, *flags: str) -> AsyncIterator[Server]:
+async def serving(model: str, *flags: str) -> AsyncIterator[Server]:
     with tempfile.TemporaryDirectory() as name:
         folder, http_port = Path(name), free_port()
         target, log, tenants = f"unix:{folder}/socket", folder / "log", folder / "tenants.toml"
         entry = '[tenants.{}]\ntokens = ["{}"]\nshare = {}\n'
         tenants.write_text("".join(entry.format(t, token_of(t), s) for t, s in SHARES.items()))
-        command = [sys.executable, "-m", "tokenwire", "serve", str(model), "--listen", target]
+        command = [sys.executable, "-m", "tokenwire", "serve", model, "--listen", target]
         command += [f"--http-listen={HOST}:{http_port}", f"--metrics-listen={HOST}:0"]
         command += [f"--tenants={tenants}", *flags]
         with log.open("wb") as output, subprocess.Popen(command, stderr=output) as process:

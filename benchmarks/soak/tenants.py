@@ -29,9 +29,9 @@ class QueueFull(Exception):
 @asynccontextmanager
 async def over_grpc(server: Server, tenant: str) -> AsyncIterator[Stream]:
     async def stream(prompt: str, length: int) -> AsyncGenerator[int, None]:
-        options = {"max_tokens": length, "suppress_eos": True, "priority": 1000}
+        answer = client.generate(prompt, max_tokens=length, suppress_eos=True, priority=1000)
         try:
-            async with aclosing(client.generate(prompt, **options)) as chunks:
+            async with aclosing(answer) as chunks:
                 async for chunk in chunks:
                     yield chunk.usage.completion_tokens
         except TokenwireError as error:
