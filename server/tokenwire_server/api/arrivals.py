@@ -10,6 +10,10 @@ from tokenwire_server.core.limiter import EvictingLimiter
 _RETRY_SECONDS = 1
 
 
+def stalled(seconds: float) -> CallError:
+    return CallError(Reason.READER_STALLED, f"the request did not arrive in {seconds:g} seconds")
+
+
 @asynccontextmanager
 async def arriving(
     limiter: EvictingLimiter, tenant: str, stall_seconds: float | None = None
@@ -19,7 +23,6 @@ async def arriving(
         async with asyncio.timeout(stall_seconds) as stall, limiter.slot(tenant) as grow:
             yield grow
     except TimeoutError:
-        if stall.expired():
-            message = f"the request did not arrive in {stall_seconds:g} seconds"
-            raise CallError(Reason.READER_STALLED, message) from None
+        if stall_seconds and stall.expired():
+            raise stalled(stall_seconds) from None
         raise overloaded("too many requests are arriving", _RETRY_SECONDS) from None

@@ -246,9 +246,13 @@ class DetokenizeRequest:
 
 def given(message: object, without: Container[str] = ()) -> dict[str, Any]:
     """Return the fields that are set, as nested dictionaries. A section with none is left out."""
-    present = ((k, v) for k, v in vars(message).items() if v is not None and k not in without)
-    values = ((name, given(value) if is_dataclass(value) else value) for name, value in present)
-    return {name: value for name, value in values if value not in ((), {})}
+    fields = {}
+    for name, value in vars(message).items():
+        if value is not None and name not in without:
+            value = given(value) if is_dataclass(value) else value
+            if value not in ((), {}):
+                fields[name] = value
+    return fields
 
 
 class FinishReason(Enum):

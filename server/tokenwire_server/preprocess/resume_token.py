@@ -82,6 +82,7 @@ class PinnedSettings:
 class ResumeTokens:
     def __init__(self, model: ServedModel) -> None:
         self._model = model
+        self._usual_defaults = _encode_defaults(model.defaults)
 
     def pinned_settings(self, request: Request) -> PinnedSettings:
         """Return those of the request's token, or else this server's own."""
@@ -91,12 +92,8 @@ class ResumeTokens:
         now = datetime.now().replace(microsecond=0)
         fingerprint, seed = self._model.fingerprint, secrets.randbits(_SEED_BITS)
         defaults = defaults_for(request, model := self._model)
-        own = (
-            model.info.context_length,
-            model.max_tokens_cap,
-            defaults,
-            _encode_defaults(defaults),
-        )
+        encoded = self._usual_defaults if defaults is model.defaults else _encode_defaults(defaults)
+        own = (model.info.context_length, model.max_tokens_cap, defaults, encoded)
         return PinnedSettings(_VERSION, fingerprint, _ALL_FORMATS, seed, now, *own)
 
     def token(self, pinned: PinnedSettings, request: Request, prompt: Prompt) -> str:

@@ -301,7 +301,7 @@ class Service:
 
 
 def _of_tenant(request: RequestT, record: Record) -> RequestT:
-    return replace(request, tenant=record.tenant)
+    return request if request.tenant is record.tenant else replace(request, tenant=record.tenant)
 
 
 def _detokenize(model: ServedModel, request: DetokenizeRequest) -> str:

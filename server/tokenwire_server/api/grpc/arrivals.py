@@ -24,10 +24,27 @@ _PERMIT_SECONDS = 5  # A read that takes longer goes on, but lets the tenant's n
 class ArrivingRequests:
     def __init__(self, stall_seconds: float) -> None:
         self._stall_seconds = stall_seconds
-        self._waiting, self._reading = EvictingLimiter(MAX_WAITING), EvictingLimiter(MAX_READING)
+        self._waiting, self._reading = (
+            EvictingLimiter(MAX_WAITING),
+            EvictingLimiter(MAX_READING - 1),
+        )
+        self._first_place_is_taken = False
         self._permits = WeakValueDictionary[str, asyncio.Semaphore]()
 
     async def read(self, context: Context, tenant: str) -> object:
+        """One call at a time is read outside the limiters, which would delay a short call."""
+        if self._first_place_is_taken:
+            return await self._read_within_limits(context, tenant)
+        self._first_place_is_taken = True
+        try:
+            async with asyncio.timeout(self._stall_seconds):
+                return await context.read()
+        except TimeoutError:
+            raise arrivals.stalled(self._stall_seconds) from None
+        finally:
+            self._first_place_is_taken = False
+
+    async def _read_within_limits(self, context: Context, tenant: str) -> object:
         permits = self._permits.setdefault(tenant, asyncio.Semaphore(_PERMITS_PER_TENANT))
         async with arrivals.arriving(self._waiting, tenant, self._stall_seconds):
             await permits.acquire()
