@@ -7,6 +7,8 @@ import re
 # HTTP allows these characters in a header. It allows a space too, but that would be a sign of a
 # stray word.
 _TOKEN = re.compile(r"[!-~]+")
+# As a token, a heading, a rule or another language's comment would let in whoever guesses it.
+_DECORATION = re.compile(r"\[.*\]|.*:|\W+|(//|;).*")
 
 
 def decode(content: bytes, errors: str = "strict") -> str:
@@ -33,6 +35,8 @@ def bearer_tokens(content: bytes) -> dict[str, int]:
     for token, number in tokens.items():
         if not is_bearer_token(token):
             raise ValueError(f"line {number} is not a token: use printable ASCII and no spaces")
+        if _DECORATION.fullmatch(token):
+            raise ValueError(f"line {number} looks like a heading or a comment; start it with #")
     return tokens
 
 

@@ -138,6 +138,13 @@ def test_the_variables_of_clients_kubernetes_and_other_programs_are_harmless(che
     assert caplog.text.count("is ignored") == 2
 
 
+def test_a_clients_token_gets_a_warning_unless_the_server_has_tokens(check, caplog):
+    check({"TOKENWIRE_TOKEN": "hunter2"}, "--token-file", "tokens")
+    assert not caplog.text
+    check({"TOKENWIRE_TOKEN": "hunter2"})
+    assert "TOKENWIRE_TOKEN is only for clients, and guards nothing here" in caplog.text
+
+
 def test_the_hubs_library_reports_no_usage(tmp_path, monkeypatch):
     for name in ("HF_HUB_DISABLE_TELEMETRY", "DISABLE_TELEMETRY", "DO_NOT_TRACK"):
         monkeypatch.delenv(name, raising=False)

@@ -1,6 +1,7 @@
 """The token file and the tenants file: their mistakes at start, and their changes later."""
 
 import codecs
+import os
 
 import pytest
 
@@ -75,6 +76,7 @@ def test_a_broken_tenants_file_keeps_its_limits_and_what_it_still_lists(scripted
         (TENANTS.replace('"revoked"', '// "revoked"'), {"other"}),
         (REVOKED.replace("[tenants.batch]", "[tenants.batch"), {"kept"}),
         (REVOKED[:-5], {"kept"}),
+        (f"{REVOKED}x = {'[' * 2000}", both),
     ]:
         file.write_bytes(text.encode("latin-1"))
         assert admitted(server) == expected, text
@@ -87,6 +89,28 @@ def test_a_broken_tenants_file_keeps_its_limits_and_what_it_still_lists(scripted
     assert (changed.id, changed.tokens_per_minute) == (search.id, 60)
     assert "line 6: tokens_per_minute must be" in caplog.text
     assert "revoked" not in caplog.text
+
+
+def test_a_token_keeps_its_name_when_an_earlier_line_goes(scripted, tmp_path):
+    (file := tmp_path / "tokens").write_text("revoked\nkept\n")
+    server = WatchedServer(scripted, token_file=file)
+    file.write_text("kept\nnew\nother\n")
+    names = [server.tenant(bearer(token)).name for token in ("kept", "new", "other")]
+    assert names == ["token-2", "token-2.2", "token-3"]
+
+
+@pytest.mark.parametrize("line", ["[search]", "[tenants.a]", "search:", "---", "//old", ";old"])
+def test_a_heading_or_a_foreign_comment_is_no_token(tmp_path, line):
+    (file := tmp_path / "tokens").write_text(f"kept\n{line}\n")
+    with pytest.raises(StartupError, match="line 2 looks like a heading or a comment"):
+        Guards(Settings(model="any", token_file=str(file)))
+
+
+@pytest.mark.parametrize("setting", ["token_file", "tenants"])
+def test_a_pipe_is_refused_since_it_cannot_be_read_again(tmp_path, setting):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(StartupError, match="so it must be a file"):
+        Guards(Settings(model="any", tenant_header="x-tenant", **{setting: str(pipe)}))
 
 
 def test_a_header_keeps_its_limits_while_the_file_is_gone(scripted, tmp_path):

@@ -178,8 +178,9 @@ class ServerThread(Endpoint):
             self.exit_status.set_exception(error)
         # A second signal leaves the engine to the end of the process, but this one goes on to load
         # other models. A frozen engine is not waited for.
-        with suppress(TimeoutError):
-            self.loop.run_until_complete(asyncio.wait_for(backend.close(), 1))
+        if self.server.telemetry.totals.slots:  # It has loaded.
+            with suppress(TimeoutError):
+                self.loop.run_until_complete(asyncio.wait_for(backend.close(), 1))
 
     def wait_for_load(self, running, waiting=0):
         totals = self.server.telemetry.totals

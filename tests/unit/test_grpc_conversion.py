@@ -25,7 +25,7 @@ FULL = {
 
 def assert_same_fields(message, converted):
     names = message.DESCRIPTOR.fields_by_name
-    extra = HTTP_ONLY if isinstance(message, pb.GenerateRequest) else set()
+    extra = HTTP_ONLY | {"tenant"} if isinstance(message, pb.GenerateRequest) else set()
     assert {field.name for field in fields(converted)} == set(names) | extra
     for field, value in message.ListFields():
         ours = getattr(converted, field.name)

@@ -21,6 +21,12 @@ _SECURITY = (
     *("TOKENWIRE_TLS_CERT", "TOKENWIRE_TLS_KEY", "TOKENWIRE_TLS_CLIENT_CA"),
     *("TOKENWIRE_ALLOW_ANONYMOUS", "TOKENWIRE_SOCKET_MODE"),
 )
+# An operator may set one of these in place of the server's settings that it maps to.
+_CLIENT_VARIABLES = {
+    "TOKENWIRE_TOKEN": ("token_file", "tenants"),
+    "TOKENWIRE_TLS": ("tls_cert",),
+    "TOKENWIRE_CA_CERT": ("tls_cert",),
+}
 # Other servers' names for such settings are too far from ours to count as misspellings.
 _SECURITY_WORDS = re.compile(
     r"^TOKENS?(_|$)|(API|ACCESS)_?TOKEN|TLS|SSL|CERT|TENANT|AUTH|BEARER|SECRET|PASSWORD|ANONYM"
@@ -40,6 +46,10 @@ def check_variables(context: click.Context) -> None:
     A message names the variable but never its value, which may be a secret.
     """
     _refuse_empty_values(context)
+    for name, settings in _CLIENT_VARIABLES.items():
+        if os.environ.get(name) and not any(map(context.params.get, settings)):
+            instead = _PREFIX + settings[0].upper()
+            log.warning("%s is only for clients, and guards nothing here; see %s", name, instead)
     clients = getattr(context.find_root().command, "commands", {}).values()
     options = (option for command in (context.command, *clients) for option in command.params)
     known = {*_READ_BY_ENGINES, *(str(option.envvar) for option in options if option.envvar)}

@@ -1,6 +1,7 @@
 """A value that is read from files, and follows them as they are replaced."""
 
 import logging
+import stat
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -52,7 +53,7 @@ class Rotating(Generic[T]):
             self._value = self._salvage(self._last_valid, *contents or [b""] * len(self._paths))
             self._contents = contents
         if complaint != self._complaint:
-            kept = "only what is still there" if self._salvage else "what was last valid"
+            kept = "only what is still valid" if self._salvage else "what was last valid"
             log.warning("%s; until that is fixed, %s stays in use", complaint, kept)
         self._complaint = complaint
 
@@ -60,6 +61,8 @@ class Rotating(Generic[T]):
         contents = []
         for flag, path in self._paths.items():
             try:
+                if not stat.S_ISREG(path.stat().st_mode):  # A pipe is empty the second time.
+                    raise ValueError(f"{flag} {path} is read again and again, so it must be a file")
                 contents.append(path.read_bytes())
             except OSError as error:
                 raise ValueError(f"{flag} {path}: {error.strerror}") from error

@@ -62,6 +62,8 @@ def _parse(path: Path, settings: Settings, content: bytes) -> Entries:
         cause = f"line {_line_of(text, mistake.keys, mistake.item)}: {mistake}"
     except tomllib.TOMLDecodeError as error:
         cause = _syntax_error(text, str(error))
+    except RecursionError:
+        cause = "it is nested too deeply"
     except ValueError as error:
         cause = str(error)
     raise ValueError(f"--tenants {path}: {cause}")

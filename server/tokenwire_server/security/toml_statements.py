@@ -34,6 +34,6 @@ def valid_statements(text: str) -> Iterator[Statement]:
     for part in _STATEMENT.split(_BLOCK_COMMENT.split(text)[0]):
         if is_header := part.lstrip().startswith("["):
             header = part
-        with suppress(ValueError):
+        with suppress(ValueError, RecursionError):
             yield Statement(line, part, tomllib.loads(part if is_header else header + part))
         line += part.count("\n")
