@@ -86,7 +86,7 @@ def test_each_line_of_the_token_file_is_a_tenant_wherever_it_moves(scripted, fil
     file("beta\ngamma\n", "tokens")
     moved, gamma = server.tenant(bearer("beta")), server.tenant(bearer("gamma"))
     assert moved == beta
-    assert gamma.name == alpha.name
+    assert gamma.name == f"{alpha.name}.2"
     assert all_differ(gamma.id, alpha.id)
     assert all_differ(gamma.cache_key, alpha.cache_key)
 
