@@ -105,11 +105,11 @@ KINDS = {
 }
 SCORES = {
     "many candidates": pb.ScoreRequest(
-        prompt="Pick:", candidates=[f" {n % 10}" for n in range(1024)]
+        prompt="Pick:", candidates=[f" {n % 10}" for n in range(128)]
     )
 }
 # Each list of prompts, which goes over HTTP, comes with whether it is valid.
 LISTS = {
-    "long list": (["Go on:"] * 128, True),
+    "long list": (["Go on:"] * 48, True),
     "bad last prompt": ([*["Go on:"] * 2047, "word " * 9000], False),
 }

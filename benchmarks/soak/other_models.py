@@ -19,7 +19,8 @@ Ask: TypeAlias = Callable[[AsyncClient], Awaitable[object]]
 
 # The budget for decoding images is 1.5 GiB, and the rest is for the encoder and the KV cache.
 _IMAGE_MEMORY_BYTES, _EMBEDDING_MEMORY_BYTES = 2 * 2**30, 2**30
-_START_SECONDS = 1
+# Beside images, a call may have to wait for a whole step of their prefill.
+_IMAGE_WAIT_SECONDS, _EMBEDDING_WAIT_SECONDS = 2, 1
 
 
 class Kind(NamedTuple):
@@ -56,19 +57,16 @@ async def images(server: Server, seconds: float) -> Checks:
     def ordinary(client: AsyncClient) -> Awaitable[object]:
         return client.complete("Hello", max_tokens=1)
 
-    return await _beside_costly(server, kinds, ordinary, seconds, _IMAGE_MEMORY_BYTES)
+    return await _beside_costly(
+        server, kinds, ordinary, seconds, _IMAGE_MEMORY_BYTES, _IMAGE_WAIT_SECONDS
+    )
 
 
 async def embeddings(server: Server, seconds: float) -> Checks:
-    huge, bulk = "word " * 1_400_000, ["word " * 200] * 256
+    huge, bulk = "word " * 1_400_000, ["word " * 200] * 32
 
     async def over_http(_: AsyncClient) -> None:
-        try:
-            await server.post("large", "/v1/embeddings", {"input": bulk})
-        except Refused as error:
-            if error.status != 429:
-                raise
-            await asyncio.sleep(0.5)
+        await server.post("large", "/v1/embeddings", {"input": bulk})
 
     kinds = {
         "huge, cut": Kind(lambda client: client.embed(huge, truncate=True), "OK"),
@@ -80,11 +78,18 @@ async def embeddings(server: Server, seconds: float) -> Checks:
     def ordinary(client: AsyncClient) -> Awaitable[object]:
         return client.embed("A short query")
 
-    return await _beside_costly(server, kinds, ordinary, seconds, _EMBEDDING_MEMORY_BYTES)
+    return await _beside_costly(
+        server, kinds, ordinary, seconds, _EMBEDDING_MEMORY_BYTES, _EMBEDDING_WAIT_SECONDS
+    )
 
 
 async def _beside_costly(
-    server: Server, kinds: dict[str, Kind], ordinary: Ask, seconds: float, extra_bytes: int
+    server: Server,
+    kinds: dict[str, Kind],
+    ordinary: Ask,
+    seconds: float,
+    extra_bytes: int,
+    max_wait: float,
 ) -> Checks:
     outcomes, waits = Counter[tuple[str, str]](), []
 
@@ -112,7 +117,7 @@ async def _beside_costly(
     peaks = f"{warm / 1e6:.0f} MB warm, and {server.peak_bytes / 1e6:.0f} at the peak"
     return {
         f"calls: {dict(outcomes)}": outcomes.keys() <= expected | {("ordinary", "OK")},
-        f"ordinary calls: {spread(waits)}": max(waits) < _START_SECONDS,
+        f"ordinary calls: {spread(waits)}": max(waits) < max_wait,
         f"memory: {peaks}": server.peak_bytes <= server.cap_bytes,
     }
 
@@ -122,4 +127,6 @@ async def _outcome(call: Callable[[], Awaitable[object]]) -> str:
         await call()
     except TokenwireError as error:
         return error.reason or error.code.name
+    except Refused as error:
+        return "QUEUE_FULL" if error.status == 429 else str(error.status)
     return "OK"

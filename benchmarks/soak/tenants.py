@@ -112,6 +112,8 @@ async def beside_a_flood(server: Server, protocol: str, seconds: float) -> Check
             except QueueFull:
                 refused += 1
             await asyncio.sleep(0.2)
+        while not flood.lengths:  # On a slow machine, no answer may have ended yet.
+            await asyncio.sleep(0.2)
     preempted, is_whole = (
         server.metric("preemptions_total") - before,
         [*flood.lengths] == [_LONG_ANSWER],

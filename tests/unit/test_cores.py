@@ -1,5 +1,7 @@
 """An engine on a CPU makes room for slow work, and takes its threads back afterwards."""
 
+import sys
+
 import pytest
 
 from tests.support.batch_loops import finish, new_loop, sequence
@@ -49,3 +51,12 @@ def test_half_the_threads_take_half_the_prefill(slow_work):
         work.stop()
     finish(loop)
     assert [len(segment.token_ids) for [segment] in runner.batches] == [16, 32, 32]
+
+
+def test_the_gil_changes_hands_more_often_for_as_long_as_slow_work_runs():
+    usual = sys.getswitchinterval()
+    with cores.slow_work():
+        with cores.slow_work():
+            pass
+        assert sys.getswitchinterval() < usual / 10
+    assert sys.getswitchinterval() == usual

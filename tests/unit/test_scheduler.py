@@ -129,6 +129,12 @@ def test_a_newcomer_gets_room_although_the_largest_tenant_has_none_to_spare():
     assert other.finished
 
 
+def test_another_tenants_prefill_takes_only_a_part_of_a_first_tokens_step():
+    loop, runner = new_loop(batch_tokens=64)
+    finish(loop, sequence([1] * 99, tenant="a"), sequence([2] * 3, tenant="b"))
+    assert [sum(len(each.token_ids) for each in batch) for batch in runner.batches] == [16, 64, 22]
+
+
 def test_adapters_and_salts_share_nothing():
     loop, _ = new_loop()
     kinds = [{}, {"adapter": "a"}, {"cache_salt": "a"}, {"cache_salt": "b"}]

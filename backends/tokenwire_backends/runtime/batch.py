@@ -6,7 +6,7 @@ from tokenwire_backends.runtime.runner import Scheduled, Segment
 from tokenwire_backends.runtime.sequence import Sequence
 from tokenwire_backends.runtime.sizing import MOST_EXTRA_LOGIT_ROWS
 
-# Prefill may take this share of a full step while decodes wait for it.
+# Prefill may take this share of a full step while decodes, or another tenant, wait for it.
 _PREFILL_BESIDE_DECODES = 1 / 4
 # A decode with at most this many tokens arrived in the same burst as the waiting prompts, so it
 # does not limit their prefill.
@@ -38,7 +38,8 @@ class Batch:
             decodes_waiting = any(
                 each.sequence.generated > _NEW_DECODE_TOKENS for each in self.scheduled
             )
-            share = speed * (_PREFILL_BESIDE_DECODES if decodes_waiting else 1)
+            is_shared = len({sequence.job.tenant for sequence in sequences}) > 1
+            share = speed * (_PREFILL_BESIDE_DECODES if decodes_waiting or is_shared else 1)
             self._take_prefills(prefills, min(self._tokens + max(int(size * share), 1), size))
 
     def _take_prefills(self, prefills: list[Sequence], total: int) -> None:

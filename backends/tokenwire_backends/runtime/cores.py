@@ -6,6 +6,7 @@ for each piece of slow work. A loop or a plug-in cannot do that, and no engine c
 a step, so beside those the slow work sleeps for most of each period.
 """
 
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -17,6 +18,8 @@ from tokenwire_backends.loading.host import usable_threads
 # All slow work rests in the same part of each period, so that the engine then has every core.
 _PERIOD_SECONDS, _REST_SECONDS = 0.08, 0.05
 _MEASURED_SECONDS = 0.01
+# A step takes the GIL back hundreds of times, and beside busy Python code each waits this long.
+_USUAL_SWITCH_SECONDS, _QUICK_SWITCH_SECONDS = sys.getswitchinterval(), 0.0003
 
 # The cores belong to the process, and so does this state.
 _cores = cache(usable_threads)
@@ -34,9 +37,12 @@ class SlowWork:
     def start(self) -> None:
         """Claim a core from the engine's next step on, until `stop`."""
         _running.add(self)
+        sys.setswitchinterval(_QUICK_SWITCH_SECONDS)
 
     def stop(self) -> None:
         _running.discard(self)
+        if not _running:
+            sys.setswitchinterval(_USUAL_SWITCH_SECONDS)
 
     def rest_seconds(self) -> float:
         """Return how long to rest now, which is 0 while there is a core to spare. Ask often."""

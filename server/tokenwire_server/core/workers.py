@@ -8,6 +8,7 @@ Small requests, large ones and slow work have separate permits, so none waits fo
 """
 
 import asyncio
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -29,8 +30,10 @@ MAX_PAUSED_THREADS = 128
 _MAX_SMALL_BYTES, _SMALL_PERMITS = 64 * 2**10, 4
 _BYTES_OF_A_CALL = 16 * 2**10  # The transport and the handler hold about this much for each.
 _TIME_SLICE_SECONDS = 0.05  # Work that needs more CPU time is slow. Tenants alternate by slice.
-# A large request waits in its decoded form, so it joins the slow work only behind this few others.
-_MAX_AHEAD_OF_LARGE = 1
+_BRIEF_SECONDS = 0.25  # Slow work that has taken less goes before its tenant's other slow work.
+# A large request waits in its decoded form, so it joins the slow work only behind as many others
+# as would hold this much at its own size, or behind one.
+_MAX_BYTES_AHEAD_OF_LARGE = 4 * 2**20
 # Work keeps its permit through this much waiting in all, so a burst of quick waits pauses nothing.
 _MAX_UNPAUSED_WAIT_SECONDS = 0.01
 
@@ -83,7 +86,7 @@ class Workers:
         backlog, held_bytes = self._backlogs[semaphore], size + _BYTES_OF_A_CALL
         if not backlog.acquire(tenant.id, held_bytes):
             raise overloaded("too many requests wait to be read", RETRY_SECONDS)
-        task = _Task(self, work, tenant.id, semaphore)
+        task = _Task(self, work, size, tenant.id, semaphore)
         permit = semaphore.request(tenant.id, arrived)
         permit.add_done_callback(lambda done: self._threads.submit(task.run, cast(Permit, done)))
         try:
@@ -98,11 +101,17 @@ class _Task(Generic[T]):
     """A piece of work, with its cancellation token and the permit that it runs under."""
 
     def __init__(
-        self, workers: Workers, work: Callable[[], T], tenant: str, semaphore: FairSemaphore
+        self,
+        workers: Workers,
+        work: Callable[[], T],
+        size: int,
+        tenant: str,
+        semaphore: FairSemaphore,
     ) -> None:
         self.tenant, self.result, self._cancelled = tenant, Future[T](), Future[None]()
         self._workers, self._work, self._semaphore = workers, work, semaphore
         self._slice_ends, self._unpaused_wait = _TIME_SLICE_SECONDS, _MAX_UNPAUSED_WAIT_SECONDS
+        self._max_ahead = max(_MAX_BYTES_AHEAD_OF_LARGE // max(size, 1), 1)
         self._has_paused, self._slow_work = False, SlowWork()
 
     def cancel(self) -> None:
@@ -124,7 +133,7 @@ class _Task(Generic[T]):
             raise CallError(Reason.LIMIT_EXCEEDED, message, limit=limit)
         if spent > self._slice_ends:
             self._slice_ends, slow = spent + _TIME_SLICE_SECONDS, self._workers.slow
-            stays = self._semaphore is self._workers.large and slow.waiting > _MAX_AHEAD_OF_LARGE
+            stays = self._semaphore is self._workers.large and slow.waiting > self._max_ahead
             self._count_as_paused()
             self._queue_for(self._semaphore if stays else slow)
         if spent > _TIME_SLICE_SECONDS:
@@ -146,6 +155,7 @@ class _Task(Generic[T]):
     def _run_with(self, permit: Permit) -> T:
         """The permit is released before the result is out, so that the prefill has every core."""
         _this_thread.task, self._permit, self._started = self, permit, time.thread_time()
+        self._arrived = permit.arrived
         try:
             return self._work()
         finally:
@@ -162,8 +172,10 @@ class _Task(Generic[T]):
         self._has_paused = True
 
     def _queue_for(self, semaphore: FairSemaphore) -> None:
+        is_brief = time.thread_time() - self._started < _BRIEF_SECONDS
+        goes_first = is_brief and semaphore is self._workers.slow
         # The request comes before the release, or the tenant's own newer work would overtake it.
-        permit = semaphore.request(self.tenant, self._permit.arrived)
+        permit = semaphore.request(self.tenant, -math.inf if goes_first else self._arrived)
         self._release()
         self._semaphore, self._permit = semaphore, permit
         self._block(permit, None)
