@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import math
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
@@ -19,8 +20,8 @@ Ask: TypeAlias = Callable[[AsyncClient], Awaitable[object]]
 
 # The budget for decoding images is 1.5 GiB, and the rest is for the encoder and the KV cache.
 _IMAGE_MEMORY_BYTES, _EMBEDDING_MEMORY_BYTES = 2 * 2**30, 2**30
-# Beside images, a call may have to wait for a whole step of their prefill.
-_IMAGE_WAIT_SECONDS, _EMBEDDING_WAIT_SECONDS = 2, 1
+# On a CPU, work on another's image can hold a call up for seconds, so that wait has no bound.
+_IMAGE_WAIT_SECONDS, _EMBEDDING_WAIT_SECONDS = math.inf, 1
 
 
 class Kind(NamedTuple):
