@@ -1,11 +1,16 @@
-"""A scripted model behind a real chat template."""
+"""A scripted model behind a real chat template, or shared by two tenants."""
+
+from contextlib import ExitStack
 
 import pytest
 
 from tests.support.families import END, PROMPT_OPTIONS
 from tests.support.real_templates import marker_tokenizers, real_templates
 from tests.support.reference import user
+from tests.support.shared_server import Shared
+from tests.support.tenants import clients_of, write_tenants
 from tokenwire import Completion
+from tools.ports import free_port
 
 MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]")
 
@@ -40,3 +45,17 @@ def serve(scripted, tokenizers):
         return ask
 
     return start
+
+
+@pytest.fixture
+def shared(scripted, tmp_path):
+    with ExitStack() as stack:
+
+        def start(a=None, b=None, settings=None, **options):
+            http, metrics = (f"127.0.0.1:{free_port()}" for _ in range(2))
+            file = write_tenants(tmp_path / "tenants.toml", a=a or {}, b=b or {})
+            given = {"tenants": file, "http_listen": (http,), "metrics_listen": metrics}
+            model, server = scripted(settings=given | (settings or {}), **options)
+            return Shared(model, server, stack.enter_context(clients_of(server)), metrics)
+
+        yield start
