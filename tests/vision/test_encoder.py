@@ -85,7 +85,7 @@ def test_a_server_stops_in_the_middle_of_an_encoding(watched):
         state.server.signal()
         assert state.server.exit_status.result(TIMEOUT) == 0
         assert isinstance(call.exception(), TokenwireError)
-    assert state.ended == 1
+    eventually(lambda: state.ended == 1)  # The server does not wait for the engine thread.
 
 
 @pytest.mark.parametrize(("no_prefix_cache", "runs"), [(False, 3), (True, 6)])
