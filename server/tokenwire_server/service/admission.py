@@ -11,7 +11,7 @@ from tokenwire_server.core.errors import CallError, Reason, overloaded
 from tokenwire_server.core.tenants import Tenant
 from tokenwire_server.service.shares import Account, Shares
 
-RETRY_SECONDS = (0.05, 2.0)  # A refused caller is told to wait for a time between these.
+_MIN_RETRY_SECONDS, _MAX_RETRY_SECONDS = 0.05, 2.0
 # Each slot counts as this many tokens that its tenant is about to get. Slots therefore change
 # hands only after about this many steps.
 QUANTUM_TOKENS = 32
@@ -137,10 +137,8 @@ class Admission:
                 self._refuse(call, account, CallError(reason, message))
 
     def _full(self) -> CallError:
-        least, most = RETRY_SECONDS
-        until_next_leaves = min(max(self._seconds_in_slot / self.slots, least), most)
-        message = f"{self.running} requests run and {self.waiting} wait; try another replica"
-        return overloaded(message, until_next_leaves)
+        message = f"{self.running} requests run and {self.waiting} wait"
+        return queue_full(message, self._seconds_in_slot / self.slots)
 
     def _refuse(self, call: Call, account: _Account, error: CallError) -> None:
         for ticket in [each for each in account.queue if each.call is call and not call.begun]:
@@ -220,6 +218,11 @@ class Admission:
                     continue
                 ticket.preempt()
                 return
+
+
+def queue_full(message: str, seconds_until_room: float) -> CallError:
+    seconds = min(max(seconds_until_room, _MIN_RETRY_SECONDS), _MAX_RETRY_SECONDS)
+    return overloaded(f"{message}; try another replica", seconds)
 
 
 def _projected_time(account: _Account, more_slots: int = 0) -> float:

@@ -11,10 +11,10 @@ import numpy as np
 from tokenwire_backends import EngineDead, JobFailed
 from tokenwire_backends.pooling import PoolingBackend, PoolingInput, Vectors
 from tokenwire_server.core import limits
-from tokenwire_server.core.errors import CallError, Reason, overloaded
+from tokenwire_server.core.errors import CallError, Reason
 from tokenwire_server.core.model import ServedModel
 from tokenwire_server.core.tenants import Tenant
-from tokenwire_server.service.admission import RETRY_SECONDS
+from tokenwire_server.service.admission import queue_full
 from tokenwire_server.service.rate_limits import RateLimits
 from tokenwire_server.service.shares import Account, Shares
 from tokenwire_server.telemetry.logs import log_failure
@@ -120,9 +120,7 @@ class Batcher:
         return self._waiting_tokens + self._counted(tokens) - self._queue_tokens
 
     def _full(self) -> CallError:
-        least, most = RETRY_SECONDS
-        message = f"{self._waiting} inputs wait, and fill the queue; try another replica"
-        return overloaded(message, min(max(self._batch_seconds, least), most))
+        return queue_full(f"{self._waiting} inputs wait, and fill the queue", self._batch_seconds)
 
     def _counted(self, tokens: int) -> int:
         """A call counts for at most half of the queue, so that even the largest leaves room."""

@@ -5,6 +5,7 @@ import logging
 import traceback
 
 from tokenwire_backends import JobFailed
+from tokenwire_backends.errors import causes
 from tokenwire_server.telemetry.record import Record
 
 log = logging.getLogger("tokenwire_server.requests")
@@ -37,13 +38,8 @@ def log_request(record: Record, trace_id: str | None) -> None:
 
 def log_failure(what: str, error: BaseException) -> None:
     """Log the place and kind of each error, but not its message, which may quote the request."""
-    chain: list[BaseException] = []
-    cause: BaseException | None = error
-    while cause and cause not in chain:
-        chain.append(cause)
-        cause = cause.__cause__ or cause.__context__
     lines = [f"{what} failed"]
-    for link in reversed(chain):
+    for link in reversed(causes(error)):
         lines.append("Traceback (most recent call last):")
         lines += [frame.rstrip() for frame in traceback.format_tb(link.__traceback__)]
         lines.append(type(link).__name__ + (f": {link}" if isinstance(link, JobFailed) else ""))
