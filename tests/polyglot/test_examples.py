@@ -90,7 +90,7 @@ def test_it_sets_a_deadline_and_retries_a_full_queue(ask, scripted):
     server.wait_for_load(running=1)
     with (
         # With the longest pause, two tries suffice.
-        mock.patch.object(admission, "RETRY_SECONDS", (2, 2)),
+        mock.patch.object(admission, "_MIN_RETRY_SECONDS", 2),
         mock.patch.object(handlers, "Record", wraps=handlers.Record) as calls,
         ThreadPoolExecutor() as pool,
     ):
