@@ -12,11 +12,13 @@ import tempfile
 from pathlib import Path
 
 from tools.gpu import kit
-from tools.workspace import ROOT, side_environment, works
+from tools.workspace import ROOT, pinned, side_environment, works
 
 
 def host_python(base: str) -> Path:
     pins = (ROOT / "tools/pins/gpu-host.txt").read_text().split()
+    # Only the CPU's kernels need these, so a GPU host may lack them and a kit leaves them out.
+    pins += [f"{name}=={pinned(name)}" for name in ("llvmlite", "numba")]
     return side_environment("gpu-host", "--no-deps", *pins, minutes=3, python=base) / "python"
 
 
