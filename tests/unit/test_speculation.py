@@ -89,7 +89,7 @@ def test_an_earlier_answer_gives_drafts_only_to_its_own_salt(second, options, sh
 
 @pytest.mark.parametrize(("costs", "longest"), [(CHEAP, range(200, 220)), (DEAR, range(10, 14))])
 def test_a_jump_is_as_long_as_eight_single_steps(costs, longest):
-    always_forced = SimpleNamespace(prepare=lambda: None, forced=lambda: 7, accept=id)
+    always_forced = SimpleNamespace(prepare=lambda: None, forced=lambda: 7, accept=id, extend=id)
     loop, runner = new_loop(batch_tokens=512, costs=costs, options={"no_speculation": True})
     job = sequence([1], 500, constraint=always_forced)
     finish(loop, job)

@@ -4,11 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence as Items
 
 from tokenwire_backends.errors import JobFailed, job_failure
-from tokenwire_backends.runtime.logprobs import log_softmax, token_logprob
+from tokenwire_backends.runtime.logprobs import token_logprob
 from tokenwire_backends.runtime.runner import KvStore, Sampled, Scheduled, Segment
 from tokenwire_backends.runtime.sampler import Logits, Sampler
 from tokenwire_backends.runtime.sequence import Sequence
 from tokenwire_backends.runtime.sizing import Sizes
+from tokenwire_backends.runtime.verification import verify
 
 
 class LogitsModel(KvStore, ABC):
@@ -64,33 +65,17 @@ class SequenceSampler:
 
     def sample(self, rows: Logits, draft: Items[int] = ()) -> Sampled:
         """Sample from `rows`, which start at the position `logits_from`, and verify `draft`."""
-        sequence, job, result = self._sequence, self._sequence.job, Sampled()
-        known = sequence.ids[sequence.logits_from + 1 : sequence.logits_from + 1 + len(rows)]
-        for index, token in enumerate(known):
-            logprobs = log_softmax(rows[index])
-            result.prompt_logprobs.append(token_logprob(logprobs, token, job.prompt_logprobs or 0))
-        # A row is of use only if each draft token before it is the one that was sampled.
-        for index in range(len(rows) - len(known)):
-            token = self._next_token(rows[len(known) + index], result)
-            if index == len(draft) or token != draft[index] or token in job.ending_ids:
-                break
-            if job.constraint and not job.constraint.is_ready_for_draft():
-                break
-        return result
+        return verify(self._sequence, draft, rows, self._next_token, token_logprob)
 
-    def _next_token(self, logits: Logits, result: Sampled) -> int:
+    def _next_token(self, logits: Logits) -> int:
         sequence, job = self._sequence, self._sequence.job
         sampler = self._sampler = self._sampler or Sampler(job, logits.size)
         # Resumed and forced tokens were not sampled here, but they count towards the penalties.
         for token in sequence.ids[sequence.answer_start + sampler.position :]:
             sampler.count(token)
-        logprobs = None if job.logprobs is None else log_softmax(logits)
-        forced = job.constraint.forced() if job.constraint else None
-        token = sampler.choose(logits) if forced is None else forced
-        if job.constraint:
-            job.constraint.accept(token)
+        token = job.constraint.forced() if job.constraint else None
+        if token is None:
+            # The sampler overwrites its row, and logprobs need the raw logits.
+            token = sampler.choose(logits if job.logprobs is None else logits.copy())
         sampler.count(token)
-        result.token_ids.append(token)
-        if logprobs is not None:
-            result.logprobs.append(token_logprob(logprobs, token, job.logprobs or 0))
         return token

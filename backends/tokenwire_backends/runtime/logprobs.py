@@ -8,15 +8,11 @@ from tokenwire_backends.interface import LEAST_LOGPROB, TokenLogprob
 from tokenwire_backends.runtime.sampler import Logits, finite, top_k_ids
 
 
-def log_softmax(logits: Logits) -> Logits:
-    """Return the logprobs as a new array, so the sampler may still overwrite `logits`."""
-    logprobs: Logits = logits - finite(logits.max())
-    logprobs -= np.log(np.exp(logprobs).sum())
-    np.maximum(logprobs, LEAST_LOGPROB, out=logprobs)
-    return logprobs
-
-
-def token_logprob(logprobs: Logits, token: int, alternatives: int) -> TokenLogprob:
+def token_logprob(logits: Logits, token: int, alternatives: int) -> TokenLogprob:
+    """Return a token's logprob and its likeliest alternatives. `logits` is overwritten."""
+    logits -= finite(logits.max())
+    logits -= np.log(np.exp(logits).sum())
+    logprobs = np.maximum(logits, LEAST_LOGPROB, out=logits)
     if not alternatives:
         return TokenLogprob(token, float(logprobs[token]))
     ids = top_k_ids(logprobs, min(alternatives, logprobs.size))

@@ -1,12 +1,8 @@
 """Logprobs on the device, of which only those that were asked for come back."""
 
-import math
-from array import array
-
 import torch
 
-from tokenwire_backends.errors import JobFailed
-from tokenwire_backends.interface import LEAST_LOGPROB, TokenLogprob
+from tokenwire_backends.interface import LEAST_LOGPROB
 
 
 class DeviceLogprobs:
@@ -15,22 +11,11 @@ class DeviceLogprobs:
         self._logprobs = logits.log_softmax(1).clamp_(min=LEAST_LOGPROB)
         self._best_ids = _best_ids(self._logprobs, min(alternatives, logits.shape[1]))
 
-    def download(self, tokens: torch.Tensor) -> list[TokenLogprob]:
-        """Return the logprob of one token in each row, with the most alternatives of any."""
+    def download(self, tokens: torch.Tensor) -> list[tuple[list[int], list[float]]]:
+        """Return each row's ids and their logprobs: its own token, and then the likeliest."""
         ids = torch.cat([tokens[:, None], self._best_ids], dim=1)
         logprobs = self._logprobs.gather(1, ids.clamp(min=0))
-        return [
-            TokenLogprob(row_ids[0], row[0], array("i", row_ids[1:]), array("f", row[1:]))
-            for row_ids, row in zip(ids.tolist(), logprobs.tolist(), strict=True)
-        ]
-
-
-def narrowed(entry: TokenLogprob, alternatives: int) -> TokenLogprob:
-    """Keep as many alternatives as one job asks for."""
-    if entry.logprob is None or math.isnan(entry.logprob):
-        raise JobFailed("the model gave a logit that is not finite")
-    best_ids, best_logprobs = entry.best_ids[:alternatives], entry.best_logprobs[:alternatives]
-    return TokenLogprob(entry.token_id, entry.logprob, best_ids, best_logprobs)
+        return list(zip(ids.tolist(), logprobs.tolist(), strict=True))
 
 
 def _best_ids(logprobs: torch.Tensor, count: int) -> torch.Tensor:

@@ -1,10 +1,10 @@
 """A `Runner` that samples where the logits are, so that only ids and logprobs come back."""
 
+import math
 from array import array
 from collections.abc import Iterator
 from collections.abc import Sequence as Items
-from contextlib import suppress
-from dataclasses import dataclass
+from itertools import islice
 
 import torch
 
@@ -12,21 +12,14 @@ from tokenwire_backends.errors import JobFailed, job_failure
 from tokenwire_backends.interface import TokenLogprob
 from tokenwire_backends.runtime.runner import Sampled, Scheduled
 from tokenwire_backends.runtime.sequence import Sequence
+from tokenwire_backends.runtime.verification import look_ahead, scored_ids, verify
 from tokenwire_backends.transformers.device import fatal_device_errors
 from tokenwire_backends.transformers.gpu.cuda import upload
-from tokenwire_backends.transformers.gpu.logprobs import DeviceLogprobs, narrowed
+from tokenwire_backends.transformers.gpu.logprobs import DeviceLogprobs
 from tokenwire_backends.transformers.gpu.sampler import NO_TOKEN, Row, sample
 from tokenwire_backends.transformers.model import TorchModel
 
-
-@dataclass(slots=True)
-class _Plan:
-    """What one sequence needs of its rows of logits: first the prompt's, then the sampled ones."""
-
-    scheduled: Scheduled
-    first_row: int
-    prompt_ids: list[int]
-    rows: list[Row]
+_NOT_FINITE = "the model gave a logit that is not finite"
 
 
 class DeviceSamplingRunner:
@@ -48,54 +41,19 @@ class DeviceSamplingRunner:
         self._histories.pop(sequence, None)
 
     def sample(self, logits: torch.Tensor, batch: Items[Scheduled]) -> list[Sampled | JobFailed]:
-        plans: list[_Plan | JobFailed] = []
-        first_row = 0
-        for scheduled in batch:
-            try:
-                plans.append(self._plan(scheduled, first_row))
-            except Exception as error:
-                plans.append(job_failure(error))
-            first_row += scheduled.segment.logit_rows
-        tokens, token_logprobs = _compute(
-            logits, [plan for plan in plans if isinstance(plan, _Plan)]
-        )
-        return [
-            _verify(plan, tokens, token_logprobs) if isinstance(plan, _Plan) else plan
-            for plan in plans
-        ]
-
-    def _plan(self, scheduled: Scheduled, first_row: int) -> _Plan:
-        sequence, count = scheduled.sequence, scheduled.segment.logit_rows
-        known = sequence.ids[sequence.logits_from + 1 : sequence.logits_from + 1 + count]
-        plan = _Plan(scheduled, first_row, known, [])
-        if count > len(known):
-            rows = self._rows(sequence, scheduled.draft)
-            plan.rows.append(next(rows))
-            if scheduled.draft:
-                # An error further along the draft fails the job only if its answer gets there.
-                with suppress(JobFailed):
-                    plan.rows.extend(rows)
-        return plan
+        step = _Step()
+        plans = [step.add(each, self._rows(each.sequence, each.draft)) for each in batch]
+        step.compute(logits)
+        return list(map(step.verify, batch, plans))
 
     def _rows(self, sequence: Sequence, draft: Items[int]) -> Iterator[Row]:
         """Yield a row for the next token, and one after each draft token that can be accepted."""
         job = sequence.job
-        constraint = job.constraint.copy() if job.constraint and draft else job.constraint
         reach = min(sequence.generated, job.bans.reach)
         recent = sequence.ids[len(sequence.ids) - reach :]
-        for length in range(len(draft) + 1):
-            if length and draft[length - 1] in job.ending_ids:
-                return
-            forced, allowed = None, b""
-            if constraint:
-                if length:
-                    if not constraint.allows(draft[length - 1]):
-                        return
-                    constraint.accept(draft[length - 1])
-                    if not constraint.is_ready_for_draft():
-                        return
-                forced = constraint.forced()
-                allowed = constraint.allowed_bits() if forced is None else b""
+        for length, constraint in enumerate(look_ahead(job, draft)):
+            forced = constraint.forced() if constraint else None
+            allowed = constraint.allowed_bits() if constraint and forced is None else b""
             seen_ids, answer_ids = self._penalized_ids(sequence, draft[:length])
             banned = job.bans.after(job.prompt_ids, [*recent, *draft[:length]])
             position = sequence.generated + length
@@ -117,63 +75,69 @@ class DeviceSamplingRunner:
         return prompt + drafted if repetition else (), drafted if additive else ()
 
 
-def _compute(
-    logits: torch.Tensor, plans: list[_Plan]
-) -> tuple[dict[int, int], dict[int, TokenLogprob]]:
-    """Return the sampled tokens and the logprobs that were asked for, by row of `logits`."""
-    rows: dict[int, Row] = {}
-    known: dict[int, int] = {}
-    logprob_rows: list[int] = []
-    alternatives = 0
-    for plan in plans:
-        job, first_sampled = plan.scheduled.sequence.job, plan.first_row + len(plan.prompt_ids)
-        rows.update(enumerate(plan.rows, first_sampled))
-        if plan.prompt_ids:
-            known.update(enumerate(plan.prompt_ids, plan.first_row))
-            logprob_rows += range(plan.first_row, first_sampled)
-            alternatives = max(alternatives, job.prompt_logprobs or 0)
-        if job.logprobs is not None:
-            logprob_rows += range(first_sampled, first_sampled + len(plan.rows))
-            alternatives = max(alternatives, job.logprobs)
+class _Step:
+    """A batch's tokens and logprobs, by row of its logits."""
 
-    device = logits.device
-    if logprob_rows:
-        logprob_index = upload(logprob_rows, device)
-        logprobs = DeviceLogprobs(logits[logprob_index], alternatives)
-    if not (rows or logprob_rows):
-        return {}, {}
-    if len(rows) == len(logits):
-        tokens = sample(logits, list(rows.values()))
-    else:
-        tokens = upload([known.get(row, NO_TOKEN) for row in range(len(logits))], device)
-        if rows:
-            index = upload(list(rows), device)
-            tokens[index] = sample(logits[index], list(rows.values()))
-    token_logprobs = logprobs.download(tokens[logprob_index]) if logprob_rows else []
-    return dict(enumerate(tokens.tolist())), dict(zip(logprob_rows, token_logprobs, strict=True))
+    def __init__(self) -> None:
+        self._row_count = 0
+        self._known: dict[int, int] = {}
+        self._sampled: dict[int, Row] = {}
+        self._errors: dict[int, Exception] = {}
+        self._alternatives: dict[int, int] = {}  # These rows need logprobs.
 
+    def add(self, scheduled: Scheduled, sampled: Iterator[Row]) -> range:
+        """Plan a sequence's rows, and return those that verification can reach."""
+        job, count = scheduled.sequence.job, scheduled.segment.logit_rows
+        start = end = self._row_count
+        self._row_count += count
+        for token in scored_ids(scheduled.sequence, count):
+            self._known[end], self._alternatives[end] = token, job.prompt_logprobs or 0
+            end += 1
+        try:
+            for row in islice(sampled, self._row_count - end):
+                self._sampled[end] = row
+                if job.logprobs is not None:
+                    self._alternatives[end] = job.logprobs
+                end += 1
+        except Exception as error:  # It fails the job only if the answer gets that far.
+            self._errors[end] = error
+            end += 1
+        return range(start, end)
 
-def _verify(
-    plan: _Plan, tokens: dict[int, int], token_logprobs: dict[int, TokenLogprob]
-) -> Sampled | JobFailed:
-    """Take a sequence's tokens up to the first that differs from its draft."""
-    job, draft, result = plan.scheduled.sequence.job, plan.scheduled.draft, Sampled()
-    first_sampled = plan.first_row + len(plan.prompt_ids)
-    try:
-        for row in range(plan.first_row, first_sampled):
-            result.prompt_logprobs.append(narrowed(token_logprobs[row], job.prompt_logprobs or 0))
-        for index in range(len(plan.rows)):
-            if (token := tokens[first_sampled + index]) == NO_TOKEN:
-                raise JobFailed("the model gave a logit that is not finite")
-            result.token_ids.append(token)
-            if job.logprobs is not None:
-                result.logprobs.append(
-                    narrowed(token_logprobs[first_sampled + index], job.logprobs)
-                )
-            if index == len(draft) or token != draft[index]:
-                break
-    except Exception as error:
-        return job_failure(error)
-    if job.constraint:
-        job.constraint.extend(result.token_ids)
-    return result
+    def compute(self, logits: torch.Tensor) -> None:
+        rows, scored, device = self._sampled, list(self._alternatives), logits.device
+        if not (rows or scored):
+            return
+        if scored:
+            scored_index = upload(scored, device)
+            logprobs = DeviceLogprobs(logits[scored_index], max(self._alternatives.values()))
+        if len(rows) == len(logits):
+            tokens = sample(logits, list(rows.values()))
+        else:
+            tokens = upload([self._known.get(row, NO_TOKEN) for row in range(len(logits))], device)
+            if rows:
+                index = upload(list(rows), device)
+                tokens[index] = sample(logits[index], list(rows.values()))
+        entries = logprobs.download(tokens[scored_index]) if scored else []
+        self._tokens: list[int] = tokens.tolist()
+        self._logprobs = dict(zip(scored, entries, strict=True))
+
+    def verify(self, scheduled: Scheduled, rows: range) -> Sampled | JobFailed:
+        sequence, draft = scheduled.sequence, scheduled.draft
+        try:
+            return verify(sequence, draft, rows, self._token, self._logprob, looked_ahead=True)
+        except Exception as error:
+            return job_failure(error)
+
+    def _token(self, row: int) -> int:
+        if row in self._errors:
+            raise self._errors[row]
+        if self._tokens[row] == NO_TOKEN:
+            raise JobFailed(_NOT_FINITE)
+        return self._tokens[row]
+
+    def _logprob(self, row: int, token: int, alternatives: int) -> TokenLogprob:
+        (ids, logprobs), best = self._logprobs[row], slice(1, 1 + alternatives)
+        if math.isnan(logprobs[0]):
+            raise JobFailed(_NOT_FINITE)
+        return TokenLogprob(token, logprobs[0], array("i", ids[best]), array("f", logprobs[best]))
