@@ -16,7 +16,7 @@ SLOW_PYTEST := pytest --timeout=400
 
 .PHONY: run check test test-vllm test-exllamav2 test-gpu test-polyglot test-deploy test-image
 .PHONY: test-quick test-http test-models test-agent test-ecosystem test-gpu-path gpu-kit test-gpu-kit
-.PHONY: test-embeddings test-vision test-deepspeed test-install
+.PHONY: test-embeddings test-vision test-deepspeed test-install test-arm test-oldest-numba
 .PHONY: bench-gpu lint bench soak stubs docs dev
 
 run:
@@ -80,6 +80,12 @@ test-deepspeed: dev
 test-exllamav2: dev
 	$(BIN)/python -m tools.engine_environments exllamav2 -m $(SLOW_PYTEST) --backends exllamav2 --tiny \
 		tests/contract tests/engines/test_exllamav2.py $(ARGS)
+
+# The CPU's kernels on an emulated Arm, and on the Numba that vLLM pins. The root conftest is left
+# out, since the Arm environment holds only what the kernels need.
+test-arm test-oldest-numba: test-%: dev
+	$(BIN)/python -m tools.kernel_environments $* -m $(SLOW_PYTEST) \
+		--confcutdir tests/kernels tests/kernels $(ARGS)
 
 # All of the GPU path that a CPU can run.
 test-gpu-path: dev

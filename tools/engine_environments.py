@@ -42,7 +42,7 @@ def transformers_command() -> list[str | Path]:
     """Return the main environment's `transformers`, with the extras that its `serve` needs."""
     pins = (ROOT / "tools/pins/transformers-serve.txt").read_text().split()
     folder = side_environment("transformers-serve", *pins)
-    return [_borrowing_python(folder), "-m", "transformers.cli.transformers"]
+    return [borrowing_python(folder), "-m", "transformers.cli.transformers"]
 
 
 def ecosystem_python() -> Path:
@@ -52,13 +52,13 @@ def ecosystem_python() -> Path:
     They leave out `uvloop`, whose sockets the tests' audit hook would not see.
     """
     pins = (ROOT / "tools/pins/ecosystem.txt").read_text().split()
-    return _borrowing_python(side_environment("ecosystem", "--no-deps", *pins, minutes=2))
+    return borrowing_python(side_environment("ecosystem", "--no-deps", *pins, minutes=2))
 
 
 def deepspeed_python() -> Path:
     """Return an interpreter with DeepSpeed, and with the main environment's torch."""
     pins = (ROOT / "tools/pins/deepspeed.txt").read_text().split()
-    return _borrowing_python(side_environment("deepspeed", "--no-deps", *pins))
+    return borrowing_python(side_environment("deepspeed", "--no-deps", *pins))
 
 
 def deepspeed_variables() -> dict[str, str]:
@@ -74,7 +74,7 @@ def deepspeed_variables() -> dict[str, str]:
     }
 
 
-def _borrowing_python(folder: Path) -> Path:
+def borrowing_python(folder: Path) -> Path:
     """Return a side environment's interpreter, which now falls back on the main one's packages."""
     packages = next(folder.parent.glob("lib/*/site-packages"))
     (packages / "main.pth").write_text(site.getsitepackages()[0])

@@ -56,9 +56,13 @@ def conda_program(package: str, name: str) -> Path | None:
         if not shutil.which("micromamba"):
             return None
         say(f"Fetching {package} (under a minute, once)")
-        wanted = ("--override-channels", "-c", "conda-forge", f"{package}={_CONDA_PINS[package]}")
-        run_quietly("micromamba", "create", "--yes", "--prefix", folder, *wanted)
+        conda_create(folder, f"{package}={_CONDA_PINS[package]}")
     return folder / "bin" / name
+
+
+def conda_create(folder: Path, *arguments: str) -> None:
+    channel = ("--override-channels", "-c", "conda-forge")
+    run_quietly("micromamba", "create", "--yes", "--prefix", folder, *channel, *arguments)
 
 
 def go_toolchain() -> Path:
