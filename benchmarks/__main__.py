@@ -18,6 +18,7 @@ from benchmarks import (
     embeddings,
     engines,
     http_cost,
+    hybrid,
     llama_flags,
     offloading,
     own_cost,
@@ -27,6 +28,7 @@ from benchmarks.accuracy import run as accuracy
 from benchmarks.accuracy.cases import load_cases
 from benchmarks.models import MODELS
 from benchmarks.report import Report
+from benchmarks.shapes import SHAPES
 from benchmarks.workloads import LATENCY_WORKLOADS, USUAL_WORKLOADS
 from tokenwire_backends.loading.host import usable_threads
 from tools.workspace import ROOT, say
@@ -63,6 +65,9 @@ def _accuracy(options: argparse.Namespace) -> None:
 _PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
     "360m": lambda options: _compare("360m", options),
     "1.7b": lambda options: _compare("1.7b", options),
+    "shapes": lambda options: asyncio.run(
+        hybrid.measure(options.shapes, options.threads, options.rounds)
+    ),
     "quality": lambda options: quality.measure(
         [MODELS[size] for size in options.quality_models], options.threads
     ),
@@ -86,6 +91,7 @@ def _parse_arguments() -> argparse.Namespace:
     usual_parts = [part for part in _PARTS if part != "vllm"]
     add("--parts", nargs="+", choices=list(_PARTS), default=usual_parts, help="default: not vllm")
     add("--workloads", nargs="+", choices=USUAL_WORKLOADS, default=USUAL_WORKLOADS)
+    add("--shapes", nargs="+", choices=list(SHAPES), default=["hybrid", "expert"])
     add("--quality-models", nargs="+", choices=list(MODELS), default=["360m", "1.7b"])
     add("--accuracy-models", nargs="+", choices=list(MODELS), default=list(MODELS))
     add("--accuracy-servers", nargs="+", choices=accuracy.SERVERS, default=list(accuracy.SERVERS))

@@ -1,7 +1,10 @@
 """The models that the benchmark runs."""
 
+from pathlib import Path
+
 from tokenizers import Tokenizer
 
+from benchmarks.shapes import SHAPES, shape_model
 from tools.artifacts import TEST_MODEL, hub_model
 
 MODELS = {
@@ -15,5 +18,10 @@ def short_name(model: str) -> str:
     return model.rpartition("/")[2].removesuffix("-Instruct")
 
 
+def model_folder(model: str) -> Path:
+    """Return the checkpoint of a shape or of a hub model."""
+    return shape_model(model) if model in SHAPES else hub_model(model)
+
+
 def load_tokenizer(model: str) -> Tokenizer:
-    return Tokenizer.from_file(str(hub_model(model) / "tokenizer.json"))
+    return Tokenizer.from_file(str(model_folder(model) / "tokenizer.json"))
