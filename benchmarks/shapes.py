@@ -53,7 +53,8 @@ def _save(shape: dict[str, Any], folder: Path) -> None:
     tokenizer = AutoTokenizer.from_pretrained(hub_tokenizer())
     tokenizer.save_pretrained(folder)
     tokens = {"vocab_size": len(tokenizer), "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
-    config = AutoConfig.for_model(**tokens | {"tie_word_embeddings": False} | shape)
+    settings: dict[str, Any] = {**tokens, "tie_word_embeddings": False, **shape}
+    config = AutoConfig.for_model(**settings)
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     if not config.tie_word_embeddings:

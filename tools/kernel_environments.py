@@ -67,4 +67,6 @@ if __name__ == "__main__":
         say("Nothing to do: Arm is emulated only on x86-64 Linux; on Arm, `make test` covers it")
         sys.exit()
     python = {"arm": arm_python, "oldest-numba": oldest_numba_python}[environment]()
-    os.execve(python, [python, *arguments], os.environ | {"PYTHONPATH": str(ROOT / "backends")})
+    os.execve(
+        python, [str(python), *arguments], os.environ | {"PYTHONPATH": str(ROOT / "backends")}
+    )
