@@ -1,3 +1,4 @@
+import os
 import tempfile
 from contextlib import ExitStack
 from functools import cache
@@ -24,6 +25,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# The tests start hundreds of processes, which would each compile the whole project anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 def pytest_addoption(parser):
@@ -95,7 +98,7 @@ def real_server(pytestconfig, engines, chat_model):
     # Some tests need an answer to outlast something, and a tiny model is quick.
     context = 8192 if pytestconfig.option.tiny else 640
     options = ("--served-name", "smol", "--context-length", context, "--max-concurrent", 8)
-    options += ("--http-listen", "127.0.0.1:0")
+    options += ("--http-listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0")
     # SmolLM2's format is detected by its template, and the tiny stand-in has another.
     options += ("--tool-format", "smollm2") if pytestconfig.option.tiny else ()
     with ExitStack() as stack:

@@ -1,5 +1,6 @@
 """The prefix cache and speculation, which must change nothing but the work."""
 
+import operator
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 
@@ -61,7 +62,7 @@ def test_an_answer_that_copies_its_prompt(client, reference):
     reference.assert_greedy(LIST, answer.token_ids, 40)
 
 
-def test_the_switches_change_no_token(engines, chat_model, backend, exact):
+def test_the_switches_change_no_token(server, engines, chat_model, backend, exact):
     if backend not in ("transformers", "llama-cpp") or engines.flags:
         pytest.skip("the switches are compared once, on the shared batch loop")
     requests = [
@@ -70,15 +71,18 @@ def test_the_switches_change_no_token(engines, chat_model, backend, exact):
         {"prompt": LIST, "json_schema": record(fruit=WORD, count=SMALL)},
         {"prompt": LIST, "temperature": 0, "logit_bias": {300: 100}},
     ]
-    answers, savings = [], []
-    for flags in ((), ("--no-prefix-cache", "--no-speculation")):
-        flags += ("--metrics-listen=127.0.0.1:0", "--context-length=256")
-        with engines.serve(backend, chat_model(backend), *flags) as server:
-            calls = [server.client.complete(**r, seed=2, max_tokens=32) for r in requests]
-            answers.append([list(choice.token_ids) for call in calls for choice in call.choices])
-            if len(answers) == 1:
-                eventually(lambda: server.metrics()("tokenwire_accepted_draft_tokens_total"))
-            names = ("cached", "accepted_draft")
-            savings.append([server.metrics()(f"tokenwire_{n}_tokens_total") > 0 for n in names])
-    assert answers[0] == answers[1]
-    assert savings == [[True, True], [False, False]]
+
+    def answers(client):
+        calls = [client.complete(**request, seed=2, max_tokens=32) for request in requests]
+        return [list(choice.token_ids) for call in calls for choice in call.choices]
+
+    def savings(metrics):
+        return [metrics(f"tokenwire_{kind}_tokens_total") for kind in ("cached", "accepted_draft")]
+
+    before, optimized = savings(server.metrics()), answers(server.client)
+    eventually(lambda: all(map(operator.gt, savings(server.metrics()), before)))
+    flags = ("--no-prefix-cache", "--no-speculation", "--context-length=256")
+    flags += ("--metrics-listen=127.0.0.1:0",)
+    with engines.serve(backend, chat_model(backend), *flags) as plain:
+        assert answers(plain.client) == optimized
+        assert savings(plain.metrics()) == [0, 0]

@@ -10,7 +10,6 @@ import pytest
 from tests.support.envoy import Envoy
 from tests.support.servers import TOKENWIRE, ServerProcess, eventually
 from tokenwire.v1 import generation_pb2 as pb
-from tools.artifacts import gguf_model
 from tools.ports import free_port
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Envoy and rlimit need Linux")
@@ -59,8 +58,8 @@ def test_one_connection_to_envoy_can_fill_every_slot_and_queue_more(replica, tmp
         assert_all_are_admitted(server, burst(envoy))
 
 
-def test_a_low_soft_limit_on_open_files_does_not_cap_the_connections():
+def test_a_low_soft_limit_on_open_files_does_not_cap_the_connections(gguf):
     command = ("sh", "-c", 'ulimit -Sn 256 && exec "$@"', "sh", *TOKENWIRE)
-    with ServerProcess(gguf_model("f32"), "--threads=1", command=command) as server:
+    with ServerProcess(gguf, "--threads=1", command=command) as server:
         soft, hard = psutil.Process(server.process.pid).rlimit(resource.RLIMIT_NOFILE)
     assert soft >= min(5 * SLOTS, hard)
