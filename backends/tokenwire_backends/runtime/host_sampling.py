@@ -71,8 +71,8 @@ class SequenceSampler:
         sequence, job = self._sequence, self._sequence.job
         sampler = self._sampler = self._sampler or Sampler(job, logits.size)
         # Resumed and forced tokens were not sampled here, but they count towards the penalties.
-        for token in sequence.ids[sequence.answer_start + sampler.position :]:
-            sampler.count(token)
+        for earlier in sequence.ids[sequence.answer_start + sampler.position :]:
+            sampler.count(earlier)
         token = job.constraint.forced() if job.constraint else None
         if token is None:
             # The sampler overwrites its row, and logprobs need the raw logits.
