@@ -16,7 +16,7 @@ SLOW_PYTEST := pytest --timeout=400
 
 .PHONY: run check test test-vllm test-exllamav2 test-gpu test-polyglot test-deploy test-image
 .PHONY: test-quick test-http test-models test-agent test-ecosystem test-gpu-path gpu-kit test-gpu-kit
-.PHONY: test-embeddings test-vision test-deepspeed test-install test-arm test-oldest-numba
+.PHONY: test-embeddings test-vision test-deepspeed test-install test-release test-arm test-oldest-numba
 .PHONY: bench-gpu lint bench soak stubs docs dev
 
 run:
@@ -38,6 +38,10 @@ test: dev
 test-http: dev
 	@$(BIN)/python -m tools.artifacts
 	$(BIN)/pytest tests/http $(ARGS)
+
+test-release: dev
+	@$(BIN)/python -m tools.artifacts
+	$(BIN)/pytest tests/release $(ARGS)
 
 test-install: dev
 	@$(BIN)/python -m tools.artifacts

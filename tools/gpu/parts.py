@@ -20,7 +20,7 @@ from tools.workspace import CACHE, ROOT, say
 _LIMIT_SECONDS = 540
 _TIMED_OUT = 124  # `timeout` exits with this status.
 _CORES = os.cpu_count() or 1
-_ENGINE_TESTS = ("tests/engines/test_architectures.py", "tests/engines/test_runners.py")
+_ENGINE_TESTS = ("tests/models/test_architectures.py", "tests/engines/test_runners.py")
 
 
 @dataclass(frozen=True)
