@@ -95,17 +95,23 @@ class Server:
 
             yield start_http(*parts, guards)
 
+    def _collect_garbage_every(self, objects: int) -> None:
+        if self._owns_process:
+            gc.set_threshold(objects)
+
     async def _serve(self, addresses: str) -> None:
+        # An engine's imports make a million objects and free next to none.
+        self._collect_garbage_every(1_000_000)
         hooks = await asyncio.to_thread(Hooks.load, self._settings.extension)
         backend = await asyncio.to_thread(self._make_backend)
+        # A few steps of a large batch make this many objects, and free them with no collection.
+        self._collect_garbage_every(20_000)
         await backend.load()
         preprocessor = await asyncio.to_thread(self._setup.preprocessor, backend, hooks)
         self._backend = backend
         if self._owns_process:
             # Each full collection would walk all that the engine imported, and stall every stream.
             gc.freeze()
-            # A few steps of a large batch make this many objects, and free them with no collection.
-            gc.set_threshold(20_000)
         self.service.open(backend, preprocessor)
         log.info("serving %s on %s", preprocessor.model.name, addresses)
         watching = asyncio.create_task(self._watch(backend))
