@@ -13,10 +13,15 @@ SETUP = $(or $(PYTHON),$(error this needs Python 3.11 or newer; install it or se
 BIN := .venv/bin
 # For suites whose tests start an engine, a compiler or a container that takes minutes.
 SLOW_PYTEST := pytest --timeout=400
+ISA := tokenwire_backends.transformers.cpu.compiler.isa
+KERNEL_TESTS = -m $(SLOW_PYTEST) --confcutdir tests/kernels tests/kernels $(ARGS)
+# Every instruction set must give the bits that this CPU's best gives.
+HOST_BITS := HOST_BITS=$$($(BIN)/python -m tests.kernels.cases) && export HOST_BITS
 
 .PHONY: run check test test-vllm test-exllamav2 test-gpu test-polyglot test-deploy test-image
 .PHONY: test-quick test-http test-models test-agent test-ecosystem test-gpu-path gpu-kit test-gpu-kit
-.PHONY: test-embeddings test-vision test-deepspeed test-install test-release test-arm test-oldest-numba
+.PHONY: test-embeddings test-vision test-deepspeed test-install test-release
+.PHONY: test-kernels test-arm test-oldest-numba
 .PHONY: bench-gpu lint bench soak stubs docs dev
 
 run:
@@ -88,8 +93,13 @@ test-exllamav2: dev
 # The CPU's kernels on an emulated Arm, and on the Numba that vLLM pins. The root conftest is left
 # out, since the Arm environment holds only what the kernels need.
 test-arm test-oldest-numba: test-%: dev
-	$(BIN)/python -m tools.kernel_environments $* -m $(SLOW_PYTEST) \
-		--confcutdir tests/kernels tests/kernels $(ARGS)
+	$(HOST_BITS) && $(BIN)/python -m tools.kernel_environments $* $(KERNEL_TESTS)
+
+# The CPU's kernels on each instruction set that this CPU has besides its best.
+test-kernels: dev
+	$(HOST_BITS) && for isa in $$($(BIN)/python -c 'from $(ISA) import supported; \
+		print(*(each.name for each in supported()[1:]))'); \
+		do TOKENWIRE_ISA=$$isa $(BIN)/python $(KERNEL_TESTS) || exit; done
 
 # All of the GPU path that a CPU can run.
 test-gpu-path: dev

@@ -4,11 +4,12 @@ import tempfile
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from functools import partial
+from pathlib import Path
 
 from benchmarks import llama_flags, servers
 from benchmarks.isolation import in_new_process
 from benchmarks.llama_pool import LlamaPool
-from benchmarks.models import MODELS
+from benchmarks.models import MODELS, model_folder
 from benchmarks.report import INT8, ON_LLAMA_CPP, Report
 from benchmarks.rounds import alternate, warm_up
 from benchmarks.servers import Server
@@ -49,7 +50,7 @@ async def compare(report: Report, names: Sequence[str], *, with_llama_cpp: bool)
             report.add_rows(await alternate(taking_part, model, name, report.rounds), best[name])
             for server in taking_part:
                 report.add_peak(server)
-    report.limits = _limits(model, threads, names)
+    report.limits = speed_limits(model, threads, names)
 
 
 @asynccontextmanager
@@ -75,20 +76,21 @@ async def _int8_server(report: Report) -> AsyncIterator[Server]:
             yield warm
 
 
-def _limits(model: str, threads: int, names: Sequence[str]) -> dict[Figure, float]:
+def speed_limits(model: str, threads: int, names: Sequence[str]) -> dict[Figure, float]:
     """Return the tokens per second that the int8 matrix products alone would allow."""
     works = {WORKLOADS[n].figures[0]: work for n in names if (work := WORKLOADS[n].work)}
     steps = sorted({step for work in works.values() for step in work.steps})
     if not steps:
         return {}
-    seconds = dict(zip(steps, in_new_process(_time_products, model, threads, steps), strict=True))
+    times = in_new_process(_time_products, model_folder(model), threads, steps)
+    seconds = dict(zip(steps, times, strict=True))
     return {
         figure: work.counted_tokens / sum(seconds[step] for step in work.steps)
         for figure, work in works.items()
     }
 
 
-def _time_products(model: str, threads: int, steps: Sequence[tuple[int, int]]) -> list[float]:
+def _time_products(folder: Path, threads: int, steps: Sequence[tuple[int, int]]) -> list[float]:
     from benchmarks.limit import product_seconds
 
-    return product_seconds(model, threads, steps)
+    return product_seconds(folder, threads, steps)

@@ -71,7 +71,7 @@ def _create(_: str, options: LoadOptions) -> BatchedBackend:
         context_length=_CONTEXT,
         max_concurrent=options.slots,
         end_ids=frozenset(),
-        capabilities=loop_capabilities(float32=True),
+        capabilities=loop_capabilities(exact=True),
         chat_template=None,
         sampling_defaults={},
         fingerprint="",

@@ -33,7 +33,7 @@ def int8_divergence(model: str, threads: int) -> float:
     from tokenwire_backends import LoadOptions
     from tokenwire_backends.runtime.runner import Segment
     from tokenwire_backends.transformers.backend import load_model
-    from tokenwire_backends.transformers.kv_pool import BLOCK_SIZE
+    from tokenwire_backends.transformers.cache import BLOCK_SIZE
 
     loaded = load_model(LoadOptions(model=str(hub_model(model)), quantize="int8", threads=threads))
     if loaded.info.execution_path != "compiled":

@@ -22,7 +22,8 @@ def test_get_model(client, backend, reference, engines):
     assert (model.model, model.backend) == ("smol", backend)
     assert model.vocab_size == reference.model.config.vocab_size
     unmet = {"reasoning", "embed", "rerank", "images"}
-    unmet |= set() if engines.dtype_of(backend) == "float32" else {"exact_resume"}
+    if engines.dtype_of(backend) != "float32" and model.execution_path != "compiled":
+        unmet.add("exact_resume")
     assert set(model.capabilities) == documented_capabilities(backend) - unmet
     assert model.device.startswith("cuda") or not engines.gpu
     assert (

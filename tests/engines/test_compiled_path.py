@@ -1,8 +1,7 @@
-"""The compiled path: its cache, what happens without it, and what a step costs in memory."""
+"""The compiled path: its bits, what a fault in it leads to, and what a step costs in memory."""
 
 import logging
-import re
-import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,11 +10,12 @@ from torch.profiler import ProfilerActivity, profile
 
 from tests.support import tiny_models
 from tests.support.reference import Reference
-from tests.support.servers import ServerProcess
-from tokenwire_backends import LoadOptions
+from tests.support.servers import ServerProcess, tokens_of
+from tokenwire_backends import LoadError, LoadOptions
 from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.transformers.backend import load_model
-from tokenwire_backends.transformers.cpu import codegen, compiler, library
+from tokenwire_backends.transformers.cpu import decompositions, linear
+from tokenwire_backends.transformers.cpu.kernels.formats import FORMATS
 
 IDS = list(range(300, 340))
 
@@ -37,82 +37,53 @@ def warnings(caplog):
     return [record.message for record in caplog.records if record.levelno == logging.WARNING]
 
 
-def test_all_is_compiled_before_the_first_call_and_only_once(tiny_model, tmp_path):
-    def files():
-        return {path: path.stat().st_mtime_ns for path in (tmp_path, *tmp_path.iterdir())}
-
-    reference = Reference(tiny_model())
-    with ServerProcess(tiny_model(), "--device=cpu", "--compile-cache", tmp_path) as server:
-        at_start = files()
-        for length in (1, 7, 200):
-            ids = (IDS * 5)[:length]
-            answer = server.client.complete(tokens=ids, temperature=0, max_tokens=20)
-            reference.assert_greedy(ids, answer.token_ids, 20)
-        model = server.client.get_model()
-        assert (model.quantization, model.execution_path) == ("float32", "compiled")
-        assert server.log.count("compiling for this CPU") == 2
-        assert "--quantize int8 is faster" in server.log
-    assert load(tiny_model(), compile_cache=str(tmp_path)).info.execution_path == "compiled"
-    assert files() == at_start
-
-
-def test_with_no_disk_to_write_it_serves_uncompiled_and_warns(tiny_model):
-    # Not even root can make a folder here.
-    with ServerProcess(tiny_model(), "--device=cpu", "--compile-cache=/dev/null/cache") as server:
-        answer = server.client.complete(tokens=IDS, temperature=0, max_tokens=20)
-        Reference(tiny_model()).assert_greedy(IDS, answer.token_ids, 20)
-        assert server.client.get_model().execution_path == "uncompiled"
-        [warning] = [line for line in server.log.splitlines() if "WARNING" in line]
-    assert re.search("serving uncompiled.* the compile cache cannot be used", warning)
-
-
-@pytest.mark.parametrize(
-    ("variable", "value", "cause"),
-    [
-        ("CXX", "no-such-compiler", "there is no C++ compiler"),
-        ("TOKENWIRE_CXXFLAGS", "-fno-such-flag", "no-such-flag"),
-    ],
-)
-def test_with_no_working_compiler_it_serves_uncompiled_and_warns(
-    tiny_model, monkeypatch, caplog, variable, value, cause
-):
-    monkeypatch.setenv(variable, value)
-    loaded = load(tiny_model())
-    assert loaded.info.execution_path == "uncompiled"
-    [warning] = warnings(caplog)
-    assert cause in warning
-    assert error(logits(loaded), Reference(tiny_model()).logits(IDS)) < 1e-4
-
-
-def test_a_damaged_library_in_the_cache_is_compiled_again(tmp_path):
-    source = 'extern "C" __attribute__((visibility("default"))) int answer() { return 42; }'
-    compiler.Compiler(str(tmp_path / "whole")).load(source)
-    [path] = shutil.copytree(tmp_path / "whole", tmp_path / "damaged").iterdir()
-    path.write_bytes(b"")
-    assert compiler.Compiler(str(path.parent)).load(source).answer() == 42
-
-
 def test_wrong_generated_code_is_caught_at_start(tiny_model, monkeypatch, caplog):
-    monkeypatch.setitem(codegen._POINTWISE, "neg", "{self}")
+    monkeypatch.setitem(decompositions.DECOMPOSITIONS, "neg", torch.clone)
     loaded = load(tiny_model())
-    assert loaded.info.execution_path == "compiled-kernels"
+    assert (loaded.info.execution_path, loaded.info.fallbacks) == ("uncompiled", ("compiled",))
     [warning] = warnings(caplog)
     assert "cannot take the compiled path: its logits differ" in warning
     assert error(logits(loaded), Reference(tiny_model()).logits(IDS)) < 1e-4
 
 
-def test_a_wrong_kernel_is_caught_at_start(tiny_model, monkeypatch, caplog):
-    right = library.Library.linear
+def test_a_wrong_product_is_refused_at_start(tiny_model, monkeypatch):
+    right = linear.Packer.pack
     monkeypatch.setattr(
-        library.Library,
-        "linear",
-        lambda self, name: right(self, name.replace("float32", "bfloat16")),
+        linear.Packer, "pack", lambda self, _, *a: right(self, FORMATS["bfloat16"], *a)
     )
-    loaded = load(tiny_model())
-    assert loaded.info.execution_path == "uncompiled"
-    [warning] = warnings(caplog)
-    assert "the compiled float32 kernel gives wrong results" in warning
-    assert error(logits(loaded), Reference(tiny_model()).logits(IDS)) < 1e-4
+    linear._checked.cache_clear()
+    with pytest.raises(LoadError, match="the float32 kernel gives wrong results"):
+        load(tiny_model())
+
+
+def test_answers_in_int8_are_the_same_alone_under_load_beside_a_lora_and_resumed(
+    tiny_model, tmp_path
+):
+    """This model has a recurrent state and experts, either of which would magnify one bit."""
+    folder = tiny_model("granitemoehybrid")
+    lora = tiny_models.save_adapter(
+        tmp_path, folder, "lora", 0, ["q_proj", "in_proj", "input_linear"]
+    )
+    options = {"max_tokens": 24, "suppress_eos": True, "seed": 5, "logprobs": 0}
+    with ServerProcess(folder, "--device=cpu", "--quantize=int8", f"--adapter=a={lora}") as server:
+
+        def ask(number, **others):
+            ids, adapter = list(range(300 + number, 305 + 9 * number)), "" if number % 4 else "a"
+            return server.client.complete(tokens=ids, adapter=adapter, **options | others)
+
+        alone = [ask(number, cache_salt="alone") for number in range(12)]
+        with ThreadPoolExecutor(12) as pool:
+            together = list(pool.map(ask, range(12)))
+        held = {
+            "resume_token": alone[1].choices[0].start.resume_token,
+            "token_ids": alone[1].token_ids[:9],
+        }
+        rest = server.client.generate(
+            tokens=list(range(301, 314)), resume=held, cache_salt="alone", **options
+        )
+        assert tokens_of(rest) == alone[1].token_ids[9:]
+        assert "exact_resume" in server.client.get_model().capabilities
+    assert [each.logprobs for each in together] == [each.logprobs for each in alone]
 
 
 @pytest.mark.parametrize(
@@ -138,7 +109,7 @@ def test_each_precision_is_close_to_float32_and_the_same_in_any_batch(
     np.testing.assert_array_equal(singly, whole)
 
 
-def test_a_decode_step_copies_no_history(tmp_path, sentencepiece_folder):
+def test_a_decode_step_on_a_long_history_allocates_nothing(tmp_path, sentencepiece_folder):
     folder = tiny_models.save_model(
         tmp_path, sentencepiece_folder, "llama", max_position_embeddings=4096
     )
@@ -149,5 +120,4 @@ def test_a_decode_step_copies_no_history(tmp_path, sentencepiece_folder):
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as step:
         last = logits(loaded, ids[4000:], 4000)
     assert error(last, Reference(folder).logits(ids)[-1:]) < 1e-3
-    # One layer's history takes 4 MB.
-    assert 0 < sum(max(event.self_cpu_memory_usage, 0) for event in step.events()) < 50_000
+    assert not any(event.self_cpu_memory_usage for event in step.events())

@@ -10,7 +10,8 @@ from tokenwire_backends import EngineDead, LoadError, LoadOptions
 from tokenwire_backends.loading.checkpoint import Checkpoint
 from tokenwire_backends.transformers import device
 from tokenwire_backends.transformers.backend import load_model
-from tokenwire_backends.transformers.weights import load_weights
+from tokenwire_backends.transformers.loading.placement import placement_arguments
+from tokenwire_backends.transformers.loading.weights import load_weights
 
 GIB = 2**30
 
@@ -55,7 +56,7 @@ def test_weights_go_straight_to_the_device_or_say_that_they_do_not_fit(tiny_mode
         mock.patch.object(AutoModelForCausalLM, "from_pretrained", side_effect=full) as loader,
         pytest.raises(LoadError, match=r"Tried to allocate 14 GiB\); free the device's memory"),
     ):
-        load_weights(Checkpoint(options), options, "auto", target, None, prepack=False)
+        load_weights(Checkpoint(options), options, "auto", **placement_arguments(options, target))
     assert loader.call_args.kwargs["device_map"] == {"": target}
 
 

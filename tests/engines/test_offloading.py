@@ -57,7 +57,7 @@ def test_a_16_bit_checkpoint_computes_in_float32(tiny_model, tmp_path, architect
     reference.tokenizer.save_pretrained(tmp_path)
     loaded = load_model(options_for(tmp_path, "100KB"))
     assert loaded.info.quantization == "float32"
-    assert loaded.info.execution_path.startswith("compiled")
+    assert loaded.info.execution_path == "compiled"
     np.testing.assert_allclose(logits(loaded), Reference(tmp_path).logits(IDS), atol=1e-3)
 
 

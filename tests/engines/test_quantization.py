@@ -1,7 +1,6 @@
 """`--quantize int8` through a real server, against plain transformers in float32."""
 
 import json
-import platform
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +10,7 @@ import jsonschema
 import numpy as np
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support import tiny_models
 from tests.support.reference import Reference, user
@@ -31,6 +31,13 @@ IDS = list(range(300, 340))
 def server():
     with ServerProcess(artifacts.hub_model(), *FLAGS, "--context-length=640") as server:
         yield server
+
+
+def peak_of_loading(model):
+    with ServerProcess(model, *FLAGS, "--context-length=32", "--cache-tokens=32") as server:
+        assert server.client.get_model().execution_path == "compiled"
+        status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024
 
 
 def test_it_is_part_of_the_model_and_its_fingerprint(server, real_server):
@@ -75,13 +82,21 @@ def test_a_stream_resumes(server):
 
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="it keeps no peak of memory")
 def test_no_float_copy_of_the_model_is_ever_resident(tiny_model):
-    def peak_of_loading(model):
-        with ServerProcess(model, *FLAGS, "--context-length=32", "--cache-tokens=32") as server:
-            status = Path(f"/proc/{server.process.pid}/status").read_text()
-        return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024
-
     # The weights take 139 MB as int8, 269 MB as they are stored, and 538 MB as float32.
     assert peak_of_loading(artifacts.hub_model()) - peak_of_loading(tiny_model()) < 139e6 + 200e6
+
+
+@pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="it keeps no peak of memory")
+def test_experts_are_packed_one_at_a_time(tiny_model, sentencepiece_folder, tmp_path):
+    config = AutoConfig.from_pretrained(small := tiny_model("qwen3_moe"))
+    config.num_hidden_layers, config.num_experts, config.moe_intermediate_size = 1, 128, 2048
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for weight in model.to_empty(device="cpu").parameters():
+        weight.data.copy_(torch.randn(weight.shape[-2:]) / 16)
+    model.save_pretrained(shutil.copytree(sentencepiece_folder, tmp_path / "model"))
+    # The experts take 208 MB as int8, and 403 MB as they are stored.
+    assert peak_of_loading(tmp_path / "model") - peak_of_loading(small) < 208e6 + 100e6
 
 
 def test_loras_and_soft_prompts_share_a_batch(tiny_model, tmp_path):
@@ -103,34 +118,16 @@ def test_loras_and_soft_prompts_share_a_batch(tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "variables", "path", "warning"),
+    ("architecture", "path"),
     [
-        ("gemma3_text", {}, "compiled", ""),
-        ("gpt2", {}, "compiled", ""),
-        ("olmo", {}, "compiled", ""),
-        ("mixtral", {}, "compiled-kernels", "^this model cannot take the compiled path"),
-        ("mixtral", {"CXX": "no-such-compiler"}, "uncompiled", "% of the weights are not in "),
-        ("qwen3_5_text", {}, "compiled-kernels", "cannot take the compiled path"),
-        ("bloom", {}, "serial", "cannot take the compiled path"),
-        ("mamba", {}, "compiled-kernels", "cannot take the compiled path"),
-        ("rwkv", {}, "serial", "cannot take the compiled path"),
-        ("llama", {"CXX": "no-such-compiler"}, "uncompiled", "serving uncompiled"),
-        pytest.param(
-            *(
-                "llama",
-                {"TOKENWIRE_CXXFLAGS": "-march=x86-64"},
-                "compiled",
-                "has no fast int8 kernel",
-            ),
-            marks=pytest.mark.skipif(platform.machine() != "x86_64", reason="it is not an x86 CPU"),
+        *(
+            (name, "compiled")
+            for name in ("gemma3_text", "gpt2", "olmo", "mixtral", "qwen3_5_text", "mamba")
         ),
+        *((name, "serial") for name in ("bloom", "rwkv")),
     ],
 )
-def test_any_decoder_on_any_path(
-    tiny_model, monkeypatch, caplog, architecture, variables, path, warning
-):
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
+def test_any_decoder_on_any_path(tiny_model, caplog, architecture, path):
     # Each token takes both experts, since rounding could choose another in a near tie.
     folder = tiny_model(
         architecture, **{"num_local_experts": 2} if architecture == "mixtral" else {}
@@ -140,7 +137,7 @@ def test_any_decoder_on_any_path(
     warnings = " ".join(
         record.message for record in caplog.records if record.levelname == "WARNING"
     )
-    assert re.search(warning, warnings) if warning else not warnings
+    assert "cannot take the compiled path" in warnings if path == "serial" else not warnings
     actual = loaded.loop.runner.model.forward([Segment(0, 0, IDS, 40, block_table=range(3))])
     expected = Reference(folder).logits(IDS)
     errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)

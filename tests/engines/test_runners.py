@@ -1,34 +1,31 @@
 """Each way of running a step, on tiny models, against the model's own forward pass."""
 
-import os
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
 from importlib import import_module
-from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
+from tests.support.paths import torch_alone
 from tests.support.reference import Reference
 from tokenwire_backends import LoadOptions
 from tokenwire_backends.runtime.runner import Segment
 
 COMPILED = [
     *("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "glm4"),
-    *("granite", "olmo2", "cohere", "gpt2", "gpt_neox"),
+    *("granite", "olmo2", "cohere", "gpt2", "gpt_neox", "mixtral"),
 ]
 # Each case has the path that it takes on a CPU.
 CASES = [
     ("llama-cpp", "llama", ""),
     *(("transformers", name, "compiled") for name in COMPILED),
-    ("transformers", "mixtral", "compiled-kernels"),
     *(("transformers", name, "uncompiled") for name in ("llama", "gemma2", "gemma3_text")),
     *(("transformers", name, "serial") for name in ("bloom", "rwkv")),
 ]
 # Granite's default of 1 makes attention so sharp that bfloat16's rounding changes what it picks.
 OVERRIDES = {"granite": {"attention_multiplier": 0.06}}
-GPU_PATHS = {"compiled": "gpu", "compiled-kernels": "gpu"}
 # The largest error of a logit, as a share of the largest logit. Plain transformers in bfloat16
 # reaches 0.06, and another sequence's history gives 0.25 to 1.
 TOLERANCES = {"float32": 2e-3, "float16": 0.02, "bfloat16": 0.1}
@@ -48,7 +45,7 @@ def load(engines, backend, path, **options):
 
 
 def expected_path(engines, cpu_path):
-    return GPU_PATHS.get(cpu_path, cpu_path) if engines.gpu else cpu_path
+    return "gpu" if engines.gpu and cpu_path == "compiled" else cpu_path
 
 
 @pytest.fixture
@@ -75,9 +72,9 @@ def loaded(request, engines, tiny_model):
     backend, architecture, path = request.param
     engines.require(backend)
     if engines.gpu and path == "uncompiled":
-        pytest.skip("only a CPU takes this path for want of a C++ compiler")
+        pytest.skip("a GPU has kernels for these models")
     folder = partial(tiny_model, architecture, **OVERRIDES.get(architecture, {}))
-    with mock.patch.dict(os.environ, {"CXX": "no-such-compiler"} if path == "uncompiled" else {}):
+    with torch_alone() if path == "uncompiled" else nullcontext():
         loaded = load(engines, backend, folder(backend))
     with closing(loaded.loop.runner.model) as model:
         assert loaded.info.execution_path == expected_path(engines, path)

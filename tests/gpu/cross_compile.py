@@ -10,8 +10,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tokenwire_backends.runtime.runner import Segment
-from tokenwire_backends.transformers.gpu.attention import TritonKvPool
-from tokenwire_backends.transformers.kv_pool import AttentionInputs
+from tokenwire_backends.transformers.attention import AttentionInputs
+from tokenwire_backends.transformers.batch import ForwardBatch
+from tokenwire_backends.transformers.gpu.attention import TritonOperators
 
 # The cases are Llama 4 on an H100, and the widest heads with every option on an L4.
 CASES = [
@@ -34,12 +35,14 @@ def attend(capability, dtype, heads, size, options):
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
     triton.runtime.driver.set_active(driver)
-    pool = TritonKvPool(dtype, torch.device("cpu"))
-    pool.resize(128)
+    operators = TritonOperators(dtype, torch.device("cpu"))
+    operators.blocks.resize(8)
     for tokens, bidirectional in ((1, ()), (100, ()), (100, [range(50)])):
-        pool.begin([Segment(0, 0, range(tokens), 0, "", range(8), bidirectional)])
+        operators.begin(
+            ForwardBatch([Segment(0, 0, range(tokens), 0, "", range(8), bidirectional)])
+        )
         tensors = (torch.empty(tokens, count, size, dtype=dtype) for count in (heads, 8, 8))
-        pool.attend(AttentionInputs(*tensors, 0.1, **options))
+        operators.attention(AttentionInputs(*tensors, 0.1, **options))
 
 
 if __name__ == "__main__":

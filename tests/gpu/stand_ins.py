@@ -16,8 +16,9 @@ from torch.utils._pytree import tree_leaves
 
 from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.runtime.sizing import GpuPolicy
-from tokenwire_backends.transformers.attention import TorchKvPool
-from tokenwire_backends.transformers.kv_pool import BLOCK_SIZE
+from tokenwire_backends.transformers.attention import PagedAttention
+from tokenwire_backends.transformers.batch import ForwardBatch
+from tokenwire_backends.transformers.cache import BLOCK_SIZE
 
 _GPU = "tokenwire_backends.transformers.gpu"
 _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -44,15 +45,13 @@ class Recorder:
         return lambda: [call() for call in recording.calls]
 
 
-def attend_in_torch(pool, layer, inputs):
+def attend_in_torch(operators, owner, _, inputs):
     """Read the spans as the kernels do, in a thousandth of their interpreter's time."""
-    output, spans = (
-        inputs.queries.new_empty(*inputs.queries.shape[:2], layer[1].shape[3]),
-        pool._spans,
-    )
+    output = inputs.queries.new_empty(*inputs.queries.shape[:2], inputs.values.shape[2])
+    pools, spans = operators._kv(owner, inputs), operators._spans
 
     def launch():
-        tables, plain = spans.block_tables.tolist(), TorchKvPool(output.dtype, output.device)
+        tables = spans.block_tables.tolist()
         segments = []
         for _, count, start, at in (s for s in spans.fields.view(-1, 4).tolist() if s[1]):
             table = tables[at : at + ceil((start + count) / BLOCK_SIZE)]
@@ -64,11 +63,10 @@ def attend_in_torch(pool, layer, inputs):
                 last.token_ids, last.block_table = range(len(last.token_ids) + count), table
             else:
                 segments.append(Segment(at, start, range(count), 0, "", table))
-        plain.causal_without_window = pool.causal_without_window
-        plain.begin(segments)
-        for group in plain._groups if spans.visible_ends is not None else ():
-            group.visible_ends = spans.visible_ends[group.rows]
-        output.copy_(plain._attend(layer, inputs))
+        batch = ForwardBatch(segments)
+        batch.visible_ends = None if spans.visible_ends is None else spans.visible_ends.tolist()
+        plain = PagedAttention(batch, output.device)
+        output.copy_(plain.attend(*pools, inputs, operators._is_causal(inputs)))
 
     if isinstance(recording := _get_current_dispatch_mode(), _Recording):
         recording.calls.append(launch)
@@ -126,7 +124,7 @@ def quick_stand_ins():
     return _patched(
         {
             f"{_GPU}.cuda.GraphRecorder": Recorder,
-            f"{_GPU}.attention.TritonKvPool._attend": attend_in_torch,
+            f"{_GPU}.attention.TritonOperators._attend": attend_in_torch,
             "torch.compile": partial(torch.compile, backend="aot_eager"),
         }
     )

@@ -7,41 +7,24 @@ import sys
 import pytest
 import torch
 
+from tests.kernels.formulas import SCALE, attention
 from tokenwire_backends.runtime.runner import Segment
-from tokenwire_backends.transformers.attention import TorchKvPool
-from tokenwire_backends.transformers.gpu.attention import TritonKvPool
-from tokenwire_backends.transformers.kv_pool import AttentionInputs
+from tokenwire_backends.transformers.attention import AttentionInputs
+from tokenwire_backends.transformers.batch import ForwardBatch
+from tokenwire_backends.transformers.gpu.attention import TritonOperators
+from tokenwire_backends.transformers.ops import Operators
 from tools.workspace import ROOT
 
 pytestmark = pytest.mark.usefixtures("triton")
 
-LENGTH, SCALE = 150, 0.2
+LENGTH = 150
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 # Each step gives the end of two sequences' chunks. They cover a prefill beside a decode, a prefill
 # that follows a history, drafts, and a lone decode whose history is split.
 STEPS = [(1, 70), (2, 71), (100, 72), (107, 140), (108, 149), (108, 150), (150, 150)]
 
 
-def formula(queries, keys, values, window, soft_cap, sinks, chunk, bidirectional=()):
-    """Compute attention by the formula. The tensors are [token, head, size]."""
-    group = queries.shape[1] // keys.shape[1]
-    keys, values = (each.double().repeat_interleave(group, dim=1) for each in (keys, values))
-    scores = torch.einsum("qhd,khd->hqk", queries.double(), keys) * SCALE
-    if soft_cap:
-        scores = soft_cap * torch.tanh(scores / soft_cap)
-    age = torch.arange(LENGTH)[:, None] - torch.arange(LENGTH)
-    chunks = torch.arange(LENGTH) // (chunk or LENGTH)
-    visible = age >= 0
-    for block in bidirectional:
-        visible[block.start : block.stop, block.start : block.stop] = True
-    weights = scores.exp() * (visible & (age < (window or LENGTH)) & (chunks[:, None] == chunks))
-    totals = weights.sum(2, keepdim=True)
-    if sinks is not None:
-        totals += sinks.double().exp()[:, None, None]
-    return torch.einsum("hqk,khd->qhd", weights / totals, values)
-
-
-@pytest.mark.parametrize("kind", [TritonKvPool, TorchKvPool])
+@pytest.mark.parametrize("kind", [TritonOperators, Operators])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "key_size", "value_size", "limit", "soft_cap", "has_sinks", "half"),
     [
@@ -62,48 +45,42 @@ def test_attention_equals_the_formula(
     shapes = [(heads, key_size), (kv_heads, key_size), (kv_heads, value_size)]
     sequences = [[torch.randn(LENGTH, *shape).to(dtype) for shape in shapes] for _ in range(2)]
     sinks = torch.randn(heads).to(dtype) + 3 if has_sinks else None
-    expected = [formula(*tensors, window, soft_cap, sinks, chunk) for tensors in sequences]
+    expected = [attention(*tensors, window, soft_cap, sinks, chunk) for tensors in sequences]
 
-    pool, tables = kind(dtype, device), torch.randperm(20).view(2, 10).tolist()
-    pool.resize(320)
+    operators, tables = kind(dtype, device), torch.randperm(20).view(2, 10).tolist()
+    operators.blocks.resize(20)
     # What an earlier owner left in the KV blocks must not affect the result.
-    for tensor in pool.layer(0, AttentionInputs(*sequences[0], SCALE)):
+    for tensor in operators._kv(1, AttentionInputs(*sequences[0], SCALE)):
         tensor.fill_(torch.nan)
     for starts, stops in zip([(0, 0), *STEPS], STEPS, strict=False):
         chunks = [(n, range(starts[n], stops[n])) for n in range(2) if stops[n] > starts[n]]
-        pool.begin([Segment(n, ids.start, ids, 0, block_table=tables[n]) for n, ids in chunks])
+        operators.begin(
+            ForwardBatch([Segment(n, ids.start, ids, 0, "", tables[n]) for n, ids in chunks])
+        )
         packed = [torch.cat([sequences[n][part][ids] for n, ids in chunks]) for part in range(3)]
         # A model passes these tensors with the heads outermost.
         packed = [each.to(device).transpose(0, 1).contiguous().transpose(0, 1) for each in packed]
         options = (SCALE, window, soft_cap, sinks.to(device) if has_sinks else None, chunk)
-        actual = pool.attend(AttentionInputs(*packed, *options)).cpu()
+        actual = operators.attention(AttentionInputs(*packed, *options)).cpu()
         wanted = torch.cat([expected[n][ids] for n, ids in chunks])
         errors = (actual - wanted).flatten(1).norm(dim=1) / wanted.flatten(1).norm(dim=1)
-        assert errors.max() < TOLERANCES[dtype] * (1 if kind is TritonKvPool else 3)
+        assert errors.max() < TOLERANCES[dtype] * (1 if kind is TritonOperators else 3)
 
 
-@pytest.mark.parametrize("kind", [TritonKvPool, TorchKvPool])
+@pytest.mark.parametrize("kind", [TritonOperators, Operators])
 @pytest.mark.parametrize("window", [None, 90])
 def test_the_tokens_of_a_bidirectional_range_attend_to_each_other(device, dtype, kind, window):
     torch.manual_seed(0)
     tensors = [torch.randn(LENGTH, heads, 32).to(dtype) for heads in (4, 2, 2)]
     blocks = [range(3, 9), range(40, 125)]
-    expected = formula(*tensors, window, None, None, None, blocks)
-    pool = kind(dtype, device)
-    pool.resize(160)
+    expected = attention(*tensors, window, None, None, None, blocks)
+    operators = kind(dtype, device)
+    operators.blocks.resize(10)
     for ids in (range(9), range(9, 30), range(30, LENGTH)):
-        pool.begin([Segment(0, ids.start, ids, 0, "", range(9, -1, -1), blocks)])
+        operators.begin(ForwardBatch([Segment(0, ids.start, ids, 0, "", range(9, -1, -1), blocks)]))
         inputs = AttentionInputs(*(each[ids].to(device) for each in tensors), SCALE, window)
-        error = (pool.attend(inputs).cpu() - expected[ids]).norm() / expected[ids].norm()
+        error = (operators.attention(inputs).cpu() - expected[ids]).norm() / expected[ids].norm()
         assert error < TOLERANCES[dtype]
-
-
-@pytest.mark.parametrize("block_table", [[0], [0, 2]])
-def test_a_block_table_cannot_reach_outside_the_pool(device, block_table):
-    pool = TritonKvPool(torch.float32, device)
-    pool.resize(32)
-    with pytest.raises(ValueError, match="a block table"):
-        pool.begin([Segment(0, 16, [1], 1, block_table=block_table)])
 
 
 def test_the_kernels_compile_for_real_gpus(tmp_path):

@@ -129,9 +129,9 @@ def test_a_deep_model_compiles_once_and_its_graphs_use_that(
 
 def _wrong_attention(monkeypatch):
     """Make attention forget all but the last 40 tokens, which a short trial would not show."""
-    right = attention.TritonKvPool._attend
-    wrong = lambda pool, layer, inputs: right(pool, layer, inputs._replace(window=40))  # noqa: E731
-    monkeypatch.setattr(attention.TritonKvPool, "_attend", wrong)
+    right = attention.TritonOperators._attend
+    wrong = lambda *given: right(*given[:-1], given[-1]._replace(window=40))  # noqa: E731
+    monkeypatch.setattr(attention.TritonOperators, "_attend", wrong)
 
 
 def _no_triton(monkeypatch):

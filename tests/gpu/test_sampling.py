@@ -36,13 +36,15 @@ class Copier(TorchModel):
     They favour a repeat, so draft tokens pay off.
     """
 
-    bytes_per_token = 0
     sizes = Sizes(context_length=128, slots=8, cache_tokens=1024, batch_tokens=24)
 
     def __init__(self, device):
         self._device, self._slots = device, {}
 
     def resize(self, sizes):
+        raise NotImplementedError
+
+    def memory(self):
         raise NotImplementedError
 
     def copy(self, source, target, length):

@@ -3,13 +3,13 @@
 import asyncio
 import re
 from functools import partial
-from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 from tests.support import gguf_files, tiny_models
+from tests.support.paths import only_path
 from tests.support.reference import Reference
 from tokenwire_backends import Job, LoadError, LoadOptions, Sampling
 from tokenwire_backends.llama_cpp import backend as llama_cpp
@@ -81,12 +81,7 @@ def assert_own_steps(reference, ids, steps):
 def test_long_rope_follows_each_request_and_not_its_neighbours_or_the_cache(phi, path):
     # The prompts share a prefix. Some stay short, some cross the window, and some start beyond it.
     prompts = [IDS[:length] for length in (10, 21, 26, SHORT, SHORT + 1, 50)]
-    every_path = backend.candidate_paths
-
-    def one_path(*arguments, **keywords):
-        return (each for each in every_path(*arguments, **keywords) if each[0] == path)
-
-    with mock.patch.object(backend, "candidate_paths", one_path):
+    with only_path(path):
         load = partial(backend.load_model, options(phi, context_length=128))
         info, results = answers(load, prompts, prompts[::-1])
     assert (info.execution_path, info.context_length) == (path, 128)

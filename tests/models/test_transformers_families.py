@@ -3,6 +3,8 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from itertools import pairwise
 from unittest import mock
 
 import numpy as np
@@ -13,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.support import tiny_models
 from tests.support.batch_loops import sequence
+from tests.support.paths import torch_alone
 from tests.support.reference import Reference, user
 from tests.support.servers import ServerProcess
 from tests.support.transformers_families import FAMILIES
@@ -20,14 +23,14 @@ from tokenwire_backends import LoadError, LoadOptions
 from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.transformers import backend
 from tokenwire_backends.transformers.cpu import experts
-from tokenwire_backends.transformers.hybrid import HybridModel
+from tokenwire_backends.transformers.cpu.kernels.mixers import COLUMNS
+from tokenwire_backends.transformers.model import PackedModel
 
 OPENING = [1, *range(300, 330)]
 # The prompts share a prefix, differ in length, and outnumber the slots.
 PROMPTS = [OPENING + list(range(400 + n, 400 + 4 * n)) for n in range(5)] + [[1], [1, 500]]
 A, B = list(range(300, 360)), list(range(400, 460))
 TOKENS = 12
-NO_COMPILER = {"CXX": "no-such-compiler"}
 
 
 @pytest.fixture(autouse=True)
@@ -84,7 +87,7 @@ def test_a_family_takes_its_path_and_equals_its_own_generation(tiny_model, caplo
     model = loaded.loop.runner.model
     assert loaded.info.execution_path == family.path
     assert "compiled experts" not in caplog.text
-    assert (model.bytes_per_slot > 0) == family.recurrent
+    assert (model.memory()[0] > 0) == family.recurrent
     assert_own_generation(loaded, reference)
     if family.path != "serial":
         assert interleaved_error(loaded, reference) < 1e-4
@@ -96,10 +99,19 @@ def test_a_family_takes_its_path_and_equals_its_own_generation(tiny_model, caplo
 
 @pytest.mark.parametrize(
     "architecture",
-    ["qwen3_5_text", "granitemoehybrid", "lfm2", "jamba", "gpt_oss", "llama4_text", "gemma4_text"],
+    [
+        "qwen3_5_text",
+        "granitemoehybrid",
+        "lfm2",
+        "jamba",
+        "kimi_linear",
+        "gpt_oss",
+        "llama4_text",
+        "gemma4_text",
+    ],
 )
 def test_on_torch_alone(tiny_model, architecture):
-    with mock.patch.dict("os.environ", NO_COMPILER):
+    with torch_alone():
         loaded = load(tiny_model(architecture))
     reference = Reference(tiny_model(architecture))
     assert loaded.info.execution_path == "uncompiled"
@@ -107,21 +119,36 @@ def test_on_torch_alone(tiny_model, architecture):
     assert interleaved_error(loaded, reference) < 1e-4
 
 
-@pytest.mark.parametrize("variables", [{}, NO_COMPILER], ids=["kernels", "torch"])
+@pytest.mark.parametrize(
+    "architecture", ["gemma4_text", "qwen3_next", "granitemoehybrid", "jamba", "llama4_text"]
+)
+def test_int8_logits_have_the_same_bits_in_any_batch_chunks_and_threads(tiny_model, architecture):
+    loaded = load(tiny_model(architecture), quantize="int8")
+    assert loaded.info.execution_path == "compiled"
+    model = loaded.loop.runner.model
+    whole = model.forward([Segment(0, 0, A, len(A), "", range(4))]).copy()
+    torch.set_num_threads(3)
+    for start, stop in pairwise([0, 1, 2, 19, 20, 57, 60]):
+        neighbour = Segment(1, start, B[start:stop], 0, "", range(4))
+        own = Segment(2, start, A[start:stop], 1, "", range(7, 3, -1))
+        np.testing.assert_array_equal(model.forward([neighbour, own]), whole[stop - 1 : stop])
+
+
+@pytest.mark.parametrize("way", [nullcontext, torch_alone], ids=["kernels", "torch"])
 @pytest.mark.parametrize("architecture", ["mamba", "mamba2", "qwen3_5_text"])
-def test_a_recurrent_state_reaches_the_next_chunk_in_16_bits(tiny_model, architecture, variables):
-    with mock.patch.dict("os.environ", variables):
+def test_a_recurrent_state_reaches_the_next_chunk_in_16_bits(tiny_model, architecture, way):
+    with way():
         loaded = load(tiny_model(architecture), dtype="bfloat16")
-    assert loaded.info.execution_path == ("uncompiled" if variables else "compiled-kernels")
+    assert loaded.info.execution_path == ("uncompiled" if way is torch_alone else "compiled")
     assert interleaved_error(loaded, Reference(tiny_model(architecture))) < 0.03
 
 
-@pytest.mark.parametrize("variables", [{}, NO_COMPILER], ids=["kernels", "torch"])
-def test_a_lora_on_a_mixer_changes_only_its_own_sequence(tiny_model, tmp_path, variables):
+@pytest.mark.parametrize("way", [nullcontext, torch_alone], ids=["kernels", "torch"])
+def test_a_lora_on_a_mixer_changes_only_its_own_sequence(tiny_model, tmp_path, way):
     folder = tiny_model("qwen3_5_text")
     targets = ["in_proj_qkv", "out_proj", "down_proj"]
     lora = tiny_models.save_adapter(tmp_path, folder, "lora", seed=0, targets=targets)
-    with mock.patch.dict("os.environ", variables):
+    with way():
         loaded = load(folder, adapters={"a": str(lora)})
     assert loaded.info.execution_path != "serial"
     assert interleaved_error(loaded, Reference(folder), "a", Reference(folder, lora)) < 1e-4
@@ -161,8 +188,9 @@ def test_chats_on_a_server_find_all_but_the_last_exchange_cached(tiny_model, arc
 @pytest.mark.parametrize(
     ("architecture", "bytes_per_token", "bytes_per_slot"),
     [
-        # One layer of three attends. The others hold 4 inputs of 160 channels, and 4 heads' states.
-        ("qwen3_5_text", 2 * 2 * 64 * 4, 2 * (4 * 160 + 4 * 16 * 24) * 4),
+        # One layer of three attends. The others hold 3 inputs of 160 channels, and 4 heads' states,
+        # whose 24 columns are padded.
+        ("qwen3_5_text", 2 * 2 * 64 * 4, 2 * (3 * 160 + 4 * 16 * COLUMNS) * 4),
         # Two layers of four have KV of their own, with heads of 64 and 128.
         ("gemma4_text", 2 * 2 * (64 + 128) * 4, 0),
         # Each of two layers has five vectors.
@@ -174,26 +202,39 @@ def test_memory_is_counted_as_it_is_needed(
     tiny_model, architecture, bytes_per_token, bytes_per_slot
 ):
     model = load(tiny_model(architecture)).loop.runner.model
-    assert (model.sizes.bytes_per_token, model.bytes_per_slot) == (bytes_per_token, bytes_per_slot)
+    assert (model.sizes.bytes_per_token, model.memory()[0]) == (bytes_per_token, bytes_per_slot)
 
 
 def test_states_and_kv_fit_in_memory_together(tiny_model, monkeypatch):
-    folder, free = tiny_model("granitemoehybrid"), 2**22
+    folder, free = tiny_model("granitemoehybrid", mamba_n_heads=8, mamba_d_head=64), 2**22
     monkeypatch.setattr(backend, "free_memory", lambda _: free)
     model = load(folder, max_concurrent=None).loop.runner.model
-    states = (model.sizes.slots + model.spare_slots) * model.bytes_per_slot
+    states = (model.sizes.slots + model.spare_slots) * model.memory()[0]
     assert 1 < model.sizes.slots <= model.spare_slots < 16
-    assert states + model.sizes.cache_tokens * model.bytes_per_token < 0.7 * free
+    assert states + model.sizes.cache_tokens * model.memory()[1] < 0.7 * free
     with pytest.raises(LoadError, match=r"states of 64 requests need 7 MiB.* --max-concurrent"):
         load(folder, max_concurrent=64)
 
 
+@pytest.mark.parametrize(
+    "architecture", ["mamba", "gemma4_text", "qwen3_moe", "opt", "llama4_text"]
+)
+def test_a_16_bit_checkpoint_gives_the_logits_of_float32(tiny_model, tmp_path, architecture):
+    """The weights are not widened as they load, and each of these reads some in its own way."""
+    saved = Reference(tiny_model(architecture))
+    saved.model.bfloat16().save_pretrained(tmp_path)
+    saved.tokenizer.save_pretrained(tmp_path)
+    loaded = load(tmp_path)
+    assert (loaded.info.quantization, loaded.info.execution_path) == ("float32", "compiled")
+    assert interleaved_error(loaded, Reference(tmp_path)) < 1e-4
+
+
 def test_a_state_that_is_not_copied_is_caught_at_start(tiny_model, monkeypatch, caplog):
-    monkeypatch.setattr(HybridModel, "copy", lambda *_: None)
+    monkeypatch.setattr(PackedModel, "copy", lambda *_: None)
     loaded = load(tiny_model("lfm2"))
     assert loaded.info.execution_path == "serial"
-    assert loaded.info.fallbacks == ("compiled", "compiled-kernels", "uncompiled")
-    assert "cannot take the compiled-kernels path: its logits differ" in caplog.text
+    assert loaded.info.fallbacks == ("compiled", "uncompiled")
+    assert "cannot take the compiled path: its logits differ" in caplog.text
     assert_own_generation(loaded, Reference(tiny_model("lfm2")))
 
 
@@ -233,7 +274,7 @@ def to_mxfp4(weights):
 
 @pytest.mark.parametrize(
     ("architecture", "quantize", "path"),
-    [("llama", to_fp8, "compiled"), ("gpt_oss", to_mxfp4, "compiled-kernels")],
+    [("llama", to_fp8, "compiled"), ("gpt_oss", to_mxfp4, "compiled")],
 )
 def test_weights_that_are_dequantized_at_load_are_served_and_named_as_floats(
     tiny_model, tmp_path, architecture, quantize, path
@@ -253,13 +294,13 @@ def test_weights_that_are_dequantized_at_load_are_served_and_named_as_floats(
 @pytest.mark.parametrize("architecture", ["gpt_oss", "granitemoehybrid"])
 def test_a_near_tie_between_experts_in_16_bits_costs_no_path(tiny_model, architecture):
     loaded = load(tiny_model(architecture), dtype="bfloat16")
-    assert loaded.info.execution_path == "compiled-kernels"
+    assert loaded.info.execution_path == "compiled"
 
 
 def test_an_offloaded_hybrid_model_is_batched(tiny_model, tmp_path):
     folder = tiny_model("qwen3_5_text")
     loaded = load(folder, max_memory={"": "3MB"}, offload_folder=str(tmp_path))
-    assert loaded.info.execution_path == "compiled-kernels"
+    assert loaded.info.execution_path == "compiled"
     assert interleaved_error(loaded, Reference(folder)) < 1e-4
 
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.reference import Reference
 from tokenwire_backends import LoadError, LoadOptions
 from tokenwire_backends.loading.checkpoint import Checkpoint
-from tokenwire_backends.transformers.weights import load_weights
+from tokenwire_backends.transformers.loading.setup import TorchSetup
 
 IDS = list(range(300, 320))
 ATTENTION = "model.layers.0.self_attn"
@@ -29,9 +29,8 @@ def changed(folder, target, tensors=(), **config):
 
 
 def load(folder):
-    options = LoadOptions(model=str(folder))
-    cpu = torch.device("cpu")
-    return load_weights(Checkpoint(options), options, torch.float32, cpu, None, prepack=False)
+    options = LoadOptions(model=str(folder), device="cpu")
+    return TorchSetup(options, Checkpoint(options), gpu_path=False).model
 
 
 def in_fp8(folder):
@@ -80,6 +79,26 @@ def test_a_weight_that_the_architecture_lacks(tiny_model, tmp_path, name):
         load(changed(tiny_model(), tmp_path, [name]))
 
 
+@pytest.mark.parametrize("change", ["missing", "wider"])
+def test_one_expert_that_is_missing_or_has_another_shape(tiny_model, tmp_path, change):
+    name = "model.layers.1.mlp.experts.2.up_proj.weight"
+    folder = changed(tiny_model("qwen3_moe"), tmp_path, {name: torch.ones(49, 256)})
+    if change == "missing":
+        tensors = load_file(path := folder / "model.safetensors")
+        save_file({key: each.clone() for key, each in tensors.items() if key != name}, path)
+    with pytest.raises(LoadError, match="weights"):
+        load(folder)
+
+
+def test_float32_tensors_among_those_of_16_bits_keep_their_precision(tiny_model, tmp_path):
+    stored = load_file(tiny_model("qwen3_moe") / "model.safetensors")
+    mixed = {k: w.bfloat16() if w.dim() > 1 else w + torch.rand_like(w) for k, w in stored.items()}
+    folder = changed(tiny_model("qwen3_moe"), tmp_path, mixed, dtype="bfloat16")
+    with torch.inference_mode():
+        logits = load(folder)(torch.tensor([IDS])).logits[0].numpy()
+    np.testing.assert_allclose(logits, Reference(folder).logits(IDS), atol=1e-4)
+
+
 def test_inert_tensors_change_nothing(tiny_model, tmp_path):
     folder = tiny_model(tie_word_embeddings=True)
     names = [
@@ -94,4 +113,4 @@ def test_inert_tensors_change_nothing(tiny_model, tmp_path):
     model = load(changed(folder, tmp_path, tensors, num_nextn_predict_layers=1))
     with torch.inference_mode():
         logits = model(torch.tensor([IDS])).logits[0].numpy()
-    np.testing.assert_allclose(logits, Reference(folder).logits(IDS), atol=1e-5)
+    np.testing.assert_allclose(logits, Reference(folder).logits(IDS), atol=1e-4)

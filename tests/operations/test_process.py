@@ -75,7 +75,7 @@ def test_every_setting_is_a_variable_and_a_flag_beats_it(gguf):
 
 def test_a_variable_that_nothing_reads_is_named_without_its_value():
     unknown = ("MAX_CONCURENT", "TOKNE", "QQQ", "OTHER_PORT")
-    known = ("TARGET", "TOKEN", "CA_CERT", "CXXFLAGS", "SERVED_NAME")
+    known = ("TARGET", "TOKEN", "CA_CERT", "ISA", "SERVED_NAME")
     injected = ("SERVICE_HOST", "SERVICE_PORT_GRPC", "PORT", "PORT_50051_TCP_ADDR")
     names = (*unknown, *known, *injected, *(f"GPU_{name}" for name in injected))
     variables = {f"TOKENWIRE_{name}": "xyzzy" for name in names}

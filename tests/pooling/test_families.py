@@ -6,6 +6,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from tests.pooling.conftest import TEXTS, assert_embeds_alike, assert_reranks_alike, edit, vectors
+from tests.support.paths import torch_alone
 from tests.support.servers import refused
 from tests.support.tiny_encoders import WIDTH, save_embedder, save_reranker
 from tokenwire_backends import LoadError, LoadOptions
@@ -33,9 +34,9 @@ def test_an_architecture_embeds_and_reranks(serve, tmp_path, unigram_folder, arc
 
 
 @pytest.mark.parametrize("architecture", ["xlm-roberta", "modernbert", "qwen3"])
-def test_without_a_compiler(serve, tmp_path, unigram_folder, monkeypatch, architecture):
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    client = serve(folder := save_embedder(tmp_path, unigram_folder, architecture))
+def test_on_torch_alone(serve, tmp_path, unigram_folder, architecture):
+    with torch_alone():
+        client = serve(folder := save_embedder(tmp_path, unigram_folder, architecture))
     assert_embeds_alike(client, folder)
     assert client.get_model().execution_path == "uncompiled"
 

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support import tiny_vision
+from tests.support.paths import torch_alone
 from tests.support.pictures import asking, png
 from tests.support.reference import user
 from tests.support.vision_reference import assert_own_answer
@@ -62,11 +63,11 @@ def test_a_family_on_transformers(engines, tiny, family):
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "gemma4"])
-def test_a_family_on_torch_alone(engines, tiny, monkeypatch, family):
+def test_a_family_on_torch_alone(engines, tiny, family):
     engines.require("transformers")
-    monkeypatch.setenv("CXX", "no-such-compiler")
     arguments, reference = tiny(family)
-    with serving("transformers", *arguments) as server:
+    with torch_alone(), serving("transformers", *arguments) as server:
+        assert server.client.get_model().execution_path == "uncompiled"
         assert_own_answers(server.client, reference)
 
 

@@ -91,7 +91,7 @@ def load_model(options: LoadOptions, setup: LlamaSetup | None = None) -> LoadedM
         context_length=sizes.context_length,
         end_ids=model.end_ids(),
         max_concurrent=sizes.slots,
-        capabilities=loop_capabilities(float32=setup.is_exact(model)) | {Capability.LORA},
+        capabilities=loop_capabilities(exact=setup.is_exact(model)) | {Capability.LORA},
         chat_template=model.chat_template(),
         tool_template=model.chat_template(b"tool_use"),
         sampling_defaults=sampling_defaults(options.model, model),

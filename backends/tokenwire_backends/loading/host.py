@@ -1,12 +1,16 @@
 """How much of this machine the process may use. In a container, that is less than it can see."""
 
 import ctypes
+import logging
 import os
 import resource
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+
+log = logging.getLogger(__name__)
 
 _ROOT = Path("/")
 _LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
@@ -90,3 +94,24 @@ def compile_cache(chosen: str | None) -> Path:
     """Return the folder for compiled code, which need not exist yet."""
     home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return Path(os.path.expanduser(chosen or f"{home}/tokenwire/compiled")).absolute()
+
+
+def private_folder(cache: Path) -> Path | None:
+    """Return this user's folder within a cache, or `None` with a warning if it cannot be had.
+
+    What it holds is run as code, so nobody else may be able to write there.
+    """
+    folder = cache / f"user-{os.geteuid()}"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not is_private(folder.lstat()):
+            raise PermissionError(f"others can write to {folder}; delete it")
+    except OSError as error:
+        log.warning("each start compiles anew, since the compile cache cannot be used: %s", error)
+        return None
+    return folder
+
+
+def is_private(status: os.stat_result) -> bool:
+    """Tell whether only this user can change a file or a folder."""
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)

@@ -48,12 +48,12 @@ class StepLoop(Protocol):
     def close(self) -> None: ...
 
 
-def loop_capabilities(*, float32: bool) -> frozenset[str]:
+def loop_capabilities(*, exact: bool) -> frozenset[str]:
     """Return the capabilities of a `BatchLoop`.
 
-    Exact resume needs float32: at lower precision, the shape of a batch can change a token.
+    `exact` says that the shape of a batch cannot change a token, as it can in 8 or 16 bits.
     """
-    return TOKEN_CAPABILITIES | ({Capability.EXACT_RESUME} if float32 else set())
+    return TOKEN_CAPABILITIES | ({Capability.EXACT_RESUME} if exact else set())
 
 
 class BatchLoop:

@@ -25,6 +25,10 @@ _CPU_BATCH_TOKENS = 512
 CPU_MEMORY_SHARE = 0.5
 # A GPU gets a slot for this much of its cache, or for each whole context if that is shorter.
 _TOKENS_PER_SLOT = 512
+# Recurrent states take this share of free memory, before the KV cache takes its own.
+_STATES_SHARE = 0.25
+# A conversation needs only a few checkpoints, so more than these would seldom be read.
+_MAX_SPARE_SLOTS = 64
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -82,6 +86,18 @@ def choose_sizes(
             f"{free_bytes >> 20} MiB is free; lower --context-length or --cache-tokens"
         )
     return replace(sizes, bytes_per_token=bytes_per_token)
+
+
+def fit_states(options: LoadOptions, bytes_per_slot: int, free_bytes: int) -> tuple[int, int]:
+    """Return how many recurrent states running sequences get, and how many checkpoints do."""
+    affordable = int(free_bytes * _STATES_SHARE) // max(bytes_per_slot, 1)
+    slots = options.max_concurrent or min(options.slots, max(affordable // 2, 1))
+    if slots * bytes_per_slot > free_bytes:
+        raise LoadError(
+            f"the recurrent states of {slots} requests need {slots * bytes_per_slot >> 20} MiB, "
+            f"but {free_bytes >> 20} MiB is free; lower --max-concurrent"
+        )
+    return slots, min(max(affordable - slots, 0), _MAX_SPARE_SLOTS)
 
 
 def growing(

@@ -1,93 +1,83 @@
 """Paged attention in plain torch, for any device. It gathers a history that is not contiguous."""
 
-from collections import defaultdict
-from collections.abc import Sequence
-from typing import TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.nn.functional import scaled_dot_product_attention
 
-from tokenwire_backends.runtime.runner import Segment
-from tokenwire_backends.transformers.kv_pool import (
-    BLOCK_SIZE,
-    AttentionInputs,
-    KvPool,
-    LayerPool,
-    visible_ends,
-)
-
-# These are the indices of a sequence's tokens in the pool, with the pool's blocks laid end to end.
-_Places: TypeAlias = NDArray[np.int64]
-
-# Shorter histories all go in one group: padding them costs less than another call.
-_SHORT_HISTORY = 255
+from tokenwire_backends.transformers.batch import ForwardBatch, Span
+from tokenwire_backends.transformers.cache import BLOCK_SIZE
 
 
-class TorchKvPool(KvPool):
-    def begin(self, segments: Sequence[Segment]) -> None:
-        super().begin(segments)
-        # Sequences attend together if they add equally many tokens to histories of a like length.
-        members: defaultdict[tuple[int, int], list[tuple[int, _Places]]] = defaultdict(list)
-        new_places, offset = [], 0
-        for segment in segments:
-            count = len(segment.token_ids)
-            starts = np.array(segment.block_table, np.int64) * BLOCK_SIZE
-            places = np.add.outer(starts, np.arange(BLOCK_SIZE)).ravel()[: segment.start + count]
-            members[count, max(places.size, _SHORT_HISTORY).bit_length()].append((offset, places))
-            new_places.append(places[segment.start :])
-            offset += count
-        self._new_places = torch.from_numpy(np.concatenate(new_places)).to(self._device)
-        self._groups = [_Group(count, group, self._device) for (count, _), group in members.items()]
-        if ends := visible_ends(segments):
-            of_rows = torch.tensor(ends, device=self._device)
-            for group in self._groups:
-                group.visible_ends = of_rows[group.rows]
+class AttentionInputs(NamedTuple):
+    """The inputs of one layer's attention. The tensors are [token, head, size]."""
 
-    def _attend(self, layer: LayerPool, inputs: AttentionInputs) -> torch.Tensor:
-        queries, keys, values, *_ = inputs
-        key_pool, value_pool = (
-            pool.flatten(0, 1).index_copy_(0, self._new_places, new.to(self._dtype))
-            for pool, new in zip(layer, (keys, values), strict=True)
-        )
-        shared = key_pool, value_pool, inputs, self._is_causal(inputs)
-        if len(self._groups) == 1:
-            return self._groups[0].attend(queries, *shared)
-        output = queries.new_empty(*queries.shape[:2], values.shape[-1])
-        for group in self._groups:
-            output[group.rows] = group.attend(queries[group.rows], *shared)
-        return output
+    queries: torch.Tensor
+    keys: torch.Tensor
+    values: torch.Tensor
+    scale: float
+    window: int | None = None  # A token sees only those that are fewer positions away than this.
+    soft_cap: float | None = None
+    # Each head has one sink, which is the attention score of a key whose value is zero.
+    sinks: torch.Tensor | None = None
+    # The positions are cut into chunks of this length, and a token sees only its own chunk.
+    chunk: int | None = None
 
 
-class _Group:
-    def __init__(
-        self, count: int, members: list[tuple[int, _Places]], device: torch.device
-    ) -> None:
-        offsets, histories = zip(*members, strict=True)
-        self._count = count
-        self._lengths = [places.size for places in histories]
-        self._device = device
-        self.visible_ends: torch.Tensor | None = None
-        self._masks: dict[tuple[int | None, int | None, int, bool], torch.Tensor | None] = {}
-        self.rows = torch.from_numpy(np.add.outer(offsets, np.arange(count)).ravel()).to(device)
-        # Rows are padded with a position in use, since a masked NaN from an unwritten one would
-        # still spread.
-        table = np.empty((len(members), max(self._lengths)), np.int64)
-        for row, places in zip(table, histories, strict=True):
-            row[: places.size], row[places.size :] = places, places[-1]
-        places = table.ravel()
-        self._span = slice(places[0], places[-1] + 1) if (np.diff(places) == 1).all() else None
-        self._places = torch.from_numpy(places).to(device)
+class PagedAttention:
+    """The attention of one batch, which all layers share."""
+
+    def __init__(self, batch: ForwardBatch, device: torch.device) -> None:
+        self._groups = [_Group(batch, spans, device) for spans in batch.groups(by_length=True)]
 
     def attend(
         self,
-        queries: torch.Tensor,
         key_pool: torch.Tensor,
         value_pool: torch.Tensor,
         inputs: AttentionInputs,
         causal: bool,
     ) -> torch.Tensor:
+        output = inputs.queries.new_empty(*inputs.queries.shape[:2], inputs.values.shape[-1])
+        for group in self._groups:
+            output[group.rows] = group.attend(key_pool, value_pool, inputs, causal)
+        return output
+
+
+class _Group:
+    """Sequences that add equally many tokens to histories of a like length."""
+
+    def __init__(self, batch: ForwardBatch, spans: list[Span], device: torch.device) -> None:
+        first_rows, counts, starts, tables, _ = np.array(spans).T[..., None]
+        self._count, self._lengths = spans[0].tokens, (starts + counts)[:, 0].tolist()
+        self._device = device
+        self._masks: dict[tuple[int | None, int | None, int, bool], torch.Tensor | None] = {}
+        # Rows are padded with a position in use, since a masked NaN from an unwritten one would
+        # still spread.
+        positions = np.minimum(np.arange(max(self._lengths)), starts + counts - 1)
+        blocks = np.array(batch.block_tables, np.int64)[tables + positions // BLOCK_SIZE]
+        places, new = blocks * BLOCK_SIZE + positions % BLOCK_SIZE, np.arange(self._count)
+        indices = first_rows + new, places, np.take_along_axis(places, starts + new, 1)
+        self.rows, self._places, self._new_places = (
+            torch.from_numpy(each.ravel()).to(device) for each in indices
+        )
+        is_contiguous = (np.diff(places.ravel()) == 1).all()
+        self._span = slice(places[0, 0], places[-1, -1] + 1) if is_contiguous else None
+        ends = batch.visible_ends
+        self._visible_ends = torch.tensor(ends, device=device)[self.rows] if ends else None
+
+    def attend(
+        self,
+        key_pool: torch.Tensor,
+        value_pool: torch.Tensor,
+        inputs: AttentionInputs,
+        causal: bool,
+    ) -> torch.Tensor:
+        queries = inputs.queries[self.rows]
+        key_pool, value_pool = (
+            pool.flatten(0, 1).index_copy_(0, self._new_places, new[self.rows].to(pool.dtype))
+            for pool, new in ((key_pool, inputs.keys), (value_pool, inputs.values))
+        )
         size, count = len(self._lengths), self._count
         kv_heads = key_pool.shape[1]
         sharing = queries.shape[1] // kv_heads
@@ -122,7 +112,7 @@ class _Group:
         lengths = torch.tensor(self._lengths, device=device)[:, None, None, None]
         query_positions = lengths + torch.arange(-self._count, 0, device=device)[:, None]
         key_positions = torch.arange(longest, device=device)
-        ends = query_positions + 1 if causal or self.visible_ends is None else self.visible_ends
+        ends = query_positions + 1 if causal or self._visible_ends is None else self._visible_ends
         hidden = key_positions >= ends.view_as(query_positions)
         if window:
             hidden |= (key_positions - query_positions).abs() >= window

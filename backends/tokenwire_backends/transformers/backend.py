@@ -1,32 +1,38 @@
 """Load a transformers model. One that generates goes on the batch loop."""
 
 import os
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+import torch
+
 from tokenwire_backends.capabilities import Capability
+from tokenwire_backends.errors import LoadError
 from tokenwire_backends.interface import Engine
-from tokenwire_backends.loading import host
 from tokenwire_backends.loading.checkpoint import Checkpoint
 from tokenwire_backends.options import LoadOptions
 from tokenwire_backends.runtime.engine import BatchedBackend, ImageSupport, LoadedModel
 from tokenwire_backends.runtime.host_sampling import HostSamplingRunner
 from tokenwire_backends.runtime.loop import BatchLoop, loop_capabilities
 from tokenwire_backends.runtime.pooling_engine import PoolingEngine
-from tokenwire_backends.runtime.sizing import GpuPolicy, Sizes, choose_sizes, growing
-from tokenwire_backends.transformers.adapters import Adapters
-from tokenwire_backends.transformers.device import (
-    choose_device,
-    free_memory,
-)
-from tokenwire_backends.transformers.execution_path import candidate_paths, choose_path
+from tokenwire_backends.runtime.sizing import GpuPolicy, Sizes, choose_sizes, fit_states, growing
+from tokenwire_backends.transformers.batch import Adapters
+from tokenwire_backends.transformers.device import choose_device, free_memory
+from tokenwire_backends.transformers.gpu.attention import TritonOperators
+from tokenwire_backends.transformers.gpu.model import GpuModel
 from tokenwire_backends.transformers.gpu.startup import start_on_gpu
-from tokenwire_backends.transformers.model_class import towers
+from tokenwire_backends.transformers.loading.adapters import load_adapters
+from tokenwire_backends.transformers.loading.model_class import towers
+from tokenwire_backends.transformers.loading.rope import short_window
+from tokenwire_backends.transformers.loading.setup import TorchSetup
+from tokenwire_backends.transformers.model import PackedModel, TorchModel
+from tokenwire_backends.transformers.ops import Operators
+from tokenwire_backends.transformers.paths import choose_packed_path
 from tokenwire_backends.transformers.pooling.loading import load_pooler
-from tokenwire_backends.transformers.rope import short_window
-from tokenwire_backends.transformers.setup import TorchSetup
-from tokenwire_backends.transformers.state_sizing import fit_states
-from tokenwire_backends.transformers.trial import TRIAL_TEXT, Trial
+from tokenwire_backends.transformers.serial import SerialModel
+from tokenwire_backends.transformers.verify import FLOAT32_TOLERANCE, TRIAL_SIZES, TRIAL_TEXT, Trial
+from tokenwire_backends.transformers.vision.features import Features
 from tokenwire_backends.transformers.vision.startup import ImageTrial
 
 # A step then spends its time on reading weights, which a larger batch shares.
@@ -54,27 +60,25 @@ def load_model(
     if not options.context_length:
         window = short_window(checkpoint.config) or window
     model, device, quantized = setup.model, setup.device, bool(options.quantize)
-    adapters = Adapters(model, options.adapters, device)
+    adapters = load_adapters(model, options.adapters, device)
     text_ids, images = tokenizer.encode(TRIAL_TEXT), None
-    trial = Trial(model, adapters, device, text_ids, quantized=quantized)
+    trial = Trial(model, adapters.loras, device, text_ids, quantized=quantized)
     if towers(model, "vision_config"):
         images = ImageTrial(model, checkpoint, tokenizer.vocabulary.pieces, device, trial, text_ids)
-    paths = candidate_paths(
-        model, adapters, device, setup.library, trial, quantized=quantized, gpu=setup.gpu
-    )
-    path, served = choose_path(model, paths, trial)
+    path, served = _choose_path(setup, adapters, images.example if images else None, trial)
+    bytes_per_slot, bytes_per_token = served.memory()
     encoder = images.passed(served) if images else None
-    host.return_freed_memory()
+    setup.finish()
 
     def fit_sizes(policy: GpuPolicy | None) -> Sizes:
         wanted, free_bytes = options, free_memory(device)
         if setup.offloaded_bytes and not options.max_concurrent:
             wanted = replace(options, max_concurrent=_SLOTS_WHEN_OFFLOADING)
         if not served.can_truncate:
-            slots, served.spare_slots = fit_states(options, served.bytes_per_slot, free_bytes)
+            slots, served.spare_slots = fit_states(options, bytes_per_slot, free_bytes)
             wanted = replace(options, max_concurrent=slots)
-            free_bytes -= (slots + served.spare_slots) * served.bytes_per_slot
-        memory = {"bytes_per_token": served.bytes_per_token, "free_bytes": free_bytes}
+            free_bytes -= (slots + served.spare_slots) * bytes_per_slot
+        memory = {"bytes_per_token": bytes_per_token, "free_bytes": free_bytes}
         sizes = choose_sizes(wanted, window=window, **memory, gpu=policy)
         # Metal's memory is resident from the start, and whoever caps the weights has none to spare.
         grows = device.type == "cpu" and not (policy or options.max_memory)
@@ -91,7 +95,7 @@ def load_model(
         trial,
         context_length=runner.sizes.context_length,
         max_concurrent=runner.sizes.slots,
-        capabilities=loop_capabilities(float32=setup.weights == "float32")
+        capabilities=loop_capabilities(exact=path == "compiled" or setup.weights == "float32")
         | {Capability.LORA, Capability.SOFT_PROMPTS},
         adapters=adapters.soft_tokens,
     )
@@ -99,3 +103,36 @@ def load_model(
     cached = not options.no_prefix_cache
     support = ImageSupport(encoder, runner.sizes.batch_tokens, cached) if encoder else None
     return LoadedModel(info, tokenizer, loop, support, setup.short_window)
+
+
+def _choose_path(
+    setup: TorchSetup, adapters: Adapters, image: Features | None, trial: Trial
+) -> tuple[str, TorchModel]:
+    """Return the path's name and the model on it, which is yet to be given its sizes."""
+
+    def make(operators: Operators) -> PackedModel:
+        kind = GpuModel if isinstance(operators, TritonOperators) else PackedModel
+        return kind(setup.model, operators, adapters, image)
+
+    def check(candidate: TorchModel) -> None:
+        candidate.resize(TRIAL_SIZES)
+        trial.check(candidate)
+
+    kv_dtype = torch.float16 if setup.weights == "int8" else setup.model.dtype
+    if packed := choose_packed_path(setup, kv_dtype, trial, make, check):
+        return packed
+    with trial.attempt("serial", "the serial path"):
+        serial = partial(
+            SerialModel, setup.model, Operators(kv_dtype, setup.device), adapters, image
+        )
+        chunked, chosen = serial(), serial(token_by_token=True)
+        # Mamba drops its recurrent state before a chunk. The tolerance of 16 bits would let that
+        # pass, so the error of single tokens shows how much is due to rounding.
+        with suppress(Exception):  # Some models refuse a chunk outright.
+            error = trial.error_of(chunked)
+            if error <= FLOAT32_TOLERANCE or error <= 2 * trial.error_of(chosen):
+                chosen = chunked
+        check(chosen)
+        return "serial", chosen
+    cause, name = trial.failures["serial"], type(setup.model).__name__
+    raise LoadError(f"{name} cannot generate step by step ({cause}); serve another model")

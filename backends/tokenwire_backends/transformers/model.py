@@ -1,24 +1,44 @@
-"""A model on torch, whose logits stay on its device until the host's sampler asks for them."""
+"""Run the tokens of many sequences as one packed row, with no padding.
+
+All but a few operators work token by token, so the model's own code runs on the packed row. Only
+those operators need to know where one sequence ends and the next begins.
+"""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
 
 import torch
 
 from tokenwire_backends.runtime.host_sampling import LogitsModel
 from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.runtime.sampler import Logits
+from tokenwire_backends.runtime.sequence import EncodedImage, PlacedImage
 from tokenwire_backends.runtime.sizing import Sizes
+from tokenwire_backends.transformers.attention import AttentionInputs
+from tokenwire_backends.transformers.batch import Adapters, ForwardBatch
+from tokenwire_backends.transformers.cache import BLOCK_SIZE
 from tokenwire_backends.transformers.device import fatal_device_errors
+from tokenwire_backends.transformers.ops import Operators
+from tokenwire_backends.transformers.patch.attention import replace_attention
+from tokenwire_backends.transformers.patch.hooks import hooked
+from tokenwire_backends.transformers.patch.mixers import OPERATORS, replace_mixers
+from tokenwire_backends.transformers.vision.features import Features
 
 
 class TorchModel(LogitsModel):
-    bytes_per_slot = 0  # This is the size of a recurrent state.
+    """A model whose logits stay on its device until the host's sampler asks for them."""
 
-    @property
+    def __init__(
+        self, model: Any, operators: Operators, adapters: Adapters, image: Features | None
+    ) -> None:
+        """`image` is any that the model has encoded, if it takes images."""
+        self._model, self.operators, self._adapters, self._image = model, operators, adapters, image
+
     @abstractmethod
-    def bytes_per_token(self) -> int:
-        """Return the size of one token's KV, which is known once a batch has run."""
+    def memory(self) -> tuple[int, int]:
+        """Return the bytes of a slot's state and of a token's KV, once a batch has run."""
 
     @abstractmethod
     def resize(self, sizes: Sizes) -> None:
@@ -33,3 +53,96 @@ class TorchModel(LogitsModel):
         with fatal_device_errors():
             logits: Logits = self.logits(segments).cpu().numpy()
         return logits
+
+    def truncate(self, slot: int, length: int) -> None:
+        if not self.can_truncate:
+            raise ValueError("a recurrent state cannot be truncated")
+
+
+class PackedModel(TorchModel):
+    """A model whose KV is paged. If it has recurrent layers, each slot holds a state too."""
+
+    block_size, shares_blocks = BLOCK_SIZE, True
+    _program: Any = None
+    _attend: Callable[[AttentionInputs], torch.Tensor] | None = None  # This may wrap the operator.
+
+    def patch(self, undo: ExitStack) -> None:
+        """Change the model to run packed. Closing `undo` changes it back."""
+        self.can_truncate = not replace_mixers(self._model)
+        if self.can_truncate and getattr(self._model, "_is_stateful", False):
+            raise NotImplementedError("it has recurrent layers")
+        if self.can_truncate and not self._model.is_backend_compatible():
+            raise NotImplementedError("its attention cannot be replaced")
+        replace_attention(self._model, undo)
+
+    def compile(self) -> None:
+        """Trace one token that has all that any token can have, and run that from now on."""
+        from tokenwire_backends.transformers.cpu.program import Program
+        from tokenwire_backends.transformers.cpu.trace import trace
+
+        self.operators.begin(batch := self._example())
+        self._program = Program(trace(self._call, batch.inputs(self.operators.device, self._image)))
+
+    def memory(self) -> tuple[int, int]:
+        return self.operators.states.entry_bytes, self.operators.blocks.entry_bytes // BLOCK_SIZE
+
+    def resize(self, sizes: Sizes) -> None:
+        self.sizes, blocks = sizes, -(-sizes.cache_tokens // BLOCK_SIZE)
+        if self.can_truncate:
+            # The slot is then ignored. Each cached prefix has a block of its own, so with this many
+            # slots they never run out.
+            self.spare_slots = blocks
+        self.operators.blocks.resize(blocks)
+        self.operators.states.resize(sizes.slots + self.spare_slots)
+        if self._program:
+            self._program.bind(sizes.batch_tokens)
+
+    def logits(self, segments: Sequence[Segment]) -> torch.Tensor:
+        return self.run(ForwardBatch(segments, self._adapters)).float()
+
+    def run(self, batch: ForwardBatch) -> torch.Tensor:
+        """Return the batch's wanted rows of output. They are valid until the next call."""
+        operators = self.operators
+        batch.check(operators.blocks.size, None if self.can_truncate else operators.states.size)
+        if self._program:
+            output: torch.Tensor = self._program.run(batch, batch.overrides(self._image))
+            return output
+        return self._run_eagerly(batch)
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        self.operators.states.copy(source, target)
+
+    def copy_block(self, source: int, target: int) -> None:
+        self.operators.blocks.copy(source, target)
+
+    def close(self) -> None:
+        self._program = None
+        self.operators.blocks.resize(0)
+        self.operators.states.resize(0)
+
+    def _example(self) -> ForwardBatch:
+        segment = Segment(0, 0, [0], 1, next(iter(self._adapters.loras), ""), [0])
+        prompts = (Features(prompt) for prompt in self._adapters.soft_prompts.values())
+        if features := self._image or next(prompts, None):
+            segment.place([PlacedImage(range(1), 0, EncodedImage(features, 0))])
+        return ForwardBatch([segment], self._adapters)
+
+    def _run_eagerly(self, batch: ForwardBatch) -> torch.Tensor:
+        self.operators.begin(batch)
+        wanted = torch.tensor(batch.wanted, dtype=torch.long, device=self.operators.device)
+        return self._call(batch.inputs(self.operators.device, self._image), logits_to_keep=wanted)
+
+    def _call(self, inputs: dict[str, torch.Tensor], **others: Any) -> torch.Tensor:
+        packed = {
+            "packed_attend": self._attend or self.operators.attention,
+            "packed_positions": inputs["position_ids"],
+        }
+        packing = OPERATORS.set(self.operators)
+        try:
+            with hooked(self._model, self.operators, self._adapters.layers, inputs) as arguments:
+                output: torch.Tensor = self._model(
+                    **arguments, **packed, **others, use_cache=False
+                )[0][0]
+        finally:
+            OPERATORS.reset(packing)
+        return output

@@ -13,10 +13,9 @@ import torch
 
 from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.runtime.sizing import Sizes
-from tokenwire_backends.transformers.adapters import Adapters
+from tokenwire_backends.transformers.batch import ForwardBatch
 from tokenwire_backends.transformers.model import TorchModel
-from tokenwire_backends.transformers.packed import pack
-from tokenwire_backends.transformers.vision.features import showing_images
+from tokenwire_backends.transformers.patch.hooks import hooked
 
 # Models use these names for their state, as an argument of `forward` and a field of its result.
 _STATE_NAMES = ("cache", "state", "cache_params", "past_key_values")
@@ -27,30 +26,16 @@ class SerialModel(TorchModel):
 
     can_truncate = False
 
-    def __init__(
-        self,
-        model: Any,
-        adapters: Adapters,
-        device: torch.device,
-        *,
-        token_by_token: bool = False,
-    ) -> None:
-        """Wrap `model`. Set `token_by_token` if it heeds its state only for a single token."""
-        self._model = model
-        self._adapters = adapters
-        self._device = device
+    def __init__(self, *arguments: Any, token_by_token: bool = False) -> None:
+        """Set `token_by_token` if the model heeds its state only for a single token."""
+        super().__init__(*arguments)
         self._token_by_token = token_by_token
         self._states: dict[int, Any] = {}
-        parameters = inspect.signature(model.forward).parameters
+        parameters = inspect.signature(self._model.forward).parameters
         self._state_name = next((name for name in _STATE_NAMES if name in parameters), "")
         self._can_skip_logits = "logits_to_keep" in parameters
         if not self._state_name:
             raise NotImplementedError("it keeps no cache")
-        self.bytes_per_slot, self._bytes_per_token = self._measure()
-
-    @property
-    def bytes_per_token(self) -> int:
-        return self._bytes_per_token
 
     def resize(self, sizes: Sizes) -> None:
         self.sizes = sizes
@@ -72,12 +57,12 @@ class SerialModel(TorchModel):
         rows = []
         for part in parts:
             state = {self._state_name: self._states.get(segment.slot)}
-            tokens = torch.tensor([part.token_ids], device=self._device)
-            if part.position_shift > 0:  # The model would count its positions from 0.
-                arguments["position_ids"] = torch.tensor([pack([part])[1]], device=self._device)
-            self._adapters.select([part])
-            with showing_images(self._model, [part]):
-                output = self._model(input_ids=tokens, use_cache=True, **state, **arguments)
+            self.operators.begin(batch := ForwardBatch([part], self._adapters))
+            inputs = batch.inputs(self.operators.device, self._image)
+            with hooked(self._model, self.operators, self._adapters.layers, inputs) as columns:
+                if part.position_shift <= 0:  # The model then counts its positions by itself.
+                    del columns["position_ids"]
+                output = self._model(**columns, use_cache=True, **state, **arguments)
             self._states[segment.slot] = next(output[n] for n in _STATE_NAMES if n in output)
             rows.append(output.logits[0])
         logits = torch.cat(rows)
@@ -87,9 +72,6 @@ class SerialModel(TorchModel):
     def copy(self, source: int, target: int, length: int) -> None:
         self._states[target] = copy.deepcopy(self._states[source])
 
-    def truncate(self, slot: int, length: int) -> None:
-        raise ValueError("a recurrent state cannot be truncated")
-
     def free(self, slot: int) -> None:
         self._states.pop(slot, None)
 
@@ -97,8 +79,7 @@ class SerialModel(TorchModel):
         self._states.clear()
 
     @torch.inference_mode()
-    def _measure(self) -> tuple[int, int]:
-        """Return the bytes of a state that do not depend on its length, and those for a token."""
+    def memory(self) -> tuple[int, int]:
         sizes = []
         for position in range(2):
             self._advance(Segment(0, position, [0], 0))

@@ -14,7 +14,7 @@ from tokenwire_server.core.errors import StartupError
 log = logging.getLogger(__name__)
 
 _PREFIX = "TOKENWIRE_"
-_READ_BY_ENGINES = ("TOKENWIRE_CXXFLAGS", "TOKENWIRE_VLLM_PARENT_WATCH")
+_READ_BY_ENGINES = ("TOKENWIRE_ISA", "TOKENWIRE_VLLM_PARENT_WATCH")
 # If one of these were lost, the server could be more open than its operator thinks.
 _SECURITY = (
     *("TOKENWIRE_TOKEN_FILE", "TOKENWIRE_TENANTS", "TOKENWIRE_TENANT_HEADER"),

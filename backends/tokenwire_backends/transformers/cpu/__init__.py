@@ -1,1 +1,1 @@
-"""The compiled path on a CPU: C++ kernels, and a step generated from the model's own code."""
+"""The compiled path on a CPU: kernels in Python, and a step traced from the model's own code."""

@@ -1,17 +1,64 @@
-"""A mixture of experts on the compiled kernels, which read each chosen expert once for a batch."""
+"""A mixture of experts on the CPU's kernels, which read each chosen expert once for a batch."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeAlias
 
 import torch
+from torch import Tensor
 
-from tokenwire_backends.transformers.cpu.linear import GroupedLinear, NativeLinear
+from tokenwire_backends.transformers.cpu.compiler.isa import PANEL
+from tokenwire_backends.transformers.cpu.graph import Build, Temporary, kernels, launch
+from tokenwire_backends.transformers.cpu.kernels import experts
+from tokenwire_backends.transformers.cpu.kernels.formats import GROUP
+from tokenwire_backends.transformers.cpu.linear import Packer, padded, panel_bytes
 
-_Pack: TypeAlias = Callable[..., NativeLinear]
+# This returns one expert's part of a parameter.
+ExpertWeights: TypeAlias = Callable[[int], Tensor]
 
 # Rounding to 8 or 16 bits stays well below this, and a misread layout gives an error near 1.
 _TOLERANCE = 0.1
+
+
+class GroupedLinear:
+    """One projection of every expert."""
+
+    def __init__(
+        self, count: int, read: ExpertWeights, bias: Tensor | None, packer: Packer
+    ) -> None:
+        """Each expert's weights are [out, in], and are read one expert at a time."""
+        self.out_features, self.in_features = read(0).shape
+        self._format = packer.format_for(map(read, range(count)))
+        size = -(-self.out_features // PANEL) * panel_bytes(self._format, self.in_features)
+        self._tiles = packer.arena.zeros(count * size)[: count * size].view(count, size)
+        self._bias = padded(bias, self.out_features).expand(count, -1)
+        for expert, tiles in enumerate(self._tiles):
+            packer.pack(self._format, read(expert), tiles)
+
+    def __call__(self, inputs: Tensor, choices: Tensor) -> Tensor:
+        """`choices` is [token, pick], and `inputs` is [token, pick or 1, in]."""
+        build = self.builder(picks := choices.shape[1], one_input=inputs.shape[1] == 1)
+        return launch(build, [inputs, choices], [picks, self.out_features])
+
+    def builder(self, picks: int, *, one_input: bool) -> Build:
+        groups = -(-self.in_features // GROUP)
+        return kernels(
+            [experts.route, experts.prepare, experts.multiply],
+            "inputs choices output",
+            format=self._format,
+            tiles=self._tiles,
+            bias=self._bias,
+            experts=len(self._tiles),
+            picks=picks,
+            input_stride=0 if one_input else self.in_features,
+            in_features=self.in_features,
+            out_features=self.out_features,
+            groups=groups,
+            prepared=Temporary(picks * groups * self._format.input_words),
+            order=Temporary(picks, torch.int32),
+            runs=Temporary(3 * picks + 1, torch.int64),
+        )
 
 
 def holds_experts(module: Any) -> bool:
@@ -19,78 +66,59 @@ def holds_experts(module: Any) -> bool:
     return hasattr(module, "has_gate") or type(module).__name__ == "Llama4TextExperts"
 
 
-def prepack_experts(module: Any, pack: _Pack) -> torch.nn.Module:
-    """Return what takes the module's place, and its weights. Raise if the two disagree."""
-    kind = _RoutedExperts if hasattr(module, "has_gate") else _MaskedExperts
-    experts = kind(module, pack)
-    width = experts.up.layers[0].in_features
-    rows = torch.randn(2, width, generator=torch.Generator().manual_seed(0))
-    inputs = experts.example(rows.to(module.down_proj.dtype))
-    expected = module(*inputs).float()
-    if not (experts(*inputs) - expected).norm() <= _TOLERANCE * expected.norm():
-        raise ValueError("they differ from the model's own")
-    # The module lives on in its activation.
-    for name in experts.weight_names:
-        delattr(module, name)
-    return experts
+class PackedExperts(torch.nn.Module):
+    """What takes the place of a module that `holds_experts`."""
 
-
-class _Experts(torch.nn.Module):
-    def __init__(self, module: Any, pack: _Pack, activate: Callable[..., torch.Tensor]) -> None:
+    def __init__(self, module: Any, weights: Mapping[str, ExpertWeights], packer: Packer) -> None:
+        """`weights` reads each of the module's parameters. Raise if the two modules disagree."""
         super().__init__()
+        if getattr(module, "has_post_expert_norm", False):
+            raise NotImplementedError("each has a norm of its own")
+        count, self._is_llama_4 = len(module.down_proj), not hasattr(module, "has_gate")
+        # This copy gives the activation, and is the reference for the first and the last expert.
+        own = copy.copy(module)
+        own.num_experts = 2
+        own._parameters = {
+            name: torch.stack([read(0), read(count - 1)]).float() for name, read in weights.items()
+        }
         gated, transposed = (getattr(module, name, True) for name in ("has_gate", "is_transposed"))
 
         def grouped(name: str) -> GroupedLinear:
-            weights, biases = getattr(module, name), getattr(module, f"{name}_bias", None)
-            biases = [None] * len(weights) if biases is None else biases
-            return GroupedLinear(weights.mT if transposed else weights, biases, pack)
+            read = (lambda expert: weights[name](expert).T) if transposed else weights[name]
+            return GroupedLinear(count, read, getattr(module, f"{name}_bias", None), packer)
 
-        self.weight_names = "gate_up_proj" if gated else "up_proj", "down_proj"
-        self.up, self.down = map(grouped, self.weight_names)
-        self._count, self._activate = len(self.up.layers), activate
+        self.up, self.down = grouped("gate_up_proj" if gated else "up_proj"), grouped("down_proj")
+        if self._is_llama_4:
+            self._activate = partial(_gate, own.act_fn)
+        else:
+            self._activate = own._apply_gate if gated else own.act_fn
 
-    def _run(self, rows: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
-        """Put each row through its chosen expert. The rows must be sorted by that."""
-        experts, counts = chosen.unique_consecutive(return_counts=True)
-        groups = experts, counts.cumsum(0)
-        output: torch.Tensor = self.down(self._activate(self.up(rows, *groups)), *groups)
-        return output
+        rows = torch.randn(2, self.up.in_features, generator=torch.Generator().manual_seed(0))
+        choices, shares = torch.tensor([[0], [1]]), torch.ones(2, 1)
+        expected = own(rows) if self._is_llama_4 else own(rows, choices, shares)
+        error = (self(rows, choices * (count - 1), shares) - expected).norm()
+        if not error <= _TOLERANCE * expected.norm():
+            raise ValueError("they differ from the model's own")
+        own._parameters = {}
 
-
-class _RoutedExperts(_Experts):
-    """Experts that are told which of them each token takes, and with what weights."""
-
-    def __init__(self, module: Any, pack: _Pack) -> None:
-        super().__init__(module, pack, module._apply_gate if module.has_gate else module.act_fn)
-
-    def example(self, rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        chosen = torch.tensor([[0, self._count - 1], [self._count - 1, 0]])
-        return rows, chosen, rows.new_tensor([[0.25, 0.75]] * 2)
-
-    def forward(
-        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
-    ) -> torch.Tensor:
-        chosen, order = top_k_index.flatten().long().sort()
-        rows = self._run(hidden_states[order // top_k_index.shape[1]], chosen)
-        by_token = torch.empty_like(rows).index_copy_(0, order, rows).view(*top_k_index.shape, -1)
-        return (by_token * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        rows, shares = hidden_states[:, None], top_k_weights[..., None]
+        # Llama 4 weighs an expert's input, and the others its output.
+        inner = self.up(rows * shares if self._is_llama_4 else rows, top_k_index)
+        outputs = self.down(self._activate(inner), top_k_index)
+        return (outputs if self._is_llama_4 else outputs * shares).sum(1).to(hidden_states.dtype)
 
 
-class _MaskedExperts(_Experts):
-    """Experts that each get every token, as zeros unless it is theirs. Zeros need no product."""
-
-    def __init__(self, module: Any, pack: _Pack) -> None:
-        super().__init__(module, pack, partial(_gate, module.act_fn))
-
-    def example(self, rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return (torch.cat([rows, rows.new_zeros(2 * self._count - 2, rows.shape[1])]).roll(-1, 0),)
-
-    def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
-        [routed] = hidden_states.abs().amax(1).nonzero(as_tuple=True)
-        rows = self._run(hidden_states[routed], routed // (len(hidden_states) // self._count))
-        return torch.zeros_like(hidden_states).index_copy_(0, routed, rows.to(hidden_states.dtype))
+def run_llama_4_block(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+    """Take the place of a `forward` that gives every token to every expert, mostly as zeros."""
+    rows = hidden_states.reshape(-1, block.hidden_dim)
+    scores, logits = block.router(rows)
+    choices = logits.topk(block.top_k).indices
+    return block.shared_expert(rows) + block.experts(
+        rows, choices, scores.gather(1, choices)
+    ), logits
 
 
-def _gate(activation: Callable[[torch.Tensor], torch.Tensor], rows: torch.Tensor) -> torch.Tensor:
+def _gate(activation: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
     gate, up = rows.chunk(2, dim=-1)
     return activation(gate) * up

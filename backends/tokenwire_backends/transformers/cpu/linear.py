@@ -1,164 +1,149 @@
-"""Linear layers on the compiled kernels."""
+"""Linear layers on the CPU's kernels."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn.functional import pad
 
-from tokenwire_backends.transformers.cpu import library as native
-from tokenwire_backends.transformers.cpu.compiler import CompileError
-from tokenwire_backends.transformers.cpu.library import Library, Rows, Stage
+from tokenwire_backends.errors import LoadError
+from tokenwire_backends.transformers.cpu.compiler.isa import IS_MODERN, PANEL
+from tokenwire_backends.transformers.cpu.compiler.jit import Stage, batch_arguments, stage
+from tokenwire_backends.transformers.cpu.graph import Temporaries, Temporary, launch
+from tokenwire_backends.transformers.cpu.kernels import linear as kernels
+from tokenwire_backends.transformers.cpu.kernels.formats import FORMATS, GROUP, Format
 from tokenwire_backends.transformers.cpu.memory import Arena, Tiles
-from tokenwire_backends.transformers.linear import PrepackedLinear
+from tokenwire_backends.transformers.cpu.threads import Pipeline
 
-# A correct kernel stays within this relative error for each format.
-_TOLERANCES = {"int8": 0.03, "float32": 1e-5, "bfloat16": 1e-5, "float16": 1e-5}
-
-
-class NativeLinear(PrepackedLinear):
-    def __init__(
-        self,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        dtype: torch.dtype,
-        *,
-        library: Library,
-        arena: Arena,
-        quantize: str | None,
-        exact_format: str | None = None,
-    ) -> None:
-        super().__init__(weight, bias, dtype)
-        self.format = quantize or exact_format or _narrowest_exact_format(weight)
-        self._library = library
-        self._kernels = kernels = library.linear(self.format)
-        self._groups = -(-self.in_features // kernels.group)
-        panels = -(-self.out_features // kernels.panel)
-
-        def pack(part: range, address: int) -> None:
-            rows = weight[part.start * kernels.panel : part.stop * kernels.panel]
-            if rows.dtype == torch.bfloat16:
-                kernel, source = kernels.pack_bfloat16, rows.contiguous()
-            else:
-                kernel, source = kernels.pack_float32, rows.float().contiguous()
-            kernel(source.data_ptr(), *source.shape, address, torch.get_num_threads())
-
-        panel_bytes = self._groups * kernels.tile_bytes
-        self.tiles = list(arena.store(panels, panel_bytes, pack, weights=weight.numel()))
-        self._padded_bias = torch.zeros(panels * kernels.panel, dtype=torch.float32)
-        if bias is not None:
-            self._padded_bias[: len(bias)] = bias
-
-    @property
-    def prepared_row_bytes(self) -> int:
-        """Return how much scratch memory the kernel needs for each row of input."""
-        return int(self._groups * self._kernels.input_bytes)
-
-    def projection(self, tiles: Tiles, output: Rows) -> native.Projection:
-        """Describe the outputs that `tiles` give. If those are offloaded, they have no address."""
-        first, stop = (end * self._kernels.panel for end in (tiles.panels.start, tiles.panels.stop))
-        bias = self._padded_bias[first:]
-        own = Rows((output.data or 0) + first * bias.itemsize, output.stride)
-        address = None if tiles.memory is None else tiles.memory.data_ptr()
-        return native.Projection(
-            address, bias.data_ptr(), own, min(stop, self.out_features) - first
-        )
-
-    def stages(
-        self, source: Rows, scratch: torch.Tensor, outputs: Sequence[tuple["NativeLinear", Rows]]
-    ) -> list[Stage]:
-        """Return the stages of one fused projection for layers with this format and input."""
-
-        def linear(projections: list[native.Projection]) -> native.Linear:
-            table = (native.Projection * len(projections))(*projections)
-            return native.Linear(source, scratch.data_ptr(), self.in_features, len(table), table)
-
-        parts = [
-            (t.fetch, layer.projection(t, rows)) for layer, rows in outputs for t in layer.tiles
-        ]
-        resident, multiply = linear([p for fetch, p in parts if not fetch]), self._kernels.multiply
-        return [
-            Stage(self._kernels.prepare, resident),
-            *([Stage(multiply, resident)] if resident.projection_count else []),
-            *(Stage(multiply, linear([p]), fetch=fetch) for fetch, p in parts if fetch),
-        ]
-
-    def multiply(self, rows: torch.Tensor) -> torch.Tensor:
-        source = rows.float().contiguous()
-        output = torch.empty(len(rows), self.out_features, dtype=torch.float32)
-        scratch = torch.empty(len(rows) * self.prepared_row_bytes, dtype=torch.uint8)
-        stages = self.stages(Rows.of(source), scratch, [(self, Rows.of(output))])
-        native.Pipeline(self._library, stages).run(native.Batch(tokens=len(rows)))
-        return output
+READABLE_TYPES = (torch.bfloat16, *[torch.float16] * IS_MODERN, torch.float32)
+_WEIGHTS_AT_A_TIME = 2**24
 
 
-class GroupedLinear(torch.nn.Module):
-    """Layers of one shape, such as a projection of each expert. A row goes through one of them."""
+@dataclass
+class Packer:
+    """Where packed weights go, and in which format."""
+
+    quantize: str | None = None
+    arena: Arena = field(default_factory=Arena)
+    release: Callable[[Tensor], None] = lambda _: None  # This is told what has been read.
+    weights: int = 0  # This many have been packed.
+
+    def format_for(self, weights: Iterable[Tensor]) -> Format:
+        """Unless they are quantized, weights take the narrowest format that holds them exactly.
+
+        Most checkpoints have 16 bits, which give float32's results from half the memory reads.
+        """
+        if self.quantize:
+            return _checked(FORMATS[self.quantize])
+        types = list(READABLE_TYPES)
+        for weight in weights:
+            if weight.dtype in types[:-1]:
+                types = [weight.dtype]
+                break
+            types[:-1] = [each for each in types[:-1] if weight.to(each).to(weight).equal(weight)]
+        return _checked(FORMATS[str(types[0]).removeprefix("torch.")])
+
+    def pack(self, format: Format, weight: Tensor, tiles: Tensor) -> None:
+        """Write a matrix, as [out, in], into zeroed `tiles`."""
+        panels = max(_WEIGHTS_AT_A_TIME // weight.shape[1] // PANEL, 1)
+        targets = tiles.split(panels * panel_bytes(format, weight.shape[1]))
+        for rows, target in zip(weight.split(panels * PANEL), targets, strict=False):
+            source = (rows if rows.dtype == torch.bfloat16 else rows.float()).contiguous()
+            shape = {"out_features": len(rows), "in_features": rows.shape[1]}
+            packing = stage(kernels.pack, format=format, weights=source, tiles=target, **shape)
+            Pipeline([packing]).run(batch_arguments())
+            self.release(rows)
+        self.weights += weight.numel()
+
+
+def panel_bytes(format: Format, in_features: int) -> int:
+    return -(-in_features // GROUP) * format.tile_bytes
+
+
+def padded(bias: Tensor | None, out_features: int) -> Tensor:
+    """Return a bias as float32, in whole panels."""
+    bias = torch.zeros(out_features) if bias is None else bias.detach()
+    return pad(bias.float(), (0, -out_features % PANEL))
+
+
+class PackedLinear(torch.nn.Module):
+    """A linear layer whose weights are in the kernel's layout. The model computes in `dtype`."""
 
     def __init__(
         self,
-        weights: torch.Tensor,
-        biases: Sequence[torch.Tensor | None],
-        pack: Callable[..., NativeLinear],
+        weight: Tensor,
+        bias: Tensor | None,
+        packer: Packer,
+        dtype: torch.dtype = torch.float32,
+        format: Format | None = None,
     ) -> None:
-        """`weights` is [layer, out, in]. `pack` makes a layer from a weight and a bias."""
         super().__init__()
-        exact_format = _narrowest_exact_format(weights)
-        layers = [
-            pack(*each, exact_format=exact_format) for each in zip(weights, biases, strict=True)
-        ]
-        self.layers: Any = torch.nn.ModuleList(layers)
-        self._table = (native.Projection * len(layers))(
-            *(each.projection(each.tiles[0], Rows()) for each in layers)
-        )
+        self.out_features, self.in_features = weight.shape
+        self.format, self._dtype = format or packer.format_for([weight]), dtype
+        self.bias = None if bias is None else bias.detach().to(dtype)
+        self.padded_bias = padded(bias, self.out_features)
 
-    def forward(
-        self, rows: torch.Tensor, choices: torch.Tensor, ends: torch.Tensor
-    ) -> torch.Tensor:
-        """Put each group of rows through the layer in `choices`. Both tensors are of int64."""
-        first = self.layers[0]
-        # The kernel checks no address, and a fault there would end the process.
-        if not all(0 <= choice < len(self._table) for choice in choices.tolist()):
-            raise ValueError("a row is routed to a layer that is not there")
-        source = rows.float().contiguous()
-        output = torch.empty(len(rows), first.out_features, dtype=torch.float32)
-        scratch = torch.empty(len(rows) * first.prepared_row_bytes, dtype=torch.uint8)
-        linear = native.Linear(
-            Rows.of(source), scratch.data_ptr(), first.in_features, len(self._table), self._table
-        )
-        groups = choices.data_ptr(), ends.data_ptr(), len(choices)
-        grouped = native.GroupedLinear(linear, Rows.of(output), *groups)
-        kernels = first._kernels
-        stages = [Stage(kernels.prepare, linear), Stage(kernels.multiply_groups, grouped)]
-        native.Pipeline(first._library, stages).run(native.Batch(tokens=len(rows)))
-        return output
+        def pack(part: range, tiles: Tensor) -> None:
+            packer.pack(self.format, weight[part.start * PANEL : part.stop * PANEL], tiles)
+
+        size = -(-self.out_features // PANEL), panel_bytes(self.format, self.in_features)
+        self.tiles = list(packer.arena.store(*size, pack, weights=weight.numel()))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        rows = inputs.reshape(-1, self.in_features)
+        output = launch(Projections([self]), [rows], [self.out_features])
+        return output.to(inputs.dtype).view(*inputs.shape[:-1], self.out_features)
+
+    @cached_property
+    def weight(self) -> Tensor:
+        """Return a plain copy, for the few models that read a weight and never call its layer."""
+        columns = self.forward(torch.eye(self.in_features)) - self.padded_bias[: self.out_features]
+        return columns.T.to(self._dtype)
 
 
-def check_linear_kernels(library: Library) -> None:
-    """Compare each format with torch, on a shape that fills no tile evenly."""
-    generator, arena = torch.Generator().manual_seed(0), Arena()
-    rows, weight = (torch.randn(count, 150, generator=generator) for count in (11, 70))
-    for name, tolerance in _TOLERANCES.items():
-        quantize = name if name == "int8" else None
-        stored = weight if quantize else weight.to(getattr(torch, name))
-        pack = partial(
-            NativeLinear, dtype=torch.float32, library=library, arena=arena, quantize=quantize
-        )
-        expected = rows @ stored.float().T + weight[:, 0]
-        # The first four rows go through the negated layer.
-        pair = GroupedLinear(torch.stack([stored, -stored]), [weight[:, 0], -weight[:, 0]], pack)
-        grouped = pair(rows, torch.tensor([1, 0]), torch.tensor([4, len(rows)]))
-        results = torch.stack([pair.layers[0](rows), torch.cat([-grouped[:4], grouped[4:]])])
-        if not (results - expected).norm(dim=(1, 2)).max() <= tolerance * expected.norm():
-            raise CompileError(f"the compiled {name} kernel gives wrong results")
+@dataclass
+class Projections:
+    """Layers of one format that read one input. Calling this builds their stages."""
+
+    layers: list[PackedLinear]
+
+    def __call__(self, temporaries: Temporaries, inputs: Tensor, *outputs: Tensor) -> list[Stage]:
+        format, groups = self.layers[0].format, -(-inputs.shape[1] // GROUP)
+        prepared = temporaries[Temporary(groups * format.input_words), len(inputs)]
+        bind = partial(stage, format=format, prepared=prepared, groups=groups)
+        stages = [bind(kernels.prepare, inputs=inputs, in_features=inputs.shape[1])]
+        # All resident tiles are one product, and each offloaded chunk is another.
+        products: dict[Any, list[tuple[Tiles, dict[str, Any]]]] = {}
+        for layer, output in zip(self.layers, outputs, strict=True):
+            for part in layer.tiles:
+                own = slice(part.panels.start * PANEL, part.panels.stop * PANEL)
+                fields = part.memory, layer.padded_bias[own], output[:, own], len(output[0, own])
+                projection = dict(zip(kernels.Projection._fields, fields, strict=True))
+                products.setdefault(part.fetch, []).append((part, projection))
+        for fetch, parts in products.items():
+            panels = sum(len(part.panels) for part, _ in parts)
+            product = bind(kernels.multiply, panels=panels, projections=[each for _, each in parts])
+            stages.append(product._replace(fetch=fetch))
+        return stages
 
 
-def _narrowest_exact_format(weight: torch.Tensor) -> str:
-    """Return the narrowest format that holds `weight` exactly.
+@cache
+def _checked(format: Format) -> Format:
+    """Compare the format's product with torch's, on a shape that fills no tile evenly.
 
-    Most checkpoints have 16 bits, which give float32's results from half the memory reads.
+    The check at start would miss a fault here, since its plain forward pass has these layers too.
     """
-    for name in ("bfloat16", "float16"):
-        if weight.to(getattr(torch, name)).to(weight.dtype).equal(weight):
-            return name
-    return "float32"
+    generator = torch.Generator().manual_seed(0)
+    rows, weight = (torch.randn(count, 150, generator=generator) for count in (17, 70))
+    weight = weight.mul(16).round().bfloat16()  # Every format of floats holds these exactly.
+    layer = PackedLinear(weight, weight[:, 0], Packer(), format=format)
+    expected = rows @ weight.float().T + weight[:, 0]
+    actual = torch.cat([layer(each) for each in rows.split([1, 2, 14])])
+    tolerance = 0.03 if format.name == "int8" else 1e-5
+    if not (actual - expected).norm() <= tolerance * expected.norm():
+        hint = "set TOKENWIRE_ISA=portable, and report this"
+        raise LoadError(f"the {format.name} kernel gives wrong results on this CPU; {hint}")
+    return format

@@ -40,7 +40,7 @@ class _Read(NamedTuple):
 
 
 class OffloadingArena(Arena):
-    """It keeps an even share of all layers, so the disk is as busy during one as during another."""
+    """An arena that keeps an even share of all layers, so that the disk is evenly busy."""
 
     def __init__(self, folder: Path, cap_bytes: int, weights: int) -> None:
         """`weights` is how many will be stored, and `cap_bytes` what they may take in memory."""
@@ -51,7 +51,12 @@ class OffloadingArena(Arena):
         self._file = _WeightFile(folder)
 
     def store(
-        self, panels: int, panel_bytes: int, pack: Callable[[range, int], None], *, weights: int
+        self,
+        panels: int,
+        panel_bytes: int,
+        pack: Callable[[range, torch.Tensor], None],
+        *,
+        weights: int,
     ) -> Iterator[Tiles]:
         step = max(self._chunk_bytes // panel_bytes, 1)
         share = self._room * min(weights / max(self._weights_left, 1), 1)
@@ -61,12 +66,12 @@ class OffloadingArena(Arena):
             self._credit += share * len(part) / panels
             if (size := len(part) * panel_bytes) <= self._credit:
                 self._credit -= size
-                pack(part, (memory := self.zeros(size)).data_ptr())
+                pack(part, memory := self.zeros(size))
                 yield Tiles(part, memory)
             else:
                 chunk = self._file.append(size, partial(pack, part))
                 self.offloaded_bytes += size
-                yield Tiles(part, None, partial(self._file.fetch, chunk))
+                yield Tiles(part, self.zeros(0), partial(self._file.fetch, chunk))
 
 
 class _WeightFile:
@@ -86,14 +91,14 @@ class _WeightFile:
         # A model's code decides the order of its layers, so each step teaches it to the next.
         self._following: dict[_Chunk, _Chunk] = {}
 
-    def append(self, size: int, fill: Callable[[int], None]) -> _Chunk:
-        """Add a chunk, which `fill` writes at the address that it is given."""
+    def append(self, size: int, fill: Callable[[torch.Tensor], None]) -> _Chunk:
+        """Add a chunk, which `fill` writes into the zeros that it is given."""
         chunk = _Chunk(self._size, size + -size % mmap.PAGESIZE)
         if chunk.size > self._buffer_bytes:
             self._buffer_bytes = chunk.size
-            self._free = [huge_zeros(chunk.size, dtype=torch.uint8) for _ in range(_BUFFERS)]
+            self._free = [huge_zeros(chunk.size, dtype=torch.int8) for _ in range(_BUFFERS)]
         buffer = self._free[0][: chunk.size].zero_()
-        fill(buffer.data_ptr())
+        fill(buffer)
         left = buffer.numpy().data
         while left:
             left = left[self._file.write(left) :]

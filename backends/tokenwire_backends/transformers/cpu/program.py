@@ -1,148 +1,135 @@
-"""Turn a traced graph into stages: generate its row functions, and lay out its buffers."""
+"""Turn a traced graph into stages, and run a whole step with no Python between them."""
 
-import ctypes
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
-from tokenwire_backends.transformers.cpu import library as native
-from tokenwire_backends.transformers.cpu.attention import NativeKvPool
-from tokenwire_backends.transformers.cpu.codegen import function_body
-from tokenwire_backends.transformers.cpu.graph import (
-    AttentionOp,
-    Buffer,
-    Graph,
-    LinearOp,
-    RowOp,
-    View,
-)
-from tokenwire_backends.transformers.cpu.library import Library, Rows, Stage
+from tokenwire_backends.transformers.batch import ForwardBatch
+from tokenwire_backends.transformers.cpu.compiler.arguments import Arguments
+from tokenwire_backends.transformers.cpu.compiler.jit import COMPILER, Stage
+from tokenwire_backends.transformers.cpu.compiler.rows import RowFunction, RowOp, View, compile_rows
+from tokenwire_backends.transformers.cpu.compiler.tiles import Rows
+from tokenwire_backends.transformers.cpu.graph import Buffer, Graph, KernelOp, Temporaries
+from tokenwire_backends.transformers.cpu.linear import READABLE_TYPES
+from tokenwire_backends.transformers.cpu.operators import describe
+from tokenwire_backends.transformers.cpu.threads import Pipeline
 
-# A larger buffer, such as a row of logits, would not be safe on a thread's stack.
-_LARGEST_LOCAL = 2**15
+
+class _Operand(NamedTuple):
+    rows: Rows
 
 
 @dataclass(eq=False)
-class _RowStage:
-    """Consecutive row operators, which become one function."""
+class _Node:
+    """One operator that has kernels, or a run of row operators, which becomes one function."""
 
-    ops: list[RowOp]
-
-    @property
-    def inputs(self) -> list[View]:
-        return [view for op in self.ops for view in op.inputs]
-
-    @property
-    def outputs(self) -> list[View]:
-        return [view for op in self.ops for view in op.outputs]
+    kernel: KernelOp | None
+    ops: list[RowOp] = field(default_factory=list)
+    buffers: dict[Buffer, None] = field(default_factory=dict)
+    operands: list[Buffer] = field(default_factory=list)  # These need memory outside the node.
+    entry: int = 0
 
 
 class Program:
-    """A compiled step. It does not depend on the size of the batch or of the KV pool."""
+    """A compiled step. Call `bind` before `run`, and again whenever the cache is resized."""
 
-    def __init__(self, graph: Graph, library: Library) -> None:
-        self.graph, self.library = graph, library
-        self.stages: list[_RowStage | LinearOp | AttentionOp] = []
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._nodes = graph, list[_Node]()
+        # These are the first and the last node that use each buffer. The caller uses the graph's
+        # inputs before all nodes, and its output after them.
+        self._first = {view.buffer: -1 for view in graph.inputs.values()}
+        self._last = dict(self._first)
         for op in graph.ops:
-            if not isinstance(op, RowOp):
-                self.stages.append(op)
-            elif self.stages and isinstance(last := self.stages[-1], _RowStage):
-                last.ops.append(op)
+            if isinstance(op, KernelOp) or not self._nodes or self._nodes[-1].kernel:
+                self._nodes.append(_Node(op if isinstance(op, KernelOp) else None))
+            if isinstance(op, RowOp):
+                self._nodes[-1].ops.append(op)
+            for buffer, *_ in (*op.inputs, *op.outputs):
+                self._nodes[-1].buffers[buffer], self._last[buffer] = None, len(self._nodes) - 1
+                self._first.setdefault(buffer, self._last[buffer])
+                if (constant := buffer.constant) is not None:
+                    # A row function reads 16 bits in place, so an embedding stays in its file.
+                    stays = isinstance(op, RowOp) and constant.dtype in READABLE_TYPES
+                    buffer.constant = (constant if stays else constant.float()).contiguous()
+        self._last[graph.output.buffer] = len(self._nodes)
+        for node in self._nodes:
+            node.operands = [each for each in node.buffers if node.kernel or self._is_shared(each)]
+        functions = {node: _function(node) for node in self._nodes if node.ops}
+        distinct = tuple(dict.fromkeys(functions.values()))
+        library = COMPILER.library(distinct, partial(compile_rows, distinct))
+        for node, function in functions.items():
+            node.entry = library.address(f"rows_{distinct.index(function)}")
+
+    def bind(self, capacity: int) -> None:
+        """Give the program the cache as it is now, and memory for `capacity` tokens."""
+        memory, temporaries, stages = self._lay_out(capacity), Temporaries(), list[Stage]()
+
+        def matrix(view: View) -> torch.Tensor:
+            return memory[view.buffer][:, view.offset : view.offset + math.prod(view.shape)]
+
+        last_write, cut = -1, 0
+        for index, node in enumerate(self._nodes):
+            if op := node.kernel:
+                stages += op.build(temporaries, *map(matrix, op.inputs + op.outputs))
+                last_write, cut = (index, len(stages)) if op.writes_cache else (last_write, cut)
             else:
-                self.stages.append(_RowStage([op]))
-        # A lifetime is the first and last stage that use a buffer. The caller uses the graph's
-        # inputs before all stages, and its output after them.
-        self.lifetimes = {view.buffer: (-1, -1) for view in graph.inputs.values()}
-        for index, stage in enumerate(self.stages):
-            for view in (*stage.inputs, *stage.outputs):
-                self.lifetimes[view.buffer] = self.lifetimes.get(view.buffer, [index])[0], index
-        output = graph.output.buffer
-        self.lifetimes[output] = self.lifetimes[output][0], len(self.stages)
-        self.functions = self._compile_row_stages()
+                operands = ({"rows": memory[buffer]} for buffer in node.operands)
+                stages.append(Stage(node.entry, Arguments(_Operand, *operands)))
+        self._whole, self._head, self._tail = map(Pipeline, (stages, stages[:cut], stages[cut:]))
+        live = (each for each in memory if self._first[each] <= last_write < self._last[each])
+        self._live = [memory[each].numpy() for each in live if each.constant is None]
+        self._inputs = {name: matrix(view).numpy() for name, view in self._graph.inputs.items()}
+        self._output = matrix(self._graph.output)
 
-    def operands(self, stage: _RowStage | LinearOp | AttentionOp) -> list[Buffer]:
-        """Return the buffers of a stage that need memory outside it."""
-        buffers = dict.fromkeys(view.buffer for view in (*stage.inputs, *stage.outputs))
-        return [
-            each for each in buffers if not (isinstance(stage, _RowStage) and self._local(each))
-        ]
+    def run(self, batch: ForwardBatch, overrides: dict[str, torch.Tensor]) -> torch.Tensor:
+        """Return the rows of output that the batch wants. They are valid until the next call."""
+        for name, column in batch.columns.items():
+            self._inputs[name][: batch.rows, 0] = column
+        if "given" in self._inputs:
+            self._inputs["given"][: batch.rows] = 0
+        for name, values in overrides.items():
+            self._inputs[name][: batch.rows] = values.reshape(batch.rows, -1).float()
+        wanted = len(batch.wanted)
+        (self._whole if wanted == batch.rows else self._head).run(describe(batch))
+        # Once the cache is written, a token matters only if its output is wanted.
+        if 0 < wanted < batch.rows:
+            for matrix in self._live:
+                matrix[:wanted] = matrix[batch.wanted]
+            self._tail.run(describe(batch.narrowed()))
+        return self._output[:wanted]
 
-    def _local(self, buffer: Buffer) -> bool:
-        first, last = self.lifetimes[buffer]
-        return first == last and buffer.constant is None and buffer.size <= _LARGEST_LOCAL
+    def _is_shared(self, buffer: Buffer) -> bool:
+        return buffer.constant is not None or self._first[buffer] < self._last[buffer]
 
-    def _compile_row_stages(self) -> dict[_RowStage, ctypes.c_void_p]:
-        row_stages = [stage for stage in self.stages if isinstance(stage, _RowStage)]
-        bodies = {stage: function_body(stage.ops, self.operands(stage)) for stage in row_stages}
-        names = {body: f"rows_{index}" for index, body in enumerate(dict.fromkeys(bodies.values()))}
-        source = '#include "rows.h"\n#pragma GCC visibility push(default)\n' + "".join(
-            f'extern "C" void {name}(const Rows* operands, int row) {{\n{body}\n}}\n'
-            for body, name in names.items()
-        )
-        handle = self.library.compiler.load(source)
-        return {
-            stage: ctypes.cast(handle[names[body]], ctypes.c_void_p)
-            for stage, body in bodies.items()
-        }
-
-
-class BoundProgram:
-    """A program with its KV pool, and with memory for a step of up to `capacity` tokens."""
-
-    def __init__(self, program: Program, pool: NativeKvPool, capacity: int) -> None:
-        self._memory = _lay_out(program, capacity)
-        self.inputs = {name: self._tensor(view) for name, view in program.graph.inputs.items()}
-        self.output = self._tensor(program.graph.output)
-        linears = [stage.layers[0] for stage in program.stages if isinstance(stage, LinearOp)]
-        row_bytes = max(layer.prepared_row_bytes for layer in linears)
-        self._scratch = torch.empty(capacity * row_bytes, dtype=torch.uint8)
-        stages: list[Stage] = []
-        layers = last_attention = 0
-        for stage in program.stages:
-            if isinstance(stage, _RowStage):
-                rows = [Rows.of(self._memory[buffer]) for buffer in program.operands(stage)]
-                arguments = native.RowFunction(program.functions[stage], (Rows * len(rows))(*rows))
-                stages.append(Stage(program.library.row_function, arguments))
-                continue
-            rows = [Rows.of(self._tensor(view)) for view in (*stage.inputs, *stage.outputs)]
-            if isinstance(stage, LinearOp):
-                outputs = list(zip(stage.layers, rows[1:], strict=True))
-                stages += stage.layers[0].stages(rows[0], self._scratch, outputs)
-            else:
-                stages += pool.stages(pool.layer(layers, stage.example), stage.example, rows)
-                layers, last_attention = layers + 1, len(stages) - 1
-        # Once the last layer's KV is stored, a token matters only if its logits are wanted.
-        stages[last_attention:] = (
-            s._replace(logit_rows_only=True) for s in stages[last_attention:]
-        )
-        self.run = native.Pipeline(program.library, stages).run
-
-    def _tensor(self, view: View) -> torch.Tensor:
-        """Return a contiguous view as a matrix with one row for each token."""
-        return self._memory[view.buffer][:, view.offset : view.offset + math.prod(view.shape)]
+    def _lay_out(self, capacity: int) -> dict[Buffer, torch.Tensor]:
+        """Give each buffer a row for each token, reusing the memory of those no longer needed."""
+        new = partial(torch.empty, capacity, dtype=torch.float32)
+        memory = {view.buffer: new(view.buffer.size) for view in self._graph.inputs.values()}
+        spare: defaultdict[int, list[torch.Tensor]] = defaultdict(list)
+        for index, node in enumerate(self._nodes):
+            for buffer in node.operands:
+                if buffer.constant is not None:
+                    memory[buffer] = buffer.constant.view(1, -1).expand(capacity, -1)
+                elif buffer not in memory:
+                    memory[buffer] = (spare[buffer.size] or [new(buffer.size)]).pop()
+            for buffer in node.operands:
+                if buffer.constant is None and self._last[buffer] == index:
+                    spare[buffer.size].append(memory[buffer])
+        return memory
 
 
-def _lay_out(program: Program, capacity: int) -> dict[Buffer, torch.Tensor]:
-    """Give each buffer a row for each token, reusing the memory of buffers no longer needed."""
-    inputs = (view.buffer for view in program.graph.inputs.values())
-    memory = {buffer: torch.empty(capacity, buffer.size, dtype=torch.float32) for buffer in inputs}
-    spare: defaultdict[int, list[torch.Tensor]] = defaultdict(list)
-    for index, stage in enumerate(program.stages):
-        operands = program.operands(stage)
-        for buffer in operands:
-            if buffer.constant is not None:
-                row = buffer.constant.detach().float().reshape(1, -1).contiguous()
-                memory[buffer] = row.expand(capacity, -1)
-            elif buffer not in memory:
-                reusable = spare[buffer.size]
-                memory[buffer] = (
-                    reusable.pop()
-                    if reusable
-                    else torch.empty(capacity, buffer.size, dtype=torch.float32)
-                )
-        for buffer in operands:
-            if buffer.constant is None and program.lifetimes[buffer][1] == index:
-                spare[buffer.size].append(memory[buffer])
-    return memory
+def _function(node: _Node) -> RowFunction:
+    buffers = dict.fromkeys([*node.operands, *node.buffers])
+    numbers = {buffer: number for number, buffer in enumerate(buffers)}
+
+    def numbered(value: Any) -> Any:
+        return View(numbers[value.buffer], *value[1:]) if isinstance(value, View) else value
+
+    ops = (RowOp(name, tuple(map(numbered, given)), numbered(out)) for name, given, out in node.ops)
+    types = (getattr(each.constant, "dtype", torch.float32) for each in node.operands)
+    names = (str(each).removeprefix("torch.") for each in types)
+    return RowFunction(tuple(ops), tuple(each.size for each in buffers), tuple(names))

@@ -1,21 +1,14 @@
 """Paged attention on the Triton kernels, which read the pool in place."""
 
 from array import array
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from tokenwire_backends.runtime.runner import Segment
+from tokenwire_backends.transformers.attention import AttentionInputs
+from tokenwire_backends.transformers.batch import ForwardBatch
 from tokenwire_backends.transformers.gpu.cuda import multiprocessors, upload
-from tokenwire_backends.transformers.kv_pool import (
-    BLOCK_SIZE,
-    AttentionInputs,
-    KvPool,
-    LayerPool,
-    visible_ends,
-)
+from tokenwire_backends.transformers.ops import Operators
 
 SPAN_FIELDS = 4
 # Each program of the kernel reads the whole history for one span, so a prefill needs long spans.
@@ -36,15 +29,19 @@ class Spans(NamedTuple):
     visible_ends: torch.Tensor | None = None
 
 
-def is_decode(segments: Sequence[Segment]) -> bool:
+def is_decode(batch: ForwardBatch) -> bool:
     """Return whether a batch runs as a decode.
 
     Draft tokens, forced tokens and the end of a prompt are few enough to count as one.
     """
-    return all(len(segment.token_ids) <= PREFILL_SPAN for segment in segments)
+    return all(span.tokens <= PREFILL_SPAN for span in batch.sequences)
 
 
-class TritonKvPool(KvPool):
+def span_fields(batch: ForwardBatch, most_tokens: int) -> "array[int]":
+    return array("i", [field for span in batch.spans(most_tokens) for field in span[:SPAN_FIELDS]])
+
+
+class TritonOperators(Operators):
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         # Triton comes with torch for CUDA on Linux. Without it, only this path is lost.
         from tokenwire_backends.transformers.gpu import kernels
@@ -53,37 +50,21 @@ class TritonKvPool(KvPool):
         self._kernels: Any = kernels
         self._programs = multiprocessors(device) * _PROGRAMS_PER_MULTIPROCESSOR
 
-    def begin(self, segments: Sequence[Segment]) -> None:
-        most_tokens = DECODE_SPAN if is_decode(segments) else PREFILL_SPAN
-        fields, tables = (upload(ints, self._device) for ints in self.cut(segments, most_tokens))
-        ends = upload(listed, self._device) if (listed := visible_ends(segments)) else None
-        self.begin_spans(Spans(fields, tables, most_tokens, ends))
-
-    def begin_spans(self, spans: Spans) -> None:
-        super().begin(())
+    def begin(self, batch: ForwardBatch, spans: Spans | None = None) -> None:
+        """A CUDA graph gives its own `spans`, in a buffer that outlasts the batch."""
+        super().begin(batch)
+        if spans is None:
+            most_tokens = DECODE_SPAN if is_decode(batch) else PREFILL_SPAN
+            fields, tables = (
+                upload(each, self.device)
+                for each in (span_fields(batch, most_tokens), batch.block_tables)
+            )
+            ends = upload(batch.visible_ends, self.device) if batch.visible_ends else None
+            spans = Spans(fields, tables, most_tokens, ends)
         self._spans = spans
 
-    def cut(
-        self, segments: Sequence[Segment], most_tokens: int
-    ) -> tuple["array[int]", "array[int]"]:
-        """Return the fields of the segments' spans, and their block tables laid end to end."""
-        fields, tables, row = array("i"), array("i"), 0
-        for segment in segments:
-            count, table = len(segment.token_ids), len(tables)
-            for done in range(0, count, most_tokens):
-                tokens = min(most_tokens, count - done)
-                fields.extend((row + done, tokens, segment.start + done, table))
-            row, blocks = row + count, -(-(segment.start + count) // BLOCK_SIZE)
-            tables.extend(segment.block_table[:blocks])
-            # The kernels check no address, and a fault there would end the process.
-            if len(tables) < table + blocks:
-                raise ValueError("a block table does not cover its sequence")
-        if np.max(tables) >= self.blocks:
-            raise ValueError("a block table reaches outside the pool")
-        return fields, tables
-
-    def _attend(self, layer: LayerPool, inputs: AttentionInputs) -> torch.Tensor:
-        queries, keys, values, *_ = inputs
+    def _attend(self, owner: int, stores: bool, inputs: AttentionInputs) -> torch.Tensor:
+        (queries, keys, values, *_), layer = inputs, self._kv(owner, inputs)
         if queries.device != layer[0].device:
             raise NotImplementedError("its layers are on several devices")
         (tokens, heads, key_size), (_, kv_heads, value_size) = queries.shape, values.shape
@@ -98,9 +79,9 @@ class TritonKvPool(KvPool):
         )
 
         output = partial = queries.new_empty(tokens, heads, value_size)
-        row_bytes = _padded(max(key_size, value_size)) * self._dtype.itemsize
+        row_bytes = _padded(max(key_size, value_size)) * self.kv_dtype.itemsize
         key_tile = query_tile = min(max(_TILE_BYTES // row_bytes, _LEAST_TILE), _LARGEST_TILE)
-        if self._dtype == torch.float32:  # Its products use registers, not tensor cores.
+        if self.kv_dtype == torch.float32:  # Its products use registers, not tensor cores.
             query_tile = _LEAST_TILE
         splits, log_totals = 1, None
         if spans.most_tokens == DECODE_SPAN:

@@ -4,7 +4,10 @@ Layers of one kind share one compiled function for any number of tokens, so comp
 for a deep model as for a shallow one. Attention stays outside, as an opaque operator.
 """
 
+import atexit
 import os
+import shutil
+import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,13 +17,18 @@ from weakref import WeakValueDictionary
 import torch
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from tokenwire_backends.transformers.kv_pool import AttentionInputs, KvPool
+from tokenwire_backends.transformers.attention import AttentionInputs
+from tokenwire_backends.transformers.ops import Operators
 
-# An operator's arguments cannot be objects, so it finds its pool by name.
-_POOLS: WeakValueDictionary[str, KvPool] = WeakValueDictionary()
+# An operator's arguments cannot be objects, so it finds its owner by name.
+_OWNERS: WeakValueDictionary[str, Operators] = WeakValueDictionary()
 
 
-def keep_compiled_code_in(folder: Path) -> None:
+def keep_compiled_code_in(folder: Path | None) -> None:
+    """With no folder, the code is kept in one that is removed when the process ends."""
+    if folder is None:
+        folder = Path(tempfile.mkdtemp())
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
     os.environ["TRITON_CACHE_DIR"] = str(folder / "triton")
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
 
@@ -45,10 +53,10 @@ def compile_layers(model: Any, undo: ExitStack) -> None:
         undo.callback(delattr, layer, "forward")
 
 
-def opaque_attention(pool: KvPool) -> Callable[[AttentionInputs], torch.Tensor]:
-    """Wrap `pool.attend` so that the compiler calls it and does not look inside."""
-    name = hex(id(pool))
-    _POOLS[name] = pool
+def opaque_attention(operators: Operators) -> Callable[[AttentionInputs], torch.Tensor]:
+    """Wrap their attention so that the compiler calls it and does not look inside."""
+    name = hex(id(operators))
+    _OWNERS[name] = operators
 
     def attend(inputs: AttentionInputs) -> torch.Tensor:
         output: torch.Tensor = _attend(name, *inputs)
@@ -59,7 +67,7 @@ def opaque_attention(pool: KvPool) -> Callable[[AttentionInputs], torch.Tensor]:
 
 @torch.library.custom_op("tokenwire::attend", mutates_args=())
 def _attend(
-    pool: str,
+    owner: str,
     queries: torch.Tensor,
     keys: torch.Tensor,
     values: torch.Tensor,
@@ -70,7 +78,7 @@ def _attend(
     chunk: int | None,
 ) -> torch.Tensor:
     inputs = AttentionInputs(queries, keys, values, scale, window, soft_cap, sinks, chunk)
-    return _POOLS[pool].attend(inputs)
+    return _OWNERS[owner].attention(inputs)
 
 
 @_attend.register_fake

@@ -6,23 +6,24 @@ captured, and all that varies from step to step is written to one buffer that th
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import torch
 
 from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.runtime.sizing import Sizes
+from tokenwire_backends.transformers.batch import ForwardBatch
+from tokenwire_backends.transformers.cache import BLOCK_SIZE
 from tokenwire_backends.transformers.gpu import cuda
 from tokenwire_backends.transformers.gpu.attention import (
     DECODE_SPAN,
     SPAN_FIELDS,
     Spans,
-    TritonKvPool,
+    TritonOperators,
     is_decode,
+    span_fields,
 )
-from tokenwire_backends.transformers.kv_pool import BLOCK_SIZE
-from tokenwire_backends.transformers.packed import pack
 
 # Sizes start at 2, since the layers are compiled for any number of tokens but 1. Even sizes also
 # keep each part of the buffer aligned, and Triton would compile again for one that is not.
@@ -33,11 +34,10 @@ _ROOM_FOR_DRAFTS = 64  # The largest graph holds at least this many tokens.
 class DecodeGraphs:
     def __init__(
         self,
-        forward: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
-        pool: TritonKvPool,
+        forward: Callable[[dict[str, torch.Tensor]], torch.Tensor],
+        operators: TritonOperators,
         sizes: Sizes,
         vocab_size: int,
-        device: torch.device,
     ) -> None:
         """Capture a graph for each batch size.
 
@@ -45,11 +45,12 @@ class DecodeGraphs:
 
         The pool must have its final size, and its last block must belong to no sequence.
         """
-        self._forward, self._pool, self._device = forward, pool, device
+        self._forward, self._operators = forward, operators
+        self._device = device = operators.device
         largest = max(2 * sizes.slots, _ROOM_FOR_DRAFTS)
         self.sizes = _SIZES[: bisect_left(_SIZES, largest) + 1]
         # A padding token is a real one in a block of its own, so no layer ever sees garbage.
-        self._padding = Segment(0, 0, [0], 0, block_table=array("i", [pool.blocks - 1]))
+        self._padding = Segment(0, 0, [0], 0, block_table=array("i", [operators.blocks.size - 1]))
         table_entries = (sizes.slots + self.sizes[-1]) * (sizes.context_length // BLOCK_SIZE + 2)
         entries = self.sizes[-1] * (2 + SPAN_FIELDS) + table_entries
         self._inputs = torch.zeros(entries, dtype=torch.int32, device=device)
@@ -57,34 +58,35 @@ class DecodeGraphs:
         recorder, self._replay = cuda.GraphRecorder(), {}
         # The largest goes first, so that the others fit in its memory.
         for size in reversed(self.sizes):
-            self._fill([], size)
+            self._fill(ForwardBatch([self._padding] * size))
             self._replay[size] = recorder.capture(partial(self._step, size))
 
-    def run(self, segments: Sequence[Segment]) -> torch.Tensor | None:
-        """Return the rows of logits that the segments ask for, or `None` if no graph fits."""
-        tokens = sum(len(segment.token_ids) for segment in segments)
-        if tokens > self.sizes[-1] or not is_decode(segments):
+    def run(self, batch: ForwardBatch) -> torch.Tensor | None:
+        """Return the rows of logits that the batch asks for, or `None` if no graph fits."""
+        if batch.rows > self.sizes[-1] or not is_decode(batch):
             return None
-        size = self.sizes[bisect_left(self.sizes, tokens)]
-        wanted = self._fill(segments, size)
+        size = self.sizes[bisect_left(self.sizes, batch.rows)]
+        self._fill(
+            batch
+            if batch.rows == size
+            else ForwardBatch([*batch.segments, *[self._padding] * (size - batch.rows)])
+        )
         self._replay[size]()
-        if len(wanted) == tokens:
-            return self._logits[:tokens]
-        return self._logits[cuda.upload(array("q", wanted), self._device)]
+        if len(batch.wanted) == batch.rows:
+            return self._logits[: batch.rows]
+        return self._logits[cuda.upload(array("q", batch.wanted), self._device)]
 
-    def _fill(self, segments: Sequence[Segment], size: int) -> list[int]:
-        """Write the buffer in the layout that `_step` reads. Return the rows that need logits."""
-        missing = size - sum(len(segment.token_ids) for segment in segments)
-        padded = [*segments, *[self._padding] * missing]
-        tokens, positions, wanted = pack(padded)
-        spans, tables = self._pool.cut(padded, DECODE_SPAN)
-        no_spans = array("i", [0]) * (size * SPAN_FIELDS - len(spans))
-        values = array("i", tokens + positions) + spans + no_spans + tables
+    def _fill(self, padded: ForwardBatch) -> None:
+        """Write the buffer in the layout that `_step` reads."""
+        self._batch, spans = padded, span_fields(padded, DECODE_SPAN)
+        no_spans = array("i", [0]) * (padded.rows * SPAN_FIELDS - len(spans))
+        columns = array("i", padded.columns["input_ids"] + padded.columns["position_ids"])
+        values = columns + spans + no_spans + padded.block_tables
         self._inputs[: len(values)].copy_(cuda.staged(values, self._device), non_blocking=True)
-        return wanted
 
     def _step(self, size: int) -> None:
         ends = [size, 2 * size, (2 + SPAN_FIELDS) * size]
         tokens, positions, spans, tables = self._inputs.tensor_split(ends)
-        self._pool.begin_spans(Spans(spans, tables, DECODE_SPAN))
-        self._logits[:size] = self._forward(tokens.long(), positions.long())
+        self._operators.begin(self._batch, Spans(spans, tables, DECODE_SPAN))
+        inputs = {"input_ids": tokens.long()[None], "position_ids": positions.long()[None]}
+        self._logits[:size] = self._forward(inputs)

@@ -8,9 +8,9 @@ sequence's block table starts. A pool is [block, token, KV head, size].
 import triton
 import triton.language as tl
 
-from tokenwire_backends.transformers import kv_pool
+from tokenwire_backends.transformers import cache
 
-BLOCK_SIZE = tl.constexpr(kv_pool.BLOCK_SIZE)
+BLOCK_SIZE = tl.constexpr(cache.BLOCK_SIZE)
 MOST_SPLITS = tl.constexpr(32)
 # It stands for minus infinity, which would give NaN in a row that has seen no key yet.
 _NO_SCORE = tl.constexpr(-1e30)

@@ -15,13 +15,13 @@ from tokenwire_backends.runtime.host_sampling import HostSamplingRunner, Sequenc
 from tokenwire_backends.runtime.runner import Runner, Sampled, Scheduled, Segment
 from tokenwire_backends.runtime.sequence import Sequence
 from tokenwire_backends.runtime.sizing import MOST_EXTRA_LOGIT_ROWS, GpuPolicy, Sizes
+from tokenwire_backends.transformers.cache import BLOCK_SIZE
 from tokenwire_backends.transformers.gpu.compiler import compile_layers
 from tokenwire_backends.transformers.gpu.fusion import fuse_projections
 from tokenwire_backends.transformers.gpu.model import GpuModel
 from tokenwire_backends.transformers.gpu.runner import DeviceSamplingRunner
-from tokenwire_backends.transformers.kv_pool import BLOCK_SIZE
 from tokenwire_backends.transformers.model import TorchModel
-from tokenwire_backends.transformers.trial import Trial
+from tokenwire_backends.transformers.verify import Trial
 
 # The profiling step has counted the activations, so what is left is for the graphs and for slack.
 _PAGED = GpuPolicy(most_slots=256, memory_share=0.9, batch_tokens=4096)

@@ -5,27 +5,22 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, TypeAlias
 
-import numpy as np
 import torch
-from transformers import AttentionInterface
 
 from tokenwire_backends.pooling import PoolingInput
 from tokenwire_backends.runtime.runner import Segment
-from tokenwire_backends.transformers.cpu.attention import NativeKvPool
-from tokenwire_backends.transformers.cpu.library import Library
-from tokenwire_backends.transformers.cpu.program import BoundProgram, Program
-from tokenwire_backends.transformers.cpu.trace import trace
-from tokenwire_backends.transformers.kv_pool import BLOCK_SIZE, AttentionInputs, KvPool
-from tokenwire_backends.transformers.packed_attention import attention_inputs
+from tokenwire_backends.transformers.batch import NO_ADAPTERS, ForwardBatch
+from tokenwire_backends.transformers.cache import BLOCK_SIZE
+from tokenwire_backends.transformers.model import PackedModel
+from tokenwire_backends.transformers.ops import Operators
+from tokenwire_backends.transformers.patch.attention import replace_encoder_attention
 
 # An encoder returns [token, width], with the inputs end to end. It is valid until the next call.
 Encoder: TypeAlias = Callable[[Sequence[PoolingInput]], torch.Tensor]
 
-_IMPLEMENTATION = "tokenwire_packed_encoder"
-
 
 class SerialEncoder:
-    """It runs the model as it is, on the inputs of each length in turn."""
+    """The model as it is, run on the inputs of each length in turn."""
 
     def __init__(self, model: Any, device: torch.device, *, has_types: bool) -> None:
         self._model, self._device, self._has_types = model, device, has_types
@@ -42,94 +37,56 @@ class SerialEncoder:
         return torch.cat([states[index] for index in range(len(inputs))])
 
 
-class PackedEncoder:
-    """It runs all inputs as one row, and replaces only the model's attention."""
+class PackedEncoder(PackedModel):
+    """A packed model whose output is its hidden states, and which keeps no KV between steps."""
 
-    def __init__(
-        self,
-        model: Any,
-        device: torch.device,
-        pool: KvPool,
-        undo: ExitStack,
-        *,
-        has_types: bool,
-        most_tokens: int,
-        most_inputs: int,
-    ) -> None:
-        """Change `model` to run packed. Closing `undo` changes it back."""
+    def __init__(self, model: Any, operators: Operators, *, has_types: bool) -> None:
+        super().__init__(model, operators, NO_ADAPTERS, None)
+        self._has_types, self._first_position = has_types, first_position(model)
+        operators.shares_layers = True
+
+    def patch(self, undo: ExitStack) -> None:
+        model = self._model
         if not model.is_backend_compatible():
             raise NotImplementedError("its attention cannot be replaced")
         causal = {module.is_causal for module in model.modules() if hasattr(module, "is_causal")}
         if len(causal) != 1:
             raise NotImplementedError("its layers do not agree on whether they are causal")
-        self._model, self._device, self._pool, self._has_types = model, device, pool, has_types
         self._is_causal = causal.pop() and getattr(model.config, "is_causal", True)
-        self._first_position = first_position(model)
-        pool.shares_layers = True
-        pool.resize(most_tokens + most_inputs * BLOCK_SIZE)
-        undo.callback(model.set_attn_implementation, model.config._attn_implementation)
-        model.set_attn_implementation(_IMPLEMENTATION)
+        replace_encoder_attention(model, undo)
 
     def __call__(self, inputs: Sequence[PoolingInput]) -> torch.Tensor:
-        self._pool.begin(self._segments(inputs))
-        return self._call_model(self._pool.attend, **self._row(inputs))
+        return self.run(self._batch(inputs))
 
-    def _row(self, inputs: Sequence[PoolingInput]) -> dict[str, torch.Tensor]:
-        row = _packed(inputs, self._device, self._has_types)
-        row["position_ids"] += self._first_position
-        return row
-
-    def _segments(self, inputs: Sequence[PoolingInput]) -> list[Segment]:
+    def _batch(self, inputs: Sequence[PoolingInput]) -> ForwardBatch:
         segments, blocks = [], range(0)
         for each in inputs:
             length = len(each.token_ids)
             blocks = range(blocks.stop, blocks.stop - (-length // BLOCK_SIZE))
-            segment = Segment(0, 0, each.token_ids, length, block_table=blocks)
-            segment.bidirectional = () if self._is_causal else (range(length),)
-            segments.append(segment)
-        return segments
+            visible = () if self._is_causal else (range(length),)
+            segments.append(
+                Segment(0, 0, each.token_ids, length, "", blocks, visible, (), self._first_position)
+            )
+        batch = ForwardBatch(segments)
+        if self._has_types:
+            batch.columns["token_type_ids"] = [kind for each in inputs for kind in _types(each)]
+        return batch
 
-    def _call_model(
-        self, attend: Callable[[AttentionInputs], torch.Tensor], **inputs: Any
-    ) -> torch.Tensor:
-        states: torch.Tensor = self._model(**inputs, packed_attend=attend)[0][0]
+    def _example(self) -> ForwardBatch:
+        return self._batch([PoolingInput([0], 1)])
+
+    def _call(self, inputs: dict[str, torch.Tensor], **_: Any) -> torch.Tensor:
+        states: torch.Tensor = self._model(**inputs, packed_attend=self.operators.attention)[0][0]
         return states
-
-
-class CompiledEncoder(PackedEncoder):
-    """It runs a batch as one compiled program."""
-
-    _pool: NativeKvPool
-
-    def __init__(
-        self, model: Any, library: Library, pool: NativeKvPool, undo: ExitStack, **sizes: Any
-    ) -> None:
-        super().__init__(model, torch.device("cpu"), pool, undo, **sizes)
-        self._embed = model.get_input_embeddings()
-        example = self._with_embeddings(self._row([PoolingInput([0], 1)]))
-        program = Program(trace(model, self._call_model, example), library)
-        self._program = BoundProgram(program, pool, sizes["most_tokens"])
-
-    def __call__(self, inputs: Sequence[PoolingInput]) -> torch.Tensor:
-        program, row = self._program, self._row(inputs)
-        tokens = row["input_ids"].numel()
-        for name, values in self._with_embeddings(row).items():
-            program.inputs[name][:tokens] = values.view(tokens, -1)
-        program.run(self._pool.describe_batch(self._segments(inputs), range(tokens)))
-        return program.output[:tokens]
-
-    def _with_embeddings(self, row: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        row["inputs_embeds"] = self._embed(row.pop("input_ids")).detach()
-        return row
 
 
 def plain_batch(
     inputs: Sequence[PoolingInput], device: torch.device, has_types: bool
 ) -> dict[str, torch.Tensor]:
     """Return what a tokenizer would give a model for inputs of one length."""
-    row = _packed(inputs, device, has_types)
-    row["attention_mask"] = torch.ones_like(row.pop("position_ids"))
-    return {name: values.view(len(inputs), -1) for name, values in row.items()}
+    ids = torch.tensor([list(each.token_ids) for each in inputs], device=device)
+    types = {"token_type_ids": ids.new_tensor(list(map(_types, inputs)))} if has_types else {}
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **types}
 
 
 def first_position(model: Any) -> int:
@@ -139,34 +96,6 @@ def first_position(model: Any) -> int:
     return 0 if padding is None else int(padding) + 1
 
 
-def _packed(
-    inputs: Sequence[PoolingInput], device: torch.device, has_types: bool
-) -> dict[str, torch.Tensor]:
-    lengths = [len(each.token_ids) for each in inputs]
-    positions = np.concatenate([np.arange(length) for length in lengths])
-    row = {"input_ids": np.concatenate([each.token_ids for each in inputs])}
-    row["position_ids"] = positions
-    if has_types:
-        boundaries = np.repeat([each.first_type_tokens for each in inputs], lengths)
-        row["token_type_ids"] = positions >= boundaries
-    return {name: torch.from_numpy(ids).to(device, torch.long)[None] for name, ids in row.items()}
-
-
-def _encoder_attention(
-    _: Any,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: torch.Tensor | None,
-    *,
-    packed_attend: Callable[[AttentionInputs], torch.Tensor],
-    sliding_window: int | None = None,
-    **arguments: Any,
-) -> tuple[torch.Tensor, None]:
-    """The window is the one that FlashAttention would get, which reaches as far on each side."""
-    arguments.pop("is_causal", None)
-    inputs = attention_inputs(query, key, value, attention_mask, sliding_window, **arguments)
-    return packed_attend(inputs)[None], None
-
-
-AttentionInterface.register(_IMPLEMENTATION, _encoder_attention)
+def _types(each: PoolingInput) -> list[int]:
+    first = min(each.first_type_tokens, len(each.token_ids))
+    return [0] * first + [1] * (len(each.token_ids) - first)

@@ -1,8 +1,7 @@
 """Load an embedding model or a reranker, on the fastest path that matches its own forward pass."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
 from functools import partial
 from math import isclose
 from typing import Any
@@ -12,7 +11,6 @@ import transformers
 from packaging.specifiers import SpecifierSet
 
 from tokenwire_backends.errors import LoadError
-from tokenwire_backends.loading import host
 from tokenwire_backends.loading.checkpoint import Checkpoint, reading
 from tokenwire_backends.loading.pooling_files import PoolingFiles
 from tokenwire_backends.options import LoadOptions, refuse_generation_options
@@ -23,12 +21,13 @@ from tokenwire_backends.runtime.pooling_engine import (
     LoadedPooler,
     pooling_context,
 )
-from tokenwire_backends.transformers.attention import TorchKvPool
-from tokenwire_backends.transformers.cpu.attention import NativeKvPool
+from tokenwire_backends.runtime.sizing import Sizes
+from tokenwire_backends.transformers.cache import BLOCK_SIZE
 from tokenwire_backends.transformers.device import fatal_device_errors
-from tokenwire_backends.transformers.gpu.attention import TritonKvPool
+from tokenwire_backends.transformers.loading.rope import short_window
+from tokenwire_backends.transformers.loading.setup import TorchSetup
+from tokenwire_backends.transformers.paths import choose_packed_path
 from tokenwire_backends.transformers.pooling.encoders import (
-    CompiledEncoder,
     Encoder,
     PackedEncoder,
     SerialEncoder,
@@ -42,9 +41,7 @@ from tokenwire_backends.transformers.pooling.heads import (
     PoolingHead,
     logit_score,
 )
-from tokenwire_backends.transformers.rope import short_window
-from tokenwire_backends.transformers.setup import TorchSetup
-from tokenwire_backends.transformers.trial import TRIAL_TEXT, Attempts
+from tokenwire_backends.transformers.verify import TRIAL_TEXT, Attempts
 
 log = logging.getLogger(__name__)
 
@@ -73,16 +70,18 @@ def load_pooler(
     lengths = [min(length, context) for length in _TRIAL_LENGTHS]
     types = getattr(base.config, "type_vocab_size", 0)
     samples = [PoolingInput(sample_ids[n : 2 * n], n // 2 if types > 1 else n) for n in lengths]
-    sizes = {
-        "has_types": types > 0,
-        "most_tokens": max(batch_tokens, context),
-        "most_inputs": max(options.batch_inputs, len(samples)),
-    }
+    tokens, slots = max(batch_tokens, context), max(options.batch_inputs, len(samples))
+    sizes = Sizes(
+        context_length=context,
+        slots=slots,
+        cache_tokens=tokens + slots * BLOCK_SIZE,
+        batch_tokens=tokens,
+    )
     attempts = Attempts()
     with reading(checkpoint.name, "weights"):
         # A plain forward pass no longer runs once the model's attention is replaced.
         score = None if files.modes else _plain_score(files, setup, samples[0], has_types=types > 0)
-        path, encoder = _choose_encoder(base, setup, sizes, samples, attempts)
+        path, encoder = _choose_encoder(base, setup, sizes, samples, attempts, has_types=types > 0)
         pool = partial(_pool, encoder, _head(files, setup))
         outputs = pool(samples)
     pooling, tolerance = files.info(width=outputs.shape[1]), 10 * _tolerance(setup)
@@ -91,7 +90,7 @@ def load_pooler(
     ):
         what = f"the head of {files.name} does not give the score of a plain forward pass"
         raise LoadError(f"{what}; serve another reranker")
-    host.return_freed_memory()
+    setup.finish()
 
     info = setup.info(
         path,
@@ -156,34 +155,22 @@ def _pool(encoder: Encoder, head: Head, inputs: Sequence[PoolingInput]) -> Vecto
 def _choose_encoder(
     model: Any,
     setup: TorchSetup,
-    sizes: dict[str, Any],
+    sizes: Sizes,
     samples: list[PoolingInput],
     attempts: Attempts,
+    *,
+    has_types: bool,
 ) -> tuple[str, Encoder]:
-    serial = SerialEncoder(model, setup.device, has_types=sizes["has_types"])
+    serial = SerialEncoder(model, setup.device, has_types=has_types)
     with torch.inference_mode():
         expected = serial(samples).float()
-    for name, make in _packed_paths(model, setup, sizes):
-        with attempts.attempt(name, f"the {name} path") as undo:
-            encoder = make(undo)
-            with torch.inference_mode():
-                error = (encoder(samples) - expected).norm() / expected.norm()
-            if not error <= _tolerance(setup):
-                raise ValueError(f"its states differ from a plain forward pass by {error:.2%}")
-            return name, encoder
-    return "serial", serial
 
+    @torch.inference_mode()
+    def check(encoder: PackedEncoder) -> None:
+        encoder.resize(sizes)
+        error = (encoder(samples) - expected).norm() / expected.norm()
+        if not error <= _tolerance(setup):
+            raise ValueError(f"its states differ from a plain forward pass by {error:.2%}")
 
-def _packed_paths(
-    model: Any, setup: TorchSetup, sizes: dict[str, Any]
-) -> Iterator[tuple[str, Callable[[ExitStack], Encoder]]]:
-    """Yield the paths that are worth a try, fastest first."""
-    packed: Callable[..., Encoder] = partial(PackedEncoder, model, setup.device, **sizes)
-    dtype = model.dtype
-    if setup.gpu:
-        yield "gpu", lambda undo: packed(TritonKvPool(dtype, setup.device), undo)
-    if library := setup.library:
-        pool = NativeKvPool(library, dtype)
-        yield "compiled", partial(CompiledEncoder, model, library, pool, **sizes)
-        yield "compiled-kernels", partial(packed, NativeKvPool(library, dtype))
-    yield "uncompiled", partial(packed, TorchKvPool(dtype, setup.device))
+    make = partial(PackedEncoder, model, has_types=has_types)
+    return choose_packed_path(setup, model.dtype, attempts, make, check) or ("serial", serial)

@@ -16,7 +16,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tokenwire_backends.runtime.sequence import EncodedImage
 from tokenwire_backends.transformers.device import fatal_device_errors
-from tokenwire_backends.transformers.model_class import towers
+from tokenwire_backends.transformers.loading.model_class import towers
 from tokenwire_backends.transformers.vision.features import Features
 from tokenwire_backends.transformers.vision.processor import ImageProcessor, Inputs, on_device
 

@@ -11,12 +11,12 @@ from tokenwire_backends.images import ImageFile
 from tokenwire_backends.loading.checkpoint import Checkpoint
 from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.runtime.sequence import PlacedImage
-from tokenwire_backends.transformers.kv_pool import BLOCK_SIZE
+from tokenwire_backends.transformers.cache import BLOCK_SIZE
+from tokenwire_backends.transformers.loading.model_class import drop_towers
 from tokenwire_backends.transformers.model import TorchModel
-from tokenwire_backends.transformers.model_class import drop_towers
-from tokenwire_backends.transformers.packed import PackedModel
-from tokenwire_backends.transformers.trial import TRIAL_SIZES, Trial
+from tokenwire_backends.transformers.verify import TRIAL_SIZES, Trial
 from tokenwire_backends.transformers.vision.encoder import TorchImageEncoder
+from tokenwire_backends.transformers.vision.features import Features
 from tokenwire_backends.transformers.vision.processor import (
     TOKEN_INPUTS,
     ImageProcessor,
@@ -29,7 +29,7 @@ _SIZE = (256, 64)
 
 
 class ImageTrial:
-    """It must be created while the model still has its own attention, as `Trial` must."""
+    """The check of images. Like `Trial`, it must be made while the model has its own attention."""
 
     def __init__(
         self,
@@ -42,10 +42,11 @@ class ImageTrial:
     ) -> None:
         self._model, self._trial, self._text_ids = model, trial, text_ids
         self._encoder: TorchImageEncoder | None = None
+        self.example: Features | None = None
         with trial.attempt("images", "images"):
             encoder = TorchImageEncoder(model, ImageProcessor(checkpoint, pieces), device)
             self._run_plainly(encoder, device)
-            self._encoder = encoder
+            self._encoder, self.example = encoder, self._image.features
 
     def passed(self, served: TorchModel) -> TorchImageEncoder | None:
         """Return the encoder if `served` passes with it. Otherwise free its weights."""
@@ -75,8 +76,7 @@ class ImageTrial:
         self._image = encoder.encoded(calls[0], self._span_ids)
 
     def _check(self, served: TorchModel) -> None:
-        if isinstance(served, PackedModel):
-            served.keep_full_attention_causal(self._only_windows_look_ahead)
+        served.operators.causal_without_window = self._only_windows_look_ahead
         tokens = len(self._span_ids) + len(self._text_ids)
         room = dict.fromkeys(("context_length", "cache_tokens", "batch_tokens"), tokens)
         served.resize(replace(TRIAL_SIZES, **room))

@@ -1,0 +1,177 @@
+"""One step's tokens as a packed row, with all that an operator needs to know of their sequences."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from tokenwire_backends.runtime.runner import Segment
+from tokenwire_backends.transformers.cache import BLOCK_SIZE
+from tokenwire_backends.transformers.vision.features import Features
+
+
+class Lora(NamedTuple):
+    """What all LoRAs add to one layer. Adapter `n` has the rows from `starts[n]` to the next."""
+
+    down: torch.Tensor  # This is [rank, in].
+    up: torch.Tensor  # This is [rank, out].
+    starts: list[int]
+
+
+class Adapters(NamedTuple):
+    loras: Mapping[str, int]  # Each LoRA has a number.
+    layers: Mapping[str, Lora]
+    soft_prompts: Mapping[str, torch.Tensor]
+
+    @property
+    def soft_tokens(self) -> dict[str, int]:
+        return {
+            name: len(self.soft_prompts.get(name, ()))
+            for name in {**self.loras, **self.soft_prompts}
+        }
+
+
+NO_ADAPTERS, _NO_PROMPT = Adapters({}, {}, {}), torch.empty(0)
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of one sequence."""
+
+    first_row: int
+    tokens: int
+    position: int  # This many of the sequence's tokens come before them.
+    table: int  # The sequence's block table starts at this index of `block_tables`.
+    slot: int
+
+
+class _Given(NamedTuple):
+    """The part of an image or of a soft prompt that is in a batch."""
+
+    first_row: int
+    first_token: int
+    tokens: int
+    position: int  # An image's own positions count from this one.
+    features: Features
+
+
+class ForwardBatch:
+    def __init__(self, segments: Sequence[Segment], adapters: Adapters = NO_ADAPTERS) -> None:
+        self.segments, self._adapters = segments, adapters
+        tokens: list[int] = []
+        positions: list[int] = []
+        self.columns = {"input_ids": tokens, "position_ids": positions}  # The model takes these.
+        self.wanted: list[int] = []  # These rows need their logits.
+        self.sequences: list[Span] = []
+        self.block_tables = array("i")  # The tables are laid end to end.
+        self.lora_rows: defaultdict[int, list[int]] = defaultdict(list)
+        self._given: list[_Given] = []
+        for segment in segments:
+            row, count, start = len(tokens), len(segment.token_ids), segment.start
+            self.sequences.append(Span(row, count, start, len(self.block_tables), segment.slot))
+            self.block_tables.extend(segment.block_table[: -(-(start + count) // BLOCK_SIZE)])
+            tokens += segment.token_ids
+            self.wanted += range(len(tokens) - segment.logit_rows, len(tokens))
+            for run, image, position in segment.runs():
+                first = run.start - image.tokens.start if image else 0
+                if image:
+                    self._given.append(
+                        _Given(len(positions), first, len(run), position, image.encoded.features)
+                    )
+                positions += range(position + first, position + first + len(run))
+            if segment.adapter in adapters.loras:
+                self.lora_rows[adapters.loras[segment.adapter]] += range(row, row + count)
+            elif len(prompt := adapters.soft_prompts.get(segment.adapter, _NO_PROMPT)) > start:
+                self._given.append(
+                    _Given(row, start, min(count, len(prompt) - start), 0, Features(prompt))
+                )
+        self.rows = len(tokens)
+        self.longest = max(span.position + span.tokens for span in self.sequences)
+
+    @property
+    def is_plain(self) -> bool:
+        """Tell whether no token has a LoRA or an embedding of its own."""
+        return not (self.lora_rows or self._given)
+
+    def check(self, blocks: int, slots: int | None) -> None:
+        """The kernels check no address, and a fault there would end the process."""
+        needed = sum(-(-(span.position + span.tokens) // BLOCK_SIZE) for span in self.sequences)
+        table = np.asarray(self.block_tables)
+        if len(table) < needed or not 0 <= table.min() <= table.max() < blocks:
+            raise ValueError("a block table does not cover its sequence within the pool")
+        if slots is not None and not all(0 <= span.slot < slots for span in self.sequences):
+            raise ValueError("a slot lies outside the pool of states")
+
+    def spans(self, max_tokens: int) -> list[Span]:
+        """Cut the sequences into spans of at most `max_tokens`."""
+        return [
+            Span(row + done, min(max_tokens, count - done), position + done, table, slot)
+            for row, count, position, table, slot in self.sequences
+            for done in range(0, count, max_tokens)
+        ]
+
+    def groups(self, by_length: bool = False) -> Iterator[list[Span]]:
+        """Yield the sequences that add equally many tokens, and so fit in one tensor."""
+        groups: defaultdict[Any, list[Span]] = defaultdict(list)
+        for span in self.sequences:
+            # Short histories all go together, since padding them costs less than another call.
+            length = max(span.position + span.tokens, 255).bit_length() if by_length else 0
+            groups[span.tokens, length].append(span)
+        yield from groups.values()
+
+    def narrowed(self) -> "ForwardBatch":
+        """Return the batch of only the wanted rows."""
+        narrowed = []
+        for each in filter(lambda segment: segment.logit_rows, self.segments):
+            ids = each.token_ids[-each.logit_rows :]
+            start = each.start + len(each.token_ids) - len(ids)
+            narrowed.append(replace(each, start=start, token_ids=ids, images=()))
+        return ForwardBatch(narrowed, self._adapters)
+
+    @cached_property
+    def visible_ends(self) -> "array[int] | None":
+        """Return the position before which each row's attention ends, unless all are causal."""
+        if not any(segment.bidirectional for segment in self.segments):
+            return None
+        ends = array("i")
+        for segment, (row, count, start, *_) in zip(self.segments, self.sequences, strict=True):
+            ends.extend(range(start + 1, start + count + 1))
+            for block in segment.bidirectional:
+                if own := range(max(block.start, start), min(block.stop, start + count)):
+                    first = row + own.start - start
+                    ends[first : first + len(own)] = array("i", [own.stop]) * len(own)
+        return ends
+
+    def overrides(self, image: Features | None) -> dict[str, torch.Tensor]:
+        """Return what images and soft prompts give the decoder, with a row for each token.
+
+        `image` is any that the model has encoded. Only the rows that are `given` count.
+        """
+        if not self._given:
+            return {}
+        like = image or self._given[0].features
+        blank = like.embeddings.new_zeros
+        tensors = {"given": blank(self.rows, 1, dtype=torch.bool)}
+        tensors["embeddings"] = blank(self.rows, like.embeddings.shape[1])
+        if like.positions is not None:
+            positions = like.positions.new_tensor(self.columns["position_ids"])
+            tensors["axes"] = positions[:, None].repeat(1, like.positions.shape[1])
+        if like.deepstack is not None:
+            tensors["deepstack"] = blank(self.rows, *like.deepstack.shape[1:])
+        for row, token, count, position, features in self._given:
+            rows, own = slice(row, row + count), slice(token, token + count)
+            tensors["given"][rows], tensors["embeddings"][rows] = True, features.embeddings[own]
+            if features.positions is not None:
+                tensors["axes"][rows] = features.positions[own] + position
+            if features.deepstack is not None:
+                tensors["deepstack"][rows] = features.deepstack[own]
+        return tensors
+
+    def inputs(self, device: torch.device, image: Features | None) -> dict[str, torch.Tensor]:
+        """Return the columns as the model takes them, and the overrides."""
+        columns = {name: torch.tensor([ids], device=device) for name, ids in self.columns.items()}
+        return columns | self.overrides(image)

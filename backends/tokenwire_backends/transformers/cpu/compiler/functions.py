@@ -1,0 +1,77 @@
+"""Functions of floats, on tiles. The C library's would differ from one machine to another."""
+
+import math
+from collections.abc import Sequence
+
+from tokenwire_backends.transformers.cpu.compiler.isa import fma
+from tokenwire_backends.transformers.cpu.compiler.tiles import (
+    Tile,
+    bits_as,
+    clamp,
+    convert,
+    intrinsic,
+    maximum,
+    where,
+)
+
+# Adding 1.5 * 2^23 rounds a float32 to an integer, and leaves that integer in the low bits.
+ROUNDER, ROUNDER_BITS = 12582912.0, 0x4B400000
+# Below this exponent, a product of two results would be denormal, and so slow.
+_MIN_EXPONENT, _MAX_EXPONENT = -60.0, 88.0
+
+
+def polynomial(x: Tile, coefficients: Sequence[float]) -> Tile:
+    """The coefficients go from the constant term upwards."""
+    result = fma(x, coefficients[-1], coefficients[-2])
+    for coefficient in coefficients[-3::-1]:
+        result = fma(result, x, coefficient)
+    return result
+
+
+def exp(x: Tile) -> Tile:
+    x = clamp(x, _MIN_EXPONENT, _MAX_EXPONENT)
+    shifted = fma(x, 1 / math.log(2), ROUNDER)
+    power = shifted - ROUNDER
+    # ln 2 is split in two, so that the first product is exact.
+    rest = fma(power, 0.693359375 - math.log(2), fma(power, -0.693359375, x))
+    series = polynomial(rest, [1 / math.factorial(n) for n in range(8)])
+    return series * bits_as(bits_as(shifted, "int32") + 127 << 23, "float32")
+
+
+def log(x: Tile, offset: float = 0.0) -> Tile:
+    """Return ln(offset + x), from the series of atanh."""
+    whole = convert(x, "float64") + offset
+    # This leaves a mantissa within a root of 2 of 1.
+    power = bits_as(whole, "int64") - 0x3FE6A09E667F3BCD >> 52
+    mantissa = bits_as(bits_as(whole, "int64") - (power << 52), "float64")
+    ratio = (mantissa - 1.0) / (mantissa + 1.0)
+    series = ratio * polynomial(ratio * ratio, [2 / n for n in range(1, 12, 2)])
+    finite = convert(fma(convert(power, "int32"), math.log(2), series), "float32")
+    others = where(whole == 0.0, -math.inf, where(whole > 0.0, math.inf, math.nan))
+    return where((whole > 0.0) & (whole < math.inf), finite, others)
+
+
+def sin(x: Tile, phase: float = 0.0) -> Tile:
+    """The angles of far positions are large, so they are reduced in float64."""
+    turns = fma(convert(x, "float64"), 1 / math.tau, phase)
+    angle = (turns - intrinsic("floor", turns + 0.5)) * math.tau
+    terms = [(-1) ** n / math.factorial(2 * n + 1) for n in range(11)]
+    return convert(angle * polynomial(angle * angle, terms), "float32")
+
+
+def sigmoid(x: Tile) -> Tile:
+    return 1.0 / (1.0 + exp(maximum(x, _MIN_EXPONENT) * -1.0))
+
+
+def tanh(x: Tile) -> Tile:
+    return fma(sigmoid(x + x), 2.0, -1.0)
+
+
+def gelu(x: Tile, approximate: str) -> Tile:
+    if approximate == "tanh":
+        return x * sigmoid(x * polynomial(x * x, [1.59576912, 1.59576912 * 0.044715]))
+    # erfc is formula 7.1.26 of Abramowitz and Stegun, whose error is below 1.5e-7.
+    z = abs(x) * math.sqrt(0.5)
+    terms = [0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
+    tail = 0.5 * polynomial(1.0 / fma(z, 0.3275911, 1.0), terms) * exp(z * z * -1.0)
+    return x * where(x < 0.0, tail, 1.0 - tail)

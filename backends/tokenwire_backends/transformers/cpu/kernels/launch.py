@@ -1,0 +1,68 @@
+"""What a kernel is, and what every kernel is told about the batch."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from tokenwire_backends.transformers.cpu.compiler.arguments import Table
+from tokenwire_backends.transformers.cpu.compiler.tiles import Pointer
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+JITTED: list[Callable[..., Any]] = []
+SCRATCH_FLOATS = 2**23  # Each thread has this much memory of its own, resident only once used.
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of one sequence."""
+
+    first_row: int
+    tokens: int
+    position: int
+    table: int  # The sequence's block table starts at this index of `Batch.block_tables`.
+    slot: int
+
+
+class LoraRow(NamedTuple):
+    row: int
+    adapter: int
+
+
+class Batch(NamedTuple):
+    rows: int
+    sequence_count: int
+    sequences: Table[Span]
+    span_count: int
+    spans: Table[Span]  # These are the sequences, cut into pieces for attention.
+    splits: int  # If this is above 1, each partition of a history is a task of its own.
+    block_tables: Pointer
+    # If `bidirectional` is set, each row attends to the positions before its visible end.
+    bidirectional: int
+    visible_ends: Pointer
+    lora_count: int
+    lora_rows: Table[LoraRow]
+
+
+class Kernel(NamedTuple):
+    """A function of `(arguments, batch, inner, outer, scratch)`, which does one task of a grid.
+
+    `grid(arguments, batch)` gives the two sizes. Tasks run in any order and on any thread, and
+    those with one `outer` tend to share a thread.
+    """
+
+    function: Callable[..., None]
+    grid: Callable[[Any, Batch], tuple[int, int]]
+
+
+def jit(function: _Function) -> _Function:
+    """Mark a function for Numba, which compiles it anew for each integer constant it is given."""
+    JITTED.append(function)
+    return function
+
+
+def kernel(grid: Callable[[Any, Batch], tuple[int, int]]) -> Callable[[Any], Kernel]:
+    return lambda function: Kernel(jit(function), jit(grid))
+
+
+@jit
+def ceil_div(value: int, divisor: int) -> int:
+    return (value + divisor - 1) // divisor

@@ -1,0 +1,124 @@
+"""Share the tasks of each stage among threads. The caller leads, and workers help if they can.
+
+Threads claim tasks instead of owning a share, and nobody waits for a worker that holds none. A
+worker offers its core to other processes whenever it holds none, so it is seldom stopped with one.
+"""
+
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from tokenwire_backends.transformers.cpu.compiler.tiles import (
+    ADDRESS,
+    INT64,
+    Operand,
+    Pointer,
+    builder,
+    call,
+    number,
+    scalar,
+    typed,
+)
+from tokenwire_backends.transformers.cpu.kernels.launch import Batch, jit, kernel
+
+# A stage's entry does the tasks from `first` to `stop`, and returns how many the stage has.
+ENTRY = ir.FunctionType(INT64, [ADDRESS, ADDRESS, INT64, INT64, ADDRESS])
+# These index the words that a team shares. Each counter has a cache line of its own. From `BELLS`
+# on, each worker has 0 while it is awake, and otherwise the pipe that wakes it.
+_UNCLAIMED, _DONE, _ENTRY, _ARGUMENTS, _TASKS, BATCH, THREADS, BELLS = 0, 16, 32, 33, 34, 35, 36, 48
+_SPINS_PER_YIELD, _YIELDS_BEFORE_SLEEP = 1000, 2000
+
+
+def _run_tasks(
+    entry: Operand,
+    arguments: Operand,
+    team: Pointer,
+    first: Operand,
+    stop: Operand,
+    scratch: Pointer,
+) -> Any:
+    emit = builder.get()
+    words = [emit.inttoptr(scalar(each), ADDRESS) for each in (arguments, team[BATCH])]
+    function = emit.inttoptr(scalar(entry), ENTRY.as_pointer())
+    return number(emit.call(function, [*words, scalar(first), scalar(stop), *scratch.parts]))
+
+
+def _atomic(operation: str, word: Pointer, value: Operand) -> Any:
+    return number(builder.get().atomic_rmw(operation, typed(word, INT64), scalar(value), "acq_rel"))
+
+
+def _acquire(word: Pointer) -> Any:
+    return number(builder.get().load_atomic(typed(word, INT64), "acquire", 8))
+
+
+def _libc(name: str, *arguments: Any) -> Any:
+    values = (each.parts[0] if isinstance(each, Pointer) else scalar(each) for each in arguments)
+    return number(call(name, INT64, *values))
+
+
+@jit
+def _claim_and_run(team: Pointer, scratch: Pointer) -> bool:
+    """Do some tasks of the current stage, and tell whether there were any."""
+    seen = _acquire(team + _UNCLAIMED)
+    if seen <= 0:
+        return False
+    # Long runs first keep a thread's reads sequential, and short ones last even out the end.
+    length = max(seen // (2 * team[THREADS]), 1)
+    unclaimed = _atomic("sub", team + _UNCLAIMED, length)
+    if unclaimed <= 0:
+        return False
+    # The stage may be a later one by now. It cannot change again until these tasks are done.
+    first, length = team[_TASKS] - unclaimed, min(length, unclaimed)
+    _run_tasks(team[_ENTRY], team[_ARGUMENTS], team, first, first + length, scratch)
+    _atomic("add", team + _DONE, length)
+    return True
+
+
+class Leader(NamedTuple):
+    team: Pointer
+    size: int
+    stages: Pointer  # A stage is the addresses of its entry and of its arguments.
+
+
+@kernel(lambda _, __: (1, 1))
+def lead(leader: Leader, _: Batch, __: int, ___: int, scratch: Pointer) -> None:
+    team = leader.team
+    for stage in range(leader.size):
+        entry, arguments = leader.stages[2 * stage], leader.stages[2 * stage + 1]
+        tasks = _run_tasks(entry, arguments, team, 0, 0, scratch)
+        if min(tasks, team[THREADS]) <= 1:
+            _run_tasks(entry, arguments, team, 0, tasks, scratch)
+            continue
+        team[_ENTRY], team[_ARGUMENTS], team[_TASKS], team[_DONE] = entry, arguments, tasks, 0
+        _atomic("xchg", team + _UNCLAIMED, tasks)
+        for worker in range(BELLS + 1, BELLS + min(tasks, team[THREADS])):
+            if _acquire(team + worker):
+                _libc("write", _atomic("xchg", team + worker, 0), scratch, 1)
+        spins = 0
+        while _claim_and_run(team, scratch) or _acquire(team + _DONE) < tasks:
+            spins += 1
+            if spins > 20 * _SPINS_PER_YIELD:
+                _libc("sched_yield")
+
+
+class Worker(NamedTuple):
+    team: Pointer
+    number: int
+    ear: int  # These are the two ends of its pipe.
+    bell: int
+
+
+@kernel(lambda _, __: (1, 1))
+def work(worker: Worker, _: Batch, __: int, ___: int, scratch: Pointer) -> None:
+    team = worker.team
+    while True:
+        idle = 0
+        while idle < _YIELDS_BEFORE_SLEEP and worker.number < _acquire(team + THREADS):
+            idle += 1
+            for _spin in range(_SPINS_PER_YIELD):
+                if _claim_and_run(team, scratch):
+                    idle = 0
+                    break
+            _libc("sched_yield")
+        _atomic("xchg", team + (BELLS + worker.number), worker.bell)
+        _libc("read", worker.ear, scratch, 1)

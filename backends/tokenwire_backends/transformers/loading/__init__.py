@@ -1,0 +1,1 @@
+"""From a checkpoint and its adapters to a model on its device."""

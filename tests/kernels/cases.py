@@ -1,0 +1,113 @@
+"""Helpers for the kernels' tests. Run as a module, this prints a digest of every kernel's bits."""
+
+import hashlib
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from tokenwire_backends.loading import host
+from tokenwire_backends.runtime.runner import Segment
+from tokenwire_backends.transformers.attention import AttentionInputs
+from tokenwire_backends.transformers.batch import Adapters, ForwardBatch, Lora
+from tokenwire_backends.transformers.cpu.compiler.jit import COMPILER
+from tokenwire_backends.transformers.cpu.experts import GroupedLinear
+from tokenwire_backends.transformers.cpu.linear import PackedLinear, Packer
+from tokenwire_backends.transformers.cpu.operators import CpuOperators
+from tokenwire_backends.transformers.cpu.program import Program
+from tokenwire_backends.transformers.cpu.trace import trace
+
+CPU = torch.device("cpu")
+TWO_LORAS = Adapters({"a": 0, "b": 1}, {}, {})
+
+
+def error(actual, expected):
+    """Return the largest relative error of any row."""
+    actual, expected = actual.flatten(1), expected.flatten(1)
+    return ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max()
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def with_cache(kind=CpuOperators, dtype=torch.float32):
+    operators = kind(dtype, CPU)
+    operators.blocks.resize(96)
+    operators.states.resize(3)
+    return operators
+
+
+def in_chunks(operators, call, tensors, stops, sequences=(0, 1)):
+    """Feed `call` some sequences side by side, up to each stop. Tensors are [sequence, token, ...].
+
+    Their blocks are interleaved and descending, so that no history is contiguous.
+    """
+    outputs = []
+    for start, stop in zip([0, *stops], stops, strict=False):
+        ids = range(start, stop)
+        segments = [Segment(2 - n, start, ids, 0, "", range(95 - n, -1, -2)) for n in sequences]
+        operators.begin(ForwardBatch(segments))
+        chunks = (each[list(sequences), start:stop].flatten(0, 1) for each in tensors)
+        outputs.append(call(operators, *chunks).unflatten(0, (len(sequences), -1)))
+    return torch.cat(outputs, 1).flatten(0, 1)
+
+
+def compiled(function, rows):
+    """Trace `function` on one row, and run it on all."""
+    program = Program(trace(lambda inputs: function(inputs["x"]), {"x": rows[:1].clone()}))
+    program.bind(len(rows))
+    batch = ForwardBatch([Segment(0, 0, [0] * len(rows), len(rows), "", range(len(rows)))])
+    batch.columns = {}
+    return program.run(batch, {"x": rows}).clone()
+
+
+def digest():
+    """Hash what each kernel gives for inputs that are the same on every machine."""
+    generator = np.random.default_rng(0)
+
+    def noise(*shape):
+        return torch.from_numpy(generator.integers(-(2**20), 2**20, shape).astype("f") / 2**19)
+
+    results, rows = [], noise(21, 150)
+    for quantize, dtype in [("int8", torch.float32), (None, torch.float32), (None, torch.bfloat16)]:
+        results.append(PackedLinear(noise(70, 150).to(dtype), noise(70), Packer(quantize))(rows))
+    experts = GroupedLinear(3, noise(3, 70, 150).__getitem__, None, Packer("int8"))
+    results.append(experts(rows[:, None], torch.arange(42).view(21, 2) % 3))
+
+    def attend(operators, *tensors):
+        return operators.attention(AttentionInputs(*tensors, 0.2, soft_cap=5.0))
+
+    heads = [noise(2, 300, count, 24) for count in (3, 1, 1)]
+    results.append(in_chunks(with_cache(dtype=torch.float16), attend, heads, [299, 300]))
+    # Here torch would compute the decays, so they are exactly 1.
+    scan = [
+        *(noise(2, 9, 2, n) / 4 for n in (8, 8, 40)),
+        torch.zeros(2, 9, 2, 1, 1),
+        noise(2, 9, 2),
+    ]
+    results.append(in_chunks(with_cache(), CpuOperators.recurrence, scan, [9]))
+    taps, operators = noise(5, 150), with_cache()
+    operators.begin(ForwardBatch([Segment(0, 0, range(21), 0, "b", range(2))], TWO_LORAS))
+    results.append(operators.convolution(rows, taps[:4], taps[4]))
+    lora = Lora(noise(5, 150), noise(5, 70), [0, 2, 5])
+    results.append(operators.add_lora(lora, rows, noise(21, 70)))
+
+    def row_function(x):
+        gated = functional.gelu(x) * functional.silu(x).tanh() + (x * 1e4).cos()
+        return functional.softplus(functional.layer_norm(gated, [150])).softmax(-1)
+
+    results.append(compiled(row_function, rows))
+    return hashlib.sha256(b"".join(each.numpy().tobytes() for each in results)).hexdigest()
+
+
+if __name__ == "__main__":
+    COMPILER.cache = host.private_folder(host.compile_cache(None))
+    print(digest())
