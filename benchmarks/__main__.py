@@ -23,6 +23,7 @@ from benchmarks import (
     offloading,
     own_cost,
     quality,
+    scaling,
 )
 from benchmarks.accuracy import run as accuracy
 from benchmarks.accuracy.cases import load_cases
@@ -68,6 +69,7 @@ _PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
     "shapes": lambda options: asyncio.run(
         hybrid.measure(options.shapes, options.threads, options.rounds)
     ),
+    "scaling": lambda _: scaling.measure([MODELS["360m"], MODELS["1.7b"], "hybrid", "expert"]),
     "quality": lambda options: quality.measure(
         [MODELS[size] for size in options.quality_models], options.threads
     ),
