@@ -27,10 +27,15 @@ RUN pip install --constraint pins.txt ".[${ENGINE}]" && pip uninstall --yes pip
 
 FROM ${BASE_IMAGE}
 ARG ENGINE
-# Engines on torch compile Triton kernels as they run, which takes a C compiler.
-RUN apt-get update \
+# On CUDA, engines on torch compile Triton kernels as they run, which takes a C compiler. NVIDIA's
+# images set CUDA_VERSION; on any other base, transformers is for a CPU and needs no compiler.
+RUN case "${ENGINE}:${CUDA_VERSION:-}" in \
+        llama-cpp:* | transformers:) compiler= ;; \
+        *) compiler="g++ python3-dev" ;; \
+    esac \
+    && apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-        ca-certificates libgomp1 python3 $([ "${ENGINE}" = llama-cpp ] || echo g++ python3-dev) \
+        ca-certificates libgomp1 python3 ${compiler} \
     && rm -rf /var/lib/apt/lists/* /var/cache/apt \
     && useradd --uid 10001 --user-group --home-dir /cache --no-log-init tokenwire \
     && install --directory --owner tokenwire --group tokenwire /cache /run/tokenwire
