@@ -57,6 +57,7 @@ def test_a_family_on_transformers(engines, tiny, family):
         pytest.importorskip("torchvision", reason="this family's processor needs torchvision")
     arguments, reference = tiny(family)
     with serving("transformers", *arguments) as server:
+        assert server.client.get_model().execution_path == "compiled"
         for chat in CHATS:
             assert list(server.client.tokenize(messages=chat).token_ids) == reference.ids(chat)
         assert_own_answers(server.client, reference)
