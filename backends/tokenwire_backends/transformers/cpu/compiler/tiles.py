@@ -18,7 +18,7 @@ TYPES = {"bool": ir.IntType(1), "int8": ir.IntType(8), "bfloat16": ir.IntType(16
 TYPES |= {"int64": ir.IntType(64), "int32": ir.IntType(32), "float16": ir.HalfType()}
 TYPES |= {"float32": ir.FloatType(), "float64": ir.DoubleType()}
 ADDRESS, INT32, INT64 = TYPES["int8"].as_pointer(), TYPES["int32"], TYPES["int64"]
-_MAX_FLOAT16 = 65504.0
+_MAX_FLOAT16, _LINE_BYTES = 65504.0, 64
 
 Operand: TypeAlias = "Tile | float"
 builder: ContextVar[Any] = ContextVar("builder")
@@ -299,9 +299,12 @@ def scatter(pointer: Pointer, tile: Tile, stride: Operand) -> None:
         store(pointer + stride * index, lane)
 
 
-def prefetch(pointer: Pointer) -> None:
-    """Start to read a line into the second cache. The address need not be valid."""
-    call("llvm.prefetch.p0", ir.VoidType(), *pointer.parts, INT32(0), INT32(2), INT32(1))
+def prefetch(pointer: Pointer, width: int = 1, span: "Operand | None" = None) -> None:
+    """Start to read `width` elements into the second cache, or as many lines spread over `span`."""
+    lines = max(width * bytes_of(pointer.dtype) // _LINE_BYTES, 1)
+    step = width // lines if span is None else span / lines
+    for line in (pointer + step * index for index in range(lines)):
+        call("llvm.prefetch.p0", ir.VoidType(), *line.parts, INT32(0), INT32(2), INT32(1))
 
 
 def prefetch_each(pointer: Pointer, starts: Tile) -> None:

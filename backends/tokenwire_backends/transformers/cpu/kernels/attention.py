@@ -196,7 +196,7 @@ def _add_values(
             weights = task.scores + (block - begin // BLOCK) * BLOCK
             # What lies outside the range may never have been written, and a NaN would spread.
             for token in range(max(begin - block * BLOCK, 0), min(end - block * BLOCK, BLOCK)):
-                tl.prefetch(ahead + token * size)
+                tl.prefetch(ahead + token * size, PANEL)
                 column = tl.load_rows(weights + token, height, 1, _SCORES)
                 sums = fma(column, tl.load(source + token * size, PANEL), sums)
         old = tl.load_rows(partials + (VALUES + first), height, PANEL, stride)

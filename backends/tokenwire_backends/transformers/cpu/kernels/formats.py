@@ -24,8 +24,12 @@ class FloatFormat:
     steps = input_words = GROUP
 
     @property
+    def step_bytes(self) -> int:
+        return PANEL * tl.bytes_of(self.name)
+
+    @property
     def tile_bytes(self) -> int:
-        return GROUP * PANEL * tl.bytes_of(self.name)
+        return GROUP * self.step_bytes
 
     @property
     def widens(self) -> bool:
@@ -63,7 +67,7 @@ class Int8Format:
     name = "int8"
     height, widens = 4, False
     steps, input_words = GROUP // 4, GROUP // 4 + 2
-    tile_bytes = (2 + GROUP) * PANEL
+    step_bytes, tile_bytes = 4 * PANEL, (2 + GROUP) * PANEL
 
     def pack(self, weights: Tile, tile: Pointer, column: Operand) -> None:
         weights = _rotated(weights)

@@ -11,7 +11,7 @@ from tokenwire_backends.transformers.cpu.kernels.launch import Batch, ceil_div, 
 
 ROWS_PER_TASK = 64  # The totals of these rows and one tile of weights fit in the first cache.
 _GROUPS_PER_TASK = 32
-_PREFETCH_BYTES, _LINE_BYTES = 2048, 64
+_PREFETCH_BYTES = 2048
 
 
 class Packing(NamedTuple):
@@ -139,15 +139,12 @@ def _multiply_tile(format: Format, tile: Pointer, rows: _Rows) -> None:
 @jit
 def _multiply_rows(format: Format, tile: Pointer, rows: _Rows, height: int, row: int) -> int:
     """Multiply the tile by `height` rows at a time, and return the first row that is left."""
-    lines = max(format.tile_bytes // format.steps // _LINE_BYTES, 1)
-    stride = ceil_div(rows.share * height, format.steps * lines)
+    stride = ceil_div(rows.share * height, format.steps)
     while rows.size - row >= height:
         inputs, totals = rows.inputs + row * format.input_words, rows.totals + row * PANEL
         sums, line = format.start(inputs, height), rows.ahead + row * rows.share
         for step in range(format.steps):
-            for _ in range(lines):
-                tl.prefetch(line)
-                line += stride
+            tl.prefetch(line + step * stride, format.step_bytes, stride)
             sums = format.add(sums, format.unpack(tile, step), inputs + step)
         before = tl.load_rows(totals, height, PANEL, PANEL)
         tl.store_rows(totals, format.finish(before, sums, tile, inputs), PANEL)

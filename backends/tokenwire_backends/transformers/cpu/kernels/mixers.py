@@ -93,9 +93,7 @@ def recur(layer: Recurrence, batch: Batch, task: int, index: int, _: Pointer) ->
             else:
                 decay = tl.full(1, COLUMNS, decays[feature * decay_stride])
             line = state + feature * COLUMNS
-            # The next task's state follows this one's.
-            for column in range(0, COLUMNS, 16):
-                tl.prefetch(line + (size * COLUMNS + column))
+            tl.prefetch(line + size * COLUMNS, COLUMNS)  # The next task's state follows this one's.
             updated = fma(key[feature], value, tl.load(line, COLUMNS) * decay)
             tl.store(line, updated)
             output = fma(query[feature], updated, output)
