@@ -74,6 +74,8 @@ def test_accelerate_offloads_what_our_kernels_cannot(tiny_model, tmp_path, caplo
     np.testing.assert_allclose(logits(loaded), Reference(folder).logits(IDS), atol=1e-3)
     with pytest.raises(LoadError, match=r"int8 cannot offload this model, since .* has experts"):
         load_model(options_for(folder, "3MB", quantize="int8"))
+    with pytest.raises(LoadError, match=r"does not fit --max-memory.*; set --offload-folder$"):
+        load_model(options_for(folder, "1MB"))
 
 
 def test_a_read_that_fails_costs_only_its_request(tiny_model):

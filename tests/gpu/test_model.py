@@ -98,7 +98,7 @@ def test_chunks_shared_kv_and_recurrent_layers(
 
 def test_a_decode_runs_no_python_and_a_prefill_only_compiled_layers(load, tiny_model):
     model = load(tiny_model()).loop.runner.model
-    uncompiled = partial(torch.compiler.set_stance, "force_eager")
+    uncompiled = mock.Mock(side_effect=lambda **_: torch.compiler.set_stance("force_eager"))
     with mock.patch.object(model, "_compiler_stance", uncompiled), Operators() as operators:
         step(model, (0, range(70), 1))
     # Each of two layers has four products in place of seven, and then comes the output layer.

@@ -46,6 +46,7 @@ FUNCTIONS = {
         functional.linear(x, WEIGHT.to(x))[:, :4].view(-1, 2, 2) @ x.view(-1, 2, 45)
     ),
     "lookup": lambda x: functional.embedding((x[:, :2].abs() * 2).clamp(max=6).long(), TABLE).to(x),
+    "lookup of one value": lambda x: WEIGHT[0][(x[:, :5].abs() * 9).long()].to(x),
     "complex numbers": rotated,
     "routing": routed,
     "in place": in_place,
@@ -89,7 +90,8 @@ def test_a_wide_row_is_right_whether_or_not_it_can_be_split(function):
         (lambda x: x.sort()[0], "it uses sort"),
         (lambda x: x if x.sum() > 0 else -x, "its control flow depends on the token"),
         (lambda x: torch.zeros(1, 4).add_(x), "it writes to a constant"),
-        (lambda x: x.long() & 2, "bitwise_and of integers"),
+        (lambda x: x.long() & 2, "bitwise_and of numbers"),
+        (lambda x: torch.logical_and(x, x), "logical_and of numbers"),
         (lambda x: x.div(2, rounding_mode="floor"), "div with rounding"),
     ],
 )

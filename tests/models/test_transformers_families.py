@@ -24,6 +24,7 @@ from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.transformers import backend
 from tokenwire_backends.transformers.cpu import experts
 from tokenwire_backends.transformers.cpu.kernels.mixers import COLUMNS
+from tokenwire_backends.transformers.loading import lazy
 from tokenwire_backends.transformers.model import PackedModel
 
 OPENING = [1, *range(300, 330)]
@@ -31,6 +32,15 @@ OPENING = [1, *range(300, 330)]
 PROMPTS = [OPENING + list(range(400 + n, 400 + 4 * n)) for n in range(5)] + [[1], [1, 500]]
 A, B = list(range(300, 360)), list(range(400, 460))
 TOKENS = 12
+OWN_CODE = """
+from transformers import LlamaForCausalLM
+from transformers.modeling_outputs import CausalLMOutput
+
+class OwnForCausalLM(LlamaForCausalLM):
+    def forward(self, logits_to_keep=slice(None), **inputs):
+        hidden = self.model(**inputs)[0][:, logits_to_keep]
+        return CausalLMOutput(logits=hidden @ self.model.embed_tokens.weight.T)
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -212,7 +222,7 @@ def test_states_and_kv_fit_in_memory_together(tiny_model, monkeypatch):
     states = (model.sizes.slots + model.spare_slots) * model.memory()[0]
     assert 1 < model.sizes.slots <= model.spare_slots < 16
     assert states + model.sizes.cache_tokens * model.memory()[1] < 0.7 * free
-    with pytest.raises(LoadError, match=r"states of 64 requests need 7 MiB.* --max-concurrent"):
+    with pytest.raises(LoadError, match=r"states of 64 requests need 6 MiB.* --max-concurrent"):
         load(folder, max_concurrent=64)
 
 
@@ -227,6 +237,45 @@ def test_a_16_bit_checkpoint_gives_the_logits_of_float32(tiny_model, tmp_path, a
     loaded = load(tmp_path)
     assert (loaded.info.quantization, loaded.info.execution_path) == ("float32", "compiled")
     assert interleaved_error(loaded, Reference(tmp_path)) < 1e-4
+
+
+def test_gemma_4_with_experts_is_compiled(sentencepiece_folder, tmp_path):
+    mixture = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 48}
+    tiny_models.save_model(
+        tmp_path, sentencepiece_folder, "gemma4_text", enable_moe_block=True, **mixture
+    )
+    reference = Reference(tmp_path)
+    scales = [each for name, each in reference.model.named_parameters() if "expert_scale" in name]
+    for scale in scales:
+        scale.data.uniform_(0.2, 3)
+    reference.model.save_pretrained(tmp_path)
+    loaded = load(tmp_path)
+    assert (len(scales), loaded.info.execution_path) == (4, "compiled")
+    assert interleaved_error(loaded, reference) < 1e-4
+
+
+def test_each_experts_pages_are_released_only_a_few_times(tiny_model):
+    right, released = lazy.LazyWeights.release, []
+    with mock.patch.object(
+        lazy.LazyWeights, "release", lambda self, *t: (released.extend(t), right(self, *t))
+    ):
+        load(tiny_model("qwen3_moe", num_experts=64, num_hidden_layers=1), quantize="int8")
+    assert 3 * 64 <= len(released) < 8 * 3 * 64
+
+
+def test_a_models_own_code_may_multiply_by_its_table_in_16_bits(tiny_model, tmp_path):
+    saved = Reference(tiny_model(tie_word_embeddings=True))
+    saved.model.bfloat16().save_pretrained(tmp_path)
+    saved.tokenizer.save_pretrained(tmp_path)
+    reference = Reference(tmp_path)
+    (tmp_path / "own.py").write_text(OWN_CODE)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["auto_map"] = {"AutoModelForCausalLM": "own.OwnForCausalLM"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    loaded = load(tmp_path, trust_remote_code=True)
+    assert type(loaded.loop.runner.model._model).__name__ == "OwnForCausalLM"
+    assert loaded.info.execution_path == "compiled"
+    assert interleaved_error(loaded, reference) < 1e-4
 
 
 def test_a_state_that_is_not_copied_is_caught_at_start(tiny_model, monkeypatch, caplog):

@@ -163,6 +163,9 @@ def reading(model: str, part: str, folder: Path | None = None) -> Iterator[None]
         if "trust_remote_code" in str(error):
             hint = "read it, then pass --trust-remote-code"
             raise LoadError(f"{model} runs code of its own; {hint}") from error
+        if "`offload_folder`" in str(error):
+            what = f"{model} does not fit --max-memory, and accelerate must write it out anew"
+            raise LoadError(f"{what}; set --offload-folder") from error
         if folder:
             blame_a_file(model, part, folder)
         hint = "check that its files are whole and that transformers supports it"

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from tokenwire_backends.transformers.batch import ForwardBatch, Span
@@ -13,70 +14,57 @@ from tokenwire_backends.transformers.cache import BLOCK_SIZE
 class AttentionInputs(NamedTuple):
     """The inputs of one layer's attention. The tensors are [token, head, size]."""
 
-    queries: torch.Tensor
-    keys: torch.Tensor
-    values: torch.Tensor
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
     scale: float
     window: int | None = None  # A token sees only those that are fewer positions away than this.
     soft_cap: float | None = None
     # Each head has one sink, which is the attention score of a key whose value is zero.
-    sinks: torch.Tensor | None = None
+    sinks: Tensor | None = None
     # The positions are cut into chunks of this length, and a token sees only its own chunk.
     chunk: int | None = None
 
 
-class PagedAttention:
-    """The attention of one batch, which all layers share."""
-
-    def __init__(self, batch: ForwardBatch, device: torch.device) -> None:
-        self._groups = [_Group(batch, spans, device) for spans in batch.groups(by_length=True)]
-
-    def attend(
-        self,
-        key_pool: torch.Tensor,
-        value_pool: torch.Tensor,
-        inputs: AttentionInputs,
-        causal: bool,
-    ) -> torch.Tensor:
-        output = inputs.queries.new_empty(*inputs.queries.shape[:2], inputs.values.shape[-1])
-        for group in self._groups:
-            output[group.rows] = group.attend(key_pool, value_pool, inputs, causal)
-        return output
+def attend(
+    groups: list["AttentionGroup"], pools: list[Tensor], inputs: AttentionInputs, causal: bool
+) -> Tensor:
+    """Store a batch's keys and values in their two pools, and attend to those."""
+    if len(groups) == 1:
+        return groups[0].attend(pools, inputs, causal)
+    output = inputs.queries.new_empty(*inputs.queries.shape[:2], inputs.values.shape[-1])
+    for group in groups:
+        output[group.rows] = group.attend(pools, inputs, causal)
+    return output
 
 
-class _Group:
+class AttentionGroup:
     """Sequences that add equally many tokens to histories of a like length."""
 
     def __init__(self, batch: ForwardBatch, spans: list[Span], device: torch.device) -> None:
         first_rows, counts, starts, tables, _ = np.array(spans).T[..., None]
         self._count, self._lengths = spans[0].tokens, (starts + counts)[:, 0].tolist()
         self._device = device
-        self._masks: dict[tuple[int | None, int | None, int, bool], torch.Tensor | None] = {}
+        self._masks: dict[tuple[int | None, int | None, int, bool], Tensor | None] = {}
         # Rows are padded with a position in use, since a masked NaN from an unwritten one would
         # still spread.
         positions = np.minimum(np.arange(max(self._lengths)), starts + counts - 1)
         blocks = np.array(batch.block_tables, np.int64)[tables + positions // BLOCK_SIZE]
         places, new = blocks * BLOCK_SIZE + positions % BLOCK_SIZE, np.arange(self._count)
         indices = first_rows + new, places, np.take_along_axis(places, starts + new, 1)
-        self.rows, self._places, self._new_places = (
-            torch.from_numpy(each.ravel()).to(device) for each in indices
-        )
+        tensors = (torch.from_numpy(each.ravel()).to(device) for each in indices)
+        rows, self._places, self._new_places = tensors
+        self.rows = slice(None) if len(rows) == batch.rows else rows
         is_contiguous = (np.diff(places.ravel()) == 1).all()
         self._span = slice(places[0, 0], places[-1, -1] + 1) if is_contiguous else None
         ends = batch.visible_ends
         self._visible_ends = torch.tensor(ends, device=device)[self.rows] if ends else None
 
-    def attend(
-        self,
-        key_pool: torch.Tensor,
-        value_pool: torch.Tensor,
-        inputs: AttentionInputs,
-        causal: bool,
-    ) -> torch.Tensor:
+    def attend(self, pools: list[Tensor], inputs: AttentionInputs, causal: bool) -> Tensor:
         queries = inputs.queries[self.rows]
         key_pool, value_pool = (
             pool.flatten(0, 1).index_copy_(0, self._new_places, new[self.rows].to(pool.dtype))
-            for pool, new in ((key_pool, inputs.keys), (value_pool, inputs.values))
+            for pool, new in zip(pools, (inputs.keys, inputs.values), strict=True)
         )
         size, count = len(self._lengths), self._count
         kv_heads = key_pool.shape[1]
@@ -90,14 +78,14 @@ class _Group:
             self._mask(inputs, sharing, causal),
             inputs,
         )
-        unfolded: torch.Tensor = output.unflatten(2, (sharing, count)).permute(0, 3, 1, 2, 4)
+        unfolded: Tensor = output.unflatten(2, (sharing, count)).permute(0, 3, 1, 2, 4)
         return unfolded.reshape(size * count, kv_heads * sharing, -1)
 
-    def _read(self, pool: torch.Tensor) -> torch.Tensor:
+    def _read(self, pool: Tensor) -> Tensor:
         places = pool[self._span] if self._span else pool.index_select(0, self._places)
         return places.view(len(self._lengths), -1, *pool.shape[1:]).transpose(1, 2)
 
-    def _mask(self, inputs: AttentionInputs, sharing: int, causal: bool) -> torch.Tensor | None:
+    def _mask(self, inputs: AttentionInputs, sharing: int, causal: bool) -> Tensor | None:
         key = inputs.window, inputs.chunk, sharing, causal
         if key not in self._masks:
             self._masks[key] = self._make_mask(*key, inputs.queries.dtype)
@@ -105,7 +93,7 @@ class _Group:
 
     def _make_mask(
         self, window: int | None, chunk: int | None, sharing: int, causal: bool, dtype: torch.dtype
-    ) -> torch.Tensor | None:
+    ) -> Tensor | None:
         longest, device = max(self._lengths), self._device
         if self._count == 1 and min(self._lengths) == longest <= (window or chunk or longest):
             return None
@@ -123,12 +111,12 @@ class _Group:
 
 
 def _attention(
-    queries: torch.Tensor,
-    keys: torch.Tensor,
-    values: torch.Tensor,
-    mask: torch.Tensor | None,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor | None,
     inputs: AttentionInputs,
-) -> torch.Tensor:
+) -> Tensor:
     cap, sinks = inputs.soft_cap, inputs.sinks
     if not cap and sinks is None:
         return scaled_dot_product_attention(queries, keys, values, mask, scale=inputs.scale)

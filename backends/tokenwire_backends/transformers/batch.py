@@ -98,7 +98,7 @@ class ForwardBatch:
         return not (self.lora_rows or self._given)
 
     def check(self, blocks: int, slots: int | None) -> None:
-        """The kernels check no address, and a fault there would end the process."""
+        """Raise if the batch reaches outside the pools, since the kernels check no address."""
         needed = sum(-(-(span.position + span.tokens) // BLOCK_SIZE) for span in self.sequences)
         table = np.asarray(self.block_tables)
         if len(table) < needed or not 0 <= table.min() <= table.max() < blocks:

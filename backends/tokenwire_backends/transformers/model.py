@@ -23,7 +23,7 @@ from tokenwire_backends.transformers.device import fatal_device_errors
 from tokenwire_backends.transformers.ops import Operators
 from tokenwire_backends.transformers.patch.attention import replace_attention
 from tokenwire_backends.transformers.patch.hooks import hooked
-from tokenwire_backends.transformers.patch.mixers import OPERATORS, replace_mixers
+from tokenwire_backends.transformers.patch.mixers import IN_USE, replace_mixers
 from tokenwire_backends.transformers.vision.features import Features
 
 
@@ -107,7 +107,7 @@ class PackedModel(TorchModel):
         if self._program:
             output: torch.Tensor = self._program.run(batch, batch.overrides(self._image))
             return output
-        return self._run_eagerly(batch)
+        return self._run_on_torch(batch)
 
     def copy(self, source: int, target: int, length: int) -> None:
         self.operators.states.copy(source, target)
@@ -127,7 +127,7 @@ class PackedModel(TorchModel):
             segment.place([PlacedImage(range(1), 0, EncodedImage(features, 0))])
         return ForwardBatch([segment], self._adapters)
 
-    def _run_eagerly(self, batch: ForwardBatch) -> torch.Tensor:
+    def _run_on_torch(self, batch: ForwardBatch) -> torch.Tensor:
         self.operators.begin(batch)
         wanted = torch.tensor(batch.wanted, dtype=torch.long, device=self.operators.device)
         return self._call(batch.inputs(self.operators.device, self._image), logits_to_keep=wanted)
@@ -137,12 +137,12 @@ class PackedModel(TorchModel):
             "packed_attend": self._attend or self.operators.attention,
             "packed_positions": inputs["position_ids"],
         }
-        packing = OPERATORS.set(self.operators)
+        packing = IN_USE.set(self.operators)
         try:
             with hooked(self._model, self.operators, self._adapters.layers, inputs) as arguments:
                 output: torch.Tensor = self._model(
                     **arguments, **packed, **others, use_cache=False
                 )[0][0]
         finally:
-            OPERATORS.reset(packing)
+            IN_USE.reset(packing)
         return output

@@ -5,12 +5,13 @@ These run on any device, and are the references for a device that has kernels. O
 """
 
 from collections.abc import Iterator
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tokenwire_backends.transformers.attention import AttentionInputs, PagedAttention
+from tokenwire_backends.transformers.attention import AttentionGroup, AttentionInputs, attend
 from tokenwire_backends.transformers.batch import ForwardBatch, Lora
 from tokenwire_backends.transformers.cache import BLOCK_SIZE, Pool
 
@@ -35,29 +36,26 @@ class Operators:
     def begin(self, batch: ForwardBatch) -> None:
         """Get ready for a forward pass. Layers are told apart by the order of their calls."""
         self.batch, self._calls = batch, 0
-        self._paged: PagedAttention | None = None
+        # All layers share these, since each upload makes the host wait for the device.
+        self._upload = cache(partial(torch.tensor, device=self.device))
+        self._groups: list[AttentionGroup] = []
 
     def add_lora(self, weights: Lora, inputs: Tensor, output: Tensor) -> Tensor:
         """Add each row's own LoRA to a linear layer's output, which may be changed in place."""
         for adapter, rows in self.batch.lora_rows.items():
-            own, index = (
-                slice(*weights.starts[adapter : adapter + 2]),
-                torch.tensor(rows, device=self.device),
-            )
-            output.index_add_(0, index, inputs[index] @ weights.down[own].T @ weights.up[own])
+            if len(down := weights.down[own := slice(*weights.starts[adapter : adapter + 2])]):
+                index = self._upload(tuple(rows))
+                output.index_add_(0, index, inputs[index] @ down.T @ weights.up[own])
         return output
 
     def attention(self, inputs: AttentionInputs) -> Tensor:
         """Store the layer's keys and values, and return its output as [token, head, size]."""
         if (layer := self._next_layer()) not in self._owners:
             self._first_inputs[layer] = inputs
-            alike = (
-                each for each, first in self._first_inputs.items() if self._shares(first, inputs)
-            )
-            self._owners[layer] = next(alike)
-        return self._attend(
-            self._owners[layer], self.shares_layers or self._owners[layer] == layer, inputs
-        )
+            earlier = self._first_inputs.items()
+            self._owners[layer] = next(n for n, first in earlier if self._shares(first, inputs))
+        owner = self._owners[layer]
+        return self._attend(owner, self.shares_layers or owner == layer, inputs)
 
     def convolution(self, inputs: Tensor, weights: Tensor, bias: Tensor) -> Tensor:
         """Convolve each channel with its own past. `weights` is [tap, channel], oldest first."""
@@ -85,18 +83,19 @@ class Operators:
         heads, output = values.shape[1], torch.empty_like(values)
         inputs = [each.repeat_interleave(heads // keys.shape[1], 1) for each in (queries, keys)]
         inputs += values, logs, *(() if rates is None else [rates[..., None]])
-        # With one decay for a head, many tokens can go through matrix products at once.
-        chunk = _CHUNK_TOKENS if logs.shape[2:] == (1, 1) else 1
+        # Unless decays differ by value, many tokens can go through matrix products at once.
+        chunk = _CHUNK_TOKENS if logs.shape[3] == 1 else 1
         for group, state in self._with_states((heads, keys.shape[2], values.shape[2])):
             for rows in group.split(chunk, 1):
                 output[rows] = _scan(state, *(each[rows].transpose(1, 2) for each in inputs))
         return output
 
     def _attend(self, owner: int, stores: bool, inputs: AttentionInputs) -> Tensor:
-        """Attend to the pool of the layer `owner`, which needs the new KV if `stores` is set."""
-        self._paged = self._paged or PagedAttention(self.batch, self.device)
-        keys, values = self._kv(owner, inputs)
-        return self._paged.attend(keys, values, inputs, self._is_causal(inputs))
+        """Attend to the pool of the layer `owner`. Without `stores`, it already has the new KV."""
+        if not self._groups:
+            groups = self.batch.groups(by_length=True)
+            self._groups = [AttentionGroup(self.batch, spans, self.device) for spans in groups]
+        return attend(self._groups, self._kv(owner, inputs), inputs, self._is_causal(inputs))
 
     def _kv(self, owner: int, inputs: AttentionInputs) -> list[Tensor]:
         """Return a layer's keys and values, as [block, token, head, size]."""
@@ -108,7 +107,7 @@ class Operators:
         return self.causal_without_window and not inputs.window
 
     def _shares(self, first: AttentionInputs, later: AttentionInputs) -> bool:
-        """The last layers of Gemma 3n and 4 are given the very keys and values of earlier ones."""
+        """Tell whether two layers can have one pool, as the last ones of Gemma 3n and 4 can."""
         key: Any = Tensor.size if self.shares_layers else Tensor.data_ptr
         return all(key(first[part]) == key(later[part]) for part in (1, 2))
 
@@ -120,7 +119,7 @@ class Operators:
         """Yield each group's rows, as [sequence, token], and its states, which are written back."""
         states = self.states.tensor(self._next_layer(), shape)
         for group in self.batch.groups():
-            first_rows, _, positions, _, slots = torch.tensor(group, device=self.device).T
+            first_rows, _, positions, _, slots = self._upload(tuple(group)).T
             state = states[slots].where(positions.view(-1, *[1] * len(shape)) > 0, 0)
             yield first_rows[:, None] + torch.arange(group[0].tokens, device=self.device), state
             states[slots] = state
@@ -130,13 +129,19 @@ def _scan(state: Tensor, q: Tensor, k: Tensor, v: Tensor, logs: Tensor, rate: An
     """Advance `state` in place by a chunk. The other tensors are [sequence, head, token, ...]."""
     if logs.shape[2] == 1:
         state *= logs[:, :, 0].exp()
-        logs = torch.zeros_like(logs)
+        logs = torch.zeros_like(logs[..., :1, :1])
     # These give the decay from the chunk's start to each token, and from one token to another.
-    logs = logs[..., 0, :1].cumsum(2)
-    since_start, between = logs.exp(), (logs - logs.mT).tril().exp().tril()
+    logs = logs[..., 0].cumsum(2)
+    since_start, between = logs.exp(), (logs[:, :, :, None] - logs[:, :, None]).clamp(max=0).exp()
+
+    def overlaps(x: Tensor) -> Tensor:
+        if between.shape[-1] == 1:
+            return (x @ k.mT * between[..., 0]).tril()
+        return (x[:, :, :, None] * k[:, :, None] * between).sum(-1).tril()
+
     if rate is not None:  # What a token writes depends on what the earlier ones wrote.
-        overlaps, v = rate * (k @ k.mT) * between, rate * (v - k * since_start @ state)
-        v = torch.linalg.solve_triangular(overlaps, v, upper=False, unitriangular=True)
-    output = q * since_start @ state + (q @ k.mT * between) @ v
-    state[:] = state * since_start[:, :, -1:] + (k * between[:, :, -1:].mT).mT @ v
+        v = rate * (v - k * since_start @ state)
+        v = torch.linalg.solve_triangular(rate * overlaps(k), v, upper=False, unitriangular=True)
+    output = q * since_start @ state + overlaps(q) @ v
+    state[:] = state * since_start[:, :, -1:].mT + (k * between[:, :, -1]).mT @ v
     return output.transpose(1, 2)

@@ -130,8 +130,10 @@ def _scatter(x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
 
 
 def _rows_of_table(table: Tensor, indices: list[Any]) -> Tensor | None:
-    is_lookup = table.dim() == 2 and len(indices) == 1 and indices[0].dtype == torch.long
-    return torch.embedding(table, indices[0]) if is_lookup else None
+    if len(indices) > 1 or indices[0].dtype != torch.long:
+        return None
+    rows = torch.embedding(table.reshape(len(table), -1), indices[0])
+    return rows.view(*indices[0].shape, *table.shape[1:])
 
 
 def _masked_put(

@@ -48,8 +48,8 @@ class Temporary(NamedTuple):
 
 
 class Temporaries(dict[Any, torch.Tensor]):
-    def __missing__(self, key: tuple[Temporary, int]) -> torch.Tensor:
-        (width, dtype, min_rows), rows = key
+    def __missing__(self, key: tuple[str, Temporary, int]) -> torch.Tensor:
+        _field, (width, dtype, min_rows), rows = key
         return self.setdefault(key, torch.empty(max(rows, min_rows), width, dtype=dtype))
 
 
@@ -63,7 +63,8 @@ def kernels(each: Sequence[Kernel], matrices: str, **fields: Any) -> Build:
     def build(temporaries: Temporaries, *given: torch.Tensor) -> list[Stage]:
         bound = dict(zip(matrices.split(), given, strict=True))
         for name, value in fields.items():
-            value = temporaries[value, len(given[0])] if isinstance(value, Temporary) else value
+            if isinstance(value, Temporary):
+                value = temporaries[name, value, len(given[0])]
             bound[name] = value() if callable(value) else value
         return [stage(kernel, **bound) for kernel in each]
 

@@ -32,7 +32,7 @@ class Packer:
     weights: int = 0  # This many have been packed.
 
     def format_for(self, weights: Iterable[Tensor]) -> Format:
-        """Unless they are quantized, weights take the narrowest format that holds them exactly.
+        """Return the quantized format, or else the narrowest that holds the weights exactly.
 
         Most checkpoints have 16 bits, which give float32's results from half the memory reads.
         """
@@ -72,6 +72,8 @@ def padded(bias: Tensor | None, out_features: int) -> Tensor:
 class PackedLinear(torch.nn.Module):
     """A linear layer whose weights are in the kernel's layout. The model computes in `dtype`."""
 
+    tied_table: Tensor | None = None
+
     def __init__(
         self,
         weight: Tensor,
@@ -100,6 +102,8 @@ class PackedLinear(torch.nn.Module):
     @cached_property
     def weight(self) -> Tensor:
         """Return a plain copy, for the few models that read a weight and never call its layer."""
+        if self.tied_table is not None:
+            return self.tied_table.to(self._dtype)
         columns = self.forward(torch.eye(self.in_features)) - self.padded_bias[: self.out_features]
         return columns.T.to(self._dtype)
 
@@ -112,7 +116,7 @@ class Projections:
 
     def __call__(self, temporaries: Temporaries, inputs: Tensor, *outputs: Tensor) -> list[Stage]:
         format, groups = self.layers[0].format, -(-inputs.shape[1] // GROUP)
-        prepared = temporaries[Temporary(groups * format.input_words), len(inputs)]
+        prepared = temporaries["prepared", Temporary(groups * format.input_words), len(inputs)]
         bind = partial(stage, format=format, prepared=prepared, groups=groups)
         stages = [bind(kernels.prepare, inputs=inputs, in_features=inputs.shape[1])]
         # All resident tiles are one product, and each offloaded chunk is another.

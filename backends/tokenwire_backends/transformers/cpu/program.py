@@ -1,4 +1,4 @@
-"""Turn a traced graph into stages, and run a whole step with no Python between them."""
+"""Turn a traced graph into stages, which native code runs one after another."""
 
 import math
 from collections import defaultdict

@@ -18,7 +18,7 @@ ENTRY = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6)
 _MAX_THREADS = 1024
 
 check_cpu()
-_shared = torch.zeros(team.BELLS + _MAX_THREADS, dtype=torch.int64)
+_shared = torch.zeros(team.ASLEEP + _MAX_THREADS, dtype=torch.int64)
 _words = _shared.numpy()
 _scratch: list[torch.Tensor] = []  # Each thread has one, and the first is the leader's.
 _leading = threading.Lock()
@@ -58,13 +58,13 @@ class Pipeline:
 def _add_thread() -> None:
     scratch = torch.empty(SCRATCH_FLOATS, dtype=torch.float32)
     if _scratch:
-        ear, bell = os.pipe()
-        worker = stage(team.work, team=_shared, number=len(_scratch), ear=ear, bell=bell)
+        pipe = dict(zip(("read_fd", "wake_fd"), os.pipe(), strict=True))
+        worker = stage(team.work, team=_shared, number=len(_scratch), **pipe)
         threading.Thread(target=_call, args=(worker, scratch), name="kernels", daemon=True).start()
     _scratch.append(scratch)
 
 
 def _call(role: Stage, scratch: torch.Tensor) -> None:
-    """The team's own kernels read no batch, so any valid address can stand for it."""
+    """Run one of the team's own kernels. They read no batch, so any address stands for it."""
     address = _shared.data_ptr()
     ENTRY(role.entry)(role.arguments.address, address, 0, 1, scratch.data_ptr())

@@ -118,8 +118,8 @@ class _Tracer(TorchDispatchMode):
             name, arguments = "clone", arguments[1:2]
         elif name in REDUCTIONS:
             arguments = arguments[:1]
-        elif name.startswith("bitwise") and result.dtype != torch.bool:
-            name += " of integers"
+        elif name.startswith(("bitwise", "logical")) and {t.dtype for t in tensors} != {torch.bool}:
+            name += " of numbers"
         elif values.get("rounding_mode") or any(each.is_complex() for each in tensors):
             name += " with rounding or complex numbers"
         elif name == "_to_copy" and result.dtype == torch.bool:

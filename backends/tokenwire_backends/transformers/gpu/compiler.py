@@ -4,9 +4,7 @@ Layers of one kind share one compiled function for any number of tokens, so comp
 for a deep model as for a shallow one. Attention stays outside, as an opaque operator.
 """
 
-import atexit
 import os
-import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -25,10 +23,7 @@ _OWNERS: WeakValueDictionary[str, Operators] = WeakValueDictionary()
 
 
 def keep_compiled_code_in(folder: Path | None) -> None:
-    """With no folder, the code is kept in one that is removed when the process ends."""
-    if folder is None:
-        folder = Path(tempfile.mkdtemp())
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    folder = folder or Path(tempfile.mkdtemp())
     os.environ["TRITON_CACHE_DIR"] = str(folder / "triton")
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
 

@@ -15,15 +15,8 @@ from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.runtime.sizing import Sizes
 from tokenwire_backends.transformers.batch import ForwardBatch
 from tokenwire_backends.transformers.cache import BLOCK_SIZE
-from tokenwire_backends.transformers.gpu import cuda
-from tokenwire_backends.transformers.gpu.attention import (
-    DECODE_SPAN,
-    SPAN_FIELDS,
-    Spans,
-    TritonOperators,
-    is_decode,
-    span_fields,
-)
+from tokenwire_backends.transformers.gpu import attention, cuda
+from tokenwire_backends.transformers.gpu.attention import DECODE_SPAN, SPAN_FIELDS, Spans
 
 # Sizes start at 2, since the layers are compiled for any number of tokens but 1. Even sizes also
 # keep each part of the buffer aligned, and Triton would compile again for one that is not.
@@ -35,7 +28,7 @@ class DecodeGraphs:
     def __init__(
         self,
         forward: Callable[[dict[str, torch.Tensor]], torch.Tensor],
-        operators: TritonOperators,
+        operators: attention.TritonOperators,
         sizes: Sizes,
         vocab_size: int,
     ) -> None:
@@ -50,7 +43,7 @@ class DecodeGraphs:
         largest = max(2 * sizes.slots, _ROOM_FOR_DRAFTS)
         self.sizes = _SIZES[: bisect_left(_SIZES, largest) + 1]
         # A padding token is a real one in a block of its own, so no layer ever sees garbage.
-        self._padding = Segment(0, 0, [0], 0, block_table=array("i", [operators.blocks.size - 1]))
+        self._padding = ForwardBatch([Segment(0, 0, [0], 0, "", [operators.blocks.size - 1])])
         table_entries = (sizes.slots + self.sizes[-1]) * (sizes.context_length // BLOCK_SIZE + 2)
         entries = self.sizes[-1] * (2 + SPAN_FIELDS) + table_entries
         self._inputs = torch.zeros(entries, dtype=torch.int32, device=device)
@@ -58,35 +51,33 @@ class DecodeGraphs:
         recorder, self._replay = cuda.GraphRecorder(), {}
         # The largest goes first, so that the others fit in its memory.
         for size in reversed(self.sizes):
-            self._fill(ForwardBatch([self._padding] * size))
+            self._fill(self._padding, size)
             self._replay[size] = recorder.capture(partial(self._step, size))
 
     def run(self, batch: ForwardBatch) -> torch.Tensor | None:
         """Return the rows of logits that the batch asks for, or `None` if no graph fits."""
-        if batch.rows > self.sizes[-1] or not is_decode(batch):
+        if batch.rows > self.sizes[-1] or not attention.is_decode(batch):
             return None
         size = self.sizes[bisect_left(self.sizes, batch.rows)]
-        self._fill(
-            batch
-            if batch.rows == size
-            else ForwardBatch([*batch.segments, *[self._padding] * (size - batch.rows)])
-        )
+        self._fill(batch, size)
         self._replay[size]()
         if len(batch.wanted) == batch.rows:
             return self._logits[: batch.rows]
         return self._logits[cuda.upload(array("q", batch.wanted), self._device)]
 
-    def _fill(self, padded: ForwardBatch) -> None:
+    def _fill(self, batch: ForwardBatch, size: int) -> None:
         """Write the buffer in the layout that `_step` reads."""
-        self._batch, spans = padded, span_fields(padded, DECODE_SPAN)
-        no_spans = array("i", [0]) * (padded.rows * SPAN_FIELDS - len(spans))
-        columns = array("i", padded.columns["input_ids"] + padded.columns["position_ids"])
-        values = columns + spans + no_spans + padded.block_tables
+        spans, zeros = attention.span_fields(batch, DECODE_SPAN), [0] * (size - batch.rows)
+        for row in range(batch.rows, size):
+            spans.extend((row, 1, 0, len(batch.block_tables)))
+        spans.extend([0] * (size * SPAN_FIELDS - len(spans)))
+        columns = batch.columns["input_ids"] + zeros + batch.columns["position_ids"] + zeros
+        values = array("i", columns) + spans + batch.block_tables + self._padding.block_tables
         self._inputs[: len(values)].copy_(cuda.staged(values, self._device), non_blocking=True)
 
     def _step(self, size: int) -> None:
         ends = [size, 2 * size, (2 + SPAN_FIELDS) * size]
         tokens, positions, spans, tables = self._inputs.tensor_split(ends)
-        self._operators.begin(self._batch, Spans(spans, tables, DECODE_SPAN))
+        self._operators.begin(self._padding, Spans(spans, tables, DECODE_SPAN))
         inputs = {"input_ids": tokens.long()[None], "position_ids": positions.long()[None]}
         self._logits[:size] = self._forward(inputs)

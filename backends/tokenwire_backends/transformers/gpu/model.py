@@ -28,7 +28,7 @@ class GpuModel(PackedModel):
     _compiling = False
 
     def patch(self, undo: ExitStack) -> None:
-        """Raise also if the kernels fail, or if they disagree with plain attention."""
+        """Patch the model, and raise if the kernels fail or disagree with plain attention."""
         super().patch(undo)
         if not self.can_truncate:
             raise NotImplementedError("it has recurrent layers")
@@ -39,9 +39,8 @@ class GpuModel(PackedModel):
         self._graphs = None  # They hold the addresses of the pool.
         super().resize(sizes)
         # The graphs are tried on the pool that serves, and their padding takes one more block.
-        self.operators.blocks.resize(
-            max(self.operators.blocks.size, TRIAL_SIZES.cache_tokens // BLOCK_SIZE) + 1
-        )
+        blocks = max(self.operators.blocks.size, TRIAL_SIZES.cache_tokens // BLOCK_SIZE)
+        self.operators.blocks.resize(blocks + 1)
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
@@ -64,18 +63,17 @@ class GpuModel(PackedModel):
         self._graphs = None
         super().close()
 
-    def _run_eagerly(self, batch: ForwardBatch) -> torch.Tensor:
+    def _run_on_torch(self, batch: ForwardBatch) -> torch.Tensor:
         # Adapters and images work through Python hooks, which a graph does not replay.
         if self._graphs and batch.is_plain and (logits := self._graphs.run(batch)) is not None:
             return logits
         # Compiled layers would not notice the hooks of a LoRA.
-        with (
-            torch.compiler.set_stance("force_eager") if batch.lora_rows else self._compiler_stance()
-        ):
-            return super()._run_eagerly(batch)
+        with self._compiler_stance(has_loras=bool(batch.lora_rows)):
+            return super()._run_on_torch(batch)
 
-    def _compiler_stance(self) -> Any:
-        return torch.compiler.set_stance("default" if self._compiling else "eager_on_recompile")
+    def _compiler_stance(self, *, has_loras: bool = False) -> Any:
+        stance = "default" if self._compiling else "eager_on_recompile"
+        return torch.compiler.set_stance("force_eager" if has_loras else stance)
 
     @torch.inference_mode()
     def _check_kernels(self) -> None:
@@ -97,4 +95,4 @@ class GpuModel(PackedModel):
             operators.blocks.resize(len(table))
         for ids in (range(_CHECKED_LENGTH - 2), range(_CHECKED_LENGTH - 2, _CHECKED_LENGTH)):
             plain.begin(batch := ForwardBatch([Segment(0, ids.start, ids, 1, block_table=table)]))
-            super()._run_eagerly(batch)
+            super()._run_on_torch(batch)

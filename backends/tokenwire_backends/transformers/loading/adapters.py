@@ -62,9 +62,14 @@ def _fitted(model: Any, name: str, adapter: Adapter) -> Adapter:
     for given, (layer, (down, up)) in zip(adapter.lora, lora.items(), strict=True):
         if _weight_shape(layers.get(layer)) != (up.shape[0], down.shape[1]):
             raise mismatch(f"does not fit the layer {given}")
-        # These layers see only some of a batch's tokens, or none.
+        # These layers see only some of a batch's tokens, or none, or return a router's choices.
         is_output = layers[layer] is model.get_output_embeddings()
-        if is_output or ".experts." in layer or layer.startswith(vision):
+        if (
+            is_output
+            or hasattr(layers[layer], "top_k")
+            or ".experts." in layer
+            or layer.startswith(vision)
+        ):
             raise LoadError(f"the adapter {name} changes {layer}; merge it into the model")
     return Adapter(lora=lora)
 

@@ -21,6 +21,7 @@ from transformers import core_model_loading
 from tokenwire_backends.transformers.cpu.experts import ExpertWeights, holds_experts
 
 library: Any = core_model_loading
+_LIBC = ctypes.CDLL(None)
 
 
 class LazyWeights:
@@ -34,9 +35,7 @@ class LazyWeights:
         """In this block, matrices of 16 bits stay so, and stacks of experts are placeholders."""
         materialize, convert = library.spawn_materialize, library.WeightConverter.convert
         library.spawn_materialize = partial(_materialize, materialize)
-        library.WeightConverter.convert = lambda *given, **named: self._convert(
-            convert, *given, **named
-        )
+        library.WeightConverter.convert = lambda *a, **named: self._convert(convert, *a, **named)
         try:
             yield
         finally:
@@ -55,8 +54,7 @@ class LazyWeights:
             start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
             size = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
             if size > 0 and any(start in mapped for mapped in self._mapped):
-                madvise = ctypes.CDLL(None).madvise
-                madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+                _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
     def _convert(self, convert: Callable[..., Any], converter: Any, name: str, **named: Any) -> Any:
         owner, _, own_name = name.rpartition(".")
@@ -72,13 +70,13 @@ class LazyWeights:
 
         def read(expert: int) -> torch.Tensor:
             weight: torch.Tensor = converted(slice(expert, expert + 1))[name][0]
-            # A read may map a whole huge page, and so the released experts around this one.
-            self.release(*(each for tensors in sources.values() for each in tensors))
+            # A read may map a whole huge page, and so bring back the released experts around it.
+            done = slice(None) if expert == shape[0] - 1 else slice(expert, expert + 1)
+            self.release(*(each for tensors in sources.values() for each in tensors[done]))
             return weight
 
         alike = all(
-            [each.shape for each in tensors] == [tensors[0].shape] * shape[0]
-            for tensors in sources.values()
+            [t.shape for t in each] == [each[0].shape] * shape[0] for each in sources.values()
         )
         if not alike or (first := read(0)).shape != shape[1:]:
             return converted(slice(None))  # The library then reports what is wrong with the file.
@@ -86,23 +84,12 @@ class LazyWeights:
         return {name: first.new_full((), torch.nan).expand(shape)}
 
 
-def _materialize(
-    own: Callable[..., Any],
-    _: Any,
-    tensor: Any,
-    device: Any = None,
-    dtype: Any = None,
-    **named: Any,
-) -> Any:
+def _materialize(own: Any, _: Any, tensor: Any, device: Any, dtype: Any, **named: Any) -> Any:
     read = own(None, tensor, device, None, **named)
 
     def job() -> Any:
-        stored = read()
-        stays = (
-            dtype == torch.float32
-            and stored.dim() > 1
-            and stored.dtype in (torch.bfloat16, torch.float16)
-        )
+        is_narrow = (stored := read()).dtype in (torch.bfloat16, torch.float16)
+        stays = is_narrow and stored.dim() > 1 and dtype == torch.float32
         return stored if stays or dtype is None else stored.to(dtype)
 
     return job

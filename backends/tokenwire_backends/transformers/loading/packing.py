@@ -1,6 +1,7 @@
 """Put a model's linear layers and experts on the CPU's kernels, one tensor at a time."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
@@ -11,11 +12,7 @@ from torch.nn.functional import embedding
 from transformers.pytorch_utils import Conv1D
 
 from tokenwire_backends.errors import LoadError, first_line
-from tokenwire_backends.transformers.cpu.experts import (
-    PackedExperts,
-    holds_experts,
-    run_llama_4_block,
-)
+from tokenwire_backends.transformers.cpu import experts
 from tokenwire_backends.transformers.cpu.linear import PackedLinear, Packer
 from tokenwire_backends.transformers.cpu.memory import Arena
 from tokenwire_backends.transformers.cpu.offload import OffloadingArena
@@ -35,19 +32,28 @@ def pack_model(
 ) -> int:
     """Make the model compute in `dtype`, and return how many bytes of it are offloaded."""
     ordinary = torch.nn.Linear, Conv1D
-    linears = {name: each for name, each in model.named_modules() if type(each) in ordinary}
-    tables = _token_tables(model)
-    large = {id(each.weight) for each in (*linears.values(), *tables)}
+    # A layer may have several names.
+    linears: defaultdict[Any, list[str]] = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        if type(module) in ordinary:
+            linears[module].append(name)
+    # A model's own code may use its table in any way, so only a need for memory is worth the risk.
+    is_known = type(model).__module__.startswith("transformers.")
+    tables = _token_tables(model) if is_known or quantize or offloading else []
+    embedding = model.get_input_embeddings().weight
+    large = {id(each.weight) for each in (*linears, *tables)} - (
+        set() if tables else {id(embedding)}
+    )
     arena = Arena()
     if offloading:
         staying = sum(each.numel() for each in model.parameters() if id(each) not in large)
         if (room := offloading.cap_bytes - staying * dtype.itemsize) < 0:
             log.warning("the weights that cannot be offloaded pass the cap by %d MiB", -room >> 20)
-        weights = sum(layer.weight.numel() for layer in linears.values())
+        weights = sum(layer.weight.numel() for layer in linears)
         arena = OffloadingArena(offloading.folder, max(room, 0), weights)
     packer = Packer(quantize, arena, lazy.release)
 
-    names = [name for name, module in model.named_modules() if holds_experts(module)]
+    names = [name for name, module in model.named_modules() if experts.holds_experts(module)]
     for cause in set(filter(None, [_pack_experts(model, name, lazy, packer) for name in names])):
         log.warning("this model cannot take the compiled experts: %s", cause)
     # The rest leaves the checkpoint's file, where reading it could map released weights again.
@@ -58,13 +64,16 @@ def pack_model(
     for table in tables if dtype == torch.float32 else ():
         _widen_rows_in_use(table)
 
-    _settle(model, linears.values())
-    for name in list(linears):
-        layer = linears.pop(name)
+    _settle(model, linears)
+    while linears:
+        names = linears.pop(layer := next(iter(linears)))
         try:
-            model.set_submodule(name, PackedLinear(_weight_of(layer), layer.bias, packer, dtype))
+            packed = PackedLinear(_weight_of(layer), layer.bias, packer, dtype)
         except OSError as error:
             raise LoadError(f"cannot offload ({error}); set another --offload-folder") from error
+        packed.tied_table = embedding.detach() if layer.weight is embedding else None
+        for name in names:
+            model.set_submodule(name, packed)
         lazy.release(layer.weight)
     if quantize and (floats := sum(each.numel() for each in rest)) > packer.weights:
         share = 100 * floats / (floats + packer.weights)
@@ -99,7 +108,9 @@ def _pack_experts(model: Any, name: str, lazy: LazyWeights, packer: Packer) -> s
     parameters = dict(module.named_parameters(recurse=False))
     readers = {own: lazy.reader(f"{name}.{own}", each) for own, each in parameters.items()}
     try:
-        model.set_submodule(name, PackedExperts(module, readers, packer))
+        model.set_submodule(name, experts.PackedExperts(module, readers, packer))
+    except (LoadError, MemoryError, OSError):
+        raise
     except Exception as error:
         for own, each in parameters.items():
             each.data = torch.stack([readers[own](expert) for expert in range(len(each))])
@@ -107,7 +118,7 @@ def _pack_experts(model: Any, name: str, lazy: LazyWeights, packer: Packer) -> s
     lazy.release(*parameters.values())
     if not hasattr(module, "has_gate"):
         block = model.get_submodule(name.rpartition(".")[0])
-        block.forward = partial(run_llama_4_block, block)
+        block.forward = partial(experts.run_llama_4_block, block)
     return None
 
 

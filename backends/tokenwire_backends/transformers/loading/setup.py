@@ -52,7 +52,7 @@ class TorchSetup:
             raise LoadError(f"--quantize {options.quantize} {obstacle}")
         self.has_kernels, offloading = not (obstacle or self.gpu), None
         if self.has_kernels and options.max_memory:
-            offloading = _own_offloading(checkpoint, options, device, dtype)
+            offloading = self._own_offloading(dtype)
             self.has_kernels = bool(offloading)
         placement = {} if offloading else placement_arguments(options, device)
         self.offloaded_bytes = 0
@@ -71,6 +71,15 @@ class TorchSetup:
         freeze_rope(model)
         stored = checkpoint.quantization if _is_quantized(model) else None
         self.weights = options.quantize or stored or str(model.dtype).removeprefix("torch.")
+
+    def _own_offloading(self, dtype: torch.dtype | str) -> Offloading | None:
+        offloading = Offloading.of(self._options, self.device)
+        if not (obstacle := offloading.obstacle(self._checkpoint, dtype)):
+            return offloading
+        if quantize := self._options.quantize:
+            raise LoadError(f"--quantize {quantize} cannot offload this model, since {obstacle}")
+        log.warning("accelerate offloads this model, which is slower, since %s", obstacle)
+        return None
 
     def _load_packed(self, dtype: torch.dtype | str, offloading: Offloading | None) -> Any:
         # Only a CPU needs llvmlite, which these import.
@@ -134,20 +143,3 @@ def _obstacle_to_kernels(checkpoint: Checkpoint, options: LoadOptions, device: t
     if checkpoint.quantization and options.quantize:
         return f"needs float weights, and these are {checkpoint.quantization}; leave it out"
     return ""
-
-
-def _own_offloading(
-    checkpoint: Checkpoint,
-    options: LoadOptions,
-    device: torch.device,
-    dtype: torch.dtype | str,
-) -> Offloading | None:
-    offloading = Offloading.of(options, device)
-    if not (obstacle := offloading.obstacle(checkpoint, dtype)):
-        return offloading
-    if options.quantize:
-        raise LoadError(
-            f"--quantize {options.quantize} cannot offload this model, since {obstacle}"
-        )
-    log.warning("accelerate offloads this model, which is slower, since %s", obstacle)
-    return None

@@ -1,1 +1,1 @@
-"""All changes to how transformers' own code runs. They turn its calls into our operators."""
+"""Turn the calls of a model's own code into those of our operators."""

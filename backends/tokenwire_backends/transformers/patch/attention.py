@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -54,41 +55,16 @@ def replace_encoder_attention(model: Any, undo: ExitStack) -> None:
 
 
 def _trust_padding(model: Any) -> None:
-    """A packed row has no padding, and a search for it would be a branch that no trace can take."""
+    """Turn off the search for padding. A packed row has none, and a trace cannot branch."""
     for module in model.modules():
         if hasattr(module, "warn_if_padding_and_no_attention_mask"):
             module.warn_if_padding_and_no_attention_mask = lambda *_: None
 
 
 def _set_implementation(model: Any, name: str) -> None:
-    """A vision tower keeps its own."""
+    """Set the attention of all but a vision tower."""
     parts = [key for key in model.config.sub_configs if key != "vision_config"]
     model.set_attn_implementation(dict.fromkeys(["", *parts], name))
-
-
-def _attention_inputs(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: torch.Tensor | None,
-    window: int | None,
-    chunk: int | None = None,
-    *,
-    scaling: float | None = None,
-    softcap: float | None = None,
-    s_aux: torch.Tensor | None = None,
-    is_causal: bool | None = None,
-    **others: Any,
-) -> AttentionInputs:
-    """Read what transformers passes to an attention function, and refuse what we would ignore."""
-    if attention_mask is not None or is_causal is False:
-        raise NotImplementedError("it has its own attention mask")
-    for name, argument in others.items():
-        if argument is not None and name not in _HARMLESS_ARGUMENTS:
-            raise NotImplementedError(f"its attention takes the unknown argument {name}")
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    return AttentionInputs(query, key, value, scale, window, softcap, s_aux, chunk)
 
 
 def _packed_attention(
@@ -99,33 +75,30 @@ def _packed_attention(
     attention_mask: torch.Tensor | None,
     *,
     packed_attend: Callable[[AttentionInputs], torch.Tensor],
-    **arguments: Any,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
+    is_causal: bool | None = None,
+    is_encoder: bool = False,
+    **others: Any,
 ) -> tuple[torch.Tensor, None]:
-    """Run packed attention for transformers, which passes `packed_attend` down from `forward`."""
-    limits = module.packed_window, module.packed_chunk
-    inputs = _attention_inputs(query, key, value, attention_mask, *limits, **arguments)
-    return packed_attend(inputs)[None], None
-
-
-def _encoder_attention(
-    _: Any,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: torch.Tensor | None,
-    *,
-    packed_attend: Callable[[AttentionInputs], torch.Tensor],
-    sliding_window: int | None = None,
-    **arguments: Any,
-) -> tuple[torch.Tensor, None]:
-    """The window is the one that FlashAttention would get, which reaches as far on each side."""
-    arguments.pop("is_causal", None)
-    inputs = _attention_inputs(query, key, value, attention_mask, sliding_window, **arguments)
+    """Call the `packed_attend` that comes down from `forward`, and refuse what it would ignore."""
+    if attention_mask is not None or (is_causal is False and not is_encoder):
+        raise NotImplementedError("it has its own attention mask")
+    for name, argument in others.items():
+        if argument is not None and name not in _HARMLESS_ARGUMENTS:
+            raise NotImplementedError(f"its attention takes the unknown argument {name}")
+    # An encoder's window is the one that FlashAttention would get, and reaches as far on each side.
+    window = others.get("sliding_window") if is_encoder else module.packed_window
+    chunk = None if is_encoder else module.packed_chunk
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    inputs = AttentionInputs(query, key, value, scale, window, softcap, s_aux, chunk)
     return packed_attend(inputs)[None], None
 
 
 AttentionInterface.register(_IMPLEMENTATION, _packed_attention)
-AttentionInterface.register(_ENCODER_IMPLEMENTATION, _encoder_attention)
+AttentionInterface.register(_ENCODER_IMPLEMENTATION, partial(_packed_attention, is_encoder=True))
 
 
 class _PastLengths:

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tokenwire_backends.transformers.batch import Lora
 from tokenwire_backends.transformers.ops import Operators
@@ -18,8 +19,8 @@ _OVERRIDES = ("given", "embeddings", "axes", "deepstack")
 
 @contextmanager
 def hooked(
-    model: Any, operators: Operators, loras: Mapping[str, Lora], inputs: Mapping[str, torch.Tensor]
-) -> Iterator[dict[str, torch.Tensor]]:
+    model: Any, operators: Operators, loras: Mapping[str, Lora], inputs: Mapping[str, Tensor]
+) -> Iterator[dict[str, Tensor]]:
     """Apply the overrides among `ForwardBatch.inputs`, and give the rest, which the model takes."""
     with ExitStack() as hooks:
         for name, weights in loras.items() if operators.batch.lora_rows else ():
@@ -27,40 +28,31 @@ def hooked(
             hooks.enter_context(model.get_submodule(name).register_forward_hook(hook))
         if "given" in inputs:
             embedding, decoder = model.get_input_embeddings(), model.get_decoder()
-            hooks.enter_context(embedding.register_forward_hook(partial(_embed, inputs)))
-            hooks.enter_context(
-                decoder.register_forward_pre_hook(partial(_show, inputs), with_kwargs=True)
-            )
+            embed, give = partial(_embed, inputs), partial(_give_to_decoder, inputs)
+            hooks.enter_context(embedding.register_forward_hook(embed))
+            hooks.enter_context(decoder.register_forward_pre_hook(give, with_kwargs=True))
         if "deepstack" in inputs:  # The library's own picks rows by a mask, which no trace can.
             decoder._deepstack_process = lambda hidden, _, added: hidden + added
             hooks.callback(delattr, decoder, "_deepstack_process")
         yield {name: tensor for name, tensor in inputs.items() if name not in _OVERRIDES}
 
 
-def _add_lora(
-    operators: Operators, weights: Lora, _: Any, inputs: Any, output: torch.Tensor
-) -> torch.Tensor:
+def _add_lora(operators: Operators, weights: Lora, _: Any, inputs: Any, output: Tensor) -> Tensor:
     rows = (each.reshape(operators.batch.rows, each.shape[-1]) for each in (inputs[0], output))
     return operators.add_lora(weights, *rows).view_as(output)
 
 
-def _embed(
-    inputs: Mapping[str, torch.Tensor], _: Any, __: Any, output: torch.Tensor
-) -> torch.Tensor:
+def _embed(inputs: Mapping[str, Tensor], _: Any, __: Any, output: Tensor) -> Tensor:
     return torch.where(inputs["given"], inputs["embeddings"], output)
 
 
-def _show(
-    inputs: Mapping[str, torch.Tensor], _: Any, positional: Any, named: Any
-) -> tuple[Any, Any]:
+def _give_to_decoder(inputs: Mapping[str, Tensor], _: Any, positional: Any, named: Any) -> Any:
+    """Add the images' M-RoPE positions and deepstack features to the decoder's arguments."""
     given, named = inputs["given"], dict(named)
     if "axes" in inputs:
-        named["position_ids"] = torch.where(given, inputs["axes"], inputs["position_ids"].T).T[
-            :, None
-        ]
+        positions = torch.where(given, inputs["axes"], inputs["position_ids"].T)
+        named["position_ids"] = positions.T[:, None]
     if "deepstack" in inputs:
-        named["visual_pos_masks"] = given.T
-        named["deepstack_visual_embeds"] = [
-            *inputs["deepstack"].where(given[..., None], 0).unbind(1)
-        ]
+        added = inputs["deepstack"].where(given[..., None], 0)
+        named |= {"visual_pos_masks": given.T, "deepstack_visual_embeds": [*added.unbind(1)]}
     return positional, named

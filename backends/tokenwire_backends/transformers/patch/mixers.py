@@ -20,7 +20,7 @@ from transformers.activations import ACT2FN
 from tokenwire_backends.transformers.ops import Operators
 
 # This is set during a packed forward pass. At other times the library's functions are its own.
-OPERATORS: ContextVar[Operators | None] = ContextVar("operators", default=None)
+IN_USE: ContextVar[Operators | None] = ContextVar("operators", default=None)
 _CONVOLUTION = "causal_conv1d_forward"
 
 
@@ -45,18 +45,12 @@ def replace_mixers(model: Any) -> bool:
 
 
 def _either(own: Callable[..., Any], ours: Callable[..., Any], *given: Any, **named: Any) -> Any:
-    operators = OPERATORS.get()
+    operators = IN_USE.get()
     return ours(operators, *given, **named) if operators else own(*given, **named)
 
 
-def _convolution(
-    operators: Operators,
-    conv: Any,
-    inputs: Tensor,
-    *_: Any,
-    activation: str | None = None,
-    **__: Any,
-) -> Tensor:
+def _convolution(operators: Operators, conv: Any, inputs: Tensor, *_: Any, **named: Any) -> Tensor:
+    activation = named.get("activation")
     weights = conv.weight[:, 0].T.float()
     bias = weights.new_zeros(conv.out_channels) if conv.bias is None else conv.bias.float()
     output = operators.convolution(inputs[0].T, weights, bias)
@@ -64,34 +58,19 @@ def _convolution(
 
 
 def _delta_rule(
-    operators: Operators,
-    *tensors: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    use_qk_l2norm_in_kernel: bool = False,
-    **_: Any,
-) -> tuple[Tensor, Tensor]:
+    operators: Operators, *tensors: Tensor, g: Tensor, beta: Tensor, **named: Any
+) -> Any:
     queries, keys, values, logs, rates = (each[0].float() for each in (*tensors, g, beta))
-    if use_qk_l2norm_in_kernel:
-        queries, keys = (
-            x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (queries, keys)
-        )
+    if named.get("use_qk_l2norm_in_kernel"):
+        queries, keys = (x * (x.square().sum(-1, True) + 1e-6).rsqrt() for x in (queries, keys))
     logs = logs.reshape(*rates.shape, -1, 1)  # Kimi has a decay for each feature of a key.
     output = operators.recurrence(queries * keys.shape[-1] ** -0.5, keys, values, logs, rates)
     return output.to(tensors[2].dtype)[None], output.new_empty(0)
 
 
-def _mamba_2(
-    operators: Operators,
-    module: Any,
-    x: Tensor,
-    b: Tensor,
-    c: Tensor,
-    dt: Tensor,
-    *_: Any,
-    **__: Any,
-) -> Tensor:
-    """B and C are the keys and queries of linear attention."""
+def _mamba_2(operators: Operators, module: Any, *given: Any, **_: Any) -> Tensor:
+    """Run Mamba 2's scan, whose B and C are the keys and queries of linear attention."""
+    x, b, c, dt, _cache = given
     inputs = x[0].float().unflatten(-1, (module.num_heads, -1))
     keys, queries = (each[0].float().unflatten(-1, (module.n_groups, -1)) for each in (b, c))
     steps = softplus(dt[0].float() + module.dt_bias).clamp(*module.time_step_limit)[..., None]
@@ -100,18 +79,9 @@ def _mamba_2(
     return output.addcmul(inputs, module.D[:, None]).flatten(1)[None]
 
 
-def _mamba(
-    operators: Operators,
-    module: Any,
-    x: Tensor,
-    dt: Tensor,
-    b: Tensor,
-    c: Tensor,
-    gate: Tensor,
-    *_: Any,
-    **__: Any,
-) -> Tensor:
-    """All channels are one head, and each element of its state has a decay of its own."""
+def _mamba(operators: Operators, module: Any, *given: Any, **_: Any) -> Tensor:
+    """Run Mamba's scan as one head, in which each element of the state has its own decay."""
+    x, dt, b, c, gate, _cache = given
     inputs, steps, gates = (each[0].T.float()[:, None] for each in (x, dt, gate))
     keys, queries = (each[0].float()[:, None] for each in (b, c))
     steps = softplus(steps if module.dt_proj.bias is None else steps + module.dt_proj.bias)

@@ -186,7 +186,8 @@ def main() -> None:
     for name in _OPERATORS.split():
         for symbol in {name, f"i{name.strip('_')}"} & set(dir(operator)):
             _teach_operator(getattr(operator, symbol), getattr(operator, name))
-    taught = 0
+    taught, answers = 0, sys.stdout.buffer
+    sys.stdout = sys.stderr  # Nothing that is printed may get among the answers.
     with suppress(EOFError, BrokenPipeError):
         while True:
             name, *layouts = pickle.load(sys.stdin.buffer)
@@ -195,8 +196,8 @@ def main() -> None:
                 teach = extending.overload(function, _OPTIONS, strict=False, prefer_literal=True)
                 teach((lambda own: lambda *_: own)(function))
             taught = len(JITTED)
-            pickle.dump(_compile(kernel, *layouts), sys.stdout.buffer)
-            sys.stdout.flush()
+            pickle.dump(_compile(kernel, *layouts), answers)
+            answers.flush()
 
 
 if __name__ == "__main__":

@@ -3,20 +3,13 @@
 import math
 from collections.abc import Sequence
 
+from tokenwire_backends.transformers.cpu.compiler import tiles as tl
 from tokenwire_backends.transformers.cpu.compiler.isa import fma
-from tokenwire_backends.transformers.cpu.compiler.tiles import (
-    Tile,
-    bits_as,
-    clamp,
-    convert,
-    intrinsic,
-    maximum,
-    where,
-)
+from tokenwire_backends.transformers.cpu.compiler.tiles import Tile, bits_as, convert, where
 
 # Adding 1.5 * 2^23 rounds a float32 to an integer, and leaves that integer in the low bits.
 ROUNDER, ROUNDER_BITS = 12582912.0, 0x4B400000
-# Below this exponent, a product of two results would be denormal, and so slow.
+# A result far below this exponent would make its products denormal, and so slow.
 _MIN_EXPONENT, _MAX_EXPONENT = -60.0, 88.0
 
 
@@ -29,7 +22,7 @@ def polynomial(x: Tile, coefficients: Sequence[float]) -> Tile:
 
 
 def exp(x: Tile) -> Tile:
-    x = clamp(x, _MIN_EXPONENT, _MAX_EXPONENT)
+    x = tl.clamp(x, _MIN_EXPONENT, _MAX_EXPONENT)
     shifted = fma(x, 1 / math.log(2), ROUNDER)
     power = shifted - ROUNDER
     # ln 2 is split in two, so that the first product is exact.
@@ -54,13 +47,13 @@ def log(x: Tile, offset: float = 0.0) -> Tile:
 def sin(x: Tile, phase: float = 0.0) -> Tile:
     """The angles of far positions are large, so they are reduced in float64."""
     turns = fma(convert(x, "float64"), 1 / math.tau, phase)
-    angle = (turns - intrinsic("floor", turns + 0.5)) * math.tau
+    angle = (turns - tl.intrinsic("floor", turns + 0.5)) * math.tau
     terms = [(-1) ** n / math.factorial(2 * n + 1) for n in range(11)]
     return convert(angle * polynomial(angle * angle, terms), "float32")
 
 
 def sigmoid(x: Tile) -> Tile:
-    return 1.0 / (1.0 + exp(maximum(x, _MIN_EXPONENT) * -1.0))
+    return 1.0 / (1.0 + exp(tl.maximum(x, _MIN_EXPONENT) * -1.0))
 
 
 def tanh(x: Tile) -> Tile:

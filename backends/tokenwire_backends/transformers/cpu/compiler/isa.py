@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
+from llvmlite import ir
 
 from tokenwire_backends.errors import LoadError
 from tokenwire_backends.transformers.cpu.compiler import tiles
@@ -28,8 +29,8 @@ def _dot4_vnni(sums: Tile, weights: Tile, inputs: Tile) -> Tile:
 
 
 def _dot4_in_pairs(to_pairs: str, to_quads: str, sums: Tile, weights: Tile, inputs: Tile) -> Tile:
-    """The sums of pairs saturate at 16 bits, which the format of the inputs rules out."""
-    ones = constant([1] * 2 * sums.width, "bfloat16")
+    """Add in pairs first. Those saturate at 16 bits, which the format of the inputs rules out."""
+    ones = constant([1] * 2 * sums.width, "int16")
     pairs = _call(to_pairs, ones, bits_as(weights, "int8"), bits_as(inputs, "int8"))
     return sums + _call(to_quads, sums, pairs, tiles.full(len(sums.parts), ones.width, ones))
 
@@ -107,6 +108,12 @@ def dot4(sums: Tile, weights: Tile, inputs: Tile) -> Tile:
     """Add to each sum the dot product of the four bytes of its weight and of its input."""
     registers = (tiles.split(each, ISA.lanes) for each in tiles.broadcast(sums, weights, inputs))
     return tiles.join(list(map(ISA.dot4, *registers)))
+
+
+def pause() -> None:
+    """Tell the core that this thread is spinning, so that its sibling gets the time."""
+    if platform.machine() == "x86_64":
+        tiles.call("llvm.x86.sse2.pause", ir.VoidType())
 
 
 def fma(left: Operand, right: Operand, addend: Operand) -> Tile:

@@ -56,18 +56,16 @@ class _Compiler:
         function = kernel.function
         arguments = Arguments(next(iter(function.__annotations__.values())), fields)
         request = f"{function.__module__}:{function.__name__}", arguments.layout
-        return Stage(
-            self.library(request, partial(self._compile, *request)).address("entry"), arguments
-        )
+        library = self.library(request, partial(self._compile, *request))
+        return Stage(library.address("entry"), arguments)
 
     def library(self, description: Any, build: Callable[[], bytes]) -> Library:
         """Return the code that `build` makes. `description` holds all that it depends on."""
         with self._lock:
             if description not in self._libraries:
                 (digest := self._version.copy()).update(repr(description).encode())
-                self._libraries[description] = Library(
-                    cached(self.cache, digest.hexdigest()[:32], build)
-                )
+                code = cached(self.cache, digest.hexdigest()[:32], build)
+                self._libraries[description] = Library(code)
             return self._libraries[description]
 
     def finish(self) -> None:
@@ -82,19 +80,17 @@ class _Compiler:
             log.info("compiling kernels for this CPU, into %s", self.cache or "memory")
             command = [sys.executable, "-P", "-m", f"{__package__}.frontend"]
             variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-            self._frontend = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=variables
-            )
+            pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            # In a group of its own, it is spared the terminal's Ctrl-C, and ends with its input.
+            self._frontend = subprocess.Popen(command, env=variables, process_group=0, **pipes)
         try:
             pickle.dump((name, layout, batch_arguments().layout), self._frontend.stdin)
             self._frontend.stdin.flush()
             return bytes(pickle.load(self._frontend.stdout))
-        except (OSError, EOFError) as error:
+        except (OSError, EOFError, pickle.UnpicklingError) as error:
             self.finish()
             what = f"Numba could not compile the kernel {name.rpartition('.')[2]}"
-            raise LoadError(
-                f"{what}; see its output above, and check that it has memory"
-            ) from error
+            raise LoadError(f"{what}; see its output above, or free some memory") from error
 
 
 COMPILER = _Compiler()

@@ -17,7 +17,7 @@ from tokenwire_backends.transformers.cpu.compiler.arguments import Layout, Table
 from tokenwire_backends.transformers.cpu.compiler.machine_code import assemble
 from tokenwire_backends.transformers.cpu.compiler.tiles import Pointer, Rows, Tile, intrinsic, where
 from tokenwire_backends.transformers.cpu.kernels.launch import SCRATCH_FLOATS
-from tokenwire_backends.transformers.cpu.kernels.team import ENTRY
+from tokenwire_backends.transformers.cpu.kernels.team import ENTRY_TYPE
 
 _WIDTH = 16  # This fixes the order of sums, so it is the same on every CPU.
 # A smaller part of a row would take less time than handing it to another thread.
@@ -101,7 +101,7 @@ def compile_rows(functions: Sequence[RowFunction]) -> bytes:
     """Return an object file in which each function's entry is named `rows_` and its index."""
     module, names = ir.Module(), [f"rows_{index}" for index in range(len(functions))]
     for name, function in zip(names, functions, strict=True):
-        entry = ir.Function(module, ENTRY, name)
+        entry = ir.Function(module, ENTRY_TYPE, name)
         tiles.builder.set(ir.IRBuilder(entry.append_basic_block()))
         _emit(function, *entry.args)
     return assemble(str(module), dict(zip(names, names, strict=True)))
@@ -153,6 +153,8 @@ def _split(function: RowFunction, parts: int) -> list[int | None] | None:
 
     An operator with no axis is done by every part, for itself.
     """
+    if any(op.name == "embedding" for op in function.ops):
+        return None  # The table is too large to keep an owner for each element.
     owners = [np.full(size, -1, np.int8) for size in function.sizes]
     axes: list[int | None] = []
     read_by_any: set[int] = set()  # A part may read these anywhere, so none may write them.
@@ -163,7 +165,7 @@ def _split(function: RowFunction, parts: int) -> list[int | None] | None:
         read_by_any |= {
             v.buffer for v, own in zip(views[:-1], touched, strict=False) if own.min() < 0
         }
-        if op.name == "embedding" or (is_shared and op.output.buffer in read_by_any):
+        if is_shared and op.output.buffer in read_by_any:
             return None
         axis = int(np.argmax(views[-1].strides)) if any(views[-1].strides) else None
         if axis is None or shape[axis] % parts:
@@ -183,9 +185,9 @@ def _emit_op(op: RowOp, buffers: list[Pointer], cut: int | None, parts: int, par
     """Emit the loops around an operator's innermost axis."""
     whole, views = _aligned(op)
     shape = [size // parts if axis == cut else size for axis, size in enumerate(whole)]
-    # Vectors run along the reduced axis, or along the one in which the output is densest.
+    # Vectors run along a table's row, the reduced axis, or the one where the output is densest.
     *outer, inner = sorted(range(len(shape)), key=lambda n: (shape[n] > 1, -views[-1].strides[n]))
-    if op.name in REDUCTIONS:
+    if op.name in (*REDUCTIONS, "embedding"):
         *outer, inner = range(len(shape))
     with ExitStack() as loops:
         indices = [(n, loops.enter_context(tiles.loop(0, shape[n]))) for n in outer if shape[n] > 1]

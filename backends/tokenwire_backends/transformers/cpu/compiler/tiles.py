@@ -13,9 +13,10 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 
-# Where operands differ in type, the later type wins.
-TYPES = {"bool": ir.IntType(1), "int8": ir.IntType(8), "bfloat16": ir.IntType(16)}
-TYPES |= {"int64": ir.IntType(64), "int32": ir.IntType(32), "float16": ir.HalfType()}
+# Where operands differ in type, the later one wins. Numba's integers have 64 bits, and must not
+# widen a tile of 32.
+TYPES = {"bool": ir.IntType(1)} | {f"int{bits}": ir.IntType(bits) for bits in (8, 16, 64, 32)}
+TYPES |= {"bfloat16": ir.IntType(16), "float16": ir.HalfType()}
 TYPES |= {"float32": ir.FloatType(), "float64": ir.DoubleType()}
 ADDRESS, INT32, INT64 = TYPES["int8"].as_pointer(), TYPES["int32"], TYPES["int64"]
 _MAX_FLOAT16, _LINE_BYTES = 65504.0, 64
@@ -85,7 +86,7 @@ class Pointer(Value):
 
 
 class Rows(Value):
-    """A pointer for each token of a batch. A constant has a stride of 0."""
+    """A matrix: an address, and the stride of its rows. A constant has a stride of 0."""
 
     def __getitem__(self, row: Operand) -> Pointer:
         return Pointer(self.parts[:1], self.dtype) + Tile(self.parts[1:], "int64") * row

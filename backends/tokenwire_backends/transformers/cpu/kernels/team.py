@@ -8,52 +8,38 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from tokenwire_backends.transformers.cpu.compiler.tiles import (
-    ADDRESS,
-    INT64,
-    Operand,
-    Pointer,
-    builder,
-    call,
-    number,
-    scalar,
-    typed,
-)
+from tokenwire_backends.transformers.cpu.compiler import tiles as tl
+from tokenwire_backends.transformers.cpu.compiler.isa import pause
+from tokenwire_backends.transformers.cpu.compiler.tiles import ADDRESS, INT64, Pointer, builder
 from tokenwire_backends.transformers.cpu.kernels.launch import Batch, jit, kernel
 
 # A stage's entry does the tasks from `first` to `stop`, and returns how many the stage has.
-ENTRY = ir.FunctionType(INT64, [ADDRESS, ADDRESS, INT64, INT64, ADDRESS])
-# These index the words that a team shares. Each counter has a cache line of its own. From `BELLS`
-# on, each worker has 0 while it is awake, and otherwise the pipe that wakes it.
-_UNCLAIMED, _DONE, _ENTRY, _ARGUMENTS, _TASKS, BATCH, THREADS, BELLS = 0, 16, 32, 33, 34, 35, 36, 48
-_SPINS_PER_YIELD, _YIELDS_BEFORE_SLEEP = 1000, 2000
+ENTRY_TYPE = ir.FunctionType(INT64, [ADDRESS, ADDRESS, INT64, INT64, ADDRESS])
+# These index the words that a team shares. Each counter has a cache line of its own. From `ASLEEP`
+# on, each worker has 0 while it is awake, and otherwise the descriptor that wakes it.
+_UNCLAIMED, _DONE, _ENTRY, _ARGUMENTS, _TASKS, BATCH, THREADS, ASLEEP = 0, 16, *range(32, 37), 48
+_SPINS_PER_YIELD, _YIELDS_BEFORE_SLEEP = 32, 2000
 
 
-def _run_tasks(
-    entry: Operand,
-    arguments: Operand,
-    team: Pointer,
-    first: Operand,
-    stop: Operand,
-    scratch: Pointer,
-) -> Any:
+def _run_tasks(entry: int, words: int, team: Pointer, first: int, stop: int, own: Pointer) -> Any:
     emit = builder.get()
-    words = [emit.inttoptr(scalar(each), ADDRESS) for each in (arguments, team[BATCH])]
-    function = emit.inttoptr(scalar(entry), ENTRY.as_pointer())
-    return number(emit.call(function, [*words, scalar(first), scalar(stop), *scratch.parts]))
+    addresses = [emit.inttoptr(tl.scalar(each), ADDRESS) for each in (words, team[BATCH])]
+    function = emit.inttoptr(tl.scalar(entry), ENTRY_TYPE.as_pointer())
+    return tl.number(emit.call(function, [*addresses, *map(tl.scalar, (first, stop)), *own.parts]))
 
 
-def _atomic(operation: str, word: Pointer, value: Operand) -> Any:
-    return number(builder.get().atomic_rmw(operation, typed(word, INT64), scalar(value), "acq_rel"))
+def _atomic(operation: str, word: Pointer, value: int) -> Any:
+    address = tl.typed(word, INT64)
+    return tl.number(builder.get().atomic_rmw(operation, address, tl.scalar(value), "acq_rel"))
 
 
 def _acquire(word: Pointer) -> Any:
-    return number(builder.get().load_atomic(typed(word, INT64), "acquire", 8))
+    return tl.number(builder.get().load_atomic(tl.typed(word, INT64), "acquire", 8))
 
 
 def _libc(name: str, *arguments: Any) -> Any:
-    values = (each.parts[0] if isinstance(each, Pointer) else scalar(each) for each in arguments)
-    return number(call(name, INT64, *values))
+    values = (each.parts[0] if isinstance(each, Pointer) else tl.scalar(each) for each in arguments)
+    return tl.number(tl.call(name, INT64, *values))
 
 
 @jit
@@ -61,6 +47,7 @@ def _claim_and_run(team: Pointer, scratch: Pointer) -> bool:
     """Do some tasks of the current stage, and tell whether there were any."""
     seen = _acquire(team + _UNCLAIMED)
     if seen <= 0:
+        pause()
         return False
     # Long runs first keep a thread's reads sequential, and short ones last even out the end.
     length = max(seen // (2 * team[THREADS]), 1)
@@ -91,7 +78,7 @@ def lead(leader: Leader, _: Batch, __: int, ___: int, scratch: Pointer) -> None:
             continue
         team[_ENTRY], team[_ARGUMENTS], team[_TASKS], team[_DONE] = entry, arguments, tasks, 0
         _atomic("xchg", team + _UNCLAIMED, tasks)
-        for worker in range(BELLS + 1, BELLS + min(tasks, team[THREADS])):
+        for worker in range(ASLEEP + 1, ASLEEP + min(tasks, team[THREADS])):
             if _acquire(team + worker):
                 _libc("write", _atomic("xchg", team + worker, 0), scratch, 1)
         spins = 0
@@ -104,8 +91,8 @@ def lead(leader: Leader, _: Batch, __: int, ___: int, scratch: Pointer) -> None:
 class Worker(NamedTuple):
     team: Pointer
     number: int
-    ear: int  # These are the two ends of its pipe.
-    bell: int
+    read_fd: int  # These are the two ends of the pipe on which it sleeps.
+    wake_fd: int
 
 
 @kernel(lambda _, __: (1, 1))
@@ -120,5 +107,5 @@ def work(worker: Worker, _: Batch, __: int, ___: int, scratch: Pointer) -> None:
                     idle = 0
                     break
             _libc("sched_yield")
-        _atomic("xchg", team + (BELLS + worker.number), worker.bell)
-        _libc("read", worker.ear, scratch, 1)
+        _atomic("xchg", team + (ASLEEP + worker.number), worker.wake_fd)
+        _libc("read", worker.read_fd, scratch, 1)
