@@ -11,7 +11,7 @@ from tokenwire_backends.transformers.cpu.kernels.launch import Batch, ceil_div, 
 
 ROWS_PER_TASK = 64  # The totals of these rows and one tile of weights fit in the first cache.
 _GROUPS_PER_TASK = 32
-_PREFETCH_BYTES = 2048
+_PREFETCH_BYTES = 2048  # One row reads this far ahead, and several read twice as far.
 
 
 class Packing(NamedTuple):
@@ -114,7 +114,8 @@ def multiply_panel(
     format, wide = product.format, totals + ROWS_PER_TASK * PANEL
     for row in range(own.size):
         tl.store(totals + row * PANEL, tl.load(bias + panel * PANEL, PANEL))
-    distance, share = max(_PREFETCH_BYTES, format.tile_bytes), ceil_div(format.tile_bytes, own.size)
+    distance = max(_PREFETCH_BYTES * min(own.size, 2), format.tile_bytes)
+    share = ceil_div(format.tile_bytes, own.size)
     for group in range(product.groups):
         tile = tiles + (panel * product.groups + group) * format.tile_bytes
         inputs = product.prepared + (group * own.total + own.first) * format.input_words

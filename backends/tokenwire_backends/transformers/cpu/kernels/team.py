@@ -1,9 +1,10 @@
 """Share the tasks of each stage among threads. The caller leads, and workers help if they can.
 
 Threads claim tasks instead of owning a share, and nobody waits for a worker that holds none. A
-worker offers its core to other processes whenever it holds none, so it is seldom stopped with one.
+worker offers its core to other processes while it holds none, so it is seldom stopped with one.
 """
 
+import time
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -18,7 +19,10 @@ ENTRY_TYPE = ir.FunctionType(INT64, [ADDRESS, ADDRESS, INT64, INT64, ADDRESS])
 # These index the words that a team shares. Each counter has a cache line of its own. From `ASLEEP`
 # on, each worker has 0 while it is awake, and otherwise the descriptor that wakes it.
 _UNCLAIMED, _DONE, _ENTRY, _ARGUMENTS, _TASKS, BATCH, THREADS, ASLEEP = 0, 16, *range(32, 37), 48
-_SPINS_PER_YIELD, _YIELDS_BEFORE_SLEEP = 32, 2000
+_SPIN_NANOSECONDS = 100_000  # A thread that has waited this long offers its core to others.
+_IDLE_NANOSECONDS = 3_000_000  # A worker that has waited this long sleeps.
+_BUSY_NANOSECONDS = 500_000  # A worker offers its core this often, before the system takes it.
+_CLOCK = time.CLOCK_MONOTONIC
 
 
 def _run_tasks(entry: int, words: int, team: Pointer, first: int, stop: int, own: Pointer) -> Any:
@@ -40,6 +44,13 @@ def _acquire(word: Pointer) -> Any:
 def _libc(name: str, *arguments: Any) -> Any:
     values = (each.parts[0] if isinstance(each, Pointer) else tl.scalar(each) for each in arguments)
     return tl.number(tl.call(name, INT64, *values))
+
+
+@jit
+def _now() -> int:
+    clock = tl.local("int64", 2)
+    _libc("clock_gettime", _CLOCK, clock)
+    return int(clock[0] * 1_000_000_000 + clock[1])
 
 
 @jit
@@ -81,10 +92,12 @@ def lead(leader: Leader, _: Batch, __: int, ___: int, scratch: Pointer) -> None:
         for worker in range(ASLEEP + 1, ASLEEP + min(tasks, team[THREADS])):
             if _acquire(team + worker):
                 _libc("write", _atomic("xchg", team + worker, 0), scratch, 1)
-        spins = 0
-        while _claim_and_run(team, scratch) or _acquire(team + _DONE) < tasks:
-            spins += 1
-            if spins > 20 * _SPINS_PER_YIELD:
+        while _claim_and_run(team, scratch):
+            pass
+        finished = _now()
+        while _acquire(team + _DONE) < tasks:
+            pause()
+            if _now() - finished > _SPIN_NANOSECONDS:
                 _libc("sched_yield")
 
 
@@ -99,13 +112,13 @@ class Worker(NamedTuple):
 def work(worker: Worker, _: Batch, __: int, ___: int, scratch: Pointer) -> None:
     team = worker.team
     while True:
-        idle = 0
-        while idle < _YIELDS_BEFORE_SLEEP and worker.number < _acquire(team + THREADS):
-            idle += 1
-            for _spin in range(_SPINS_PER_YIELD):
-                if _claim_and_run(team, scratch):
-                    idle = 0
-                    break
-            _libc("sched_yield")
+        now = worked = yielded = _now()
+        while now - worked < _IDLE_NANOSECONDS and worker.number < _acquire(team + THREADS):
+            if now - worked > _SPIN_NANOSECONDS or now - yielded > _BUSY_NANOSECONDS:
+                _libc("sched_yield")
+                yielded = _now()
+            if _claim_and_run(team, scratch):
+                worked = _now()
+            now = _now()
         _atomic("xchg", team + (ASLEEP + worker.number), worker.wake_fd)
         _libc("read", worker.read_fd, scratch, 1)
