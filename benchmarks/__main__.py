@@ -18,12 +18,12 @@ from benchmarks import (
     embeddings,
     engines,
     http_cost,
-    hybrid,
     llama_flags,
     offloading,
     own_cost,
     quality,
     scaling,
+    shape_speed,
 )
 from benchmarks.accuracy import run as accuracy
 from benchmarks.accuracy.cases import load_cases
@@ -67,7 +67,7 @@ _PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
     "360m": lambda options: _compare("360m", options),
     "1.7b": lambda options: _compare("1.7b", options),
     "shapes": lambda options: asyncio.run(
-        hybrid.measure(options.shapes, options.threads, options.rounds)
+        shape_speed.measure(options.shapes, options.threads, options.rounds)
     ),
     "scaling": lambda _: scaling.measure([MODELS["360m"], MODELS["1.7b"], "hybrid", "expert"]),
     "quality": lambda options: quality.measure(

@@ -56,27 +56,19 @@ def _rows(name: str) -> list[list[str]]:
             torch.set_num_threads(threads)
             measured.append(median(_seconds(model.forward, step) for _ in range(_REPEATS)))
         ratios = [measured[0] / measured[1], *_speed_ups(model, step)]
-        rows.append(
-            [
-                short_name(name),
-                label,
-                f"{measured[0] * 1000:.1f}",
-                *(f"{each:.1f}" for each in ratios),
-            ]
-        )
+        figures = (f"{each:.1f}" for each in (measured[0] * 1000, *ratios))
+        rows.append([short_name(name), label, *figures])
     return rows
 
 
 def _speed_ups(model: Any, step: Any) -> list[float]:
     serial, stages = min((time_stages(model, step) for _ in range(_REPEATS)), key=_total)
-    return [
-        _total((serial, stages))
-        / (
-            serial
-            + sum(s * -(-n // threads) / n + _HANDOVER_SECONDS * (n > 1) for _, n, s in stages if n)
-        )
-        for threads in _THREADS
-    ]
+
+    def seconds_on(threads: int) -> float:
+        shared = sum(whole * -(-tasks // threads) / tasks for _, tasks, whole in stages if tasks)
+        return serial + shared + _HANDOVER_SECONDS * sum(tasks > 1 for _, tasks, _ in stages)
+
+    return [_total((serial, stages)) / seconds_on(threads) for threads in _THREADS]
 
 
 def time_stages(model: Any, step: Any) -> tuple[float, list[tuple[str, int, float]]]:

@@ -140,9 +140,8 @@ class PackedModel(TorchModel):
         packing = IN_USE.set(self.operators)
         try:
             with hooked(self._model, self.operators, self._adapters.layers, inputs) as arguments:
-                output: torch.Tensor = self._model(
-                    **arguments, **packed, **others, use_cache=False
-                )[0][0]
+                outputs = self._model(**arguments, **packed, **others, use_cache=False)
         finally:
             IN_USE.reset(packing)
-        return output
+        rows: torch.Tensor = outputs[0][0]
+        return rows

@@ -114,9 +114,8 @@ def run_llama_4_block(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor
     rows = hidden_states.reshape(-1, block.hidden_dim)
     scores, logits = block.router(rows)
     choices = logits.topk(block.top_k).indices
-    return block.shared_expert(rows) + block.experts(
-        rows, choices, scores.gather(1, choices)
-    ), logits
+    routed = block.experts(rows, choices, scores.gather(1, choices))
+    return block.shared_expert(rows) + routed, logits
 
 
 def _gate(activation: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:

@@ -41,9 +41,9 @@ def pack_model(
     is_known = type(model).__module__.startswith("transformers.")
     tables = _token_tables(model) if is_known or quantize or offloading else []
     embedding = model.get_input_embeddings().weight
-    large = {id(each.weight) for each in (*linears, *tables)} - (
-        set() if tables else {id(embedding)}
-    )
+    large = {id(each.weight) for each in (*linears, *tables)}
+    if not tables:
+        large.discard(id(embedding))
     arena = Arena()
     if offloading:
         staying = sum(each.numel() for each in model.parameters() if id(each) not in large)

@@ -128,10 +128,8 @@ def _attend_queries(layer: Attention, task: _Task, height: int, partition: int, 
             start, partials = begin // BLOCK * BLOCK, task.partials + query * layer.partial_size
             _score(layer, task, height, task.queries + query * layer.key_size, start, end)
             for row in range(height):
-                limits, partial = (
-                    task.limits + 2 * (query + row),
-                    partials + row * layer.partial_size,
-                )
+                limits = task.limits + 2 * (query + row)
+                partial = partials + row * layer.partial_size
                 _softmax(layer, task.scores + row * _SCORES, start, end, limits, partial)
             _add_values(layer, task, height, partials, begin, end)
         query += height
@@ -186,10 +184,8 @@ def _add_values(
     size, stride = layer.value_size, layer.partial_size
     block_size = layer.kv_heads * BLOCK * size
     for first in range(0, size, PANEL):
-        values, sums = (
-            layer.value_pool + (task.head * BLOCK * size + first),
-            tl.full(height, PANEL, 0.0),
-        )
+        values = layer.value_pool + (task.head * BLOCK * size + first)
+        sums = tl.full(height, PANEL, 0.0)
         for block in range(begin // BLOCK, ceil_div(end, BLOCK)):
             source = values + task.block_table[block] * block_size
             ahead = values + task.block_table[block + 2] * block_size

@@ -90,10 +90,8 @@ class Int8Format:
         return tl.load(tl.cast(tile + 2 * PANEL, "int32") + step * PANEL, PANEL)
 
     def start(self, inputs: Pointer, height: int) -> Tile:
-        offsets = tl.load_rows(
-            tl.cast(inputs, "int32") + (self.steps + 1), height, 1, self.input_words
-        )
-        return tl.full(height, PANEL, offsets)
+        offsets = tl.cast(inputs, "int32") + (self.steps + 1)
+        return tl.full(height, PANEL, tl.load_rows(offsets, height, 1, self.input_words))
 
     def add(self, sums: Tile, weights: Tile, inputs: Pointer) -> Tile:
         quads = tl.load_rows(tl.cast(inputs, "int32"), len(sums.parts), 1, self.input_words)
