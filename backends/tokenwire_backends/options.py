@@ -128,7 +128,8 @@ class LoadOptions:
     )
     offload_folder: str | None = option(
         None,
-        "Where weights beyond --max-memory go. The default is the compile cache's folder.",
+        "Where weights beyond --max-memory go. The default is the compile cache's folder, unless "
+        "accelerate offloads them.",
         "PATH",
         backends=("transformers",),
         pools=False,

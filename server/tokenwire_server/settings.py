@@ -71,7 +71,9 @@ class Settings(LoadOptions):
 
     drain_delay: float = _seconds(0, "How long new calls are still accepted after SIGTERM.", 0)
     drain_seconds: float = _seconds(25, "How long running calls may take after --drain-delay.", 0)
-    stall_seconds: float = _seconds(300, "How long a caller may leave its stream unread.", 1)
+    stall_seconds: float = _seconds(
+        300, "How long a caller may take to send its request, or leave its stream unread.", 1
+    )
     connection_seconds: float | None = _seconds(None, "The age at which connections renew.", 1)
     watchdog_seconds: float = _seconds(120, "How long one step of the engine may take.", 1)
 
