@@ -13,7 +13,13 @@ from llvmlite import ir
 
 from tokenwire_backends.errors import LoadError
 from tokenwire_backends.transformers.cpu.compiler import tiles
-from tokenwire_backends.transformers.cpu.compiler.tiles import Operand, Tile, bits_as, constant
+from tokenwire_backends.transformers.cpu.compiler.tiles import (
+    Operand,
+    Pointer,
+    Tile,
+    bits_as,
+    constant,
+)
 
 
 def _call(name: str, result: Tile, *operands: Tile) -> Tile:
@@ -104,7 +110,7 @@ PANEL = ISA.panel
 IS_MODERN = bool(ISA.features) or platform.machine() != "x86_64"
 
 
-def dot4(sums: Tile, weights: Tile, inputs: Tile) -> Tile:
+def dot4(weights: Tile, inputs: Tile, sums: Tile) -> Tile:
     """Add to each sum the dot product of the four bytes of its weight and of its input."""
     registers = (tiles.split(each, ISA.lanes) for each in tiles.broadcast(sums, weights, inputs))
     return tiles.join(list(map(ISA.dot4, *registers)))
@@ -118,3 +124,16 @@ def pause() -> None:
 
 def fma(left: Operand, right: Operand, addend: Operand) -> Tile:
     return tiles.intrinsic("fma" if IS_MODERN else "fmuladd", left, right, addend)
+
+
+def add_outer(
+    sums: Tile, column: Pointer, stride: Operand, row: Tile, multiply_add: Callable[..., Tile] = fma
+) -> Tile:
+    """Add the outer product of a column in memory and a row to `sums`.
+
+    Each number is read just before its use. If all came first, LLVM would keep each in a register
+    of its own, and move sums to the stack, which halves the speed.
+    """
+    rows = (Tile([part], sums.dtype) for part in sums.parts)
+    added = [multiply_add(row, column[stride * index], each) for index, each in enumerate(rows)]
+    return Tile([each.parts[0] for each in added], sums.dtype)

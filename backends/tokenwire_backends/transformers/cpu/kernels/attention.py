@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tokenwire_backends.transformers.cpu.compiler import tiles as tl
 from tokenwire_backends.transformers.cpu.compiler.functions import exp, tanh
-from tokenwire_backends.transformers.cpu.compiler.isa import PANEL, fma
+from tokenwire_backends.transformers.cpu.compiler.isa import PANEL, add_outer, fma
 from tokenwire_backends.transformers.cpu.compiler.tiles import Pointer, Rows
 from tokenwire_backends.transformers.cpu.kernels.launch import Batch, ceil_div, jit, kernel
 
@@ -149,8 +149,8 @@ def _score(
         sums = tl.full(height, PANEL, 0.0)
         for feature in range(layer.key_size):
             tl.prefetch_each(keys + feature * BLOCK, later)
-            column = tl.load_rows(queries + feature, height, 1, layer.key_size)
-            sums = fma(column, tl.gather(keys + feature * BLOCK, blocks, BLOCK), sums)
+            row = tl.gather(keys + feature * BLOCK, blocks, BLOCK)
+            sums = add_outer(sums, queries + feature, layer.key_size, row)
         tl.store_rows(task.scores + (position - start), sums, _SCORES)
 
 
@@ -193,8 +193,8 @@ def _add_values(
             # What lies outside the range may never have been written, and a NaN would spread.
             for token in range(max(begin - block * BLOCK, 0), min(end - block * BLOCK, BLOCK)):
                 tl.prefetch(ahead + token * size, PANEL)
-                column = tl.load_rows(weights + token, height, 1, _SCORES)
-                sums = fma(column, tl.load(source + token * size, PANEL), sums)
+                row = tl.load(source + token * size, PANEL)
+                sums = add_outer(sums, weights + token, _SCORES, row)
         old = tl.load_rows(partials + (VALUES + first), height, PANEL, stride)
         old *= tl.load_rows(partials + _OLD_FACTOR, height, 1, stride)
         factors = tl.load_rows(partials + _NEW_FACTOR, height, 1, stride)

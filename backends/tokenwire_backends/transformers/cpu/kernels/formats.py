@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from tokenwire_backends.transformers.cpu.compiler import tiles as tl
 from tokenwire_backends.transformers.cpu.compiler.functions import ROUNDER, ROUNDER_BITS
-from tokenwire_backends.transformers.cpu.compiler.isa import ISA, PANEL, dot4, fma
+from tokenwire_backends.transformers.cpu.compiler.isa import ISA, PANEL, add_outer, dot4, fma
 from tokenwire_backends.transformers.cpu.compiler.tiles import Operand, Pointer, Tile
 
 GROUP = 64
@@ -49,7 +49,7 @@ class FloatFormat:
         return tl.full(height, PANEL, 0.0)
 
     def add(self, sums: Tile, weights: Tile, inputs: Pointer) -> Tile:
-        return fma(tl.load_rows(inputs, len(sums.parts), 1, self.input_words), weights, sums)
+        return add_outer(sums, inputs, self.input_words, weights)
 
     def finish(self, totals: Tile, sums: Tile, tile: Pointer, inputs: Pointer) -> Tile:
         return totals + sums
@@ -94,8 +94,7 @@ class Int8Format:
         return tl.full(height, PANEL, tl.load_rows(offsets, height, 1, self.input_words))
 
     def add(self, sums: Tile, weights: Tile, inputs: Pointer) -> Tile:
-        quads = tl.load_rows(tl.cast(inputs, "int32"), len(sums.parts), 1, self.input_words)
-        return dot4(sums, weights, quads)
+        return add_outer(sums, tl.cast(inputs, "int32"), self.input_words, weights, dot4)
 
     def finish(self, totals: Tile, sums: Tile, tile: Pointer, inputs: Pointer) -> Tile:
         scales = tl.load_rows(inputs + self.steps, len(sums.parts), 1, self.input_words)
