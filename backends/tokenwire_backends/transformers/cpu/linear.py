@@ -141,11 +141,11 @@ def _checked(format: Format) -> Format:
     The check at start would miss a fault here, since its plain forward pass has these layers too.
     """
     generator = torch.Generator().manual_seed(0)
-    rows, weight = (torch.randn(count, 150, generator=generator) for count in (17, 70))
+    rows, weight = (torch.randn(count, 150, generator=generator) for count in (41, 70))
     weight = weight.mul(16).round().bfloat16()  # Every format of floats holds these exactly.
     layer = PackedLinear(weight, weight[:, 0], Packer(), format=format)
     expected = rows @ weight.float().T + weight[:, 0]
-    actual = torch.cat([layer(each) for each in rows.split([1, 2, 14])])
+    actual = torch.cat([layer(each) for each in rows.split([1, 2, 38])])
     tolerance = 0.03 if format.name == "int8" else 1e-5
     if not (actual - expected).norm() <= tolerance * expected.norm():
         hint = "set TOKENWIRE_ISA=portable, and report this"

@@ -120,7 +120,7 @@ def multiply_panel(
         tile = tiles + (panel * product.groups + group) * format.tile_bytes
         inputs = product.prepared + (group * own.total + own.first) * format.input_words
         rows = _Rows(own.size, inputs, totals, tile + distance, share)
-        if format.widens and own.size > 2 * format.height:
+        if format.widens and own.size > ROWS_PER_TASK // 2:
             for step in range(format.steps):
                 tl.store(wide + step * PANEL, format.unpack(tile, step))
             _multiply_tile(float32(), tl.cast(wide, "int8"), rows)
