@@ -14,8 +14,8 @@ from tokenwire_backends.errors import LoadError
 from tokenwire_backends.loading import hub
 from tokenwire_backends.loading.damage import refuse_lfs_pointer
 from tokenwire_backends.loading.fingerprint import fingerprint_files, fingerprint_tensors
-from tokenwire_backends.loading.gguf_names import choose_gguf, gguf_models, has_gguf_suffix
-from tokenwire_backends.loading.gguf_names import gguf_parts as gguf_parts
+from tokenwire_backends.loading.gguf.names import choose_gguf, gguf_models, has_gguf_suffix
+from tokenwire_backends.loading.gguf.names import gguf_parts as gguf_parts
 from tokenwire_backends.loading.names import Location, locate
 from tokenwire_backends.loading.names import public_name as public_name
 

@@ -1,0 +1,1 @@
+"""Read GGUF files, with neither llama.cpp nor torch."""
