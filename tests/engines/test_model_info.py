@@ -7,9 +7,9 @@ import pytest
 
 from tokenwire_backends import LoadOptions
 from tokenwire_backends.llama_cpp.bindings import Model
-from tokenwire_backends.llama_cpp.tokenizer import GgufTokenizer
 from tokenwire_backends.loading.checkpoint import Checkpoint
 from tokenwire_backends.loading.fingerprint import fingerprint_files
+from tokenwire_backends.loading.gguf.vocabulary import GgufTokenizer
 from tools import artifacts
 
 

@@ -7,7 +7,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from tests.support import gguf_files
 from tokenwire_backends.llama_cpp.bindings import Model
-from tokenwire_backends.llama_cpp.tokenizer import GgufTokenizer
+from tokenwire_backends.loading.gguf.vocabulary import GgufTokenizer
 from tools import artifacts
 
 HARMONY = ["<|start|>", "<|end|>", "<|message|>", "<|channel|>", "<|constrain|>"]

@@ -7,9 +7,8 @@ from typing import Any
 
 from tokenwire_backends.capabilities import Capability
 from tokenwire_backends.errors import LoadError
-from tokenwire_backends.interface import Bans, Engine
+from tokenwire_backends.interface import Engine
 from tokenwire_backends.llama_cpp import bindings
-from tokenwire_backends.llama_cpp.defaults import sampling_defaults
 from tokenwire_backends.llama_cpp.devices import MemoryUse
 from tokenwire_backends.llama_cpp.fit import Fit
 from tokenwire_backends.llama_cpp.header import read_header
@@ -17,8 +16,9 @@ from tokenwire_backends.llama_cpp.model import LlamaCppModel
 from tokenwire_backends.llama_cpp.pooling import load_pooler, pools
 from tokenwire_backends.llama_cpp.rope import keeps_short_factors, scaled_window
 from tokenwire_backends.llama_cpp.setup import LlamaSetup
-from tokenwire_backends.llama_cpp.tokenizer import GgufTokenizer
 from tokenwire_backends.loading import host
+from tokenwire_backends.loading.gguf.info import describe
+from tokenwire_backends.loading.gguf.vocabulary import GgufTokenizer
 from tokenwire_backends.options import LoadOptions
 from tokenwire_backends.runtime.cores import EngineThreads
 from tokenwire_backends.runtime.engine import BatchedBackend, ImageSupport, LoadedModel
@@ -34,7 +34,7 @@ _SPARE_SLOTS, _SPARE_STATES_PER_SLOT, _LEAST_SPARE_STATES = 48, 2, 8
 
 def create(options: LoadOptions) -> Engine:
     setup = LlamaSetup(options)
-    if pools(header := read_header(setup.source.path), options):
+    if pools(header := read_header(setup.file), options):
         return PoolingEngine(partial(load_pooler, options, setup, header))
     return BatchedBackend(partial(load_model, options, setup))
 
@@ -85,17 +85,12 @@ def load_model(options: LoadOptions, setup: LlamaSetup | None = None) -> LoadedM
     if model.attends and not fit.gpus:
         sizes = fit.grow(sizes, spare, options, flash=setup.has_flash_attention(model))
     info = setup.info(
-        model,
         [gpu.name for gpu in fit.gpus],
-        *filter(None, [setup.mmproj]),
+        **describe(options.model, setup.file, *filter(None, [setup.mmproj])),
         context_length=sizes.context_length,
         end_ids=model.end_ids(),
         max_concurrent=sizes.slots,
         capabilities=loop_capabilities(exact=setup.is_exact(model)) | {Capability.LORA},
-        chat_template=model.chat_template(),
-        tool_template=model.chat_template(b"tool_use"),
-        sampling_defaults=sampling_defaults(options.model, model),
-        bans=Bans(ids=model.suppressed_ids()),
         adapters=dict.fromkeys(loras, 0),
     )
     chosen = parameters(sizes.cache_tokens, sizes.slots + spare, sizes.batch_tokens)

@@ -13,6 +13,7 @@ from tokenwire_backends.llama_cpp import batch, devices
 from tokenwire_backends.llama_cpp.huge_pages import HugePages
 from tokenwire_backends.llama_cpp.lazy_pages import lazy_pages
 from tokenwire_backends.llama_cpp.library import api, bind, forget_errors, take_error
+from tokenwire_backends.loading.gguf.vocabulary import end_ids
 from tokenwire_backends.pooling import Vectors
 from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.runtime.sampler import Logits
@@ -25,15 +26,12 @@ _LOAD_HINTS = {
     "unknown": f"the llama.cpp in llama-cpp-python {VERSION} may be older than this model",
     "main_gpu": "check --engine-arg",
     "allocate": "lower --gpu-layers, or keep experts on the CPU with --engine-arg n_cpu_moe",
-    "No such file": "put all its parts in one folder",
     "": "download or convert it again",
 }
 
 _remove = bind("llama_memory_seq_rm")
 _copy = bind("llama_memory_seq_cp")
 _oldest_position = bind("llama_memory_seq_pos_min")
-_INT32S = ctypes.POINTER(ctypes.c_int32)
-_suppressed_tokens = bind("llama_vocab_get_suppress_tokens", _INT32S, ctypes.c_void_p, _INT32S)
 _cpu_buffer_type = bind("ggml_backend_cpu_buffer_type", ctypes.c_void_p)
 
 
@@ -152,16 +150,6 @@ class Model:
     def is_float32(self) -> bool:
         return self.metadata("general.file_type") == str(api.LLAMA_FTYPE_ALL_F32)
 
-    @property
-    def quantization(self) -> str:
-        name: str = api.llama_ftype_name(api.llama_model_ftype(self.pointer)).decode()
-        name = name.removeprefix("(guessed) ").removeprefix("all ")
-        return name.replace(" - Small", "_S").replace(" - Medium", "_M").replace(" - Large", "_L")
-
-    def chat_template(self, name: bytes | None = None) -> str | None:
-        source: bytes | None = api.llama_model_chat_template(self.pointer, name)
-        return source.decode(errors="replace") if source else None
-
     def load_lora(self, path: Path) -> int:
         """Load a LoRA and return its handle, which lives as long as the model."""
         forget_errors()
@@ -184,7 +172,6 @@ class Model:
         return self._ids_with(api.LLAMA_TOKEN_ATTR_CONTROL | api.LLAMA_TOKEN_ATTR_UNKNOWN)
 
     def user_defined_ids(self) -> frozenset[int]:
-        """Return the tokens that llama.cpp finds in any text, even without `parse_special`."""
         return self._ids_with(api.LLAMA_TOKEN_ATTR_USER_DEFINED)
 
     def _ids_with(self, wanted: int) -> frozenset[int]:
@@ -193,17 +180,9 @@ class Model:
 
     def end_ids(self) -> frozenset[int]:
         is_end, tokens = bind("llama_vocab_is_eog"), range(self.vocab_size)
-        ends = frozenset(token for token in tokens if is_end(self._vocabulary, token))
-        # llama.cpp also counts these markers of code infilling, which end no turn.
-        return ends - {self.token_id(f"fim_{role}") for role in ("pad", "rep", "sep")}
-
-    def suppressed_ids(self) -> frozenset[int]:
-        count = ctypes.c_int32()
-        ids = _suppressed_tokens(self._vocabulary, ctypes.byref(count))
-        return frozenset(ids[index] for index in range(count.value))
+        return end_ids(self, frozenset(t for t in tokens if is_end(self._vocabulary, t)))
 
     def token_id(self, role: str) -> int | None:
-        """Return the id of the token with a role such as `bos`, `eos` or `pad`, if any."""
         token: int = getattr(api, f"llama_vocab_{role}")(self._vocabulary)
         return token if 0 <= token < self.vocab_size else None
 

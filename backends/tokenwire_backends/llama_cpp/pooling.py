@@ -13,7 +13,9 @@ from tokenwire_backends.llama_cpp.header import Header
 from tokenwire_backends.llama_cpp.library import api, bind, operator_name
 from tokenwire_backends.llama_cpp.original import Original, find_original
 from tokenwire_backends.llama_cpp.setup import LlamaSetup
-from tokenwire_backends.llama_cpp.tokenizer import GgufTokenizer, LibraryTokenizer, word_piece
+from tokenwire_backends.llama_cpp.tokenizer import LibraryTokenizer, word_piece
+from tokenwire_backends.loading.gguf.info import identify
+from tokenwire_backends.loading.gguf.vocabulary import GgufTokenizer
 from tokenwire_backends.options import LoadOptions, refuse_generation_options
 from tokenwire_backends.pooling import (
     Frame,
@@ -81,9 +83,8 @@ def load_pooler(options: LoadOptions, setup: LlamaSetup, header: Header) -> Load
     pool = partial(_log_odds, context) if answers else partial(_pool, context, width)
     pool([PoolingInput([0], 1)])
     info = setup.info(
-        model,
         [gpu.name for gpu in gpus()] if setup.gpu_layers else [],
-        *(original.paths if original else ()),
+        **identify(setup.file, *(original.paths if original else ())),
         context_length=context_length,
         max_concurrent=options.batch_inputs,
         capabilities=pooling_capabilities(pooling),

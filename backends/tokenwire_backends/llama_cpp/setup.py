@@ -11,11 +11,10 @@ from tokenwire_backends.interface import ModelInfo
 from tokenwire_backends.llama_cpp import bindings, huge_pages
 from tokenwire_backends.llama_cpp.arguments import parse_arguments
 from tokenwire_backends.llama_cpp.devices import gpus
-from tokenwire_backends.llama_cpp.header import tensor_offsets
 from tokenwire_backends.llama_cpp.library import api
 from tokenwire_backends.loading import host
-from tokenwire_backends.loading.fingerprint import fingerprint_files, fingerprint_tensors
-from tokenwire_backends.loading.sources import gguf_file, gguf_parts
+from tokenwire_backends.loading.gguf.file import GgufFile
+from tokenwire_backends.loading.sources import gguf_file
 from tokenwire_backends.options import LoadOptions
 
 log = logging.getLogger(__name__)
@@ -37,6 +36,7 @@ class LlamaSetup:
             raise LoadError(f"--engine-arg {name} needs a GPU, and none is in use; leave it out")
         self.threads = options.threads or host.usable_threads()
         self.source = gguf_file(options.model, options.revision)
+        self.file = GgufFile(self.source.path)
         self.mmproj = _mmproj_file(options.mmproj) if options.mmproj else None
         self._model = partial(
             bindings.Model, self.source.path, n_gpu_layers=self.gpu_layers, **self.arguments.model
@@ -44,7 +44,7 @@ class LlamaSetup:
 
     def load(self, **parameters: Any) -> bindings.Model:
         by_default = not self.gpu_layers and "load_mode" not in self.arguments.model
-        huge = by_default and _suits_huge_pages(self.source.path)
+        huge = by_default and _suits_huge_pages(self.file)
         return self._model(huge_pages=huge, **parameters)
 
     def outline(self) -> bindings.Model:
@@ -69,22 +69,17 @@ class LlamaSetup:
         chosen = self.context_parameters(model).get("flash_attn_type")
         return chosen != api.LLAMA_FLASH_ATTN_TYPE_DISABLED and model.architecture != "grok"
 
-    def info(
-        self, model: bindings.Model, gpu_names: Sequence[str], *files: Path, **served: Any
-    ) -> ModelInfo:
-        """Log how the model runs, and return its info. `files` also change its answers."""
+    def info(self, gpu_names: Sequence[str], *, quantization: str, **served: Any) -> ModelInfo:
+        """Log how the model runs, and return its info."""
         device = ",".join(gpu_names) or "cpu"
-        log.info("llama.cpp: %s on %s, %d threads", model.quantization, device, self.threads)
-        paths = [*gguf_parts(self.source.path), *files]
+        log.info("llama.cpp: %s on %s, %d threads", quantization, device, self.threads)
         given = self.arguments.context.items()
         rope = {name: float(value) for name, value in given if name.startswith(("rope_", "yarn_"))}
         return ModelInfo(
-            fingerprint=fingerprint_files(paths),
-            tensor_fingerprint=fingerprint_tensors(paths, tensor_offsets),
             config_overrides=rope,
             revision=self.source.revision,
             device=device,
-            quantization=model.quantization,
+            quantization=quantization,
             versions={"llama-cpp-python": bindings.VERSION},
             **served,
         )
@@ -97,12 +92,12 @@ def _mmproj_file(name: str) -> Path:
         raise LoadError(f"--mmproj: {error}") from error
 
 
-def _suits_huge_pages(path: Path) -> bool:
+def _suits_huge_pages(file: GgufFile) -> bool:
     """Return whether to load the weights into huge pages.
 
     A model that barely fits stays mapped, so that the kernel can page it out.
     """
-    size = sum(part.stat().st_size for part in gguf_parts(path) if part.exists())
+    size = sum(part.stat().st_size for part in file.paths)
     return huge_pages.available() and size < host.free_memory() // 2
 
 

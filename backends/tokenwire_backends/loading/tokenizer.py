@@ -91,7 +91,7 @@ def _spelling_rule(tokenizer: Any) -> Callable[[str, bool], bytes]:
     decoder = tokenizer.decoder
     description = json.loads(decoder.__getstate__()) if decoder else {"type": None}
     kinds = {step["type"] for step in description.get("decoders", [description])}
-    alphabet = _byte_level_alphabet()
+    alphabet = byte_level_alphabet()
 
     def byte_level(spelling: str, added: bool) -> bytes:
         if added or not alphabet.keys() >= set(spelling):
@@ -108,7 +108,7 @@ def _spelling_rule(tokenizer: Any) -> Callable[[str, bool], bytes]:
     return byte_level if "ByteLevel" in kinds else in_context
 
 
-def _byte_level_alphabet() -> dict[str, int]:
+def byte_level_alphabet() -> dict[str, int]:
     """Return the byte that each character of byte-level BPE stands for.
 
     A printable byte is spelled as itself, and the others from U+0100 upward.

@@ -6,6 +6,7 @@ The `gguf` package's own reader takes many seconds on a large vocabulary.
 import math
 import mmap
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +19,8 @@ from tokenwire_backends.loading.gguf.names import gguf_parts
 
 _VERSIONS = (2, 3)
 _STRING, _ARRAY = 8, 9
+_length_at = struct.Struct("<Q").unpack_from
+_DAMAGE = (ValueError, LookupError, OverflowError, struct.error)
 # These are the `struct` codes of the other types of metadata.
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 
@@ -99,9 +102,9 @@ class Strings:
     def __len__(self) -> int:
         return self.count
 
-    def read(self) -> list[bytes]:
+    def texts(self) -> Iterator[str]:
         with _Reader(self.path, self.offset) as reader:
-            return [reader.string() for _ in range(self.count)]
+            yield from reader.texts(self.count)
 
 
 class GgufFile:
@@ -118,7 +121,9 @@ class GgufFile:
             except FileNotFoundError as error:
                 hint = "put all its parts in one folder"
                 raise LoadError(f"{path.name} lacks its part {part.name}; {hint}") from error
-            except (ValueError, LookupError, OverflowError, struct.error) as error:
+            except OSError as error:
+                raise LoadError(f"cannot read {part} ({error.strerror}); check the file") from error
+            except _DAMAGE as error:
                 what = f"{part.name} is not a readable GGUF file ({error})"
                 raise LoadError(f"{what}; download or convert it again") from error
             self.metadata = metadata | self.metadata
@@ -136,13 +141,21 @@ class GgufFile:
         return [each.offset for each in self.tensors.values() if each.path == path]
 
 
+def tensor_offsets(path: Path) -> list[int]:
+    """Return where each tensor starts in one file, and none if it is not a GGUF file."""
+    try:
+        return [tensor.offset for tensor in _read_header(path)[1].values()]
+    except _DAMAGE:
+        return []
+
+
 def _read_header(path: Path) -> tuple[dict[str, Any], dict[str, GgufTensor]]:
     with _Reader(path) as reader:
         magic, version, tensor_count, key_count = reader.unpack("4sIQQ")
         if magic != b"GGUF" or version not in _VERSIONS:
             raise ValueError("it is not of version 2 or 3, in little-endian order")
         metadata = {reader.text(): reader.value(*reader.unpack("I")) for _ in range(key_count)}
-        entries = {
+        entries: dict[str, tuple[Any, ...]] = {
             reader.text(): (reader.unpack(f"{reader.unpack('I')[0]}Q"), *reader.unpack("IQ"))
             for _ in range(tensor_count)
         }
@@ -151,7 +164,7 @@ def _read_header(path: Path) -> tuple[dict[str, Any], dict[str, GgufTensor]]:
             raise ValueError("its alignment is not valid")
         start = reader.offset + -reader.offset % alignment
     tensors = {
-        name: GgufTensor(path, start + offset, shape[::-1], type_id)
+        name: GgufTensor(path, start + offset, shape[::-1] or (1,), type_id)
         for name, (shape, type_id, offset) in entries.items()
     }
     size = path.stat().st_size
@@ -186,11 +199,20 @@ class _Reader:
     def unpack(self, codes: str) -> tuple[Any, ...]:
         return struct.unpack(f"<{codes}", self.take(struct.calcsize(f"<{codes}")))
 
-    def string(self) -> bytes:
-        return self.take(int.from_bytes(self.take(8), "little"))
-
     def text(self) -> str:
-        return self.string().decode(errors="replace")
+        return self.take(*self.unpack("Q")).decode(errors="replace")
+
+    def texts(self, count: int) -> Iterator[str]:
+        """Yield the strings of an array that `value` has checked.
+
+        Each ends at a null byte, as in llama.cpp. Escapes keep those that are not UTF-8 distinct.
+        """
+        data, end = self._data, self.offset
+        for _ in range(count):
+            start = end + 8
+            end = start + _length_at(data, end)[0]
+            text = data[start:end].decode("utf-8", "backslashreplace")
+            yield text.partition("\0")[0] if "\0" in text else text
 
     def value(self, kind: int) -> Any:
         if kind == _STRING:
@@ -201,10 +223,8 @@ class _Reader:
         if kind != _STRING:
             dtype = np.dtype(f"<{_NUMBERS[kind]}")
             return np.frombuffer(self.take(count * dtype.itemsize), dtype)
-        strings, length_at = (
-            Strings(self._path, self.offset, count),
-            struct.Struct("<Q").unpack_from,
-        )
+        strings = Strings(self._path, self.offset, count)
         for _ in range(count):
-            self.offset += 8 + length_at(self._data, self.offset)[0]
+            self.offset += 8 + _length_at(self._data, self.offset)[0]
+        self.take(0)  # This checks that the last string is whole.
         return strings
