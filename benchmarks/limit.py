@@ -12,7 +12,8 @@ from tokenwire_backends.loading.checkpoint import Checkpoint
 from tokenwire_backends.transformers.cpu.compiler.jit import Stage, batch_arguments
 from tokenwire_backends.transformers.cpu.experts import PackedExperts
 from tokenwire_backends.transformers.cpu.graph import Temporaries
-from tokenwire_backends.transformers.cpu.linear import PackedLinear, Projections
+from tokenwire_backends.transformers.cpu.linear import PackedLinear
+from tokenwire_backends.transformers.cpu.matrices import Projections
 from tokenwire_backends.transformers.cpu.threads import Pipeline
 from tokenwire_backends.transformers.loading.setup import TorchSetup
 
@@ -25,17 +26,17 @@ def product_seconds(folder: Path, threads: int, steps: Sequence[tuple[int, int]]
     options = LoadOptions(model=str(folder), device="cpu", quantize="int8", threads=threads)
     model = TorchSetup(options, Checkpoint(options), gpu_path=False).model
     most, output_layer = max(tokens for tokens, _ in steps), model.get_output_embeddings()
-    temporary, rows = Temporaries(), cache(lambda size: torch.randn(most, size))
-    outputs = cache(lambda size: torch.empty(most, size))
+    temporary, rows = Temporaries(), cache(lambda size: torch.randn(most, size).numpy())
+    outputs = cache(lambda size: torch.empty(most, size).numpy())
     layers: dict[object, list[Stage]] = {}
     for module in model.modules():
         if isinstance(module, PackedLinear):
             matrices = rows(module.in_features), outputs(module.out_features)
-            layers[module] = Projections([module])(temporary, *matrices)
+            layers[module] = Projections([module.matrix])(temporary, *matrices)
         elif isinstance(module, PackedExperts):
             # Tokens spread evenly over the experts, as they do with random weights.
             picks = model.config.num_experts_per_tok
-            choices = rows(model.config.num_experts).topk(picks).indices.float()
+            choices = rows(model.config.num_experts).argsort()[:, :picks].astype("float32")
             for part in (module.up, module.down):
                 inputs, output = rows(part.in_features), outputs(picks * part.out_features)
                 layers[part] = part.builder(picks, one_input=True)(

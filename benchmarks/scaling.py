@@ -36,11 +36,10 @@ def measure(models: Sequence[str]) -> None:
 
 
 def _rows(name: str) -> list[list[str]]:
-    import torch
-
     from tokenwire_backends import LoadOptions
     from tokenwire_backends.runtime.runner import Segment
     from tokenwire_backends.transformers.backend import load_model
+    from tokenwire_backends.transformers.cpu.threads import set_threads
 
     options = LoadOptions(model=str(model_folder(name)), device="cpu", quantize="int8", threads=2)
     loop: Any = load_model(options).loop  # The loop's protocol does not expose the runner.
@@ -53,7 +52,7 @@ def _rows(name: str) -> list[list[str]]:
         step = [Segment(n, history, range(n, n + tokens), 1, "", tables[n]) for n in range(streams)]
         measured = []
         for threads in (1, 2):
-            torch.set_num_threads(threads)
+            set_threads(threads)
             measured.append(median(_seconds(model.forward, step) for _ in range(_REPEATS)))
         ratios = [measured[0] / measured[1], *_speed_ups(model, step)]
         figures = (f"{each:.1f}" for each in (measured[0] * 1000, *ratios))
@@ -75,23 +74,24 @@ def time_stages(model: Any, step: Any) -> tuple[float, list[tuple[str, int, floa
     """Return the seconds outside all stages, and each stage's kind, tasks and seconds."""
     from unittest import mock
 
-    import torch
-
     from tokenwire_backends.transformers.cpu.kernels.launch import SCRATCH_FLOATS
-    from tokenwire_backends.transformers.cpu.threads import ENTRY, Pipeline
+    from tokenwire_backends.transformers.cpu.memory import aligned
+    from tokenwire_backends.transformers.cpu.threads import ENTRY, Pipeline, set_threads
 
-    scratch, stages, inside = torch.zeros(SCRATCH_FLOATS), [], [0.0]
+    scratch, stages, inside = aligned(SCRATCH_FLOATS), [], [0.0]
 
     def run(pipeline: Pipeline, batch: Any) -> None:
         started = time.perf_counter()
         for stage in pipeline.stages:
             call, words = ENTRY(stage.entry), (stage.arguments.address, batch.address)
-            tasks = call(*words, 0, 0, scratch.data_ptr())
-            overhead, whole = (_seconds(call, *words, 0, n, scratch.data_ptr()) for n in (0, tasks))
+            tasks = call(*words, 0, 0, scratch.ctypes.data)
+            overhead, whole = (
+                _seconds(call, *words, 0, n, scratch.ctypes.data) for n in (0, tasks)
+            )
             stages.append((stage.arguments.layout.record.__name__, tasks, max(whole - overhead, 0)))
         inside[0] += time.perf_counter() - started
 
-    torch.set_num_threads(max(_THREADS))  # A history is split only if there are threads for it.
+    set_threads(max(_THREADS))  # A history is split only if there are threads for it.
     with mock.patch.object(Pipeline, "run", run):
         return _seconds(model.forward, step) - inside[0], stages
 

@@ -15,7 +15,6 @@ from tokenwire_backends import LoadError, LoadOptions
 from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.transformers.backend import load_model
 from tokenwire_backends.transformers.cpu import decompositions, linear
-from tokenwire_backends.transformers.cpu.kernels.formats import FORMATS
 
 IDS = list(range(300, 340))
 
@@ -47,11 +46,9 @@ def test_wrong_generated_code_is_caught_at_start(tiny_model, monkeypatch, caplog
 
 
 def test_a_wrong_product_is_refused_at_start(tiny_model, monkeypatch):
-    right = linear.Packer.pack
-    monkeypatch.setattr(
-        linear.Packer, "pack", lambda self, _, *a: right(self, FORMATS["bfloat16"], *a)
-    )
-    linear._checked.cache_clear()
+    right = linear.TensorRows.read
+    monkeypatch.setattr(linear.TensorRows, "read", lambda *given: right(*given)[::-1].copy())
+    monkeypatch.setattr(linear, "_CHECKED", set())
     with pytest.raises(LoadError, match="the float32 kernel gives wrong results"):
         load(tiny_model())
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -13,9 +14,13 @@ from tokenwire_backends.transformers.attention import AttentionInputs
 from tokenwire_backends.transformers.batch import Adapters, ForwardBatch, Lora
 from tokenwire_backends.transformers.cpu.compiler.jit import COMPILER
 from tokenwire_backends.transformers.cpu.experts import GroupedLinear
-from tokenwire_backends.transformers.cpu.linear import PackedLinear, Packer
+from tokenwire_backends.transformers.cpu.kernels.block_formats import fields
+from tokenwire_backends.transformers.cpu.kernels.formats import FORMATS
+from tokenwire_backends.transformers.cpu.linear import PackedLinear
+from tokenwire_backends.transformers.cpu.matrices import Packer
 from tokenwire_backends.transformers.cpu.operators import CpuOperators
 from tokenwire_backends.transformers.cpu.program import Program
+from tokenwire_backends.transformers.cpu.threads import set_threads, thread_count
 from tokenwire_backends.transformers.cpu.trace import trace
 
 CPU = torch.device("cpu")
@@ -28,14 +33,33 @@ def error(actual, expected):
     return ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max()
 
 
+def random_blocks(name, rows, width, seed=0, fill=None):
+    """Return a stored matrix with random bits, or bytes of `fill`, but with ordinary scales."""
+    format, generator = FORMATS[name], np.random.default_rng(seed)
+    shape = rows, width // format.depth
+    parts = []
+    for field, dtype, count in fields(format.layout):
+        if "float" in dtype:
+            values = (generator.integers(-2000, 2000, (*shape, count)) / 2**19).astype(dtype)
+        elif field == "exponent":
+            values = generator.integers(118, 124, (*shape, count), "uint8")
+        else:
+            values = generator.integers(0, 256, (*shape, count * np.dtype(dtype).itemsize), "uint8")
+            values = values if fill is None else np.full_like(values, fill)
+        parts.append(values.view("uint8"))
+    data = np.concatenate(parts, 2).reshape(rows, -1)
+    shape = {"out_features": rows, "in_features": width}
+    return SimpleNamespace(format=name, read=lambda own: data[own.start : own.stop], **shape)
+
+
 @contextmanager
 def threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
+    before = thread_count()
+    set_threads(count)
     try:
         yield
     finally:
-        torch.set_num_threads(before)
+        set_threads(before)
 
 
 def with_cache(kind=CpuOperators, dtype=torch.float32):
@@ -66,7 +90,7 @@ def compiled(function, rows):
     program.bind(len(rows))
     batch = ForwardBatch([Segment(0, 0, [0] * len(rows), len(rows), "", range(len(rows)))])
     batch.columns = {}
-    return program.run(batch, {"x": rows}).clone()
+    return torch.tensor(program.run(batch, {"x": rows.float().numpy()}))
 
 
 def digest():
@@ -79,6 +103,8 @@ def digest():
     results, rows = [], noise(21, 150)
     for quantize, dtype in [("int8", torch.float32), (None, torch.float32), (None, torch.bfloat16)]:
         results.append(PackedLinear(noise(70, 150).to(dtype), noise(70), Packer(quantize))(rows))
+    for name in ("Q4_K", "Q6_K", "Q8_0", "IQ4_NL"):
+        results.append(PackedLinear(random_blocks(name, 70, 256), None, Packer())(noise(21, 256)))
     experts = GroupedLinear(3, noise(3, 70, 150).__getitem__, None, Packer("int8"))
     results.append(experts(rows[:, None], torch.arange(42).view(21, 2) % 3))
 

@@ -21,13 +21,13 @@ ON_THE_HOST = pytest.mark.skipif(
 )
 # This compiles the product of one format into a folder, and does not run it.
 COMPILE = """
-import pathlib, sys, torch
+import pathlib, sys, numpy
 from tokenwire_backends.transformers.cpu.compiler.jit import COMPILER, stage
 from tokenwire_backends.transformers.cpu.kernels import formats, linear
 COMPILER.cache = pathlib.Path(sys.argv[2])
-floats, tiles = torch.zeros(1, 1), torch.zeros(1, dtype=torch.int8)
+floats, tiles = numpy.zeros((1, 1), "float32"), numpy.zeros(1, "int8")
 layer = dict(tiles=tiles, bias=floats, output=floats, out_features=1)
-product = dict(format=formats.FORMATS[sys.argv[1]], prepared=floats, groups=1, panels=1)
+product = dict(format=formats.FORMATS[sys.argv[1]], prepared=floats, in_features=1, panels=1)
 print(stage(linear.multiply, projections=[layer], **product).entry)
 """
 

@@ -8,7 +8,8 @@ from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.transformers.batch import ForwardBatch, Lora
 from tokenwire_backends.transformers.cpu.compiler.isa import IS_MODERN
 from tokenwire_backends.transformers.cpu.experts import GroupedLinear
-from tokenwire_backends.transformers.cpu.linear import PackedLinear, Packer
+from tokenwire_backends.transformers.cpu.linear import PackedLinear
+from tokenwire_backends.transformers.cpu.matrices import Packer
 from tokenwire_backends.transformers.cpu.operators import CpuOperators
 from tokenwire_backends.transformers.ops import Operators
 

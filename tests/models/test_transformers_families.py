@@ -24,6 +24,7 @@ from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.transformers import backend
 from tokenwire_backends.transformers.cpu import experts
 from tokenwire_backends.transformers.cpu.kernels.mixers import COLUMNS
+from tokenwire_backends.transformers.cpu.threads import set_threads
 from tokenwire_backends.transformers.loading import lazy
 from tokenwire_backends.transformers.model import PackedModel
 
@@ -137,7 +138,7 @@ def test_int8_logits_have_the_same_bits_in_any_batch_chunks_and_threads(tiny_mod
     assert loaded.info.execution_path == "compiled"
     model = loaded.loop.runner.model
     whole = model.forward([Segment(0, 0, A, len(A), "", range(4))]).copy()
-    torch.set_num_threads(3)
+    set_threads(3)
     for start, stop in pairwise([0, 1, 2, 19, 20, 57, 60]):
         neighbour = Segment(1, start, B[start:stop], 0, "", range(4))
         own = Segment(2, start, A[start:stop], 1, "", range(7, 3, -1))

@@ -1,18 +1,22 @@
 """One step's tokens as a packed row, with all that an operator needs to know of their sequences."""
 
+from __future__ import annotations
+
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
 
 from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.transformers.cache import BLOCK_SIZE
 from tokenwire_backends.transformers.vision.features import Features
+
+if TYPE_CHECKING:  # A compiled program runs without it.
+    import torch
 
 
 class Lora(NamedTuple):
@@ -36,7 +40,7 @@ class Adapters(NamedTuple):
         }
 
 
-NO_ADAPTERS, _NO_PROMPT = Adapters({}, {}, {}), torch.empty(0)
+NO_ADAPTERS = Adapters({}, {}, {})
 
 
 class Span(NamedTuple):
@@ -85,7 +89,8 @@ class ForwardBatch:
                 positions += range(position + first, position + first + len(run))
             if segment.adapter in adapters.loras:
                 self.lora_rows[adapters.loras[segment.adapter]] += range(row, row + count)
-            elif len(prompt := adapters.soft_prompts.get(segment.adapter, _NO_PROMPT)) > start:
+            elif len(adapters.soft_prompts.get(segment.adapter, ())) > start:
+                prompt = adapters.soft_prompts[segment.adapter]
                 self._given.append(
                     _Given(row, start, min(count, len(prompt) - start), 0, Features(prompt))
                 )
@@ -123,7 +128,7 @@ class ForwardBatch:
             groups[span.tokens, length].append(span)
         yield from groups.values()
 
-    def narrowed(self) -> "ForwardBatch":
+    def narrowed(self) -> ForwardBatch:
         """Return the batch of only the wanted rows."""
         narrowed = []
         for each in filter(lambda segment: segment.logit_rows, self.segments):
@@ -133,7 +138,7 @@ class ForwardBatch:
         return ForwardBatch(narrowed, self._adapters)
 
     @cached_property
-    def visible_ends(self) -> "array[int] | None":
+    def visible_ends(self) -> array[int] | None:
         """Return the position before which each row's attention ends, unless all are causal."""
         if not any(segment.bidirectional for segment in self.segments):
             return None
@@ -155,7 +160,7 @@ class ForwardBatch:
             return {}
         like = image or self._given[0].features
         blank = like.embeddings.new_zeros
-        tensors = {"given": blank(self.rows, 1, dtype=torch.bool)}
+        tensors = {"given": blank(self.rows, 1).bool()}
         tensors["embeddings"] = blank(self.rows, like.embeddings.shape[1])
         if like.positions is not None:
             positions = like.positions.new_tensor(self.columns["position_ids"])
@@ -173,5 +178,7 @@ class ForwardBatch:
 
     def inputs(self, device: torch.device, image: Features | None) -> dict[str, torch.Tensor]:
         """Return the columns as the model takes them, and the overrides."""
+        import torch
+
         columns = {name: torch.tensor([ids], device=device) for name, ids in self.columns.items()}
         return columns | self.overrides(image)

@@ -4,11 +4,7 @@
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
 from typing import Any
-
-import torch
-from torch import Tensor
 
 BLOCK_SIZE = 16
 
@@ -19,17 +15,18 @@ class Pool:
     Shapes are learnt from the model's calls, since configurations name them in too many ways.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self.allocate: Callable[..., Tensor] = partial(torch.empty, device=device)
+    def __init__(self, allocate: Callable[..., Any]) -> None:
+        """`allocate(*shape, dtype)` makes a tensor of torch's or an array of NumPy's."""
+        self._allocate = allocate
         self.resize(0)
 
     def resize(self, size: int) -> None:
         """Take this many blocks or slots, and drop all that the pool holds."""
-        self.size, self._tensors = size, dict[Hashable, Tensor]()
+        self.size, self._tensors = size, dict[Hashable, Any]()
 
-    def tensor(self, key: Hashable, shape: Sequence[int], dtype: Any = torch.float32) -> Tensor:
+    def tensor(self, key: Hashable, shape: Sequence[int], dtype: Any = "float32") -> Any:
         if key not in self._tensors:
-            self._tensors[key] = self.allocate(self.size, *shape, dtype=dtype)
+            self._tensors[key] = self._allocate(self.size, *shape, dtype=dtype)
         return self._tensors[key]
 
     @property
@@ -37,9 +34,6 @@ class Pool:
         """Return the size of one block or slot, which is known once a batch has run."""
         return sum(tensor[0].nbytes for tensor in self._tensors.values())
 
-    @torch.inference_mode()
     def copy(self, source: int, target: int) -> None:
-        if tensors := self._tensors.values():
-            torch._foreach_copy_(
-                [each[target] for each in tensors], [each[source] for each in tensors]
-            )
+        for each in self._tensors.values():
+            each[target] = each[source]

@@ -18,9 +18,9 @@ from tokenwire_backends.runtime.sequence import EncodedImage, PlacedImage
 from tokenwire_backends.runtime.sizing import Sizes
 from tokenwire_backends.transformers.attention import AttentionInputs
 from tokenwire_backends.transformers.batch import Adapters, ForwardBatch
-from tokenwire_backends.transformers.cache import BLOCK_SIZE
 from tokenwire_backends.transformers.device import fatal_device_errors
 from tokenwire_backends.transformers.ops import Operators
+from tokenwire_backends.transformers.paged import PagedModel
 from tokenwire_backends.transformers.patch.attention import replace_attention
 from tokenwire_backends.transformers.patch.hooks import hooked
 from tokenwire_backends.transformers.patch.mixers import IN_USE, replace_mixers
@@ -54,17 +54,13 @@ class TorchModel(LogitsModel):
             logits: Logits = self.logits(segments).cpu().numpy()
         return logits
 
-    def truncate(self, slot: int, length: int) -> None:
-        if not self.can_truncate:
-            raise ValueError("a recurrent state cannot be truncated")
 
-
-class PackedModel(TorchModel):
-    """A model whose KV is paged. If it has recurrent layers, each slot holds a state too."""
-
-    block_size, shares_blocks = BLOCK_SIZE, True
-    _program: Any = None
+class PackedModel(PagedModel, TorchModel):
     _attend: Callable[[AttentionInputs], torch.Tensor] | None = None  # This may wrap the operator.
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.blocks, self.states = self.operators.blocks, self.operators.states
 
     def patch(self, undo: ExitStack) -> None:
         """Change the model to run packed. Closing `undo` changes it back."""
@@ -81,44 +77,20 @@ class PackedModel(TorchModel):
         from tokenwire_backends.transformers.cpu.trace import trace
 
         self.operators.begin(batch := self._example())
-        self._program = Program(trace(self._call, batch.inputs(self.operators.device, self._image)))
-
-    def memory(self) -> tuple[int, int]:
-        return self.operators.states.entry_bytes, self.operators.blocks.entry_bytes // BLOCK_SIZE
-
-    def resize(self, sizes: Sizes) -> None:
-        self.sizes, blocks = sizes, -(-sizes.cache_tokens // BLOCK_SIZE)
-        if self.can_truncate:
-            # The slot is then ignored. Each cached prefix has a block of its own, so with this many
-            # slots they never run out.
-            self.spare_slots = blocks
-        self.operators.blocks.resize(blocks)
-        self.operators.states.resize(sizes.slots + self.spare_slots)
-        if self._program:
-            self._program.bind(sizes.batch_tokens)
+        self.program = Program(trace(self._call, batch.inputs(self.operators.device, self._image)))
 
     def logits(self, segments: Sequence[Segment]) -> torch.Tensor:
         return self.run(ForwardBatch(segments, self._adapters)).float()
 
     def run(self, batch: ForwardBatch) -> torch.Tensor:
         """Return the batch's wanted rows of output. They are valid until the next call."""
-        operators = self.operators
-        batch.check(operators.blocks.size, None if self.can_truncate else operators.states.size)
-        if self._program:
-            output: torch.Tensor = self._program.run(batch, batch.overrides(self._image))
-            return output
-        return self._run_on_torch(batch)
-
-    def copy(self, source: int, target: int, length: int) -> None:
-        self.operators.states.copy(source, target)
-
-    def copy_block(self, source: int, target: int) -> None:
-        self.operators.blocks.copy(source, target)
-
-    def close(self) -> None:
-        self._program = None
-        self.operators.blocks.resize(0)
-        self.operators.states.resize(0)
+        self.check(batch)
+        if not self.program:
+            return self._run_on_torch(batch)
+        given = {name: each.float().numpy() for name, each in batch.overrides(self._image).items()}
+        return torch.from_numpy(
+            self.program.run(batch, given, self.operators.causal_without_window)
+        )
 
     def _example(self) -> ForwardBatch:
         segment = Segment(0, 0, [0], 1, next(iter(self._adapters.loras), ""), [0])

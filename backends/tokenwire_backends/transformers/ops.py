@@ -18,6 +18,15 @@ from tokenwire_backends.transformers.cache import BLOCK_SIZE, Pool
 _CHUNK_TOKENS = 64
 
 
+class _TorchPool(Pool):
+    @torch.inference_mode()
+    def copy(self, source: int, target: int) -> None:
+        if tensors := self._tensors.values():
+            torch._foreach_copy_(
+                [each[target] for each in tensors], [each[source] for each in tensors]
+            )
+
+
 class Operators:
     """The operators of one model, with its cache. Each tensor starts with the token's dimension."""
 
@@ -29,7 +38,8 @@ class Operators:
 
     def __init__(self, kv_dtype: torch.dtype, device: torch.device) -> None:
         self.kv_dtype, self.device = kv_dtype, device
-        self.blocks, self.states = Pool(device), Pool(device)
+        self.blocks: Pool = _TorchPool(partial(torch.empty, device=device))
+        self.states: Pool = _TorchPool(partial(torch.empty, device=device))
         self._first_inputs: dict[int, AttentionInputs] = {}
         self._owners: dict[int, int] = {}
 
@@ -117,7 +127,7 @@ class Operators:
 
     def _with_states(self, shape: tuple[int, ...]) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield each group's rows, as [sequence, token], and its states, which are written back."""
-        states = self.states.tensor(self._next_layer(), shape)
+        states = self.states.tensor(self._next_layer(), shape, torch.float32)
         for group in self.batch.groups():
             first_rows, _, positions, _, slots = self._upload(tuple(group)).T
             state = states[slots].where(positions.view(-1, *[1] * len(shape)) > 0, 0)

@@ -72,6 +72,9 @@ class SerialModel(TorchModel):
     def copy(self, source: int, target: int, length: int) -> None:
         self._states[target] = copy.deepcopy(self._states[source])
 
+    def truncate(self, slot: int, length: int) -> None:
+        raise ValueError("the model's own cache cannot be truncated")
+
     def free(self, slot: int) -> None:
         self._states.pop(slot, None)
 

@@ -1,21 +1,23 @@
 """A mixture of experts on the CPU's kernels, which read each chosen expert once for a batch."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from tokenwire_backends.transformers.cpu.compiler.isa import PANEL
-from tokenwire_backends.transformers.cpu.graph import Build, Temporary, kernels, launch
+from tokenwire_backends.transformers.cpu.embedding import dequantized
+from tokenwire_backends.transformers.cpu.graph import Build, Temporary
 from tokenwire_backends.transformers.cpu.kernels import experts
-from tokenwire_backends.transformers.cpu.kernels.formats import GROUP
-from tokenwire_backends.transformers.cpu.linear import Packer, padded, panel_bytes
+from tokenwire_backends.transformers.cpu.launching import kernels, launch
+from tokenwire_backends.transformers.cpu.linear import Weight, as_stored, format_for, padded
+from tokenwire_backends.transformers.cpu.matrices import Packer, prepared_words
 
-# This returns one expert's part of a parameter.
-ExpertWeights: TypeAlias = Callable[[int], Tensor]
+# This returns one expert's part of a parameter. A `Stored` is [out, in] in every model.
+ExpertWeights: TypeAlias = Callable[[int], Weight]
 
 # Rounding to 8 or 16 bits stays well below this, and a misread layout gives an error near 1.
 _TOLERANCE = 0.1
@@ -28,13 +30,11 @@ class GroupedLinear:
         self, count: int, read: ExpertWeights, bias: Tensor | None, packer: Packer
     ) -> None:
         """Each expert's weights are [out, in], and are read one expert at a time."""
-        self.out_features, self.in_features = read(0).shape
-        self._format = packer.format_for(map(read, range(count)))
-        size = -(-self.out_features // PANEL) * panel_bytes(self._format, self.in_features)
-        self._tiles = packer.arena.zeros(count * size)[: count * size].view(count, size)
-        self._bias = padded(bias, self.out_features).expand(count, -1)
-        for expert, tiles in enumerate(self._tiles):
-            packer.pack(self._format, read(expert), tiles)
+        first = as_stored(read(0), packer)
+        self.out_features, self.in_features = first.out_features, first.in_features
+        self._format = format_for(map(read, range(count)), packer.quantize)
+        self._tiles = packer.store_each(self._format, count, lambda n: as_stored(read(n), packer))
+        self._bias = padded(bias, self.out_features)
 
     def __call__(self, inputs: Tensor, choices: Tensor) -> Tensor:
         """`choices` is [token, pick], and `inputs` is [token, pick or 1, in]."""
@@ -42,22 +42,20 @@ class GroupedLinear:
         return launch(build, [inputs, choices], [picks, self.out_features])
 
     def builder(self, picks: int, *, one_input: bool) -> Build:
-        groups = -(-self.in_features // GROUP)
         return kernels(
             [experts.route, experts.prepare, experts.multiply],
             "inputs choices output",
             format=self._format,
             tiles=self._tiles,
-            bias=self._bias,
+            bias=partial(np.broadcast_to, self._bias, (len(self._tiles), self._bias.shape[-1])),
             experts=len(self._tiles),
             picks=picks,
             input_stride=0 if one_input else self.in_features,
             in_features=self.in_features,
             out_features=self.out_features,
-            groups=groups,
-            prepared=Temporary(picks * groups * self._format.input_words),
-            order=Temporary(picks, torch.int32),
-            runs=Temporary(3 * picks + 1, torch.int64),
+            prepared=Temporary(picks * prepared_words(self._format, self.in_features)),
+            order=Temporary(picks, "int32"),
+            runs=Temporary(3 * picks + 1, "int64"),
         )
 
 
@@ -79,12 +77,15 @@ class PackedExperts(torch.nn.Module):
         own = copy.copy(module)
         own.num_experts = 2
         own._parameters = {
-            name: torch.stack([read(0), read(count - 1)]).float() for name, read in weights.items()
+            name: stacked(module, read, (0, count - 1)).float() for name, read in weights.items()
         }
-        gated, transposed = (getattr(module, name, True) for name in ("has_gate", "is_transposed"))
+        gated = getattr(module, "has_gate", True)
 
         def grouped(name: str) -> GroupedLinear:
-            read = (lambda expert: weights[name](expert).T) if transposed else weights[name]
+            def read(expert: int) -> Weight:
+                weight = weights[name](expert)
+                return _transposed(module, weight) if isinstance(weight, Tensor) else weight
+
             return GroupedLinear(count, read, getattr(module, f"{name}_bias", None), packer)
 
         self.up, self.down = grouped("gate_up_proj" if gated else "up_proj"), grouped("down_proj")
@@ -107,6 +108,21 @@ class PackedExperts(torch.nn.Module):
         inner = self.up(rows * shares if self._is_llama_4 else rows, top_k_index)
         outputs = self.down(self._activate(inner), top_k_index)
         return (outputs if self._is_llama_4 else outputs * shares).sum(1).to(hidden_states.dtype)
+
+
+def stacked(module: Any, read: ExpertWeights, experts: Iterable[int]) -> Tensor:
+    """Return some experts' parts of a parameter, as the module's own code takes them."""
+    return torch.stack(
+        [
+            each if isinstance(each, Tensor) else _transposed(module, dequantized(each))
+            for each in map(read, experts)
+        ]
+    )
+
+
+def _transposed(module: Any, weight: Tensor) -> Tensor:
+    """Turn [out, in] into the module's own order, or back."""
+    return weight.T if getattr(module, "is_transposed", True) else weight
 
 
 def run_llama_4_block(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:

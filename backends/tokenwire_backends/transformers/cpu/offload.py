@@ -17,8 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
+from tokenwire_backends.transformers.cpu.compiler.arguments import Array
 from tokenwire_backends.transformers.cpu.memory import Arena, Tiles, huge_zeros
 
 # Layers are cut into chunks of about this size, so that the buffers need not fit the largest one.
@@ -35,7 +34,7 @@ class _Chunk:
 
 class _Read(NamedTuple):
     chunk: _Chunk
-    buffer: torch.Tensor
+    buffer: Array
     done: Future[None]
 
 
@@ -54,7 +53,7 @@ class OffloadingArena(Arena):
         self,
         panels: int,
         panel_bytes: int,
-        pack: Callable[[range, torch.Tensor], None],
+        pack: Callable[[range, Array], None],
         *,
         weights: int,
     ) -> Iterator[Tiles]:
@@ -85,21 +84,22 @@ class _WeightFile:
             fcntl.fcntl(self._file, fcntl.F_SETFL, os.O_DIRECT)
         self._readers = ThreadPoolExecutor(_READERS, "weights")
         self._size = self._buffer_bytes = 0
-        self._free: list[torch.Tensor] = []
+        self._free: list[Array] = []
         self._ahead: deque[_Read] = deque()
         self._current: _Read | None = None
         # A model's code decides the order of its layers, so each step teaches it to the next.
         self._following: dict[_Chunk, _Chunk] = {}
 
-    def append(self, size: int, fill: Callable[[torch.Tensor], None]) -> _Chunk:
+    def append(self, size: int, fill: Callable[[Array], None]) -> _Chunk:
         """Add a chunk, which `fill` writes into the zeros that it is given."""
         chunk = _Chunk(self._size, size + -size % mmap.PAGESIZE)
         if chunk.size > self._buffer_bytes:
             self._buffer_bytes = chunk.size
-            self._free = [huge_zeros(chunk.size, dtype=torch.int8) for _ in range(_BUFFERS)]
-        buffer = self._free[0][: chunk.size].zero_()
+            self._free = [huge_zeros(chunk.size, dtype="int8") for _ in range(_BUFFERS)]
+        buffer = self._free[0][: chunk.size]
+        buffer[:] = 0
         fill(buffer)
-        left = buffer.numpy().data
+        left = buffer.data
         while left:
             left = left[self._file.write(left) :]
         self._size += chunk.size
@@ -119,13 +119,13 @@ class _WeightFile:
             self._start_reading(following)
         self._current = self._ahead.popleft()
         self._current.done.result()
-        return self._current.buffer.data_ptr()
+        return self._current.buffer.ctypes.data
 
     def _start_reading(self, chunk: _Chunk) -> None:
         buffer = self._free.pop()
         self._ahead.append(_Read(chunk, buffer, self._readers.submit(self._read, chunk, buffer)))
 
-    def _read(self, chunk: _Chunk, buffer: torch.Tensor) -> None:
-        target = buffer.numpy().data[: chunk.size]
+    def _read(self, chunk: _Chunk, buffer: Array) -> None:
+        target = buffer.data[: chunk.size]
         if os.preadv(self._file.fileno(), [target], chunk.offset) < chunk.size:
             raise OSError("the file of offloaded weights was cut short")

@@ -2,54 +2,30 @@
 
 from array import array
 from functools import partial
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tokenwire_backends.transformers.attention import AttentionInputs
-from tokenwire_backends.transformers.batch import ForwardBatch, Lora
-from tokenwire_backends.transformers.cache import BLOCK_SIZE
+from tokenwire_backends.transformers.batch import Lora
+from tokenwire_backends.transformers.cache import BLOCK_SIZE, Pool
+from tokenwire_backends.transformers.cpu.batches import MAX_SPLIT_ROWS, describe
 from tokenwire_backends.transformers.cpu.compiler.arguments import Arguments
 from tokenwire_backends.transformers.cpu.compiler.isa import IS_MODERN, PANEL
-from tokenwire_backends.transformers.cpu.compiler.jit import batch_arguments
-from tokenwire_backends.transformers.cpu.graph import Temporary, kernels, launch
+from tokenwire_backends.transformers.cpu.graph import Temporary
 from tokenwire_backends.transformers.cpu.kernels import attention, lora, mixers
+from tokenwire_backends.transformers.cpu.launching import kernels, launch
 from tokenwire_backends.transformers.cpu.memory import huge_zeros
 from tokenwire_backends.transformers.ops import Operators
-
-# One task takes this many tokens. With fewer, a prefill reads its history more often than needed.
-_SPAN_TOKENS = 24
-_MAX_SPLIT_ROWS = 1024  # Each row needs memory for each split of its history.
-_PADDING = array("i", [0]) * 2 * (attention.BLOCKS_PER_PANEL + 1)  # Attention reads ahead.
-
-
-def describe(batch: ForwardBatch) -> Arguments:
-    """Return the batch as the kernels read it."""
-    spans, splits = batch.spans(_SPAN_TOKENS), -(-batch.longest // attention.PARTITION)
-    is_split = len(spans) < torch.get_num_threads() and splits * batch.rows <= _MAX_SPLIT_ROWS
-    lora_rows = [(row, adapter) for adapter, rows in batch.lora_rows.items() for row in rows]
-    return batch_arguments(
-        rows=batch.rows,
-        sequence_count=len(batch.sequences),
-        sequences=array("q", chain(*batch.sequences)),
-        span_count=len(spans),
-        spans=array("q", chain(*spans)),
-        splits=splits if is_split else 1,
-        block_tables=batch.block_tables + _PADDING,
-        bidirectional=bool(batch.visible_ends),
-        visible_ends=batch.visible_ends or _PADDING,
-        lora_count=len(lora_rows),
-        lora_rows=array("q", chain(*lora_rows)),
-    )
 
 
 class CpuOperators(Operators):
     def __init__(self, kv_dtype: torch.dtype, device: torch.device) -> None:
         halves = kv_dtype != torch.float32 and IS_MODERN
         super().__init__(torch.float16 if halves else torch.float32, device)
-        self.blocks.allocate = self.states.allocate = huge_zeros
+        self.blocks, self.states = Pool(huge_zeros), Pool(huge_zeros)
 
     def add_lora(self, weights: Lora, inputs: Tensor, output: Tensor) -> Tensor:
         max_rank = max(stop - start for start, stop in pairwise(weights.starts))
@@ -70,7 +46,7 @@ class CpuOperators(Operators):
     def _attend(self, owner: int, stores: bool, inputs: AttentionInputs) -> Tensor:
         queries, keys, values, *_ = inputs
         (heads, key_size), (kv_heads, value_size) = queries.shape[1:], values.shape[1:]
-        pool = partial(self.blocks.tensor, dtype=self.kv_dtype)
+        pool = partial(self.blocks.tensor, dtype=str(self.kv_dtype).removeprefix("torch."))
         kv: dict[str, Any] = {"kv_heads": kv_heads, "key_size": key_size, "value_size": value_size}
         kv["key_pool"] = partial(pool, (owner, "keys"), (kv_heads, key_size, BLOCK_SIZE))
         kv["value_pool"] = partial(pool, (owner, "values"), (kv_heads, BLOCK_SIZE, value_size))
@@ -81,11 +57,10 @@ class CpuOperators(Operators):
         attend = kernels(
             [attention.attend, attention.merge],
             "queries output",
-            partials=Temporary(heads * partial_size, min_rows=_MAX_SPLIT_ROWS),
+            partials=Temporary(heads * partial_size, min_rows=MAX_SPLIT_ROWS),
             partial_size=partial_size,
             sinks=torch.full([heads], -torch.inf) if inputs.sinks is None else inputs.sinks.float(),
             sharing=heads // kv_heads,
-            causal=lambda: self.causal_without_window and not inputs.window,
             window=inputs.window or 0,
             chunk=inputs.chunk or 0,
             scale=inputs.scale,
@@ -133,4 +108,4 @@ class CpuOperators(Operators):
         return launch(build, inputs, [heads, value_size], self._describe, writes_cache=True)
 
     def _describe(self) -> Arguments:
-        return describe(self.batch)
+        return describe(self.batch, self.causal_without_window)

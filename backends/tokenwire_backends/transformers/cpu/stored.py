@@ -50,9 +50,9 @@ class Stacked:
 
     def read(self, rows: range) -> NDArray[np.uint8]:
         wanted = np.asarray(rows) if self.order is None else self.order[rows.start : rows.stop]
-        sources = [part.read(range(part.out_features)) for part in self.parts]
-        result = np.empty((len(rows), sources[0].shape[1]), np.uint8)
-        for source in sources:
-            own = (wanted >= 0) & (wanted < len(source))
-            result[own], wanted = source[wanted[own]], wanted - len(source)
+        result = np.empty((len(rows), self.parts[0].read(range(1)).shape[1]), np.uint8)
+        for part in self.parts:
+            if len(own := wanted[is_own := (wanted >= 0) & (wanted < part.out_features)]):
+                result[is_own] = part.read(range(own.min(), own.max() + 1))[own - own.min()]
+            wanted = wanted - part.out_features
         return result

@@ -6,22 +6,32 @@ import threading
 from array import array
 from collections.abc import Sequence
 
-import torch
-
-from tokenwire_backends.transformers.cpu.compiler.arguments import Arguments
+from tokenwire_backends.loading.host import usable_threads
+from tokenwire_backends.transformers.cpu.compiler.arguments import Arguments, Array
 from tokenwire_backends.transformers.cpu.compiler.isa import check_cpu
 from tokenwire_backends.transformers.cpu.compiler.jit import Stage, stage
 from tokenwire_backends.transformers.cpu.kernels import team
 from tokenwire_backends.transformers.cpu.kernels.launch import SCRATCH_FLOATS
+from tokenwire_backends.transformers.cpu.memory import aligned
 
 ENTRY = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6)
 _MAX_THREADS = 1024
 
 check_cpu()
-_shared = torch.zeros(team.ASLEEP + _MAX_THREADS, dtype=torch.int64)
-_words = _shared.numpy()
-_scratch: list[torch.Tensor] = []  # Each thread has one, and the first is the leader's.
+_words = aligned(team.ASLEEP + _MAX_THREADS, dtype="int64")
+_words[:] = 0
+_count = usable_threads()
+_scratch: list[Array] = []  # Each thread has one, and the first is the leader's.
 _leading = threading.Lock()
+
+
+def set_threads(count: int) -> None:
+    global _count
+    _count = min(count, _MAX_THREADS)
+
+
+def thread_count() -> int:
+    return _count
 
 
 class Pipeline:
@@ -38,14 +48,13 @@ class Pipeline:
                 calls.append((each, array("q")))
             calls[-1][1].extend((each.entry, each.arguments.address))
         self._calls = [
-            (first, stage(team.lead, team=_shared, size=len(words) // 2, stages=words))
+            (first, stage(team.lead, team=_words, size=len(words) // 2, stages=words))
             for first, words in calls
         ]
 
     def run(self, batch: Arguments) -> None:
-        """Run on as many threads as torch is set to."""
         with _leading:
-            threads = min(torch.get_num_threads(), _MAX_THREADS)
+            threads = thread_count()
             _words[team.BATCH], _words[team.THREADS] = batch.address, threads
             while len(_scratch) < threads:
                 _add_thread()
@@ -56,15 +65,15 @@ class Pipeline:
 
 
 def _add_thread() -> None:
-    scratch = torch.empty(SCRATCH_FLOATS, dtype=torch.float32)
+    scratch = aligned(SCRATCH_FLOATS)
     if _scratch:
         pipe = dict(zip(("read_fd", "wake_fd"), os.pipe(), strict=True))
-        worker = stage(team.work, team=_shared, number=len(_scratch), **pipe)
+        worker = stage(team.work, team=_words, number=len(_scratch), **pipe)
         threading.Thread(target=_call, args=(worker, scratch), name="kernels", daemon=True).start()
     _scratch.append(scratch)
 
 
-def _call(role: Stage, scratch: torch.Tensor) -> None:
+def _call(role: Stage, scratch: Array) -> None:
     """Run one of the team's own kernels. They read no batch, so any address stands for it."""
-    address = _shared.data_ptr()
-    ENTRY(role.entry)(role.arguments.address, address, 0, 1, scratch.data_ptr())
+    address = role.arguments.address
+    ENTRY(role.entry)(address, address, 0, 1, scratch.ctypes.data)

@@ -14,8 +14,10 @@ from torch.utils._pytree import tree_leaves
 
 from tokenwire_backends.transformers.cpu.compiler.rows import OPERATORS, REDUCTIONS, RowOp, View
 from tokenwire_backends.transformers.cpu.decompositions import DECOMPOSITIONS
-from tokenwire_backends.transformers.cpu.graph import RECORDER, Buffer, Build, Graph, KernelOp
-from tokenwire_backends.transformers.cpu.linear import PackedLinear, Packer, Projections
+from tokenwire_backends.transformers.cpu.graph import Buffer, Build, Graph, KernelOp
+from tokenwire_backends.transformers.cpu.launching import RECORDER, as_array
+from tokenwire_backends.transformers.cpu.linear import READABLE_TYPES, PackedLinear
+from tokenwire_backends.transformers.cpu.matrices import Packer, Projections
 
 _FILLS = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
 
@@ -38,6 +40,13 @@ def trace(forward: Callable[[dict[str, Tensor]], Tensor], example: dict[str, Ten
     for op in ops:
         if isinstance(op, RowOp) and op.name not in OPERATORS:
             raise NotImplementedError(f"it uses {op.name}, which has no compiled form")
+        for buffer, *_ in op.inputs:
+            if (constant := tracer.constants.get(buffer)) is not None:
+                # A row function reads 16 bits in place, so an embedding stays in its file.
+                stays = isinstance(op, RowOp) and constant.dtype in READABLE_TYPES
+                buffer.constant = as_array(
+                    (constant if stays else constant.float()).flatten().contiguous()
+                )
     return Graph(inputs, ops, output)
 
 
@@ -45,6 +54,7 @@ class _Tracer(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.ops: list[RowOp | KernelOp] = []
+        self.constants: dict[Buffer, Tensor] = {}
         # These buffers depend on the token. A key keeps its storage alive, and so stays unique.
         self._varying: dict[torch.UntypedStorage, Buffer] = {}
         self._products: dict[object, tuple[Projections, KernelOp]] = {}
@@ -62,7 +72,7 @@ class _Tracer(TorchDispatchMode):
     def view(self, tensor: Tensor) -> View:
         if buffer := self._varying.get(tensor.untyped_storage()):
             return View(buffer, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
-        constant = Buffer(tensor.numel(), tensor.detach())
+        self.constants[constant := Buffer(tensor.numel())] = tensor.detach()
         strides = torch.empty(tensor.shape, device="meta").stride()
         return View(constant, 0, tuple(tensor.shape), strides)
 
@@ -74,10 +84,10 @@ class _Tracer(TorchDispatchMode):
         op = KernelOp(build, [*map(self.view, inputs)], [*map(self.define, outputs)], writes)
         if isinstance(build, Projections):
             # Layers that read the same input become one product.
-            key = op.inputs[0], inputs[0]._version, build.layers[0].format
+            key = op.inputs[0], inputs[0]._version, build.matrices[0].format
             first_build, first = self._products.setdefault(key, (build, op))
             if first is not op:
-                first_build.layers += build.layers
+                first_build.matrices += build.matrices
                 first.outputs.extend(op.outputs)
                 return
         self.ops.append(op)

@@ -13,7 +13,8 @@ from transformers.pytorch_utils import Conv1D
 
 from tokenwire_backends.errors import LoadError, first_line
 from tokenwire_backends.transformers.cpu import experts
-from tokenwire_backends.transformers.cpu.linear import PackedLinear, Packer
+from tokenwire_backends.transformers.cpu.linear import PackedLinear
+from tokenwire_backends.transformers.cpu.matrices import Packer
 from tokenwire_backends.transformers.cpu.memory import Arena
 from tokenwire_backends.transformers.cpu.offload import OffloadingArena
 from tokenwire_backends.transformers.loading.lazy import LazyWeights
@@ -113,7 +114,7 @@ def _pack_experts(model: Any, name: str, lazy: LazyWeights, packer: Packer) -> s
         raise
     except Exception as error:
         for own, each in parameters.items():
-            each.data = torch.stack([readers[own](expert) for expert in range(len(each))])
+            each.data = experts.stacked(module, readers[own], range(len(each)))
         return first_line(error)
     lazy.release(*parameters.values())
     if not hasattr(module, "has_gate"):

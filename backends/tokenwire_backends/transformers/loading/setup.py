@@ -40,7 +40,8 @@ class TorchSetup:
         self.device = device = choose_device(options.device)
         dtype = choose_dtype(options.dtype, device)
         self._threads = options.threads or host.usable_threads()
-        torch.set_num_threads(self._threads)
+        self._thread_setters: list[Callable[[int], None]] = [torch.set_num_threads]
+        self._use_threads(self._threads)
         if device.type == "cuda":
             set_up_cuda(device)
         self.gpu = gpu_path or device.type == "cuda"
@@ -85,10 +86,13 @@ class TorchSetup:
         # Only a CPU needs llvmlite, which these import.
         from tokenwire_backends.transformers.cpu.compiler.isa import ISA
         from tokenwire_backends.transformers.cpu.compiler.jit import COMPILER
+        from tokenwire_backends.transformers.cpu.threads import set_threads
         from tokenwire_backends.transformers.loading.lazy import LazyWeights
         from tokenwire_backends.transformers.loading.packing import pack_model
 
         checkpoint, options = self._checkpoint, self._options
+        self._thread_setters.append(set_threads)
+        set_threads(self._threads)
         COMPILER.cache = host.private_folder(host.compile_cache(options.compile_cache))
         self._finish_compiling, lazy = COMPILER.finish, LazyWeights(checkpoint.weights)
         with nullcontext() if checkpoint.quantization else lazy.loading():
@@ -112,7 +116,11 @@ class TorchSetup:
 
     def engine_threads(self) -> EngineThreads | None:
         on_cpu = self.device.type == "cpu"
-        return EngineThreads(self._threads, torch.set_num_threads) if on_cpu else None
+        return EngineThreads(self._threads, self._use_threads) if on_cpu else None
+
+    def _use_threads(self, count: int) -> None:
+        for setter in self._thread_setters:
+            setter(count)
 
     def info(self, path: str, attempts: Attempts, **served: Any) -> ModelInfo:
         """Log how the model runs, and return its info with the fields in `served`."""

@@ -1,9 +1,12 @@
 """What a model hands its decoder for an image."""
 
-from dataclasses import dataclass
-from typing import Any, Self
+from __future__ import annotations
 
-import torch
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+if TYPE_CHECKING:  # A compiled program runs without it.
+    import torch
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +26,8 @@ class Features:
         has_axes = positions is not None and positions.dim() == 3
         if layers := arguments.get("deepstack_visual_embeds"):
             deepstack = embeddings.new_zeros(len(embeddings), len(layers), embeddings.shape[1])
-            deepstack[arguments["visual_pos_masks"][0]] = torch.stack(layers, 1)
+            for index, layer in enumerate(layers):
+                deepstack[arguments["visual_pos_masks"][0], index] = layer
         return cls(
             embeddings[:tokens],
             positions[:, 0, :tokens].T if positions is not None and has_axes else None,

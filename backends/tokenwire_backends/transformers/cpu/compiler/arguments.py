@@ -7,13 +7,24 @@ a constant. A kernel is compiled for its constants and for the element types of 
 import struct
 from array import array
 from collections.abc import Mapping
-from typing import Any, Generic, NamedTuple, TypeVar, get_args, get_origin
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar, get_args, get_origin
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tokenwire_backends.transformers.cpu.compiler import tiles
 from tokenwire_backends.transformers.cpu.compiler.tiles import Operand, Pointer, Rows, Value
 
 _Record = TypeVar("_Record")
+Array: TypeAlias = NDArray[Any]
+# NumPy has no bfloat16, and no kernel reads unsigned integers, so those stand for it.
+NUMPY_TYPES = {"bfloat16": "uint16"} | {name: name for name in ("float32", "float16")}
+_ELEMENT_TYPES = {np.dtype(NUMPY_TYPES.get(name, name)): name for name in tiles.TYPES}
 _TYPECODES = {"i": "int32", "q": "int64"}
+
+
+def element_type(values: Array) -> str:
+    return _ELEMENT_TYPES[values.dtype]
 
 
 class Layout(NamedTuple):
@@ -47,7 +58,7 @@ class Arguments:
     """Records as words, with the memory that they point to."""
 
     def __init__(self, record: Any, *rows: Mapping[str, Any]) -> None:
-        """Each row gives an `array` or a tensor for a pointer, and a matrix for `Rows`.
+        """Each row gives an `array` or an `Array` for a pointer, and a matrix for `Rows`.
 
         For a table it gives more rows, or an `array` if all of the table's fields are integers.
         """
@@ -75,8 +86,10 @@ class Arguments:
             if isinstance(value, array):
                 self.words.append(value.buffer_info()[0])
                 return kind, _TYPECODES[value.typecode]
-            self.words.extend([value.data_ptr(), *(value.stride()[:1] if kind is Rows else ())])
-            return kind, str(value.dtype).removeprefix("torch.")
+            self.words.append(value.ctypes.data)
+            if kind is Rows:
+                self.words.append(value.strides[0] // value.itemsize)
+            return kind, element_type(value)
         if get_origin(kind) is not Table:
             return None, value
         is_flat = isinstance(value, array)

@@ -68,3 +68,16 @@ def gelu(x: Tile, approximate: str) -> Tile:
     terms = [0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
     tail = 0.5 * polynomial(1.0 / fma(z, 0.3275911, 1.0), terms) * exp(z * z * -1.0)
     return x * where(x < 0.0, tail, 1.0 - tail)
+
+
+def scale_for(*groups: Tile) -> Tile:
+    """Return the scale with which the largest magnitude becomes 127."""
+    # The bits of positive floats are ordered as the floats are, and a NaN's are the largest.
+    largest = tl.reduce(tl.join([bits_as(abs(each), "int32") for each in groups]), tl.maximum)
+    return bits_as(largest, "float32") * (1 / 127)
+
+
+def rounded(values: Tile, scale: Tile) -> Tile:
+    """Return the nearest multiples of `scale`, as integers."""
+    inverse = where(scale > 1e-30, 1.0 / scale, 0.0)
+    return bits_as(fma(values, inverse, ROUNDER), "int32") - ROUNDER_BITS

@@ -4,8 +4,7 @@ import ctypes
 import os
 import platform
 import sys
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
@@ -34,11 +33,30 @@ def _dot4_vnni(sums: Tile, weights: Tile, inputs: Tile) -> Tile:
     return _call(f"x86.avx512.vpdpbusd.{32 * sums.width}", sums, sums, weights, inputs)
 
 
-def _dot4_in_pairs(to_pairs: str, to_quads: str, sums: Tile, weights: Tile, inputs: Tile) -> Tile:
+def _dot4_in_pairs(sums: Tile, weights: Tile, inputs: Tile) -> Tile:
     """Add in pairs first. Those saturate at 16 bits, which the format of the inputs rules out."""
-    ones = constant([1] * 2 * sums.width, "int16")
-    pairs = _call(to_pairs, ones, bits_as(weights, "int8"), bits_as(inputs, "int8"))
-    return sums + _call(to_quads, sums, pairs, tiles.full(len(sums.parts), ones.width, ones))
+    return sums + _add_pairs(_dot2(weights, inputs))
+
+
+def _dot2(unsigned: Tile, signed: Tile) -> Tile:
+    """Return, in each half of a word, the dot product of the two bytes there."""
+    name = "x86.avx2.pmadd.ub.sw" if ISA.lanes == 8 else "x86.avx512.pmaddubs.w.512"
+    unsigned, signed = bits_as(unsigned, "int8"), bits_as(signed, "int8")
+    return _call(name, bits_as(signed, "int16"), unsigned, signed)
+
+
+def _add_pairs(pairs: Tile) -> Tile:
+    name = "x86.avx2.pmadd.wd" if ISA.lanes == 8 else "x86.avx512.pmaddw.d.512"
+    ones = tiles.full(len(pairs.parts), pairs.width, constant([1], "int16"))
+    return _call(name, bits_as(pairs, "int32"), pairs, ones)
+
+
+def _with_signs(values: Tile, signs: Tile) -> Tile:
+    """Negate each byte whose sign is negative. One whose sign is zero may become zero."""
+    values, signs = bits_as(values, "int8"), bits_as(signs, "int8")
+    if ISA.lanes == 8:
+        return _call("x86.avx2.psign.b", values, values, signs)
+    return tiles.where(signs < 0, 0 - values, values)
 
 
 def _dot4_neon(sums: Tile, weights: Tile, inputs: Tile) -> Tile:
@@ -63,13 +81,11 @@ class InstructionSet(NamedTuple):
 
 _AVX2 = "avx2 fma f16c bmi2"
 _AVX512 = f"{_AVX2} avx512f avx512bw avx512dq avx512vl"
-_dot4_avx2 = partial(_dot4_in_pairs, "x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd")
-_dot4_avx512 = partial(_dot4_in_pairs, "x86.avx512.pmaddubs.w.512", "x86.avx512.pmaddw.d.512")
 INSTRUCTION_SETS = (
     InstructionSet("avx512-vnni", f"{_AVX512} avx512vnni", 16, 64, 128, _dot4_vnni),
-    InstructionSet("avx512", _AVX512, 16, 64, 128, _dot4_avx512),
+    InstructionSet("avx512", _AVX512, 16, 64, 128, _dot4_in_pairs),
     InstructionSet("avx-vnni", f"{_AVX2} avxvnni", 8, 16, 128, _dot4_vnni),
-    InstructionSet("avx2", _AVX2, 8, 16, 128, _dot4_avx2),
+    InstructionSet("avx2", _AVX2, 8, 16, 128, _dot4_in_pairs),
     InstructionSet("neon-dotprod", "dotprod", 4, 16, 0, _dot4_neon),
     InstructionSet("portable", "", 4, 16, 0, _dot4_portable),
 )
@@ -106,14 +122,74 @@ def check_cpu() -> None:
 
 ISA = _choose(os.environ.get("TOKENWIRE_ISA"), INSTRUCTION_SETS)
 PANEL = ISA.panel
+SIGNED = -128
+_LOOK_UPS = {16: "x86.avx512.pshuf.b.512", 8: "x86.avx2.pshuf.b", 4: "aarch64.neon.tbl1.v16i8"}
 # An x86 CPU from before AVX2 has neither fused multiply-add nor conversions of float16.
 IS_MODERN = bool(ISA.features) or platform.machine() != "x86_64"
 
 
 def dot4(weights: Tile, inputs: Tile, sums: Tile) -> Tile:
     """Add to each sum the dot product of the four bytes of its weight and of its input."""
-    registers = (tiles.split(each, ISA.lanes) for each in tiles.broadcast(sums, weights, inputs))
-    return tiles.join(list(map(ISA.dot4, *registers)))
+    return _by_register(ISA.dot4, sums, weights, inputs)
+
+
+def raised_by(largest: int) -> int:
+    """Return what `dots` adds to each weight, for its caller to take away."""
+    return ISA.zero_point if largest == SIGNED and ISA.dot4 is not _dot4_in_pairs else 0
+
+
+def dots(
+    height: int, weights: Iterable[Tile], largest: int, inputs: Pointer, stride: Operand
+) -> Tile:
+    """Multiply rows of bytes from -127 to 127 by words of weights, one word after another.
+
+    The weights reach from 0 to `largest`, which is below 128, or else they are `SIGNED`. The sums
+    are exact on every instruction set.
+    """
+    sums = tiles.full(height, PANEL, constant([0], "int32"))
+    if ISA.dot4 is not _dot4_in_pairs:
+        for step, row in enumerate(weights):
+            row = row ^ -0x7F7F7F80 if raised_by(largest) else row
+            sums = add_outer(sums, inputs + step, stride, row, dot4)
+        return sums
+
+    def dot2(row: Tile, values: Tile) -> Tile:
+        if largest == SIGNED:  # The signs move to the inputs, so that no pair can saturate.
+            row, values = _with_signs(row, row), _with_signs(values, row)
+        return _dot2(row, values)
+
+    def add_dot2(row: Tile, values: Tile, pairs: Tile) -> Tile:
+        return pairs + _by_register(dot2, row, values)
+
+    # Sums stay in 16 bits for as many steps as they are sure to fit.
+    run, empty = (2**15 - 1) // (2 * 127 * abs(largest)), bits_as(sums, "int16")
+    pairs = empty
+    for step, row in enumerate(weights):
+        if step and not step % run:
+            sums, pairs = sums + _by_register(_add_pairs, pairs), empty
+        pairs = add_outer(pairs, inputs + step, stride, row, add_dot2)
+    return sums + _by_register(_add_pairs, pairs)
+
+
+def look_up(table: Sequence[int], indices: Tile) -> Tile:
+    """Replace each byte of some words, which must be below 16, by that entry of the table."""
+
+    def in_register(words: Tile) -> Tile:
+        own = bits_as(words, "int8")
+        if not ISA.features:
+            choices = (tiles.where(own == n, constant([v], "int8"), 0) for n, v in enumerate(table))
+            return bits_as(sum(choices, own & 0), "int32")
+        entries = constant([*table] * (ISA.lanes // 4), "int8")
+        return bits_as(_call(_LOOK_UPS[ISA.lanes], own, entries, own), "int32")
+
+    padded = tiles.full(1, max(indices.width, ISA.lanes), indices)
+    return tiles.shuffle(_by_register(in_register, padded), range(indices.width))
+
+
+def _by_register(function: Callable[..., Tile], *operands: Tile) -> Tile:
+    lanes = ISA.lanes * 4 // tiles.bytes_of(operands[0].dtype)
+    registers = (tiles.split(each, lanes) for each in tiles.broadcast(*operands))
+    return tiles.join(list(map(function, *registers)))
 
 
 def pause() -> None:

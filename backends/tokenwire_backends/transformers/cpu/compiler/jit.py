@@ -53,9 +53,8 @@ class _Compiler:
 
     def stage(self, kernel: Kernel, **fields: Any) -> Stage:
         """Bind a kernel to the fields of its record."""
-        function = kernel.function
-        arguments = Arguments(next(iter(function.__annotations__.values())), fields)
-        request = f"{function.__module__}:{function.__name__}", arguments.layout
+        arguments = Arguments(next(iter(kernel.function.__annotations__.values())), fields)
+        request = kernel.name, arguments.layout
         library = self.library(request, partial(self._compile, *request))
         return Stage(library.address("entry"), arguments)
 

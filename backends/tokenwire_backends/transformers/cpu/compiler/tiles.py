@@ -60,6 +60,7 @@ class Tile(Value):
     __truediv__ = _arithmetic("fdiv", "sdiv")
     __rtruediv__ = _arithmetic("fdiv", "sdiv", swapped=True)
     __and__, __lshift__, __rshift__ = (_arithmetic("", name) for name in ("and_", "shl", "ashr"))
+    __or__, __xor__ = (_arithmetic("", name) for name in ("or_", "xor"))
     __lt__, __le__, __gt__, __ge__, __eq__ = map(_comparison, ("<", "<=", ">", ">=", "=="))
 
     @property

@@ -59,7 +59,6 @@ class Attention(NamedTuple):
     key_size: int
     value_size: int
     partial_size: int
-    causal: int  # This is set if the layer ignores the batch's visible ends.
     window: int  # With 0, a token sees others at any distance.
     chunk: int  # Unless this is 0, a token sees only its own chunk of this many positions.
     scale: float
@@ -93,7 +92,7 @@ def attend(layer: Attention, batch: Batch, index: int, head: int, scratch: Point
     for token in range(span.tokens):
         row, position = span.first_row + token, span.position + token
         begin, end = 0, position + 1
-        if batch.bidirectional and not layer.causal:
+        if batch.bidirectional and (layer.window or not batch.causal_without_window):
             end = batch.visible_ends[row]
         if layer.window:
             begin, end = max(0, position + 1 - layer.window), min(end, position + layer.window)

@@ -25,7 +25,6 @@ class Experts(NamedTuple):
     input_stride: int
     in_features: int
     out_features: int
-    groups: int
     prepared: Pointer
     order: Pointer  # This takes the picks, sorted by expert.
     # This takes the number of runs, and then each run's expert, start in `order` and size.

@@ -1,5 +1,6 @@
 """What a kernel is, and what every kernel is told about the batch."""
 
+import pkgutil
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -37,6 +38,7 @@ class Batch(NamedTuple):
     block_tables: Pointer
     # If `bidirectional` is set, each row attends to the positions before its visible end.
     bidirectional: int
+    causal_without_window: int  # If this is set, only the layers with a window heed those ends.
     visible_ends: Pointer
     lora_count: int
     lora_rows: Table[LoraRow]
@@ -51,6 +53,13 @@ class Kernel(NamedTuple):
 
     function: Callable[..., None]
     grid: Callable[[Any, Batch], tuple[int, int]]
+
+    @property
+    def name(self) -> str:
+        return f"{self.function.__module__}:{self.function.__name__}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (self.name,)
 
 
 def jit(function: _Function) -> _Function:

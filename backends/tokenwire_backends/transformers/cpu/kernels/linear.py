@@ -6,11 +6,13 @@ from tokenwire_backends.transformers.cpu.compiler import tiles as tl
 from tokenwire_backends.transformers.cpu.compiler.arguments import Table
 from tokenwire_backends.transformers.cpu.compiler.isa import PANEL
 from tokenwire_backends.transformers.cpu.compiler.tiles import Pointer, Rows
-from tokenwire_backends.transformers.cpu.kernels.formats import GROUP, Format, float32
+from tokenwire_backends.transformers.cpu.kernels.block_formats import BlockFormat
+from tokenwire_backends.transformers.cpu.kernels.formats import FloatFormat, Format
 from tokenwire_backends.transformers.cpu.kernels.launch import Batch, ceil_div, jit, kernel
 
 ROWS_PER_TASK = 64  # The totals of these rows and one tile of weights fit in the first cache.
-_GROUPS_PER_TASK = 32
+_FEATURES_PER_TASK = 2048
+_LINE_BYTES = 64
 _PREFETCH_BYTES = 2048  # One row reads this far ahead, and several read twice as far.
 
 
@@ -19,18 +21,36 @@ class Packing(NamedTuple):
     weights: Rows
     in_features: int
     out_features: int
-    tiles: Pointer  # Tiles are ordered by panel and then by group. They start as zeros.
+    tiles: Pointer  # Tiles are ordered by panel and then by depth. They start as zeros.
 
 
 @kernel(lambda layer, _: (1, ceil_div(layer.out_features, PANEL)))
 def pack(layer: Packing, _: Batch, __: int, panel: int, scratch: Pointer) -> None:
-    groups = ceil_div(layer.in_features, GROUP)
-    for column in range(min(PANEL, layer.out_features - panel * PANEL)):
-        row = layer.weights[panel * PANEL + column]
-        for group in range(groups):
-            weights = tl.load(row + group * GROUP, GROUP, layer.in_features - group * GROUP)
-            tile = layer.tiles + (panel * groups + group) * layer.format.tile_bytes
-            layer.format.pack(weights, tile, column)
+    format = layer.format
+    count = ceil_div(layer.in_features, format.depth)
+    for index in range(count):
+        tile = layer.tiles + (panel * count + index) * format.tile_bytes
+        for column in range(min(PANEL, layer.out_features - panel * PANEL)):
+            row = layer.weights[panel * PANEL + column]
+            format.pack(row, index, layer.in_features - index * format.depth, tile, column)
+
+
+class Lookup(NamedTuple):
+    format: FloatFormat | BlockFormat
+    ids: Rows
+    output: Rows
+    table: Rows  # These rows are not packed.
+    table_rows: int
+    width: int
+
+
+@kernel(lambda _, batch: (1, batch.rows))
+def look_up(layer: Lookup, _: Batch, __: int, row: int, scratch: Pointer) -> None:
+    format, wanted = layer.format, layer.ids[row][0]
+    source = layer.table[int(wanted) if 0 <= wanted < layer.table_rows else 0]
+    for index in range(ceil_div(layer.width, format.depth)):
+        first = index * format.depth
+        format.read(source, index, layer.width - first, layer.output[row] + first)
 
 
 class Preparation(NamedTuple):
@@ -42,17 +62,18 @@ class Preparation(NamedTuple):
 
 @jit
 def row_parts(layer: Any) -> int:
-    return ceil_div(layer.in_features, GROUP * _GROUPS_PER_TASK)
+    return ceil_div(layer.in_features, _FEATURES_PER_TASK)
 
 
 @jit
 def prepare_row(layer: Any, source: Pointer, row: int, rows: int, part: int) -> None:
     """`layer` has the fields of a `Preparation`."""
-    groups = ceil_div(layer.in_features, GROUP)
-    for group in range(part * _GROUPS_PER_TASK, min((part + 1) * _GROUPS_PER_TASK, groups)):
-        values = tl.load(source + group * GROUP, GROUP, layer.in_features - group * GROUP)
-        target = layer.prepared + (group * rows + row) * layer.format.input_words
-        layer.format.prepare(values, target)
+    format, start = layer.format, part * _FEATURES_PER_TASK
+    end = ceil_div(layer.in_features, format.depth) * format.depth
+    for first in range(start, min(start + _FEATURES_PER_TASK, end), format.group):
+        values = tl.load(source + first, format.group, max(layer.in_features - first, 0))
+        target = layer.prepared + (first // format.group * rows + row) * format.input_words
+        format.prepare(values, target)
 
 
 @kernel(lambda layer, batch: (row_parts(layer), batch.rows))
@@ -70,7 +91,7 @@ class Projection(NamedTuple):
 class Product(NamedTuple):
     format: Format
     prepared: Pointer
-    groups: int
+    in_features: int
     panels: int
     projections: Table[Projection]
 
@@ -96,12 +117,12 @@ class RowRange(NamedTuple):
 
 
 class _Rows(NamedTuple):
-    """The rows that one tile is multiplied by."""
+    """The rows that one part of a tile is multiplied by."""
 
     size: int
     inputs: Pointer
     totals: Pointer
-    # Each row fetches its share of a later tile, so that memory and arithmetic overlap.
+    # Each row fetches its share of a later part, so that memory and arithmetic overlap.
     ahead: Pointer
     share: int
 
@@ -111,43 +132,54 @@ def multiply_panel(
     product: Any, tiles: Pointer, bias: Pointer, panel: int, own: RowRange, totals: Pointer
 ) -> None:
     """Leave one panel's outputs in `totals`. `product` has the first fields of a `Product`."""
-    format, wide = product.format, totals + ROWS_PER_TASK * PANEL
+    format, wide = product.format, tl.cast(totals + ROWS_PER_TASK * PANEL, "int8")
     for row in range(own.size):
         tl.store(totals + row * PANEL, tl.load(bias + panel * PANEL, PANEL))
+    count, parts = ceil_div(product.in_features, format.depth), format.depth // format.group
     distance = max(_PREFETCH_BYTES * min(own.size, 2), format.tile_bytes)
-    share = ceil_div(format.tile_bytes, own.size)
-    for group in range(product.groups):
-        tile = tiles + (panel * product.groups + group) * format.tile_bytes
-        inputs = product.prepared + (group * own.total + own.first) * format.input_words
-        rows = _Rows(own.size, inputs, totals, tile + distance, share)
-        if format.widens and own.size > ROWS_PER_TASK // 2:
-            for step in range(format.steps):
-                tl.store(wide + step * PANEL, format.unpack(tile, step))
-            _multiply_tile(float32(), tl.cast(wide, "int8"), rows)
-        else:
-            _multiply_tile(format, tile, rows)
+    part_bytes = format.tile_bytes // parts
+    share, inputs = (
+        ceil_div(part_bytes, own.size),
+        product.prepared + own.first * format.input_words,
+    )
+    for index in range(count):
+        tile = tiles + (panel * count + index) * format.tile_bytes
+        for part in range(parts):
+            rows = _Rows(own.size, inputs, totals, tile + (distance + part * part_bytes), share)
+            if own.size > format.max_narrow_rows:
+                format.widen(tile, part, wide)
+                _multiply_part(format.wide, wide, 0, rows)
+            else:
+                _multiply_part(format, tile, part, rows)
+            inputs += own.total * format.input_words
 
 
 @jit
-def _multiply_tile(format: Format, tile: Pointer, rows: _Rows) -> None:
-    row = _multiply_rows(format, tile, rows, format.height, 0)
-    row = _multiply_rows(format, tile, rows, 4, row)
-    row = _multiply_rows(format, tile, rows, 3, row)
-    row = _multiply_rows(format, tile, rows, 2, row)
-    _multiply_rows(format, tile, rows, 1, row)
+def _multiply_part(format: Format, tile: Pointer, part: int, rows: _Rows) -> None:
+    row = _multiply_rows(format, tile, part, rows, format.height, 0)
+    if format.height > 4:
+        row = _multiply_rows(format, tile, part, rows, 4, row)
+    row = _multiply_rows(format, tile, part, rows, 3, row)
+    row = _multiply_rows(format, tile, part, rows, 2, row)
+    _multiply_rows(format, tile, part, rows, 1, row)
 
 
 @jit
-def _multiply_rows(format: Format, tile: Pointer, rows: _Rows, height: int, row: int) -> int:
-    """Multiply the tile by `height` rows at a time, and return the first row that is left."""
+def _multiply_rows(
+    format: Format, tile: Pointer, part: int, rows: _Rows, height: int, row: int
+) -> int:
+    """Multiply the part by `height` rows at a time, and return the first row that is left."""
     stride = ceil_div(rows.share * height, format.steps)
     while rows.size - row >= height:
-        inputs, totals = rows.inputs + row * format.input_words, rows.totals + row * PANEL
-        sums, line = format.start(inputs, height), rows.ahead + row * rows.share
+        inputs, line = rows.inputs + row * format.input_words, rows.ahead + row * rows.share
+        sums = format.start(inputs, height)
         for step in range(format.steps):
-            tl.prefetch(line + step * stride, format.step_bytes, stride)
-            sums = format.add(sums, format.unpack(tile, step), inputs + step)
-        before = tl.load_rows(totals, height, PANEL, PANEL)
-        tl.store_rows(totals, format.finish(before, sums, tile, inputs), PANEL)
+            if format.steps > 1:
+                tl.prefetch(line + step * stride, format.step_bytes, stride)
+            else:
+                for offset in range(0, stride, _LINE_BYTES):
+                    tl.prefetch(line + offset)
+            sums = format.add(sums, tile, part, step, inputs)
+        format.finish(sums, tile, part, inputs, rows.totals + row * PANEL)
         row += height
     return row

@@ -1,0 +1,51 @@
+"""The memory of a model whose KV is paged, whether torch runs it or a compiled program does."""
+
+from typing import Any
+
+from tokenwire_backends.runtime.host_sampling import LogitsModel
+from tokenwire_backends.runtime.sizing import Sizes
+from tokenwire_backends.transformers.batch import ForwardBatch
+from tokenwire_backends.transformers.cache import BLOCK_SIZE, Pool
+
+
+class PagedModel(LogitsModel):
+    """A model whose KV is in blocks. If it has recurrent layers, each slot holds a state too."""
+
+    block_size, shares_blocks = BLOCK_SIZE, True
+    blocks: Pool
+    states: Pool
+    program: Any = None  # Only a CPU has llvmlite, which its class needs.
+
+    def memory(self) -> tuple[int, int]:
+        """Return the bytes of a slot's state and of a token's KV, once the pools are in use."""
+        return self.states.entry_bytes, self.blocks.entry_bytes // BLOCK_SIZE
+
+    def resize(self, sizes: Sizes) -> None:
+        """Take these sizes, and drop all that the cache holds."""
+        self.sizes, blocks = sizes, -(-sizes.cache_tokens // BLOCK_SIZE)
+        if self.can_truncate:
+            # The slot is then ignored. Each cached prefix has a block of its own, so with this many
+            # slots they never run out.
+            self.spare_slots = blocks
+        self.blocks.resize(blocks)
+        self.states.resize(sizes.slots + self.spare_slots)
+        if self.program:
+            self.program.bind(sizes.batch_tokens)
+
+    def check(self, batch: ForwardBatch) -> None:
+        batch.check(self.blocks.size, None if self.can_truncate else self.states.size)
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        self.states.copy(source, target)
+
+    def copy_block(self, source: int, target: int) -> None:
+        self.blocks.copy(source, target)
+
+    def truncate(self, slot: int, length: int) -> None:
+        if not self.can_truncate:
+            raise ValueError("a recurrent state cannot be truncated")
+
+    def close(self) -> None:
+        self.program = None
+        self.blocks.resize(0)
+        self.states.resize(0)
