@@ -13,7 +13,8 @@ from tokenwire_backends.errors import first_line
 from tokenwire_backends.loading.gguf.file import GgufFile, GgufTensor
 from tokenwire_backends.transformers.cpu.embedding import StoredTable, dequantized
 from tokenwire_backends.transformers.cpu.experts import PackedExperts, holds_experts
-from tokenwire_backends.transformers.cpu.linear import PackedLinear, Packer
+from tokenwire_backends.transformers.cpu.linear import PackedLinear
+from tokenwire_backends.transformers.cpu.matrices import Packer
 from tokenwire_backends.transformers.cpu.stored import Stacked, Stored
 from tokenwire_backends.transformers.gguf.architectures import ARCHITECTURES
 from tokenwire_backends.transformers.gguf.header import Header
@@ -56,7 +57,8 @@ def load_model(file: GgufFile, config: PretrainedConfig, packer: Packer) -> PreT
         else:
             weights.fill(name, module, _own_shapes(module))
     weights.divide_frequencies()
-    return model.eval().requires_grad_(False)
+    model.eval().requires_grad_(False)
+    return model
 
 
 @contextmanager
@@ -93,7 +95,7 @@ class _Weights:
     def __init__(self, file: GgufFile, model: Any) -> None:
         self._architecture = ARCHITECTURES[file.architecture]
         self._orders = self._architecture.find_orders(model.config)
-        shapes, optional = {}, {DIVISORS}
+        shapes, optional = dict[str, Shape](), {DIVISORS}
         for name, module in model.named_modules():
             own = _own_shapes(module)
             if isinstance(module, torch.nn.Linear):  # The file decides whether it has a bias.

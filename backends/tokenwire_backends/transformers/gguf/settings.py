@@ -1,6 +1,6 @@
 """The transformers settings that each architecture's GGUF header stands for.
 
-Defaults and rules that depend on a model's size are llama.cpp's, since it defines what a file means.
+llama.cpp defines what a file means, so the defaults and the rules for certain sizes are its own.
 """
 
 import math
