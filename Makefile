@@ -25,7 +25,7 @@ HOST_BITS := HOST_BITS=$$($(BIN)/python -m tests.kernels.cases) && export HOST_B
 .PHONY: bench-gpu lint bench soak stubs docs dev
 
 run:
-	@$(SETUP) $(if $(findstring gguf,$(MODEL))$(findstring GGUF,$(MODEL)),llama-cpp,transformers)
+	@$(SETUP) transformers
 	@exec $(BIN)/python -m tools.demo "$(MODEL)" $(ARGS)
 
 # Lint runs beside the tests that need no model.
@@ -128,9 +128,10 @@ test-deploy: dev
 	@$(BIN)/python -m tools.artifacts
 	$(BIN)/$(SLOW_PYTEST) tests/deploy $(ARGS)
 
+# NATIVE=1 takes the llama.cpp that `make dev` compiled, in place of compiling a portable one.
 test-image: dev
 	@$(BIN)/python -m tools.artifacts
-	@$(BIN)/python -m tools.image
+	@$(BIN)/python -m tools.image $(if $(NATIVE),--native)
 	$(BIN)/$(SLOW_PYTEST) tests/image $(ARGS)
 
 lint: dev

@@ -50,7 +50,7 @@ class Corpus:
             quantization="none",
             versions={},
         )
-        setup = ModelSetup(Settings(model=MODEL), "none")
+        setup = ModelSetup(Settings(model=MODEL))
         self._preprocessor = setup.for_generation(info, self._tokenizer, Hooks([]))
         self._verbose = verbose
         self.counts: dict[str, Counter[str]] = defaultdict(Counter)

@@ -1,6 +1,5 @@
 """`make run`: start a server, stream one answer from it, and serve until Ctrl-C."""
 
-import argparse
 import json
 import os
 import shlex
@@ -15,11 +14,15 @@ import time
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from tokenwire import Client, TokenwireError
-from tokenwire_backends import LoadError
-from tokenwire_backends.registry import default_backend
+from tokenwire_backends.errors import LoadError, NeedsLlamaCpp
+from tokenwire_backends.loading.sources import is_gguf
+from tokenwire_backends.registry import create_backend
 from tokenwire_server.app.command import serve
+from tokenwire_server.core.errors import StartupError
+from tokenwire_server.settings import Settings
 from tools.ports import free_port
 from tools.workspace import has_nvidia_gpu, say
 
@@ -28,25 +31,28 @@ _STORY = "Once upon a time"
 _GRPC_PORT, _HTTP_PORT = 50051, 8000
 # With one of these, the user has chosen how the weights are held.
 _WEIGHT_FLAGS = ("--backend", "--dtype", "--max-memory", "--quantize")
-_ENGINE_PACKAGES = {"transformers": "transformers", "llama-cpp": "llama_cpp"}
+_FOR_GGUF = ("auto", "transformers", "llama-cpp")
 
 
 def main(model: str, *flags: str) -> int:
     tokenwire = os.path.relpath(Path(sys.executable).with_name("tokenwire"))
     target = f"127.0.0.1:{_port(_GRPC_PORT)}"
     say(f"Starting {model}" + ("" if Path(model).exists() else " (a first download takes minutes)"))
+    # The flags may not be valid, and the server then says so.
+    given = serve.make_context("serve", [model, *flags], resilient_parsing=True).params
     try:
-        backend = _backend(model, flags)
-    except LoadError as error:
+        is_file = given["backend"] in _FOR_GGUF and is_gguf(model, given["revision"])
+        lacks_llama_cpp = is_file and not find_spec("llama_cpp") and _needs_llama_cpp(given)
+    except (LoadError, StartupError) as error:
         sys.exit(f"Error: {error}")
-    # The Makefile could only guess the engine from the model's name.
-    is_missing = backend in _ENGINE_PACKAGES and not find_spec(_ENGINE_PACKAGES[backend])
-    if is_missing and subprocess.call([sys.executable, "-m", "tools.environment", backend]):
+    if lacks_llama_cpp and subprocess.call(
+        [sys.executable, "-m", "tools.environment", "llama-cpp"]
+    ):
         return 1
-    if backend == "transformers" and _suits_int8(flags):
+    if given["backend"] == "auto" and not is_file and _suits_int8(flags):
         say("Quantizing it to int8; ARGS='--dtype float32' serves it as it is")
         flags = (*flags, "--quantize=int8")
-    if not (http := _http_address(flags)):
+    if not (http := next(iter(given["http_listen"] or ()), None)):
         http = f"127.0.0.1:{_port(_HTTP_PORT)}"
         flags = (*flags, f"--http-listen={http}")
     # The server's log passes through here, so that it cannot break into the answer. A terminal of
@@ -83,18 +89,15 @@ def main(model: str, *flags: str) -> int:
         relay.join(timeout=5)
 
 
-def _backend(model: str, flags: tuple[str, ...]) -> str:
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--backend", default=os.environ.get("TOKENWIRE_BACKEND") or "auto")
-    parser.add_argument("--revision", default=os.environ.get("TOKENWIRE_REVISION"))
-    given, _ = parser.parse_known_args(flags)
-    return default_backend(model, given.revision) if given.backend == "auto" else str(given.backend)
-
-
-def _http_address(flags: tuple[str, ...]) -> str | None:
-    """Return the first that the user has chosen, by a flag or by its variable."""
-    given = serve.make_context("serve", list(flags), resilient_parsing=True).params
-    return next(iter(given["http_listen"] or ()), None)
+def _needs_llama_cpp(given: dict[str, Any]) -> bool:
+    """llama.cpp takes a compiler and minutes to install, so it waits for a file that needs it."""
+    if given["backend"] != "auto":
+        return bool(given["backend"] == "llama-cpp")
+    try:
+        create_backend("transformers", Settings.from_flags(**given).load_options())
+    except NeedsLlamaCpp:
+        return True
+    return has_nvidia_gpu() and not given["device"]
 
 
 def _suits_int8(flags: tuple[str, ...]) -> bool:

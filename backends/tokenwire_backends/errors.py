@@ -14,6 +14,14 @@ class LoadError(Exception):
     """The model cannot be served. The message is one line that gives the cause and a hint."""
 
 
+class NeedsLlamaCpp(LoadError):
+    """Our kernels cannot serve a GGUF model, and llama.cpp may. The argument says why."""
+
+    def __str__(self) -> str:
+        what = f"the transformers backend cannot serve this file, since {self.args[0]}"
+        return f"{what}; use --backend llama-cpp"
+
+
 class JobFailed(Exception):
     """One job failed. The engine and the other jobs are fine.
 

@@ -201,10 +201,17 @@ class LoadOptions:
         return self.max_concurrent or 64
 
 
+def given_options(options: LoadOptions, kind: type[LoadOptions] = LoadOptions) -> list[Field[Any]]:
+    """Return the fields of `kind` that are not at their defaults."""
+    unset = kind(model=options.model)
+    return [
+        each for each in fields(kind) if getattr(options, each.name) != getattr(unset, each.name)
+    ]
+
+
 def refuse_generation_options(options: LoadOptions) -> None:
     """Raise for an option that is set, and that an embedding model or a reranker would ignore."""
-    unset = type(options)(model=options.model)
-    for each in fields(options):
-        if not Flag.of(each).pools and getattr(options, each.name) != getattr(unset, each.name):
+    for each in given_options(options, type(options)):
+        if not Flag.of(each).pools:
             what = f"{flag_name(each)} is for a model that generates"
             raise LoadError(f"{what}, and {options.model} embeds or reranks; leave it out")

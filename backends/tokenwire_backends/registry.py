@@ -4,17 +4,22 @@ Another package adds one with an entry point in the group `tokenwire.backends`, 
 function from `LoadOptions` to a `Backend` or a `TextBackend`.
 """
 
-from dataclasses import dataclass, fields
+import logging
+from dataclasses import dataclass, replace
 from importlib import import_module
 from importlib.metadata import entry_points
 from importlib.util import find_spec
+from pathlib import Path
 
-from tokenwire_backends.errors import LoadError
+from tokenwire_backends.errors import LoadError, NeedsLlamaCpp
 from tokenwire_backends.interface import Engine
 from tokenwire_backends.loading.sources import is_gguf
-from tokenwire_backends.options import Flag, LoadOptions, flag_name
+from tokenwire_backends.options import Flag, LoadOptions, flag_name, given_options
+
+log = logging.getLogger(__name__)
 
 _PLUGINS = "tokenwire.backends"
+_GPU_LIBRARIES = ("cuda", "hip", "metal", "musa", "opencl", "sycl", "vulkan")
 
 
 @dataclass(frozen=True)
@@ -46,36 +51,68 @@ def backend_names() -> list[str]:
     return [*_ENGINES, *sorted(entry_points(group=_PLUGINS).names - _ENGINES.keys())]
 
 
-def default_backend(model: str, revision: str | None) -> str:
-    """Return what `auto` stands for. For a hub model that is not cached, this asks the hub."""
-    return "llama-cpp" if is_gguf(model, revision) else "transformers"
-
-
-def choose_backend(name: str, options: LoadOptions) -> str:
-    """Resolve `auto`, and check that the backend is installed and honours every option given."""
+def check_backend(name: str, options: LoadOptions) -> None:
+    """Refuse, before anything is loaded, a backend that is missing or would ignore an option."""
     if name == "auto":
-        name = default_backend(options.model, options.revision)
+        # For a hub model that is not cached, this asks the hub.
+        if is_gguf(options.model, options.revision):
+            return  # Its header decides.
+        name = "transformers"
     if not (engine := _ENGINES.get(name)):
         if name not in backend_names():
             raise LoadError(f"--backend {name} is not known; use {', '.join(backend_names())}")
-        return name
-    if not all(find_spec(package) for package in engine.imports):
+        return
+    if not _is_installed(name):
         raise LoadError(f"the {name} backend is not installed: pip install {engine.install}")
-    unset = LoadOptions(model=options.model)
-    for option in fields(LoadOptions):
-        given = getattr(options, option.name) != getattr(unset, option.name)
-        if given and name not in (Flag.of(option).backends or _ENGINES):
+    for option in given_options(options):
+        if name not in (Flag.of(option).backends or _ENGINES):
             raise LoadError(
                 f"{flag_name(option)} does not apply to the {name} backend; leave it out"
             )
-    return name
+
+
+def choose_backend(name: str, options: LoadOptions) -> tuple[str, Engine]:
+    """Resolve `auto`, and make the backend. For a GGUF file this may download and compile it."""
+    if name == "auto" and is_gguf(options.model, options.revision):
+        try:
+            _prefer_our_kernels(options)
+            return "transformers", create_backend("transformers", options)
+        except NeedsLlamaCpp as refusal:
+            name, options, why = "llama-cpp", replace(options, compile_cache=None), refusal.args[0]
+        if not _is_installed(name):
+            what = f"{options.model} needs the llama-cpp backend, since {why}"
+            raise LoadError(f"{what}: pip install {_ENGINES[name].install}")
+        check_backend(name, options)
+        log.info("llama.cpp serves this file, since %s", why)
+    name = "transformers" if name == "auto" else name
+    return name, create_backend(name, options)
 
 
 def create_backend(name: str, options: LoadOptions) -> Engine:
     """Import the engine, which can take seconds, and make a backend that is yet to load."""
-    if name in _ENGINES:
+    if name == "transformers" and is_gguf(options.model, options.revision):
+        create = import_module("tokenwire_backends.transformers.gguf.backend").create
+    elif name in _ENGINES:
         create = import_module(f"tokenwire_backends.{_ENGINES[name].module}").create
     else:
         create = entry_points(group=_PLUGINS)[name].load()
     backend: Engine = create(options)
     return backend
+
+
+def _is_installed(name: str) -> bool:
+    return all(map(find_spec, _ENGINES[name].imports))
+
+
+def _prefer_our_kernels(options: LoadOptions) -> None:
+    """Raise `NeedsLlamaCpp` unless they are installed, and llama.cpp has no GPU to offer."""
+    if not (_is_installed("transformers") and all(map(find_spec, ("numba", "gguf")))):
+        raise NeedsLlamaCpp("the transformers backend is not installed")
+    spec = find_spec("llama_cpp")
+    if options.device or options.gpu_layers == 0 or not (spec and spec.origin):
+        return
+    # Loading llama.cpp costs time and memory, so only a build for a GPU is asked.
+    libraries = Path(spec.origin).with_name("lib")
+    has_library = any(any(libraries.glob(f"*ggml-{kind}*")) for kind in _GPU_LIBRARIES)
+    if has_library and import_module("tokenwire_backends.llama_cpp.devices").gpus():
+        raise NeedsLlamaCpp("it finds a GPU")

@@ -97,7 +97,7 @@ def test_llama_cpp_with_other_rope_arguments_is_another_model(engines, gguf):
 
 
 def test_overrides_are_not_asked_of_a_token_that_could_not_hold_them(byte_level):
-    setup = ModelSetup(Settings(model="scripted"), "scripted")
+    setup = ModelSetup(Settings(model="scripted"))
     plain, overridden = (
         setup.for_generation(scripted_info(config_overrides=each), byte_level, Hooks([])).model
         for each in ({}, {"rope_parameters": {"factor": 4.0}})

@@ -69,4 +69,4 @@ def test_an_unknown_format_is_refused_before_the_load_with_the_known_ones(settin
     with pytest.raises(
         StartupError, match=r"-format hermez is not known; use auto, none, .*harmony"
     ):
-        ModelSetup(Settings(model="", **{setting: "hermez"}), "transformers")
+        ModelSetup(Settings(model="", **{setting: "hermez"}))

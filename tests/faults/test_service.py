@@ -30,7 +30,7 @@ async def opened(model):
     telemetry = Telemetry(settings)
     service = Service(telemetry, stall_seconds=TIMEOUT)
     await backend.load()
-    setup = ModelSetup(settings, "scripted")
+    setup = ModelSetup(settings)
     service.open(backend, setup.preprocessor(backend, Hooks([])))
     try:
         yield service, telemetry.totals

@@ -194,7 +194,7 @@ def test_each_response_reports_the_load_and_names_its_request(serve, caplog):
 
 def test_settings_that_cannot_work_are_named(byte_level, socket_address):
     with pytest.raises(StartupError, match="--cors-origin needs --http-listen"):
-        Server(Settings(model="m", cors_origin=(PAGE,)), "scripted", None)
+        Server(Settings(model="m", cors_origin=(PAGE,)), None)
     with socket.create_server(("127.0.0.1", 0)) as other:
         taken = f"127.0.0.1:{other.getsockname()[1]}"
         for settings, message in (

@@ -44,7 +44,7 @@ def test_each_command_has_a_test():
 
 @pytest.mark.parametrize(
     ("model", "weights"),
-    [(hub_model, ("int8", "compiled")), (lambda: gguf_model("f32"), ("F32", ""))],
+    [(hub_model, ("int8", "compiled")), (lambda: gguf_model("f32"), ("F32", "compiled"))],
     ids=["hub", "gguf"],
 )
 def test_make_run_serves_the_python_snippet_a_chat_and_curl(model, weights, reference):

@@ -161,7 +161,7 @@ class ServerThread(Endpoint):
         settings = Settings.from_flags(model="scripted", listen=(*listen, address), **settings)
         for first in settings.http_listen[:1]:
             self.url = first if first.startswith("unix:") else f"http://{first}"
-        self.server = Server(settings, "scripted", lambda: backend)
+        self.server = Server(settings, lambda: ("scripted", backend))
         self.exit_status = Future()
         self.loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._run, args=[backend], daemon=True)

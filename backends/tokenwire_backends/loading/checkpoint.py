@@ -79,14 +79,7 @@ class Checkpoint:
 
     @property
     def window(self) -> int | None:
-        """Return the longest context that the model is made for."""
-        text = self.config.get_text_config()
-        window = next(filter(None, (getattr(text, key, None) for key in _WINDOW_KEYS)), None)
-        if window and (rope := rope_of(text)).get("rope_type") == "yarn":
-            # Model cards say to add YaRN to the configuration, and leave its window as it was.
-            original = rope.get("original_max_position_embeddings", window)
-            return max(int(window), int(original * (rope.get("factor") or 1)))
-        return window
+        return window_of(self.config)
 
     def tokenizer(self) -> HubTokenizer:
         text = self.config.get_text_config()
@@ -135,6 +128,17 @@ class Checkpoint:
             hint = "write it as an integer or a list of them"
             raise LoadError(f"the eos_token_id of {self.name} is {declared[0]!r}; {hint}")
         return frozenset(token for token in ids if token is not None and token < text.vocab_size)
+
+
+def window_of(config: Any) -> int | None:
+    """Return the longest context that the model is made for."""
+    text = config.get_text_config()
+    window = next(filter(None, (getattr(text, key, None) for key in _WINDOW_KEYS)), None)
+    if window and (rope := rope_of(text)).get("rope_type") == "yarn":
+        # Model cards say to add YaRN to the configuration, and leave its window as it was.
+        original = rope.get("original_max_position_embeddings", window)
+        return max(int(window), int(original * (rope.get("factor") or 1)))
+    return window
 
 
 def rope_of(text_config: Any) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Load a transformers model. One that generates goes on the batch loop."""
 
-import os
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -16,7 +15,7 @@ from tokenwire_backends.runtime.engine import BatchedBackend, ImageSupport, Load
 from tokenwire_backends.runtime.host_sampling import HostSamplingRunner
 from tokenwire_backends.runtime.loop import BatchLoop, loop_capabilities
 from tokenwire_backends.runtime.pooling_engine import PoolingEngine
-from tokenwire_backends.runtime.sizing import GpuPolicy, Sizes, choose_sizes, fit_states, growing
+from tokenwire_backends.runtime.sizing import GpuPolicy, Sizes
 from tokenwire_backends.transformers.batch import Adapters
 from tokenwire_backends.transformers.device import choose_device, free_memory
 from tokenwire_backends.transformers.gpu.attention import TritonOperators
@@ -28,6 +27,7 @@ from tokenwire_backends.transformers.loading.rope import short_window
 from tokenwire_backends.transformers.loading.setup import TorchSetup
 from tokenwire_backends.transformers.model import PackedModel, TorchModel
 from tokenwire_backends.transformers.ops import Operators
+from tokenwire_backends.transformers.paged import fit_sizes
 from tokenwire_backends.transformers.paths import choose_packed_path
 from tokenwire_backends.transformers.pooling.loading import load_pooler
 from tokenwire_backends.transformers.serial import SerialModel
@@ -40,8 +40,6 @@ _SLOTS_WHEN_OFFLOADING = 64
 
 
 def create(options: LoadOptions) -> Engine:
-    # One text is tokenized at a time, so the library's thread pool would only crowd the engine's.
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     choose_device(options.device)  # A wrong device is refused before anything is downloaded.
     checkpoint = Checkpoint(options)
     if checkpoint.pooling:
@@ -66,28 +64,22 @@ def load_model(
     if towers(model, "vision_config"):
         images = ImageTrial(model, checkpoint, tokenizer.vocabulary.pieces, device, trial, text_ids)
     path, served = _choose_path(setup, adapters, images.example if images else None, trial)
-    bytes_per_slot, bytes_per_token = served.memory()
+    memory = served.memory()
     encoder = images.passed(served) if images else None
     setup.finish()
 
-    def fit_sizes(policy: GpuPolicy | None) -> Sizes:
-        wanted, free_bytes = options, free_memory(device)
-        if setup.offloaded_bytes and not options.max_concurrent:
+    def fit(policy: GpuPolicy | None) -> Sizes:
+        wanted = options
+        if setup.offloaded_bytes and not options.max_concurrent and served.can_truncate:
             wanted = replace(options, max_concurrent=_SLOTS_WHEN_OFFLOADING)
-        if not served.can_truncate:
-            slots, served.spare_slots = fit_states(options, bytes_per_slot, free_bytes)
-            wanted = replace(options, max_concurrent=slots)
-            free_bytes -= (slots + served.spare_slots) * bytes_per_slot
-        memory = {"bytes_per_token": bytes_per_token, "free_bytes": free_bytes}
-        sizes = choose_sizes(wanted, window=window, **memory, gpu=policy)
         # Metal's memory is resident from the start, and whoever caps the weights has none to spare.
         grows = device.type == "cpu" and not (policy or options.max_memory)
-        return growing(sizes, options, free_bytes) if grows else sizes
+        return fit_sizes(served, memory, wanted, window, free_memory(device), policy, grows=grows)
 
     if setup.gpu:
-        runner = start_on_gpu(model, served, trial, options, fit_sizes, device)
+        runner = start_on_gpu(model, served, trial, options, fit, device)
     else:
-        served.resize(fit_sizes(None))
+        served.resize(fit(None))
         runner = HostSamplingRunner(served)
 
     info = setup.info(

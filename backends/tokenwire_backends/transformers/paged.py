@@ -1,9 +1,11 @@
 """The memory of a model whose KV is paged, whether torch runs it or a compiled program does."""
 
+from dataclasses import replace
 from typing import Any
 
+from tokenwire_backends.options import LoadOptions
 from tokenwire_backends.runtime.host_sampling import LogitsModel
-from tokenwire_backends.runtime.sizing import Sizes
+from tokenwire_backends.runtime.sizing import GpuPolicy, Sizes, choose_sizes, fit_states, growing
 from tokenwire_backends.transformers.batch import ForwardBatch
 from tokenwire_backends.transformers.cache import BLOCK_SIZE, Pool
 
@@ -49,3 +51,24 @@ class PagedModel(LogitsModel):
         self.program = None
         self.blocks.resize(0)
         self.states.resize(0)
+
+
+def fit_sizes(
+    model: LogitsModel,
+    memory: tuple[int, int],
+    options: LoadOptions,
+    window: int | None,
+    free_bytes: int,
+    gpu: GpuPolicy | None = None,
+    *,
+    grows: bool,
+) -> Sizes:
+    """Fit the states and then the KV cache. `memory` is the bytes of a slot and of a token."""
+    (bytes_per_slot, bytes_per_token), wanted = memory, options
+    if not model.can_truncate:
+        slots, model.spare_slots = fit_states(options, bytes_per_slot, free_bytes)
+        wanted = replace(options, max_concurrent=slots)
+        free_bytes -= (slots + model.spare_slots) * bytes_per_slot
+    room = {"bytes_per_token": bytes_per_token, "free_bytes": free_bytes}
+    sizes = choose_sizes(wanted, window=window, **room, gpu=gpu)
+    return growing(sizes, options, free_bytes) if grows else sizes

@@ -16,7 +16,7 @@ import click
 from tokenwire_backends import LoadError, LoadOptions
 from tokenwire_backends.loading import hub
 from tokenwire_backends.options import Flag, flag_name
-from tokenwire_backends.registry import choose_backend, create_backend
+from tokenwire_backends.registry import check_backend, choose_backend
 from tokenwire_server.app.out_of_memory import as_out_of_memory, fail_before_the_kernel_kills
 from tokenwire_server.app.output import Output
 from tokenwire_server.app.variables import check_variables, turn_off_usage_reports
@@ -107,7 +107,7 @@ def serve(**values: Any) -> None:
 
 def _run(settings: Settings, output: Output) -> int:
     options = settings.load_options()
-    backend_name = choose_backend(settings.backend, options)
+    check_backend(settings.backend, options)
     if not all(map(find_spec, _SERVER_IMPORTS)):
         raise StartupError("the server is not installed: pip install 'tokenwire[server]'")
 
@@ -117,8 +117,7 @@ def _run(settings: Settings, output: Output) -> int:
 
     from tokenwire_server.app.server import Server
 
-    make_backend = partial(create_backend, backend_name, options)
-    server = Server(settings, backend_name, make_backend, owns_process=True)
+    server = Server(settings, partial(choose_backend, settings.backend, options), owns_process=True)
     server.telemetry.totals.dropped_log_lines = lambda: output.dropped_lines
     # `asyncio.run` would wait for those same threads.
     loop = asyncio.new_event_loop()

@@ -37,9 +37,11 @@ _FORMATS = (Capability.TOOLS, Capability.REASONING)
 
 
 class ModelSetup:
-    def __init__(self, settings: Settings, backend_name: str) -> None:
+    backend_name = ""  # This is set once the backend is chosen.
+
+    def __init__(self, settings: Settings) -> None:
         """Read what needs no model now, so that a mistake is reported before a long load."""
-        self._settings, self._backend_name = settings, backend_name
+        self._settings = settings
         self._template = load_template(settings.chat_template) if settings.chat_template else None
         for flag, name, known in (
             ("--tool-format", settings.tool_format, TOOL_FORMATS),
@@ -122,7 +124,7 @@ class ModelSetup:
     def _identity(self, info: ModelInfo, tokenizer: Tokenizer) -> dict[str, Any]:
         return {
             "name": self._settings.model_name,
-            "backend_name": self._backend_name,
+            "backend_name": self.backend_name,
             "info": info,
             "vocabulary": tokenizer.vocabulary,
             "versions": {"tokenwire": version("tokenwire"), **info.versions},

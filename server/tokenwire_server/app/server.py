@@ -34,16 +34,18 @@ class Server:
     def __init__(
         self,
         settings: Settings,
-        backend_name: str,
-        make_backend: Callable[[], Engine],
+        make_backend: Callable[[], tuple[str, Engine]],
         owns_process: bool = False,
     ) -> None:
-        """Only a server that owns its process tunes the interpreter, and may end it by force."""
+        """`make_backend` also gives the backend's name.
+
+        Only a server that owns its process tunes the interpreter, and may end it by force.
+        """
         if settings.cors_origin and not settings.http_listen:
             raise StartupError("--cors-origin needs --http-listen")
         self._settings, self._make_backend = settings, make_backend
         self._owns_process = owns_process
-        self._setup = ModelSetup(settings, backend_name)
+        self._setup = ModelSetup(settings)
         self.telemetry = Telemetry(settings)
         self.service = Service(self.telemetry, settings.stall_seconds)
         self._backend: Engine | None = None  # It is set once it has loaded.
@@ -103,7 +105,7 @@ class Server:
         # An engine's imports make a million objects and free next to none.
         self._collect_garbage_every(1_000_000)
         hooks = await asyncio.to_thread(Hooks.load, self._settings.extension)
-        backend = await asyncio.to_thread(self._make_backend)
+        self._setup.backend_name, backend = await asyncio.to_thread(self._make_backend)
         # A few steps of a large batch make this many objects, and free them with no collection.
         self._collect_garbage_every(20_000)
         await backend.load()

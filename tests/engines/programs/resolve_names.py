@@ -8,12 +8,12 @@ import sys
 
 from tokenwire_backends import LoadError
 from tokenwire_backends.loading.sources import gguf_file, model_folder, model_weights
-from tokenwire_backends.registry import default_backend
+from tokenwire_backends.loading.sources import is_gguf
 
 
 def resolve(name):
     try:
-        if default_backend(name, None) == "llama-cpp":
+        if is_gguf(name, None):
             return gguf_file(name, None).path.read_text()
         return [path.read_text() for path in model_weights(name, model_folder(name, None))]
     except LoadError as error:

@@ -145,6 +145,10 @@ class _Tracer(TorchDispatchMode):
     def _frozen(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             return self.view(value)
+        if type(value).__module__ == "torch":
+            return str(
+                value
+            )  # A type or a device changes nothing, and a graph must not need torch.
         return tuple(map(self._frozen, value)) if isinstance(value, list) else value
 
     def _as_layer(self, *operands: Tensor) -> Tensor | None:

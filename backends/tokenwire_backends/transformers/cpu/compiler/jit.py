@@ -30,6 +30,16 @@ def batch_arguments(**fields: Any) -> Arguments:
     return Arguments(Batch, _NO_BATCH | fields)
 
 
+def start_module(name: str) -> Any:
+    """Run a module in a process with pipes for its input and output. It must end with its input."""
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    # In a group of its own, it is spared the terminal's Ctrl-C.
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", name], env=variables, process_group=0, **pipes
+    )
+
+
 class Stage(NamedTuple):
     """A compiled kernel with its arguments."""
 
@@ -77,11 +87,7 @@ class _Compiler:
     def _compile(self, name: str, layout: Layout) -> bytes:
         if not self._frontend:
             log.info("compiling kernels for this CPU, into %s", self.cache or "memory")
-            command = [sys.executable, "-P", "-m", f"{__package__}.frontend"]
-            variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-            pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-            # In a group of its own, it is spared the terminal's Ctrl-C, and ends with its input.
-            self._frontend = subprocess.Popen(command, env=variables, process_group=0, **pipes)
+            self._frontend = start_module(f"{__package__}.frontend")
         try:
             pickle.dump((name, layout, batch_arguments().layout), self._frontend.stdin)
             self._frontend.stdin.flush()

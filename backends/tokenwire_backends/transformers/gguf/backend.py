@@ -1,0 +1,123 @@
+"""Serve a GGUF model from its cached program. The first start has that program made."""
+
+import hashlib
+import logging
+import pickle
+from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from tokenwire_backends.errors import LoadError, NeedsLlamaCpp
+from tokenwire_backends.interface import Engine, ModelInfo
+from tokenwire_backends.loading import host
+from tokenwire_backends.loading.gguf.file import GgufFile
+from tokenwire_backends.loading.gguf.info import describe
+from tokenwire_backends.loading.gguf.tokenizer import FileTokenizer
+from tokenwire_backends.loading.sources import gguf_file
+from tokenwire_backends.options import LoadOptions
+from tokenwire_backends.runtime.cores import EngineThreads
+from tokenwire_backends.runtime.engine import BatchedBackend, LoadedModel
+from tokenwire_backends.runtime.host_sampling import HostSamplingRunner
+from tokenwire_backends.runtime.loop import BatchLoop, loop_capabilities
+from tokenwire_backends.runtime.runner import Segment
+from tokenwire_backends.runtime.sampler import Logits
+from tokenwire_backends.runtime.sizing import Sizes
+from tokenwire_backends.transformers.batch import ForwardBatch
+from tokenwire_backends.transformers.cpu.compiler.cache import cached
+from tokenwire_backends.transformers.cpu.compiler.isa import ISA
+from tokenwire_backends.transformers.cpu.compiler.jit import COMPILER, start_module
+from tokenwire_backends.transformers.cpu.compiler.machine_code import TARGET
+from tokenwire_backends.transformers.cpu.program import Program
+from tokenwire_backends.transformers.cpu.threads import set_threads
+from tokenwire_backends.transformers.gguf.obstacles import check_file, check_options
+from tokenwire_backends.transformers.gguf.rope import LONG_ROPE
+from tokenwire_backends.transformers.gguf.saved import SavedModel, restore
+from tokenwire_backends.transformers.paged import PagedModel, fit_sizes
+
+log = logging.getLogger(__name__)
+
+_LIBRARIES = ("torch", "transformers", "gguf", "numpy", "tokenizers")
+
+
+class _ProgramModel(PagedModel):
+    def __init__(self, saved: SavedModel) -> None:
+        self.program, self.blocks, self.states = Program(saved.graph), saved.blocks, saved.states
+        self.can_truncate = saved.can_truncate
+        # Binding the program shows what a block and a slot hold.
+        self.resize(Sizes(context_length=1, slots=1, cache_tokens=1, batch_tokens=1))
+
+    def forward(self, segments: Sequence[Segment]) -> Logits:
+        self.check(batch := ForwardBatch(segments))
+        logits: Logits = self.program.run(batch, {})
+        return logits
+
+
+def create(options: LoadOptions) -> Engine:
+    """Raise `NeedsLlamaCpp` if the model cannot be served here."""
+    check_options(options)
+    source = gguf_file(options.model, options.revision)
+    check_file(file := GgufFile(source.path.absolute()))
+    facts = describe(options.model, file) | {"revision": source.revision}
+    threads = options.threads or host.usable_threads()
+    COMPILER.cache = host.private_folder(host.compile_cache(options.compile_cache))
+    # Only LongRoPE's program depends on the context.
+    context = options.context_length if LONG_ROPE["long_factor"] in file.tensors else None
+    key = _cache_key(file, facts["tensor_fingerprint"], context)
+    saved = cached(COMPILER.cache, key, partial(_trace, file.paths[0], context, threads))
+    # The list lets go of the bytes once they are read.
+    return BatchedBackend(partial(_load, options, file, [saved], facts, threads))
+
+
+def _cache_key(file: GgufFile, *details: object) -> str:
+    """Cover the file, and all the code that makes a program of it."""
+    stats = [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in file.paths]
+    digest = hashlib.sha256(repr([stats, details, TARGET, *map(version, _LIBRARIES)]).encode())
+    package = Path(__file__).parents[2]
+    for source in sorted([*package.glob("transformers/**/*.py"), *package.glob("loading/**/*.py")]):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:32]
+
+
+def _trace(path: Path, context_length: int | None, threads: int) -> bytes:
+    log.info("compiling the model for this CPU, into %s", COMPILER.cache or "memory")
+    with start_module(f"{__package__}.tracing") as process, closing(process.stdin):
+        try:
+            pickle.dump((COMPILER.cache, path, context_length, threads), process.stdin)
+            process.stdin.flush()
+            answer = pickle.load(process.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError) as error:
+            raise NeedsLlamaCpp("its compiler was ended, perhaps for lack of memory") from error
+    if isinstance(answer, LoadError):
+        raise answer
+    return bytes(answer)
+
+
+def _load(
+    options: LoadOptions, file: GgufFile, data: list[bytes], facts: dict[str, Any], threads: int
+) -> LoadedModel:
+    set_threads(threads)
+    built, program = pickle.loads(data.pop())
+    # The tokenizer needs much memory for a moment, so it comes before the weights.
+    tokenizer, saved = FileTokenizer(file, built), restore(program)
+    model = _ProgramModel(saved)
+    sizes = fit_sizes(model, model.memory(), options, saved.window, host.free_memory(), grows=True)
+    model.resize(sizes)
+    where = facts["quantization"], threads, ISA.name
+    log.info("transformers: %s on cpu, %d threads, on the compiled path with %s", *where)
+    loop = BatchLoop.tuned(HostSamplingRunner(model), options, EngineThreads(threads, set_threads))
+    COMPILER.finish()
+    host.return_freed_memory()
+    info = ModelInfo(
+        context_length=sizes.context_length,
+        end_ids=tokenizer.end_ids,
+        max_concurrent=sizes.slots,
+        capabilities=loop_capabilities(exact=True),
+        device="cpu",
+        execution_path="compiled",
+        versions=saved.versions,
+        **facts,
+    )
+    return LoadedModel(info, tokenizer, loop, short_window=saved.short_window)
