@@ -13,6 +13,7 @@ from collections.abc import Callable
 from fnmatch import fnmatchcase
 
 from benchmarks import (
+    chart,
     client_start,
     comparison,
     embeddings,
@@ -27,10 +28,10 @@ from benchmarks import (
 )
 from benchmarks.accuracy import run as accuracy
 from benchmarks.accuracy.cases import load_cases
-from benchmarks.models import MODELS
+from benchmarks.models import GGUF_MODELS, MODELS, short_name
 from benchmarks.report import Report
 from benchmarks.shapes import SHAPES
-from benchmarks.workloads import LATENCY_WORKLOADS, USUAL_WORKLOADS
+from benchmarks.workloads import LATENCY_WORKLOADS, USUAL_WORKLOADS, WORKLOADS
 from tokenwire_backends.loading.host import usable_threads
 from tools.workspace import ROOT, say
 
@@ -41,14 +42,26 @@ def _compare(size: str, options: argparse.Namespace) -> None:
     for name in names:
         if (smaller and not options.reuse_flags) or not llama_flags.recall(name, threads):
             asyncio.run(comparison.find_best_flags(name, threads))
-    report = Report(MODELS[size], threads, options.rounds)
+    report = Report(MODELS[size], "int8, with llama-server on Q8_0", threads, options.rounds)
     with_llama_cpp = smaller and not options.no_llama_cpp
     try:
-        asyncio.run(comparison.compare(report, names, with_llama_cpp=with_llama_cpp))
+        asyncio.run(comparison.compare_int8(report, names, with_llama_cpp=with_llama_cpp))
     finally:
         report.print()
-    if smaller and set(names) >= set(USUAL_WORKLOADS) - set(LATENCY_WORKLOADS):
-        (ROOT / "docs/speed.svg").write_text(report.chart())
+
+
+def _compare_on_gguf(options: argparse.Namespace) -> None:
+    names, ratios = [name for name in options.workloads if WORKLOADS[name].work], dict[str, float]()
+    for model in map(GGUF_MODELS.__getitem__, options.gguf_models):
+        report = Report(model, "Q4_K_M", options.threads, options.rounds)
+        try:
+            asyncio.run(comparison.compare_on_one_file(report, names))
+        finally:
+            report.print()
+        ratios |= {f"{short_name(model)}, {label}": r for label, r in report.speedups().items()}
+    if len(ratios) == len(GGUF_MODELS) * sum(bool(WORKLOADS[n].work) for n in USUAL_WORKLOADS):
+        title = f"Times as fast as llama-server on the same Q4_K_M file, {options.threads} threads"
+        (ROOT / "docs/speed.svg").write_text(chart.draw(ratios, title))
 
 
 def _accuracy(options: argparse.Namespace) -> None:
@@ -64,6 +77,7 @@ def _accuracy(options: argparse.Namespace) -> None:
 
 
 _PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
+    "gguf": _compare_on_gguf,
     "360m": lambda options: _compare("360m", options),
     "1.7b": lambda options: _compare("1.7b", options),
     "shapes": lambda options: asyncio.run(
@@ -93,6 +107,7 @@ def _parse_arguments() -> argparse.Namespace:
     usual_parts = [part for part in _PARTS if part != "vllm"]
     add("--parts", nargs="+", choices=list(_PARTS), default=usual_parts, help="default: not vllm")
     add("--workloads", nargs="+", choices=USUAL_WORKLOADS, default=USUAL_WORKLOADS)
+    add("--gguf-models", nargs="+", choices=list(GGUF_MODELS), default=list(GGUF_MODELS))
     add("--shapes", nargs="+", choices=list(SHAPES), default=["hybrid", "expert"])
     add("--quality-models", nargs="+", choices=list(MODELS), default=["360m", "1.7b"])
     add("--accuracy-models", nargs="+", choices=list(MODELS), default=list(MODELS))

@@ -1,77 +1,104 @@
-"""Measure Tokenwire int8 against `llama-server` at its best flags, and against OpenVINO GenAI."""
+"""Measure Tokenwire against `llama-server` at its best flags, and against OpenVINO GenAI."""
 
 import tempfile
-from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
 from functools import partial
 from pathlib import Path
 
 from benchmarks import llama_flags, servers
 from benchmarks.isolation import in_new_process
 from benchmarks.llama_pool import LlamaPool
-from benchmarks.models import MODELS, model_folder
-from benchmarks.report import INT8, ON_LLAMA_CPP, Report
+from benchmarks.models import MODELS, model_file, model_folder
+from benchmarks.report import LLAMA, ON_LLAMA_CPP, OURS, Report
 from benchmarks.rounds import alternate, warm_up
 from benchmarks.servers import Server
 from benchmarks.workloads import WORKLOADS, Figure
-from tools.artifacts import gguf_model, hub_model, llama_cpp_program, openvino_model
+from tools.artifacts import hub_model, llama_cpp_program, openvino_model
 from tools.workspace import say
 
 _TRIAL_MODEL = MODELS["360m"]
+_FIRST_START, _LATER_START = "first start", "later start"
 
 
 async def find_best_flags(name: str, threads: int) -> None:
     """Try the candidate flags for a workload on the smaller model, and remember the best."""
-    async with aclosing(LlamaPool(_TRIAL_MODEL, threads)) as pool:
+    async with aclosing(LlamaPool(_TRIAL_MODEL, "q8_0", threads)) as pool:
         best = await llama_flags.run_trial(name, partial(pool.try_flags, name))
     llama_flags.remember(name, threads, best)
 
 
-async def compare(report: Report, names: Sequence[str], *, with_llama_cpp: bool) -> None:
-    """Fill the report one workload at a time, so that a run that is cut leaves whole rows."""
+async def compare_int8(report: Report, names: Sequence[str], *, with_llama_cpp: bool) -> None:
     model, threads = report.model, report.threads
     best = {name: llama_flags.recall(name, threads) for name in names}
-    # Nothing may be built or converted while a start is being timed.
-    gguf, exported = gguf_model("q8_0", model), openvino_model(model)
-    llama_cpp_program("llama-server")
-    async with AsyncExitStack() as stack:
-        launches = [_int8_server(report), servers.openvino(exported, threads)]
-        if with_llama_cpp:
-            launches.append(servers.tokenwire(gguf, "--threads", threads, name=ON_LLAMA_CPP))
-        started = [await warm_up(await stack.enter_async_context(each), model) for each in launches]
-        int8, openvino, *others = started
-        pool = await stack.enter_async_context(aclosing(LlamaPool(model, threads)))
-        for index, name in enumerate(names):
-            await pool.keep_only([flags for n in names[index:] for flags in best[n].values()])
-            baselines = [await pool.server(flags) for flags in dict.fromkeys(best[name].values())]
-            taking_part = [int8, *baselines, *others]
-            if WORKLOADS[name].work:
-                taking_part.append(openvino)
-            report.add_rows(await alternate(taking_part, model, name, report.rounds), best[name])
-            for server in taking_part:
-                report.add_peak(server)
+    launches = [_ours(report, hub_model(model), "--quantize=int8", "--device=cpu")]
+    launches.append(servers.openvino(openvino_model(model, "int8"), threads))
+    if with_llama_cpp:
+        flags = ("--backend=llama-cpp", "--threads", threads)
+        launches.append(servers.tokenwire(model_file(model, "q8_0"), *flags, name=ON_LLAMA_CPP))
+    await _compare(report, launches, LlamaPool(model, "q8_0", threads), best)
     report.limits = speed_limits(model, threads, names)
 
 
+async def compare_on_one_file(report: Report, names: Sequence[str]) -> None:
+    """Give both servers the same Q4_K_M file and KV cache, and neither any speculation."""
+    model, threads = report.model, report.threads
+    launches = [
+        _ours(report, model_file(model, "q4_k_m"), "--no-speculation", "--cache-tokens=8192")
+    ]
+    if model in MODELS.values():
+        launches.append(servers.openvino(openvino_model(model, "int4"), threads))
+    pool, best = LlamaPool(model, "q4_k_m", threads), {}
+
+    async def try_flags(name: str, flags: str) -> dict[Figure, float]:
+        await pool.keep_only([flags])
+        figures = await pool.try_flags(name, flags)
+        report.add_peak(await pool.server(flags))
+        return figures
+
+    async with aclosing(pool):
+        for name in names:
+            candidates = llama_flags.without_speculation(name)
+            best[name] = await llama_flags.run_trial(name, partial(try_flags, name), candidates)
+    await _compare(report, launches, pool, best)
+
+
+async def _compare(
+    report: Report,
+    launches: Sequence[AbstractAsyncContextManager[Server]],
+    pool: LlamaPool,
+    best: Mapping[str, dict[Figure, str]],
+) -> None:
+    """Fill the report one workload at a time, so that a run that is cut leaves whole rows."""
+    model, names = report.model, list(best)
+    llama_cpp_program("llama-server")  # Nothing may be built while a start is being timed.
+    async with AsyncExitStack() as stack:
+        started = [await warm_up(await stack.enter_async_context(each), model) for each in launches]
+        await stack.enter_async_context(aclosing(pool))
+        for index, name in enumerate(names):
+            await pool.keep_only([flags for n in names[index:] for flags in best[n].values()])
+            baselines = [await pool.server(flags) for flags in dict.fromkeys(best[name].values())]
+            others = (s for s in started if WORKLOADS[name].work or s.name != servers.OPENVINO)
+            taking_part = [*others, *baselines]
+            report.add_rows(await alternate(taking_part, model, name, report.rounds), best[name])
+            for server in taking_part:
+                report.add_peak(server)
+            report.ready_seconds[_LATER_START].setdefault(LLAMA, baselines[0].process.ready_seconds)
+
+
 @asynccontextmanager
-async def _int8_server(report: Report) -> AsyncIterator[Server]:
+async def _ours(report: Report, *arguments: object) -> AsyncIterator[Server]:
     """Time a start on an empty compile cache, then start again on the warm one and serve."""
     with tempfile.TemporaryDirectory() as folder:
         # torch keeps some compiled code in the temporary folder, so that must start empty too.
         variables = (f"TOKENWIRE_COMPILE_CACHE={folder}/compiled", f"TMPDIR={folder}")
-        launch = partial(
-            servers.tokenwire,
-            hub_model(report.model),
-            *("--quantize=int8", "--device=cpu", "--threads", report.threads),
-            command=("env", *variables, *servers.TOKENWIRE),
-            name=INT8,
-        )
-        async with launch() as cold:
-            report.ready_seconds["an empty"] = cold.process.ready_seconds
-            say(f"{INT8}: ready in {cold.process.ready_seconds:.1f} s on an empty compile cache")
+        command = ("env", *variables, *servers.TOKENWIRE)
+        arguments = (*arguments, "--threads", report.threads)
+        async with servers.tokenwire(*arguments, command=command, name=OURS) as cold:
+            report.ready_seconds[_FIRST_START] = {OURS: cold.process.ready_seconds}
             report.add_peak(cold)
-        async with launch() as warm:
-            report.ready_seconds["a warm"] = warm.process.ready_seconds
+        async with servers.tokenwire(*arguments, command=command, name=OURS) as warm:
+            report.ready_seconds[_LATER_START] = {OURS: warm.process.ready_seconds}
             say(warm.process.startup_log)
             yield warm
 

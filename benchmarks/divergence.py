@@ -32,16 +32,21 @@ def pieces(model: str) -> list[list[int]]:
     return [tokenizer.encode(text).ids[:PIECE_TOKENS] for text in texts]
 
 
-def reference_logprobs(model: str, threads: int) -> Path:
-    """Return the cached file of plain transformers' float32 logprobs, computing it if needed."""
-    target = _cache_file(model, "float32.npy")
+def reference_logprobs(model: str, kind: str, threads: int) -> Path:
+    """Return the cached file of plain transformers' float32 logprobs, computing it if needed.
+
+    With a `kind`, the weights are that GGUF file's, as transformers itself dequantizes them.
+    """
+    target = _cache_file(model, f"{kind or 'float32'}.npy")
     if not target.exists():
         import torch
         from transformers import AutoModelForCausalLM
 
         say(f"Computing the float32 logprobs of {model} (a few minutes, once)")
         torch.set_num_threads(threads)
-        network = AutoModelForCausalLM.from_pretrained(hub_model(model), dtype=torch.float32)
+        file = gguf_model(kind, model) if kind else None
+        folder, name = (file.parent, file.name) if file else (hub_model(model), None)
+        network = AutoModelForCausalLM.from_pretrained(folder, gguf_file=name, dtype=torch.float32)
         with torch.inference_mode():
             logprobs = [
                 network(torch.tensor([ids]), use_cache=False).logits[0].log_softmax(-1).numpy()
@@ -53,15 +58,15 @@ def reference_logprobs(model: str, threads: int) -> Path:
     return target
 
 
-def q8_0_divergence(model: str, threads: int) -> float:
-    """Return the cached divergence of llama.cpp on Q8_0, computing it if needed."""
-    target = _cache_file(model, f"q8_0-{pinned('llama-cpp-python')}.txt")
+def llama_cpp_divergence(model: str, kind: str, reference: Path, threads: int) -> float:
+    """Return the cached divergence of llama.cpp on a file, computing it if needed."""
+    target = reference.with_suffix(f".{kind}-{pinned('llama-cpp-python')}.txt")
     if not target.exists():
         from llama_cpp import Llama
 
-        say(f"Computing the divergence of {model} in Q8_0 (a few minutes, once)")
+        say(f"Computing the divergence of {model} in {kind} (a few minutes, once)")
         llama = Llama(
-            str(gguf_model("q8_0", model)),
+            str(gguf_model(kind, model)),
             n_ctx=PIECE_TOKENS,
             n_threads=threads,
             n_threads_batch=threads,
@@ -75,15 +80,15 @@ def q8_0_divergence(model: str, threads: int) -> float:
             llama.eval(ids)
             return np.asarray(llama.scores[: len(ids)], np.float32)
 
-        target.write_text(str(mean_divergence(model, threads, logits)))
+        target.write_text(str(mean_divergence(model, reference, logits)))
     return float(target.read_text())
 
 
 def mean_divergence(
-    model: str, threads: int, logits: Callable[[list[int]], NDArray[np.float32]]
+    model: str, file: Path, logits: Callable[[list[int]], NDArray[np.float32]]
 ) -> float:
     """Average KL(float32 || quantized) over every position. `logits` runs one piece."""
-    references = np.load(reference_logprobs(model, threads), mmap_mode="r")
+    references = np.load(file, mmap_mode="r")
     means = []
     for path, ids, reference in zip(TEXT_FILES, pieces(model), references, strict=True):
         means.append(np.mean(list(map(_divergence, reference, logits(ids)))))

@@ -62,7 +62,9 @@ async def measure(threads: int, rounds: int) -> None:
     engines = [
         _Engine("transformers, float32", (hub_model(), "--threads", threads, "--device=cpu"), 64),
         # A float32 GGUF slows down as its cache fills, which would favour the first turn.
-        _Engine("llama.cpp, Q8_0", (gguf_model("q8_0"), "--threads", threads), 64),
+        _Engine(
+            "llama.cpp, Q8_0", (gguf_model("q8_0"), "--backend=llama-cpp", "--threads", threads), 64
+        ),
         _Engine("no model, 5 ms a step", (5,), 200, servers.NO_MODEL),
         _Engine("no model, 0 ms a step", (0,), 2000, servers.NO_MODEL),
     ]

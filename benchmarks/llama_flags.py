@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks.workloads import WORKLOADS, Figure
@@ -24,6 +24,7 @@ def _slots(count: int, context: int, unified: bool = False) -> str:
 
 
 _ONE_SLOT = _slots(1, 2048)
+_READ_THE_FILE = "--load-mode none"
 # This index is shared by all requests, so it learns the keys of a schema.
 _SHARED_DRAFTS = (
     "--spec-type ngram-mod --spec-ngram-mod-n-match 3"
@@ -35,7 +36,7 @@ _SHORT_DRAFTS = f"{_LONG_DRAFTS} --spec-ngram-simple-size-n 4 --spec-ngram-simpl
 _FIVE_SLOTS = "-np 5 -c 4096 -kvu"
 
 _CANDIDATES = {
-    "plain-1": Candidates([_ONE_SLOT], ["-fa off", "--load-mode none", _SHORT_DRAFTS]),
+    "plain-1": Candidates([_ONE_SLOT], ["-fa off", _READ_THE_FILE, _SHORT_DRAFTS]),
     "plain-4": Candidates([_slots(4, 2048), _slots(4, 2048, unified=True)]),
     "plain-16": Candidates([_slots(16, 8192), _slots(16, 8192, unified=True)]),
     "prefill": Candidates([_ONE_SLOT], ["-fa off", "-ub 128"]),
@@ -49,11 +50,20 @@ _CANDIDATES = {
 }
 
 
+def without_speculation(name: str) -> Candidates:
+    """A mapped file is resident beside its repacked copy, so reading it instead is tried too."""
+    additions = (*_CANDIDATES[name].additions, _READ_THE_FILE)
+    kept = [flags for flags in dict.fromkeys(additions) if "--spec" not in flags]
+    return replace(_CANDIDATES[name], additions=kept)
+
+
 async def run_trial(
-    name: str, run: Callable[[str], Awaitable[dict[Figure, float]]]
+    name: str,
+    run: Callable[[str], Awaitable[dict[Figure, float]]],
+    candidates: Candidates | None = None,
 ) -> dict[Figure, str]:
     """Run a workload once with each candidate, and return the best flags for each figure."""
-    candidates, figures = _CANDIDATES[name], WORKLOADS[name].figures
+    candidates, figures = candidates or _CANDIDATES[name], WORKLOADS[name].figures
     tried = {flags: await run(flags) for flags in candidates.starts}
 
     def best(figure: Figure) -> str:

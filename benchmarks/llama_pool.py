@@ -4,21 +4,21 @@ from collections.abc import Collection
 from contextlib import AsyncExitStack
 
 from benchmarks import servers
+from benchmarks.models import model_file
 from benchmarks.rounds import TRIAL_ROUND, run_round, warm_up
 from benchmarks.servers import Server
 from benchmarks.workloads import Figure
-from tools.artifacts import gguf_model
 
 
 class LlamaPool:
-    def __init__(self, model: str, threads: int) -> None:
-        self._model, self._threads = model, threads
+    def __init__(self, model: str, kind: str, threads: int) -> None:
+        self._model, self._file, self._threads = model, model_file(model, kind), threads
         self._running: dict[str, tuple[Server, AsyncExitStack]] = {}
 
     async def server(self, flags: str) -> Server:
         """Return the server with these flags, and start it if it is not running."""
         if flags not in self._running:
-            launch = servers.llama_server(gguf_model("q8_0", self._model), self._threads, flags)
+            launch = servers.llama_server(self._file, self._threads, flags)
             stack = AsyncExitStack()
             server = await stack.enter_async_context(launch)
             self._running[flags] = server, stack

@@ -43,7 +43,7 @@ async def running(
                 with suppress(OSError, TokenwireError):
                     if await is_ready():
                         break
-                await asyncio.sleep(0.2)
+                await asyncio.sleep(0.05)
             else:
                 raise RuntimeError("the server did not start")
             yield Process(process.pid, time.perf_counter() - start, _tail(log.name))

@@ -1,6 +1,7 @@
-"""Compare how far Tokenwire's int8 and llama.cpp's Q8_0 each stray from float32."""
+"""Compare how far Tokenwire and llama.cpp each stray from float32."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,32 +11,43 @@ from benchmarks import divergence
 from benchmarks.isolation import in_new_process
 from benchmarks.models import short_name
 from benchmarks.tables import print_table
-from tools.artifacts import hub_model
+from tokenwire_backends import LoadOptions
+from tokenwire_backends.runtime.runner import Segment
+from tokenwire_backends.transformers.cache import BLOCK_SIZE
+from tools.artifacts import gguf_model, hub_model
 
 
 def measure(models: Iterable[str], threads: int) -> None:
     rows = []
     for model in models:
-        in_new_process(divergence.reference_logprobs, model, threads)
-        baseline = in_new_process(divergence.q8_0_divergence, model, threads)
-        ours = in_new_process(int8_divergence, model, threads)
-        rows.append([short_name(model), f"{ours:.4f}", f"{baseline:.4f}", f"{ours / baseline:.2f}"])
+        # The first comparison is with the checkpoint, and the others with the file's own weights.
+        for kind in ("", "q4_k_m"):
+            reference = in_new_process(divergence.reference_logprobs, model, kind, threads)
+            theirs = model, kind or "q8_0", reference, threads
+            baseline = in_new_process(divergence.llama_cpp_divergence, *theirs)
+            ours = in_new_process(_our_divergence, model, kind, reference, threads)
+            weights = f"both on {kind.upper()}" if kind else "int8, and Q8_0"
+            figures = f"{ours:.4f}", f"{baseline:.4f}", f"{ours / baseline:.2f}"
+            rows.append([short_name(model), weights, *figures])
     tokens = len(divergence.TEXT_FILES) * divergence.PIECE_TOKENS
     print_table(
         f"Mean KL divergence from float32, over {tokens:,} tokens of prose and code",
-        ["model", "Tokenwire int8", "llama.cpp Q8_0", "ratio (lower is better)"],
+        ["model", "weights", "Tokenwire", "llama.cpp", "ratio (lower is better)"],
         rows,
     )
 
 
-def int8_divergence(model: str, threads: int) -> float:
+def _our_divergence(model: str, kind: str, reference: Path, threads: int) -> float:
     """Measure the compiled forward pass, which is the one that the other parts time."""
-    from tokenwire_backends import LoadOptions
-    from tokenwire_backends.runtime.runner import Segment
-    from tokenwire_backends.transformers.backend import load_model
-    from tokenwire_backends.transformers.cache import BLOCK_SIZE
+    from tokenwire_backends.transformers import backend
+    from tokenwire_backends.transformers.gguf import backend as gguf_backend
 
-    loaded = load_model(LoadOptions(model=str(hub_model(model)), quantize="int8", threads=threads))
+    if kind:
+        options = LoadOptions(model=str(gguf_model(kind, model)), threads=threads)
+        loaded = gguf_backend.prepare(options)()
+    else:
+        options = LoadOptions(model=str(hub_model(model)), quantize="int8", threads=threads)
+        loaded = backend.load_model(options)
     if loaded.info.execution_path != "compiled":
         raise RuntimeError(f"the execution path is {loaded.info.execution_path}, not compiled")
     loop: Any = loaded.loop  # The loop's protocol does not expose the runner.
@@ -45,4 +57,4 @@ def int8_divergence(model: str, threads: int) -> float:
         segment = Segment(slot=0, start=0, token_ids=ids, logit_rows=len(ids), block_table=blocks)
         return np.asarray(loop.runner.model.forward([segment]), np.float32)
 
-    return divergence.mean_divergence(model, threads, logits)
+    return divergence.mean_divergence(model, reference, logits)

@@ -1,41 +1,41 @@
-"""Collect the figures of one model's comparison, and show them as a table and a chart."""
+"""Collect the figures of one model's comparison, and show them as a table."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from statistics import median
 
-from benchmarks import chart
 from benchmarks.models import short_name
 from benchmarks.rounds import Results
 from benchmarks.servers import OPENVINO, Server
 from benchmarks.tables import describe_run, format_median, format_ratios, print_table
-from benchmarks.workloads import WORKLOADS, Figure
+from benchmarks.workloads import Figure
 from tools.workspace import say
 
-INT8, ON_LLAMA_CPP = "Tokenwire int8", "Tokenwire on llama.cpp"
-_LLAMA = "llama-server"
+OURS, ON_LLAMA_CPP = "Tokenwire", "Tokenwire on llama.cpp"
+LLAMA = "llama-server"
 _FIGURE, _FLAGS = "figure", "its best flags"
-_OVER_LLAMA, _OVER_OPENVINO = "int8 against llama-server", "int8 against OpenVINO"
+_OVER_LLAMA, _OVER_OPENVINO = "against llama-server", "against OpenVINO"
 _LLAMA_CPP_OVER_LLAMA = "on llama.cpp, against llama-server"
 _COLUMNS = (
-    *(_FIGURE, INT8, _LLAMA, _OVER_LLAMA, OPENVINO, _OVER_OPENVINO),
+    *(_FIGURE, OURS, LLAMA, _OVER_LLAMA, OPENVINO, _OVER_OPENVINO),
     *(ON_LLAMA_CPP, _LLAMA_CPP_OVER_LLAMA, _FLAGS),
 )
-_SERVERS = (INT8, _LLAMA, OPENVINO, ON_LLAMA_CPP)
+_SERVERS = (OURS, LLAMA, OPENVINO, ON_LLAMA_CPP)
 # Each column of ratios divides one server's speed by another's.
 _RATIOS = {
-    _OVER_LLAMA: (INT8, _LLAMA),
-    _OVER_OPENVINO: (INT8, OPENVINO),
-    _LLAMA_CPP_OVER_LLAMA: (ON_LLAMA_CPP, _LLAMA),
+    _OVER_LLAMA: (OURS, LLAMA),
+    _OVER_OPENVINO: (OURS, OPENVINO),
+    _LLAMA_CPP_OVER_LLAMA: (ON_LLAMA_CPP, LLAMA),
 }
 
 
 @dataclass
 class Report:
     model: str
+    weights: str  # This says what each server is given.
     threads: int
     rounds: int
-    ready_seconds: dict[str, float] = field(default_factory=dict)
+    ready_seconds: dict[str, dict[str, float]] = field(default_factory=dict)
     limits: dict[Figure, float] = field(default_factory=dict)
     _results: Results = field(default_factory=dict)
     _flags: dict[Figure, str] = field(default_factory=dict)
@@ -44,7 +44,7 @@ class Report:
     def add_rows(self, results: Results, best_flags: dict[Figure, str]) -> None:
         """Record each figure, with the `llama-server` that had the best flags for it."""
         for figure, values in results.items():
-            self._results[figure] = values | {_LLAMA: values[f"{_LLAMA} {best_flags[figure]}"]}
+            self._results[figure] = values | {LLAMA: values[f"{LLAMA} {best_flags[figure]}"]}
         self._flags |= best_flags
 
     def add_peak(self, server: Server) -> None:
@@ -57,16 +57,14 @@ class Report:
             return
         rows = [*self._speed_rows(), *self._limit_rows(), self._memory_row(), *self._ready_rows()]
         header = [column for column in _COLUMNS if any(column in row for row in rows)]
-        title = describe_run(self.model, self.threads, self.rounds)
+        title = f"{self.weights}: {describe_run(self.model, self.threads, self.rounds)}"
         print_table(title, header, ([row.get(column, "") for column in header] for row in rows))
 
-    def chart(self) -> str:
-        ratios = {
-            figure.label: median(figure.speedups(values[INT8], values[_LLAMA]))
+    def speedups(self) -> dict[str, float]:
+        return {
+            figure.label: median(figure.speedups(values[OURS], values[LLAMA]))
             for figure, values in self._results.items()
         }
-        run = f"{short_name(self.model)}, {self.threads} threads"
-        return chart.draw(ratios, f"Times better than llama-server at its best flags: int8, {run}")
 
     def _speed_rows(self) -> Iterator[dict[str, str]]:
         for figure, values in self._results.items():
@@ -85,12 +83,14 @@ class Report:
             yield {_FIGURE: label} | {name: f"{share:.0%}" for name, share in shares.items()}
 
     def _memory_row(self) -> dict[str, str]:
-        """Take the `llama-server` for 16 streams, whose slots and KV cache match Tokenwire's."""
-        flags = self._flags.get(WORKLOADS["plain-16"].figures[0], next(iter(self._flags.values())))
-        peaks = self._megabytes | {_LLAMA: self._megabytes[f"{_LLAMA} {flags}"]}
-        row = {_FIGURE: "peak memory, MB", _FLAGS: f"`{flags}`"}
+        """Take the smallest `llama-server` whose slots and KV cache match Tokenwire's."""
+        llamas = [name for name in self._megabytes if name.startswith(LLAMA)]
+        alike = [name for name in llamas if "-np 16 " in name] or llamas
+        smallest = min(alike, key=self._megabytes.__getitem__)
+        peaks = self._megabytes | {LLAMA: self._megabytes[smallest]}
+        row = {_FIGURE: "peak memory, MB", _FLAGS: f"`{smallest.partition(' ')[2]}`"}
         return row | {name: f"{peaks[name]:,.0f}" for name in _SERVERS if name in peaks}
 
     def _ready_rows(self) -> Iterator[dict[str, str]]:
-        for cache, seconds in self.ready_seconds.items():
-            yield {_FIGURE: f"ready on {cache} compile cache, s", INT8: f"{seconds:.1f}"}
+        for start, seconds in self.ready_seconds.items():
+            yield {_FIGURE: f"{start}, s"} | {name: f"{each:.1f}" for name, each in seconds.items()}

@@ -23,7 +23,7 @@ from tools.ports import free_port
 
 TOKENWIRE = (sys.executable, "-m", "tokenwire")
 NO_MODEL = (sys.executable, "-m", "benchmarks.no_model")
-OPENVINO = "OpenVINO GenAI int8, greedy"
+OPENVINO = "OpenVINO GenAI, greedy"
 _GENERATE = "/tokenwire.v1.GenerationService/Generate"
 
 

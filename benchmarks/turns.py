@@ -98,7 +98,10 @@ async def measure(kind: str, threads: int, rounds: int) -> None:
     ours = ("--threads", threads, "--context-length=4096")
     launches = [
         (servers.llama_server(gguf, threads, flags), _call_llama_server),
-        (servers.tokenwire(gguf, *ours, name="Tokenwire on llama.cpp"), _call_tokenwire),
+        (
+            servers.tokenwire(gguf, *ours, "--backend=llama-cpp", name="Tokenwire on llama.cpp"),
+            _call_tokenwire,
+        ),
         (
             servers.tokenwire(folder, *ours, "--quantize=int8", name="Tokenwire on transformers"),
             _call_tokenwire,

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support import gguf_files, tiny_chat, tiny_models
-from tests.support.engines import TOLERANCES, Engines
+from tests.support.engines import ON_GGUF, TOLERANCES, Engines
 from tests.support.reference import Reference, ReferenceTokenizer, file_tokenizer
 from tests.support.scripted import ScriptedModel
 from tests.support.servers import ServerThread, run_command
@@ -77,7 +77,9 @@ def chat_model(pytestconfig, tmp_path_factory):
     @cache
     def build(backend):
         if not pytestconfig.option.tiny:
-            return artifacts.gguf_model("f32") if backend == "llama-cpp" else artifacts.hub_model()
+            return artifacts.gguf_model("f32") if backend in ON_GGUF else artifacts.hub_model()
+        if backend == "gguf":
+            return build("llama-cpp")
         if backend == "llama-cpp":
             return gguf_files.save_llama(build("transformers"))
         if backend != "transformers":
@@ -167,7 +169,7 @@ def scripted(byte_level):
 
 @pytest.fixture(scope="session")
 def gguf(tiny_model):
-    """Give the model that starts fastest."""
+    """Give the model that starts fastest, once its program is cached."""
     return tiny_model("llama", "llama-cpp")
 
 

@@ -1,11 +1,13 @@
 """Models and programs that tests and benchmarks need, fetched or built once into the cache."""
 
+import ctypes
 import json
 import os
 import shutil
 import sys
 import tarfile
 import tempfile
+from collections.abc import Callable
 from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
@@ -67,12 +69,33 @@ def convert_lora_to_gguf(folder: Path) -> Path:
     return target
 
 
-def gguf_model(kind: str, name: str = TEST_MODEL) -> Path:
-    """Convert a hub model to a GGUF file, whose `kind` is `f32`, `f16` or `q8_0`."""
+def gguf_model(
+    kind: str, name: str = TEST_MODEL, folder: Callable[[str], Path] = hub_model
+) -> Path:
+    """Convert `folder(name)` to a GGUF file of `f32`, `f16`, `q8_0` or `q4_k_m`."""
     target = CACHE / "models" / f"{name.rpartition('/')[2]}-{kind}.gguf"
     if not target.exists():
         say(f"Converting {name} to {target.name} (a few minutes at most, once)")
-        convert_to_gguf(hub_model(name), target, kind)
+        source = folder(name)
+        # The converter expects Qwen 3.5 to have a layer that predicts several tokens.
+        flags = ["--no-mtp"] * ("qwen3_5" in (source / "config.json").read_text())
+        if kind == "q4_k_m":
+            convert_to_gguf(source, floats := target.with_suffix(".floats"), "bf16", *flags)
+            quantize_gguf(floats, target.with_suffix(".partial"), kind).rename(target)
+            floats.unlink()
+        else:
+            convert_to_gguf(source, target, kind, *flags)
+    return target
+
+
+def quantize_gguf(source: Path, target: Path, kind: str) -> Path:
+    """Have llama.cpp quantize a file, to a mixture such as `Q4_K_M`."""
+    from tokenwire_backends.llama_cpp.library import api, take_error
+
+    parameters = api.llama_model_quantize_default_params()
+    parameters.ftype = getattr(api, f"LLAMA_FTYPE_MOSTLY_{kind.upper()}")
+    if api.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(parameters)):
+        sys.exit(f"error: llama.cpp cannot quantize {source}: {take_error()}")
     return target
 
 
@@ -92,16 +115,16 @@ def convert_to_gguf(folder: Path, target: Path, kind: str, *flags: str) -> None:
     partial.rename(target)
 
 
-def openvino_model(name: str) -> Path:
-    """Export a hub model to OpenVINO's format with int8 weights, and return its folder."""
-    target = CACHE / "models" / f"{name.rpartition('/')[2]}-openvino-int8"
+def openvino_model(name: str, weights: str) -> Path:
+    """Export a hub model for OpenVINO with `int8` or `int4` weights, and return its folder."""
+    target = CACHE / "models" / f"{name.rpartition('/')[2]}-openvino-{weights}"
     if not target.exists():
         exporter = (openvino_programs() / "optimum-cli", "export", "openvino")
         say(f"Exporting {name} to {target.name} (a few minutes, once)")
         partial = target.with_name(f"{target.name}.partial")
         run_quietly(
             *("env", "HF_HUB_OFFLINE=1", *exporter, "--model", hub_model(name)),
-            *("--task", "text-generation-with-past", "--weight-format", "int8", partial),
+            *("--task", "text-generation-with-past", "--weight-format", weights, partial),
         )
         partial.rename(target)
     return target

@@ -19,6 +19,7 @@ from tokenwire_backends.options import Flag, LoadOptions, flag_name, given_optio
 log = logging.getLogger(__name__)
 
 _PLUGINS = "tokenwire.backends"
+_FOR_GGUF = ("transformers", "llama-cpp")
 _GPU_LIBRARIES = ("cuda", "hip", "metal", "musa", "opencl", "sycl", "vulkan")
 
 
@@ -55,7 +56,7 @@ def check_backend(name: str, options: LoadOptions) -> None:
     """Refuse, before anything is loaded, a backend that is missing or would ignore an option."""
     if name == "auto":
         # For a hub model that is not cached, this asks the hub.
-        if is_gguf(options.model, options.revision):
+        if is_gguf(options.model, options.revision) and any(map(_is_installed, _FOR_GGUF)):
             return  # Its header decides.
         name = "transformers"
     if not (engine := _ENGINES.get(name)):
@@ -64,11 +65,7 @@ def check_backend(name: str, options: LoadOptions) -> None:
         return
     if not _is_installed(name):
         raise LoadError(f"the {name} backend is not installed: pip install {engine.install}")
-    for option in given_options(options):
-        if name not in (Flag.of(option).backends or _ENGINES):
-            raise LoadError(
-                f"{flag_name(option)} does not apply to the {name} backend; leave it out"
-            )
+    _check_options(name, options)
 
 
 def choose_backend(name: str, options: LoadOptions) -> tuple[str, Engine]:
@@ -79,10 +76,10 @@ def choose_backend(name: str, options: LoadOptions) -> tuple[str, Engine]:
             return "transformers", create_backend("transformers", options)
         except NeedsLlamaCpp as refusal:
             name, options, why = "llama-cpp", replace(options, compile_cache=None), refusal.args[0]
+        _check_options(name, options)
         if not _is_installed(name):
             what = f"{options.model} needs the llama-cpp backend, since {why}"
             raise LoadError(f"{what}: pip install {_ENGINES[name].install}")
-        check_backend(name, options)
         log.info("llama.cpp serves this file, since %s", why)
     name = "transformers" if name == "auto" else name
     return name, create_backend(name, options)
@@ -98,6 +95,14 @@ def create_backend(name: str, options: LoadOptions) -> Engine:
         create = entry_points(group=_PLUGINS)[name].load()
     backend: Engine = create(options)
     return backend
+
+
+def _check_options(name: str, options: LoadOptions) -> None:
+    for option in given_options(options):
+        if name not in (Flag.of(option).backends or _ENGINES):
+            raise LoadError(
+                f"{flag_name(option)} does not apply to the {name} backend; leave it out"
+            )
 
 
 def _is_installed(name: str) -> bool:

@@ -14,7 +14,7 @@ from typing import TypeAlias
 from benchmarks import servers
 from benchmarks.accuracy.cases import Case, Json
 from benchmarks.models import short_name
-from benchmarks.report import INT8, ON_LLAMA_CPP
+from benchmarks.report import ON_LLAMA_CPP
 from benchmarks.tables import print_table
 from benchmarks.wire import HOST, http_lines
 from tools.artifacts import gguf_model, hub_model
@@ -66,7 +66,11 @@ async def _tokenwire(model: Path, threads: int, *flags: str) -> AsyncIterator[_C
 
 
 def _on_llama_cpp(model: str, threads: int) -> AbstractAsyncContextManager[_Chat]:
-    return _tokenwire(gguf_model("q8_0", model), threads)
+    return _tokenwire(gguf_model("q8_0", model), threads, "--backend=llama-cpp")
+
+
+def _on_the_file(model: str, threads: int) -> AbstractAsyncContextManager[_Chat]:
+    return _tokenwire(gguf_model("q8_0", model), threads, "--backend=transformers")
 
 
 def _int8(model: str, threads: int) -> AbstractAsyncContextManager[_Chat]:
@@ -76,7 +80,8 @@ def _int8(model: str, threads: int) -> AbstractAsyncContextManager[_Chat]:
 SERVERS = {
     "llama-server": ("llama-server", _llama_server),
     "llama-cpp": (ON_LLAMA_CPP, _on_llama_cpp),
-    "int8": (INT8, _int8),
+    "gguf": ("Tokenwire on the file", _on_the_file),
+    "int8": ("Tokenwire int8", _int8),
 }
 
 

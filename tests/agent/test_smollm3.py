@@ -36,10 +36,12 @@ def get_stock(product_id):
     return {"in_stock": 482} if product_id == 7 else {"error": "no such product"}
 
 
-@pytest.fixture(scope="module", params=["transformers", "llama-cpp"])
+@pytest.fixture(scope="module", params=["transformers", "gguf", "llama-cpp"])
 def client(request):
     if request.param == "llama-cpp":
-        model = [artifacts.gguf_model("q8_0", MODEL)]
+        model = [artifacts.gguf_model("q8_0", MODEL), "--backend=llama-cpp"]
+    elif request.param == "gguf":
+        model = [artifacts.gguf_model("q4_k_m", MODEL)]
     else:
         model = [MODEL, "--quantize", "int8", "--device", "cpu"]
     with ServerProcess(*model, "--context-length", 4096) as server:

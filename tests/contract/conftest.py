@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support import tiny_models
+from tests.support.engines import ON_GGUF
 from tools import artifacts
 
 
@@ -38,7 +39,7 @@ def exact(engines):
 @pytest.fixture(scope="session")
 def loras(tiny_model, tmp_path_factory, backend, pytestconfig):
     """Give PEFT folders by name, or none if the backend takes none or cannot convert offline."""
-    if backend == "exllamav2" or (backend == "llama-cpp" and pytestconfig.option.tiny):
+    if backend in ("exllamav2", "gguf") or (backend == "llama-cpp" and pytestconfig.option.tiny):
         return {}
     return {
         name: tiny_models.save_adapter(tmp_path_factory.mktemp(name), tiny_model(), "lora", seed)
@@ -55,6 +56,6 @@ def tiny_server(engines, tiny_model, backend, loras):
     for name, folder in loras.items():
         path = artifacts.convert_lora_to_gguf(folder) if backend == "llama-cpp" else folder
         options += ["--adapter", f"{name}={path}"]
-    model = tiny_model("llama", backend if backend == "llama-cpp" else "transformers")
+    model = tiny_model("llama", "llama-cpp" if backend in ON_GGUF else "transformers")
     with engines.serve(backend, model, *options) as server:
         yield server

@@ -9,7 +9,7 @@ from itertools import islice
 
 import pytest
 
-from tests.support.engines import documented_capabilities
+from tests.support.engines import ON_GGUF, backend_name, documented_capabilities
 from tests.support.reference import Reference
 from tests.support.servers import TOKENWIRE, refused
 
@@ -19,7 +19,7 @@ ENDLESS = {"suppress_eos": True}
 
 def test_get_model(client, backend, reference, engines):
     model = client.get_model()
-    assert (model.model, model.backend) == ("smol", backend)
+    assert (model.model, model.backend) == ("smol", backend_name(backend))
     assert model.vocab_size == reference.model.config.vocab_size
     unmet = {"reasoning", "embed", "rerank", "images"}
     if engines.dtype_of(backend) != "float32" and model.execution_path != "compiled":
@@ -30,7 +30,7 @@ def test_get_model(client, backend, reference, engines):
         model.template_hash
         == hashlib.sha256(reference.tokenizer.chat_template.encode()).hexdigest()
     )
-    assert model.quantization == ("F32" if backend == "llama-cpp" else engines.dtype_of(backend))
+    assert model.quantization == ("F32" if backend in ON_GGUF else engines.dtype_of(backend))
     assert model.defaults.sampling.temperature == 1
     assert "tokenwire" in model.versions
     assert "/" not in str(model)
@@ -38,7 +38,7 @@ def test_get_model(client, backend, reference, engines):
 
 def test_transformers_takes_its_fastest_path(server, tiny_server, backend, engines):
     """A fallback gives the right tokens, so no other test would notice one."""
-    if backend != "transformers":
+    if backend_name(backend) != "transformers":
         pytest.skip("only transformers has execution paths")
     for each in (server, tiny_server):
         model = each.client.get_model()

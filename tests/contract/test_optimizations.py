@@ -63,7 +63,7 @@ def test_an_answer_that_copies_its_prompt(client, reference):
 
 
 def test_the_switches_change_no_token(server, engines, chat_model, backend, exact):
-    if backend not in ("transformers", "llama-cpp") or engines.flags:
+    if backend not in ("transformers", "llama-cpp", "gguf") or engines.flags:
         pytest.skip("the switches are compared once, on the shared batch loop")
     requests = [
         {"prompt": LIST, "temperature": 0.4, "frequency_penalty": 0.01, "logprobs": 1},

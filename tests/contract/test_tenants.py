@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.engines import ON_GGUF
 from tests.support.reference import Reference
 from tests.support.servers import eventually, tokens_of
 from tests.support.tenants import clients_of, write_tenants
@@ -17,8 +18,8 @@ def folder(tiny_model):
 @pytest.fixture(scope="module")
 def two_tenants(engines, backend, tiny_model, folder, tmp_path_factory):
     file = write_tenants(tmp_path_factory.mktemp("tenants") / "tenants.toml", a={}, b={})
-    is_gguf = backend == "llama-cpp"
-    model = tiny_model("llama", backend, max_position_embeddings=1024) if is_gguf else folder
+    is_gguf = backend in ON_GGUF
+    model = tiny_model("llama", "llama-cpp", max_position_embeddings=1024) if is_gguf else folder
     options = ("--tenants", file, "--max-concurrent", 1, "--metrics-listen", "127.0.0.1:0")
     with engines.serve(backend, model, *options) as server, clients_of(server) as client:
         yield server, client

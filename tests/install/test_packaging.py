@@ -88,7 +88,7 @@ def test_the_plain_install_is_a_light_client(wheel, gguf, tmp_path, fails_to_sta
     version = wheel.name.split("-")[1]
     assert run_command("--version", command=command).stdout == f"tokenwire {version}\n"
     assert not installed & {"torch", "numpy", "jinja2", "llama_cpp"}
-    assert fails_to_start(gguf, command=command).endswith("pip install 'tokenwire[llama-cpp]'")
+    assert fails_to_start(gguf, command=command).endswith("pip install 'tokenwire[transformers]'")
     no_engine = fails_to_start("loops:mine", "--backend=python", command=command)
     assert no_engine.endswith("pip install 'tokenwire[server]'")
     with ServerProcess(gguf) as server:

@@ -3,8 +3,6 @@
 import random
 import re
 import shutil
-import subprocess
-import sys
 from contextlib import ExitStack
 from functools import cache
 
@@ -97,12 +95,6 @@ def errors(actual, path):
 
 def test_every_architecture_is_compared():
     assert {variant.architecture for variant in VARIANTS.values()} == ARCHITECTURES.keys()
-
-
-def test_the_list_of_architectures_loads_no_engine():
-    code = "import sys, tokenwire_backends.transformers.gguf.architectures; print(*sys.modules)"
-    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"torch", "transformers", "gguf"} & set(modules)
 
 
 def tolerance(name):

@@ -3,7 +3,6 @@
 import re
 from contextlib import closing
 
-import gguf
 import pytest
 
 from tests.support import gguf_files, tiny_models
@@ -46,13 +45,10 @@ def test_an_unknown_architecture_is_named(gemma, tmp_path):
 
 
 def test_a_missing_part_is_named(gemma, tmp_path):
-    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "gemma3", split_max_tensors=20)
-    for tensor in gguf.GGUFReader(gemma).tensors:
-        writer.add_tensor(tensor.name, tensor.data)
-    gguf_files.finish(writer)
-    (tmp_path / "m-00002-of-00002.gguf").unlink()
-    with pytest.raises(LoadError, match=r"m-00002-of-00002\.gguf.*in one folder"):
-        load(tmp_path / "m-00001-of-00002.gguf")
+    first = gguf_files.split(gemma, tmp_path / "m.gguf")
+    next(tmp_path.glob("m-00002-*")).unlink()
+    with pytest.raises(LoadError, match=r"m-00002-of-\d+\.gguf.*in one folder"):
+        load(first)
 
 
 def test_a_context_that_llama_cpp_refuses_has_its_reason(gemma):

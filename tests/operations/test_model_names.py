@@ -10,8 +10,7 @@ from tests.support.mock_hub import COMMIT, mock_hub, variables
 from tests.support.servers import ServerProcess, run_command
 from tokenwire_backends import LoadError
 from tokenwire_backends.loading.names import Location, locate, public_name
-from tokenwire_backends.loading.sources import gguf_file, model_folder
-from tokenwire_backends.registry import default_backend
+from tokenwire_backends.loading.sources import gguf_file, is_gguf, model_folder
 
 HUB = "https://huggingface.co"
 QUANTIZATIONS = [
@@ -106,7 +105,7 @@ def test_the_public_name_holds_no_path_and_no_query(tmp_path):
 )
 def test_one_model_of_a_folder(tmp_path, suffix, file):
     files = write(tmp_path, QUANTIZATIONS)
-    assert default_backend(f"{tmp_path}{suffix}", None) == "llama-cpp"
+    assert is_gguf(f"{tmp_path}{suffix}", None)
     assert gguf_file(f"{tmp_path}{suffix}", None).path == files[file]
 
 
@@ -127,23 +126,23 @@ def test_files_of_one_name_are_told_apart_by_their_folders(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("names", "backend"),
+    ("names", "expected"),
     [
-        (["a.GGUF", "mmproj-a.gguf"], "llama-cpp"),
-        (["a.gguf", "config.json"], "llama-cpp"),
-        (["a.gguf", "config.json", "model.safetensors"], "transformers"),
-        (["a.gguf", "config.json", "pytorch_model-00001-of-00002.bin"], "transformers"),
+        (["a.GGUF", "mmproj-a.gguf"], True),
+        (["a.gguf", "config.json"], True),
+        (["a.gguf", "config.json", "model.safetensors"], False),
+        (["a.gguf", "config.json", "pytorch_model-00001-of-00002.bin"], False),
     ],
 )
-def test_a_folders_engine(tmp_path, names, backend):
+def test_a_folder_stands_for_gguf_unless_it_has_other_weights(tmp_path, names, expected):
     write(tmp_path, names)
-    assert default_backend(str(tmp_path), None) == backend
+    assert is_gguf(str(tmp_path), None) == expected
 
 
 @pytest.mark.parametrize("others", [[], ["config.json"], ["adapter.gguf"]])
 def test_an_adapter_as_the_model_points_to_the_flag(tmp_path, others):
     write(tmp_path, ["adapter_config.json", "adapter_model.safetensors", *others])
-    assert default_backend(str(tmp_path), None) == "transformers"
+    assert not is_gguf(str(tmp_path), None)
     with pytest.raises(LoadError, match="base model, and add --adapter NAME=FOLDER"):
         model_folder(str(tmp_path), None)
 
@@ -206,6 +205,6 @@ def test_a_repository_of_one_gguf_model_is_served_and_then_needs_no_network(gguf
         ServerProcess(f"{HUB}/org/open", env=variables(endpoint, tmp_path)) as server,
     ):
         online = server.client.get_model()
-    assert (online.model, online.backend, online.revision) == ("org/open", "llama-cpp", COMMIT)
+    assert (online.model, online.backend, online.revision) == ("org/open", "transformers", COMMIT)
     with ServerProcess("org/open", env=variables(endpoint, tmp_path)) as server:
         assert server.client.get_model() == online

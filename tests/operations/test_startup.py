@@ -24,8 +24,8 @@ def test_a_truncated_gguf(fails_to_start, gguf, tmp_path, size):
 
 
 def test_llama_cpps_own_cause_is_quoted(fails_to_start, gguf, tmp_path):
-    (tmp_path / "cut.gguf").write_bytes(gguf.read_bytes()[:-5000])
-    assert "not within the file bounds" in fails_to_start(tmp_path / "cut.gguf")
+    (tmp_path / "m.gguf").write_bytes(gguf.read_bytes().replace(b"1.ffn_up", b"1.ffn_xx"))
+    assert "blk.1.ffn_up.weight" in fails_to_start(tmp_path / "m.gguf")
 
 
 def test_truncated_safetensors(fails_to_start, tiny_model, tmp_path):
@@ -77,7 +77,7 @@ def test_a_folder_that_cannot_be_served(tiny_model, tmp_path, damage, complaint)
         ("--quantize int8", "--quantize does not apply to the llama-cpp backend"),
         ("--revision main", "--revision is for hub models"),
         ("--context-length 999", "above the model's window; use 256"),
-        ("--max-concurrent 300", "at most 256"),
+        ("--backend llama-cpp --max-concurrent 300", "at most 256"),
         ("--default temprature=1", "no such field"),
         ("--default top_p=2", "--default sampling.top_p: must be from 0 to 1"),
         ("--default top_k=many", "--default top_k:"),

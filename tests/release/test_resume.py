@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.reference import user
 from tests.support.servers import text_of, tokens_of
 
 STORY = "Once upon a time"
@@ -31,3 +32,12 @@ def test_the_joined_answer_is_the_unbroken_one_of_the_release(real_servers, back
         assert old.detokenize(tokens[:cut]) + text_of(rest) == text_of(whole)
         assert rest[-1].finish_reason == whole[-1].finish_reason
         assert rest[-1].usage.completion_tokens == LENGTH
+
+
+@pytest.mark.parametrize("asked", [{"prompt": STORY}, {"messages": user("Name three rivers.")}])
+def test_a_stream_begun_on_llama_cpp_goes_on_on_our_kernels(real_servers, real_server, asked):
+    (old, _), new = real_servers("llama-cpp"), real_server("gguf")
+    options = asked | SAMPLED | {"suppress_eos": True, "max_tokens": LENGTH}
+    whole = list(old.client.generate(**options))
+    held = {"resume_token": whole[0].start.resume_token, "token_ids": tokens_of(whole)[:5]}
+    assert tokens_of(new.client.generate(resume=held, **options)) == tokens_of(whole)[5:]

@@ -17,7 +17,9 @@ _PACKAGES = {
     "transformers": "transformers",
     "llama-cpp": "llama_cpp",
     "vllm": "vllm",
+    "gguf": "gguf",  # This is the transformers backend on a GGUF file, which needs a CPU.
 }
+ON_GGUF = ("llama-cpp", "gguf")
 # For each dtype, a token may fall this far below the best logit of plain transformers in float32.
 # On the tiny Llama, bfloat16's rounding costs up to 0.3, and a wrong history typically 5.
 TOLERANCES = {"float32": 0.0, "float16": 0.2, "bfloat16": 0.5}
@@ -29,7 +31,9 @@ class Engines:
     def __init__(self, names, *, gpu, gpu_path, plain, dtype):
         if gpu and not torch.cuda.is_available():
             raise pytest.UsageError(f"torch {torch.__version__} finds no GPU")
-        installed = [name for name, package in _PACKAGES.items() if find_spec(package)]
+        installed = [
+            name for name, package in _PACKAGES.items() if find_spec(package) and name != "gguf"
+        ]
         self.names = (
             names.split(",") if names else installed if gpu else ["llama-cpp", "transformers"]
         )
@@ -50,7 +54,7 @@ class Engines:
         """Return the run's type, or the one that the engine must use in its place."""
         if backend == "exllamav2":
             return "float16"
-        if backend == "llama-cpp":
+        if backend in ON_GGUF:
             return "float32"  # The tests' GGUF files hold nothing else.
         if backend == "vllm" and self.gpu and self.dtype == "float32":
             return "bfloat16"  # Its LoRA kernels assert 16 bits.
@@ -63,7 +67,7 @@ class Engines:
 
     def serve(self, backend, model, *options):
         command, env = TOKENWIRE, {}
-        options = ("--backend", backend, *self.flags, *options)
+        options = ("--backend", backend_name(backend), *self.flags, *options)
         if backend in ("transformers", "vllm"):
             options += ("--dtype", self.dtype_of(backend))
         if backend in ("transformers", "llama-cpp"):
@@ -80,10 +84,14 @@ class Engines:
         return ServerProcess(model, *options, command=command, env=env, cwd=ROOT)
 
 
+def backend_name(engine):
+    return "transformers" if engine == "gguf" else engine
+
+
 def documented_capabilities(backend):
     """Return the backend's column of the table in the manual."""
     page = (ROOT / "docs/engines.md").read_text()
     table = page[page.index("| capability |") :].partition("\n\n")[0]
     header, _, *rows = ([cell.strip() for cell in row.split("|")] for row in table.splitlines())
-    column = header.index(backend)
+    column = header.index("transformers, on GGUF" if backend == "gguf" else backend)
     return {name for row in rows if row[column] == "yes" for name in re.findall(r"`(\w+)`", row[1])}

@@ -116,6 +116,22 @@ def save_vocabulary(path, tokenizer, pre_tokenizer):
     return finish(writer)
 
 
+def split(path, target):
+    """Copy a file as parts of 8 tensors each, and return the first."""
+    import gguf
+
+    reader = gguf.GGUFReader(path)
+    architecture = reader.fields["general.architecture"].contents()
+    writer = gguf.GGUFWriter(target, architecture, split_max_tensors=8)
+    for name, field in reader.fields.items():
+        if not name.startswith("GGUF.") and name != "general.architecture":
+            writer.add_key_value(name, field.contents(), *field.types[:2])
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    finish(writer)
+    return min(target.parent.glob(f"{target.stem}-00001-of-*"))
+
+
 def _new_writer(path, architecture, tokenizer_folder, width):
     import gguf
 

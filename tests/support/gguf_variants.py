@@ -1,17 +1,16 @@
 """Tiny models with the traits of the published GGUF files of each architecture."""
 
-import ctypes
 import json
 import shutil
 from typing import NamedTuple
 
-import llama_cpp as api
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.gguf_files import finish
 from tests.support.tiny_models import VOCAB_SIZE
+from tools.artifacts import quantize_gguf
 
 
 class Variant(NamedTuple):
@@ -262,14 +261,7 @@ def _add_prediction_block(path, config):
 
 
 def quantize(path, kind):
-    """Quantize a file with llama.cpp, to a mixture such as `Q4_K_M`."""
-    target, parameters = (
-        path.with_suffix(f".{kind}.gguf"),
-        api.llama_model_quantize_default_params(),
-    )
-    parameters.ftype, parameters.nthread = getattr(api, f"LLAMA_FTYPE_MOSTLY_{kind}"), 1
-    assert api.llama_model_quantize(bytes(path), bytes(target), ctypes.byref(parameters)) == 0
-    return target
+    return quantize_gguf(path, path.with_suffix(f".{kind}.gguf"), kind)
 
 
 def rewrite(path, target, keys=None, tensors=None):

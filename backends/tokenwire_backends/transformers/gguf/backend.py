@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
 from importlib.metadata import version
@@ -56,7 +56,11 @@ class _ProgramModel(PagedModel):
 
 
 def create(options: LoadOptions) -> Engine:
-    """Raise `NeedsLlamaCpp` if the model cannot be served here."""
+    return BatchedBackend(prepare(options))
+
+
+def prepare(options: LoadOptions) -> Callable[[], LoadedModel]:
+    """Return the function that loads the model, or raise `NeedsLlamaCpp`."""
     check_options(options)
     source = gguf_file(options.model, options.revision)
     check_file(file := GgufFile(source.path.absolute()))
@@ -68,7 +72,7 @@ def create(options: LoadOptions) -> Engine:
     key = _cache_key(file, facts["tensor_fingerprint"], context)
     saved = cached(COMPILER.cache, key, partial(_trace, file.paths[0], context, threads))
     # The list lets go of the bytes once they are read.
-    return BatchedBackend(partial(_load, options, file, [saved], facts, threads))
+    return partial(_load, options, file, [saved], facts, threads)
 
 
 def _cache_key(file: GgufFile, *details: object) -> str:
