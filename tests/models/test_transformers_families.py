@@ -309,7 +309,7 @@ def to_fp8(weights):
     for name in [name for name in weights if name.endswith("_proj.weight")]:
         weights[name] = (weights[name] * 64).to(torch.float8_e4m3fn)
         weights[f"{name}_scale_inv"] = torch.full([n // 128 for n in weights[name].shape], 1 / 64)
-    return {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    return {"quant_method": "fp8", "weight_block_size": [128, 128], "dequantize": True}
 
 
 def to_mxfp4(weights):

@@ -60,8 +60,9 @@ def test_scales_that_would_be_dropped(tiny_model, tmp_path, architecture, quanti
 
 def test_scales_of_another_layout_than_the_methods(tiny_model, tmp_path):
     method = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+    tensors = in_fp8(tiny_model()) | {f"{ATTENTION}.q_proj.weight_scale": torch.ones(3)}
     with pytest.raises(LoadError, match="weight_scale"):
-        load(changed(tiny_model(), tmp_path, in_fp8(tiny_model()), quantization_config=method))
+        load(changed(tiny_model(), tmp_path, tensors, quantization_config=method))
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def load_model(
     window = checkpoint.window
     if not options.context_length:
         window = short_window(checkpoint.config) or window
-    model, device, quantized = setup.model, setup.device, bool(options.quantize)
+    model, device, quantized = setup.model, setup.device, setup.quantized
     adapters = load_adapters(model, options.adapters, device)
     text_ids, images = tokenizer.encode(TRIAL_TEXT), None
     trial = Trial(model, adapters.loras, device, text_ids, quantized=quantized)
@@ -110,7 +110,7 @@ def _choose_path(
         candidate.resize(TRIAL_SIZES)
         trial.check(candidate)
 
-    kv_dtype = torch.float16 if setup.weights == "int8" else setup.model.dtype
+    kv_dtype = torch.float16 if setup.quantized else setup.model.dtype
     if packed := choose_packed_path(setup, kv_dtype, trial, make, check):
         return packed
     with trial.attempt("serial", "the serial path"):

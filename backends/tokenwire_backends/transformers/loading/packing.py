@@ -19,6 +19,7 @@ from tokenwire_backends.transformers.cpu.memory import Arena
 from tokenwire_backends.transformers.cpu.offload import OffloadingArena
 from tokenwire_backends.transformers.loading.lazy import LazyWeights
 from tokenwire_backends.transformers.loading.placement import Offloading
+from tokenwire_backends.transformers.loading.quantized.matrix import QuantizedMatrix
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ def pack_model(
     for name, module in model.named_modules(remove_duplicate=False):
         if type(module) in ordinary:
             linears[module].append(name)
+    _dequantize_the_rest(model, linears, lazy)
     # A model's own code may use its table in any way, so only a need for memory is worth the risk.
     is_known = type(model).__module__.startswith("transformers.")
     tables = _token_tables(model) if is_known or quantize or offloading else []
@@ -68,8 +70,11 @@ def pack_model(
     _settle(model, linears)
     while linears:
         names = linears.pop(layer := next(iter(linears)))
+        weight, order = _weight_of(layer), None
+        if isinstance(matrix := lazy.quantized(weight), QuantizedMatrix):
+            weight, order = matrix, matrix.input_order
         try:
-            packed = PackedLinear(_weight_of(layer), layer.bias, packer, dtype)
+            packed = PackedLinear(weight, layer.bias, packer, dtype, input_order=order)
         except OSError as error:
             raise LoadError(f"cannot offload ({error}); set another --offload-folder") from error
         packed.tied_table = embedding.detach() if layer.weight is embedding else None
@@ -80,6 +85,16 @@ def pack_model(
         share = 100 * floats / (floats + packer.weights)
         log.warning("%d%% of the weights are not in ordinary linear layers, and stay floats", share)
     return arena.offloaded_bytes
+
+
+def _dequantize_the_rest(model: Any, linears: Collection[Any], lazy: LazyWeights) -> None:
+    """Give floats to the quantized modules that no kernel replaces, such as an embedding."""
+    for module in model.modules():
+        if not (module in linears or experts.holds_experts(module)):
+            for each in module.parameters(recurse=False):
+                each.data = lazy.floats(each.data)
+    if count := lazy.dequantized_weights:
+        log.warning("%d quantized weights fit no kernel as they are, and become floats", count)
 
 
 def _token_tables(model: Any) -> list[Any]:
@@ -114,7 +129,7 @@ def _pack_experts(model: Any, name: str, lazy: LazyWeights, packer: Packer) -> s
         raise
     except Exception as error:
         for own, each in parameters.items():
-            each.data = experts.stacked(module, readers[own], range(len(each)))
+            each.data = experts.stacked(module, readers[own], range(len(each))).to(each.dtype)
         return first_line(error)
     lazy.release(*parameters.values())
     if not hasattr(module, "has_gate"):

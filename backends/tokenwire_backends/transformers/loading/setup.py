@@ -57,6 +57,8 @@ class TorchSetup:
             self.has_kernels = bool(offloading)
         placement = {} if offloading else placement_arguments(options, device)
         self.offloaded_bytes = 0
+        # This says whether our own kernels multiply by quantized weights.
+        self.quantized = bool(options.quantize)
         if self.has_kernels:
             self.model = model = self._load_packed(dtype, offloading)
         else:
@@ -70,7 +72,7 @@ class TorchSetup:
             tabulate_long_rope(model, window, context, device)
             self.short_window = window
         freeze_rope(model)
-        stored = checkpoint.quantization if _is_quantized(model) else None
+        stored = checkpoint.quantization if self.quantized or _is_quantized(model) else None
         self.weights = options.quantize or stored or str(model.dtype).removeprefix("torch.")
 
     def _own_offloading(self, dtype: torch.dtype | str) -> Offloading | None:
@@ -89,19 +91,22 @@ class TorchSetup:
         from tokenwire_backends.transformers.cpu.threads import set_threads
         from tokenwire_backends.transformers.loading.lazy import LazyWeights
         from tokenwire_backends.transformers.loading.packing import pack_model
+        from tokenwire_backends.transformers.loading.quantized.tensors import find_quantized
 
         checkpoint, options = self._checkpoint, self._options
         self._thread_setters.append(set_threads)
         set_threads(self._threads)
         COMPILER.cache = host.private_folder(host.compile_cache(options.compile_cache))
-        self._finish_compiling, lazy = COMPILER.finish, LazyWeights(checkpoint.weights)
-        with nullcontext() if checkpoint.quantization else lazy.loading():
-            model = load_weights(checkpoint, options, dtype)
+        stored = find_quantized(checkpoint)
+        self._finish_compiling, lazy = COMPILER.finish, LazyWeights(checkpoint.weights, stored)
+        self.quantized |= bool(stored)
+        with nullcontext() if checkpoint.quantization and not stored else lazy.loading():
+            model = load_weights(checkpoint, options, dtype, as_floats=bool(stored))
         if _is_quantized(model):
             self.has_kernels = False
             return model
         log.info("the kernels use the instruction set %s", ISA.name)
-        if ISA.features and not options.quantize:
+        if ISA.features and not (options.quantize or checkpoint.quantization):
             log.info("--quantize int8 is faster on this CPU, and changes the answers slightly")
         elif not ISA.features and options.quantize:
             log.warning("this CPU has no fast int8 kernel, so --quantize int8 saves only memory")

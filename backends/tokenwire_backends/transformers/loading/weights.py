@@ -1,5 +1,6 @@
 """Load a checkpoint through transformers, and refuse one that it would load wrongly."""
 
+import copy
 import re
 from typing import Any
 
@@ -35,8 +36,14 @@ _ARGUMENTS_WITH_FLAGS = {
 
 
 def load_weights(
-    checkpoint: Checkpoint, options: LoadOptions, dtype: torch.dtype | str, **arguments: Any
+    checkpoint: Checkpoint,
+    options: LoadOptions,
+    dtype: torch.dtype | str,
+    *,
+    as_floats: bool = False,
+    **arguments: Any,
 ) -> Any:
+    """With `as_floats`, the library is not told that the checkpoint is quantized."""
     model_class = choose_model_class(checkpoint)
     for name in options.engine_args:
         if flag := _ARGUMENTS_WITH_FLAGS.get(name):
@@ -52,7 +59,7 @@ def load_weights(
     with reading(checkpoint.name, "weights"):
         loaded: Any = model_class.from_pretrained(
             checkpoint.folder,
-            config=checkpoint.config,
+            config=_unquantized(checkpoint.config) if as_floats else checkpoint.config,
             dtype=dtype,
             trust_remote_code=options.trust_remote_code,
             output_loading_info=True,
@@ -75,6 +82,13 @@ def load_weights(
         unread = (key for key in unread if not _POOLING_HEADS.search(key))
     refuse_unread(checkpoint, unread)
     return model.eval()
+
+
+def _unquantized(config: Any) -> Any:
+    config = copy.deepcopy(config)
+    for each in (config, config.get_text_config()):
+        vars(each).pop("quantization_config", None)
+    return config
 
 
 def _check_quantization(checkpoint: Checkpoint) -> None:

@@ -14,6 +14,7 @@ from tokenwire_backends.transformers.cpu.compiler.functions import rounded, scal
 from tokenwire_backends.transformers.cpu.compiler.isa import ISA, PANEL, add_outer, dot4, fma
 from tokenwire_backends.transformers.cpu.compiler.tiles import Operand, Pointer, Tile
 from tokenwire_backends.transformers.cpu.kernels.block_formats import BlockFormat
+from tokenwire_backends.transformers.cpu.kernels.checkpoint_formats import CHECKPOINT_FORMATS
 from tokenwire_backends.transformers.cpu.kernels.gguf_formats import GGUF_FORMATS
 
 GROUP = 64
@@ -136,6 +137,7 @@ Format: TypeAlias = FloatFormat | Int8Format | BlockFormat
 FLOAT_FORMATS = {name: FloatFormat(name) for name in ("float32", "bfloat16", "float16")}
 FORMATS: dict[str, Format] = {**FLOAT_FORMATS, "int8": Int8Format()}
 FORMATS |= {kind.__name__: kind() for kind in GGUF_FORMATS}
+FORMATS |= {each.name: each for each in CHECKPOINT_FORMATS}
 
 
 def _swapped(values: Tile, distance: int) -> Tile:

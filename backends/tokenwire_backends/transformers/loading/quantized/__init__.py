@@ -1,0 +1,1 @@
+"""Quantized safetensors checkpoints, whose weights the CPU's kernels take as they are."""
