@@ -1,6 +1,7 @@
-# One image for each engine; docs/deployment.md lists the arguments of each variant.
+# The default image holds transformers for a CPU and llama.cpp, and any other ENGINE gives an image
+# of that engine alone. docs/deployment.md lists the arguments of each variant.
 # Both bases must be the same release of Debian or Ubuntu, with Python 3.11 or newer.
-ARG ENGINE=llama-cpp
+ARG ENGINE=auto
 ARG BASE_IMAGE=debian:bookworm-slim
 ARG BUILD_IMAGE=${BASE_IMAGE}
 
@@ -17,20 +18,22 @@ ARG ENGINE
 # For llama.cpp, and for ExLlamaV2.
 ARG CMAKE_ARGS
 ARG TORCH_CUDA_ARCH_LIST="8.0;8.6;8.9;9.0+PTX"
+# A folder in this stage with wheels of llama-cpp-python or torch, to install as they are.
+ARG WHEELS
 COPY constraints.txt ./
 COPY tools/install_engine.sh tools/
 COPY tools/pins tools/pins
 RUN sh tools/install_engine.sh "${ENGINE}"
 
 COPY . .
-RUN pip install --constraint pins.txt ".[${ENGINE}]" && pip uninstall --yes pip
+RUN pip install --constraint pins.txt ".[$(cat extras.txt)]" && pip uninstall --yes pip
 
 FROM ${BASE_IMAGE}
 ARG ENGINE
 # On CUDA, engines on torch compile Triton kernels as they run, which takes a C compiler. NVIDIA's
 # images set CUDA_VERSION; on any other base, transformers is for a CPU and needs no compiler.
 RUN case "${ENGINE}:${CUDA_VERSION:-}" in \
-        llama-cpp:* | transformers:) compiler= ;; \
+        auto:* | llama-cpp:* | transformers:) compiler= ;; \
         *) compiler="g++ python3-dev" ;; \
     esac \
     && apt-get update \
@@ -39,6 +42,8 @@ RUN case "${ENGINE}:${CUDA_VERSION:-}" in \
     && rm -rf /var/lib/apt/lists/* /var/cache/apt \
     && useradd --uid 10001 --user-group --home-dir /cache --no-log-init tokenwire \
     && install --directory --owner tokenwire --group tokenwire /cache /run/tokenwire
+# torch needs a temporary folder. Python tries this one last, if /tmp is read-only.
+RUN ln --symbolic /cache /usr/tmp
 COPY --from=build /opt/tokenwire /opt/tokenwire
 
 # Caches go under the home folder or /tmp, so the root file system can be read-only.

@@ -1,5 +1,6 @@
-"""Build the CPU image with Docker, or with buildah where no Docker engine runs."""
+"""Build the default image with Docker, or with buildah where no Docker engine runs."""
 
+import argparse
 import json
 import os
 import shutil
@@ -10,9 +11,11 @@ from functools import cache
 from pathlib import Path
 
 from tools.programs import require
-from tools.workspace import ROOT, run_quietly, say, works
+from tools.workspace import ROOT, pinned, run_quietly, say, works
 
 IMAGE = "localhost/tokenwire:test"
+# An image with this label holds a llama.cpp that was compiled for the machine that built it.
+NATIVE_LABEL = "tokenwire.native"
 _BASE = "localhost/tokenwire-base:bookworm"
 _LOCAL_AUTHORITIES = "/usr/local/share/ca-certificates"
 
@@ -29,14 +32,39 @@ def builder() -> str:
 
 
 def main() -> None:
-    options: tuple[str, ...] = ()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--native",
+        action="store_true",
+        help="with buildah, take the llama.cpp in pip's cache, which may run on this machine alone",
+    )
+    native = parser.parse_args().native and builder() == "buildah"
+    say(f"Building the image with {builder()} (about {2 if native else 12} minutes on 2 cores)")
     if builder() == "buildah":
-        _make_base()
-        # buildah's default format has no place for a health check.
-        options = ("--layers", "--format=docker", f"--build-arg=BASE_IMAGE={_BASE}")
-    say(f"Building the image with {builder()} (about 10 minutes on 2 cores, once)")
-    run_quietly(builder(), "build", *options, "--tag", IMAGE, ROOT)
+        _build_with_buildah(native)
+    else:
+        run_quietly("docker", "build", "--tag", IMAGE, ROOT)
     say(f"{IMAGE} takes {_size()}")
+
+
+def _build_with_buildah(native: bool) -> None:
+    _make_base()
+    # buildah's default format has no place for a health check.
+    options = ["--format=docker", f"--build-arg=BASE_IMAGE={_BASE}"]
+    with tempfile.TemporaryDirectory() as wheels:
+        fetch = (sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", wheels)
+        # This machine's pip may know of a CPU build. If it does not, the build looks for one.
+        works(*fetch, f"torch=={pinned('torch')}+cpu")
+        options += [f"--volume={wheels}:/wheels:ro", "--build-arg=WHEELS=/wheels"]
+        if native:
+            run_quietly(*fetch, f"llama-cpp-python=={pinned('llama-cpp-python')}")
+            options.append(f"--label={NATIVE_LABEL}=true")
+            # Otherwise each build would leave the one before it on the disk.
+            works("buildah", "rmi", IMAGE)
+        else:
+            # A layer's key ignores what is mounted, so a native build must keep no layers.
+            options.append("--layers")
+        run_quietly("buildah", "build", *options, "--tag", IMAGE, ROOT)
 
 
 def _make_base() -> None:

@@ -78,6 +78,7 @@ def test_a_restricted_namespace_admits_it_and_its_grace_outlasts_the_drain(pod_o
     server, variables = server_in(pod := pod_of(variant))
     assert server["securityContext"]["readOnlyRootFilesystem"]
     assert {"/cache", "/tmp"} <= {mount["mountPath"] for mount in server["volumeMounts"]}
+    assert pod["spec"]["securityContext"]["fsGroupChangePolicy"] == "OnRootMismatch"
     assert pod["spec"]["terminationGracePeriodSeconds"] >= seconds_to_stop(variables)
 
 

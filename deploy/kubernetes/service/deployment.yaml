@@ -26,6 +26,9 @@ spec:
       securityContext:
         runAsNonRoot: true
         fsGroup: 10001
+        # Otherwise each mount of a claim makes the compile cache writable for the group, and the
+        # server then no longer trusts it.
+        fsGroupChangePolicy: OnRootMismatch
         seccompProfile: { type: RuntimeDefault }
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
@@ -52,7 +55,7 @@ spec:
             - { name: grpc, containerPort: 50051 }
             - { name: http, containerPort: 8000 }
             - { name: metrics, containerPort: 9090 }
-          # The port opens before the model loads, so none of these waits for a download.
+          # The port opens before the model loads, so none of these waits for it to download or compile.
           startupProbe:
             grpc: { port: 50051, service: liveness }
             periodSeconds: 2

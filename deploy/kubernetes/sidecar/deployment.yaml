@@ -23,6 +23,9 @@ spec:
         runAsNonRoot: true
         # Each container joins this group, which may open the sockets.
         fsGroup: 10001
+        # Otherwise each mount of a claim makes the compile cache writable for the group, and the
+        # server then no longer trusts it.
+        fsGroupChangePolicy: OnRootMismatch
         seccompProfile: { type: RuntimeDefault }
       initContainers:
         - name: tokenwire
@@ -39,7 +42,7 @@ spec:
             - { name: TOKENWIRE_LOG_FORMAT, value: json }
           # The kubelet's own gRPC probe cannot reach a socket. Each of these starts a Python that
           # shares the CPU limit with the engine, hence the long timeouts.
-          # The application starts once this passes. It allows 30 minutes for the download.
+          # The application starts once this passes. It allows 30 minutes to download and compile.
           startupProbe:
             exec: { command: [tokenwire, health] }
             periodSeconds: 5
