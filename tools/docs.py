@@ -119,6 +119,7 @@ _TABLES: dict[str, Callable[[], str]] = {
     "llama-cpp-architectures": lambda: _table(
         ("kind", "architectures"), model_tables.llama_cpp_architectures()
     ),
+    "gguf-support": lambda: _table(("part", "served"), model_tables.gguf_support()),
     "tool-formats": lambda: _table(
         ("`--tool-format`", "a call", "templates"), model_tables.tool_formats()
     ),

@@ -5,6 +5,9 @@ from collections import defaultdict
 from functools import cache
 
 from tests.support.transformers_families import FAMILIES
+from tokenwire_backends.loading.gguf.file import TENSOR_TYPES
+from tokenwire_backends.loading.gguf.words import PRE_TOKENIZERS
+from tokenwire_backends.transformers.gguf.architectures import ARCHITECTURES
 from tokenwire_server.formats.registry import REASONING_FORMATS, TOOL_FORMATS
 from tokenwire_server.preprocess.chat.format import ChatFormat
 from tokenwire_server.preprocess.chat.template import ChatTemplate
@@ -40,6 +43,14 @@ def transformers_architectures() -> Rows:
         kinds = ["multimodal"] * family.multimodal + ["recurrent or hybrid"] * family.recurrent
         groups[", ".join(kinds) or "attention", f"`{family.path}`"].append(family.name)
     return [(*key, ", ".join(names)) for key, names in groups.items()]
+
+
+def gguf_support() -> Rows:
+    return [
+        ("architectures", ", ".join(ARCHITECTURES)),
+        ("tensor types", ", ".join(kind.name for kind in TENSOR_TYPES.values())),
+        ("tokenizers", f"SentencePiece, Gemma 4's, and BPE with {', '.join(PRE_TOKENIZERS)}"),
+    ]
 
 
 def llama_cpp_architectures() -> Rows:

@@ -23,7 +23,7 @@ class Settings(LoadOptions):
     backend: str = option(
         "auto",
         "The engine: transformers, llama-cpp, vllm, exllamav2, chatglm, python or a plug-in. auto "
-        "is llama-cpp for a GGUF model and transformers for the rest.",
+        "is transformers, or llama-cpp for a GGUF file that needs it.",
         "NAME",
     )
     listen: tuple[str, ...] = option(("127.0.0.1:50051",), "HOST:PORT or unix:PATH.", "ADDRESS")

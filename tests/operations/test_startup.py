@@ -96,7 +96,7 @@ def test_a_bad_setting(fails_to_start, gguf, arguments, complaint):
 
 def test_a_model_for_the_other_backend(fails_to_start, tiny_model, gguf):
     assert "needs a .gguf file" in fails_to_start(tiny_model(), "--backend", "llama-cpp")
-    with pytest.raises(LoadError, match="to llama-cpp"):
+    with pytest.raises(LoadError, match="or a GGUF file"):
         load_model(LoadOptions(model=str(gguf)))
 
 

@@ -8,7 +8,7 @@ from tools import docs
 from tools.workspace import ROOT
 
 
-@pytest.mark.parametrize("name", ["api.md", "settings.md", "telemetry.md"])
+@pytest.mark.parametrize("name", ["api.md", "gguf.md", "settings.md", "telemetry.md"])
 def test_the_generated_tables_are_current(name):
     page = ROOT / "docs" / name
     assert "<!-- make docs:" in page.read_text()

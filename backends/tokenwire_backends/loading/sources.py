@@ -126,10 +126,10 @@ def model_folder(model: str, revision: str | None, *, with_code: bool = False) -
     """
     location = locate(model, revision)
     if _names_a_file(location):
-        raise LoadError(f"{model} is a file; give the model's folder, or a .gguf file to llama-cpp")
+        raise LoadError(f"{model} is a file; give the model's folder, or a GGUF file")
     files = _listing(location)
     if location.tag or _holds_only_gguf(files):
-        raise LoadError(f"{model} names GGUF files; give them to --backend llama-cpp")
+        raise LoadError(f"{model} names GGUF files; give them to transformers or to llama-cpp")
     _check_description_is_there(model, files)
     if not location.repo:
         return Source(location.path, location.revision or "")
