@@ -4,7 +4,7 @@ import ctypes
 import os
 import platform
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
@@ -55,8 +55,8 @@ def _with_signs(values: Tile, signs: Tile) -> Tile:
     """Negate each byte whose sign is negative. One whose sign is zero may become zero."""
     values, signs = bits_as(values, "int8"), bits_as(signs, "int8")
     if ISA.lanes == 8:
-        return _call("x86.avx2.psign.b", values, values, signs)
-    return tiles.where(signs < 0, 0 - values, values)
+        return bits_as(_call("x86.avx2.psign.b", values, values, signs), "int32")
+    return bits_as(tiles.where(signs < 0, 0 - values, values), "int32")
 
 
 def _dot4_neon(sums: Tile, weights: Tile, inputs: Tile) -> Tile:
@@ -123,6 +123,7 @@ def check_cpu() -> None:
 ISA = _choose(os.environ.get("TOKENWIRE_ISA"), INSTRUCTION_SETS)
 PANEL = ISA.panel
 SIGNED = -128
+_IN_PAIRS = ISA.dot4 is _dot4_in_pairs
 _LOOK_UPS = {16: "x86.avx512.pshuf.b.512", 8: "x86.avx2.pshuf.b", 4: "aarch64.neon.tbl1.v16i8"}
 # An x86 CPU from before AVX2 has neither fused multiply-add nor conversions of float16.
 IS_MODERN = bool(ISA.features) or platform.machine() != "x86_64"
@@ -133,42 +134,42 @@ def dot4(weights: Tile, inputs: Tile, sums: Tile) -> Tile:
     return _by_register(ISA.dot4, sums, weights, inputs)
 
 
-def raised_by(largest: int) -> int:
-    """Return what `dots` adds to each weight, for its caller to take away."""
-    return ISA.zero_point if largest == SIGNED and ISA.dot4 is not _dot4_in_pairs else 0
+class ByteProduct(NamedTuple):
+    """Exact sums of weights times inputs from -127 to 127, with four of each in a step."""
+
+    largest: int  # The weights reach from 0 to this, which is below 128, unless it is `SIGNED`.
+    steps: int
+
+    @property
+    def zero_point(self) -> int:
+        """Return what is added to each weight, and must be taken away from the totals."""
+        return ISA.zero_point if self.largest == SIGNED and not _IN_PAIRS else 0
+
+    def start(self, height: int) -> Tile:
+        zeros = tiles.full(height, PANEL, constant([0], "int32"))
+        # Sums that are sure to fit stay in 16 bits, which halves the multiplications.
+        fits = self.steps * 2 * 127 * abs(self.largest) < 2**15
+        return bits_as(zeros, "int16") if _IN_PAIRS and fits else zeros
+
+    def add(self, sums: Tile, weights: Tile, inputs: Pointer, stride: Operand) -> Tile:
+        if sums.dtype == "int16":
+            return add_outer(sums, inputs, stride, weights, _add_dot2)
+        if self.largest == SIGNED and _IN_PAIRS:
+            return add_outer(sums, inputs, stride, weights, _signed_dot4)
+        raised = weights ^ -0x7F7F7F80 if self.zero_point else weights
+        return add_outer(sums, inputs, stride, raised, dot4)
+
+    def totals(self, sums: Tile) -> Tile:
+        return _by_register(_add_pairs, sums) if sums.dtype == "int16" else sums
 
 
-def dots(
-    height: int, weights: Iterable[Tile], largest: int, inputs: Pointer, stride: Operand
-) -> Tile:
-    """Multiply rows of bytes from -127 to 127 by words of weights, one word after another.
+def _add_dot2(weights: Tile, inputs: Tile, sums: Tile) -> Tile:
+    return sums + _by_register(_dot2, weights, inputs)
 
-    The weights reach from 0 to `largest`, which is below 128, or else they are `SIGNED`. The sums
-    are exact on every instruction set.
-    """
-    sums = tiles.full(height, PANEL, constant([0], "int32"))
-    if ISA.dot4 is not _dot4_in_pairs:
-        for step, row in enumerate(weights):
-            row = row ^ -0x7F7F7F80 if raised_by(largest) else row
-            sums = add_outer(sums, inputs + step, stride, row, dot4)
-        return sums
 
-    def dot2(row: Tile, values: Tile) -> Tile:
-        if largest == SIGNED:  # The signs move to the inputs, so that no pair can saturate.
-            row, values = _with_signs(row, row), _with_signs(values, row)
-        return _dot2(row, values)
-
-    def add_dot2(row: Tile, values: Tile, pairs: Tile) -> Tile:
-        return pairs + _by_register(dot2, row, values)
-
-    # Sums stay in 16 bits for as many steps as they are sure to fit.
-    run, empty = (2**15 - 1) // (2 * 127 * abs(largest)), bits_as(sums, "int16")
-    pairs = empty
-    for step, row in enumerate(weights):
-        if step and not step % run:
-            sums, pairs = sums + _by_register(_add_pairs, pairs), empty
-        pairs = add_outer(pairs, inputs + step, stride, row, add_dot2)
-    return sums + _by_register(_add_pairs, pairs)
+def _signed_dot4(weights: Tile, inputs: Tile, sums: Tile) -> Tile:
+    """The weights' signs move to the inputs, so that no pair can saturate."""
+    return dot4(*(_by_register(_with_signs, each, weights) for each in (weights, inputs)), sums)
 
 
 def look_up(table: Sequence[int], indices: Tile) -> Tile:

@@ -303,7 +303,7 @@ def scatter(pointer: Pointer, tile: Tile, stride: Operand) -> None:
 
 def prefetch(pointer: Pointer, width: int = 1, span: "Operand | None" = None) -> None:
     """Start to read `width` elements into the second cache, or as many lines spread over `span`."""
-    lines = max(width * bytes_of(pointer.dtype) // _LINE_BYTES, 1)
+    lines = -(-width * bytes_of(pointer.dtype) // _LINE_BYTES)
     step = width // lines if span is None else span / lines
     for line in (pointer + step * index for index in range(lines)):
         call("llvm.prefetch.p0", ir.VoidType(), *line.parts, INT32(0), INT32(2), INT32(1))

@@ -13,9 +13,8 @@ from tokenwire_backends.transformers.cpu.compiler.functions import rounded, scal
 from tokenwire_backends.transformers.cpu.compiler.isa import (
     IS_MODERN,
     PANEL,
-    dots,
+    ByteProduct,
     fma,
-    raised_by,
 )
 from tokenwire_backends.transformers.cpu.compiler.tiles import Operand, Pointer, Tile
 
@@ -72,8 +71,7 @@ class BlockFormat:
     largest: int  # The integers reach from 0 to this, unless it is `SIGNED`.
     zero: int = 0
     has_offset: bool = False  # Such a format has no `zero`, and is not `SIGNED`.
-    height, max_narrow_rows = 4, 8
-    steps, step_bytes = 1, 64
+    height = max_narrow_rows = 4
 
     def __repr__(self) -> str:
         """Compiled code is kept under this text."""
@@ -85,7 +83,7 @@ class BlockFormat:
     def __hash__(self) -> int:
         return hash(repr(self))
 
-    def integers(self, block: Block, part: Tile, step: int) -> Tile:
+    def integers(self, block: Block, part: Tile, step: Tile) -> Tile:
         """Return, as the bytes of a word, the four integers from `4 * step` on in group `part`."""
         raise NotImplementedError
 
@@ -106,6 +104,14 @@ class BlockFormat:
     @property
     def tile_bytes(self) -> int:
         return self.block_bytes * PANEL
+
+    @property
+    def steps(self) -> int:
+        return self.group // 4
+
+    @property
+    def step_bytes(self) -> int:
+        return self.tile_bytes * self.group // (self.depth * self.steps)
 
     @property
     def input_words(self) -> int:
@@ -140,7 +146,7 @@ class BlockFormat:
         if self.has_offset:
             after[1] = total * scale
         else:
-            tl.cast(after, "int32")[1] = total * -(self.zero + raised_by(self.largest))
+            tl.cast(after, "int32")[1] = total * -(self.zero + self._product.zero_point)
 
     def widen(self, tile: Pointer, part: Any, wide: Pointer) -> None:
         source, target = self._block(tile), self.wide._block(wide)
@@ -151,11 +157,11 @@ class BlockFormat:
             tl.store(target.field("offset"), self.offset(source, part))
 
     def start(self, inputs: Pointer, height: int) -> Tile:
-        return tl.full(height, PANEL, tl.constant([0], "int32"))
+        return self._product.start(height)
 
-    def add(self, sums: Tile, tile: Pointer, part: Any, _: Operand, inputs: Pointer) -> Tile:
-        weights, words = self._steps(self._block(tile), part), tl.cast(inputs, "int32")
-        return dots(len(sums.parts), weights, self.largest, words, self.input_words)
+    def add(self, sums: Tile, tile: Pointer, part: Any, step: Any, inputs: Pointer) -> Tile:
+        weights = self.integers(self._block(tile), part, step)
+        return self._product.add(sums, weights, tl.cast(inputs, "int32") + step, self.input_words)
 
     def finish(
         self, sums: Tile, tile: Pointer, part: Any, inputs: Pointer, totals: Pointer
@@ -163,20 +169,24 @@ class BlockFormat:
         block = self._block(tile)
         scale = self.scale(block, part)
         offset = self.offset(block, part) if self.has_offset else None
-        for index, row in enumerate(sums.parts):
+        for index, row in enumerate(self._product.totals(sums).parts):
             own, after = Tile([row], "int32"), inputs + (index * self.input_words + self.group // 4)
             total = tl.load(totals + index * PANEL, PANEL)
             if offset:
                 total = fma(offset, after[1], total)
-            elif self.zero + raised_by(self.largest):
+            elif self.zero + self._product.zero_point:
                 own += tl.cast(after, "int32")[1]
             tl.store(totals + index * PANEL, fma(own * scale, after[0], total))
+
+    @property
+    def _product(self) -> ByteProduct:
+        return ByteProduct(self.largest, self.steps)
 
     def _block(self, tile: Pointer) -> Block:
         return Block(tile, self.layout)
 
     def _steps(self, block: Block, part: Tile) -> Iterator[Tile]:
-        return (self.integers(block, part, step) for step in range(self.group // 4))
+        return (self.integers(block, part, tl.constant([n], "int64")) for n in range(self.steps))
 
 
 class _Unpacked(BlockFormat):
@@ -187,6 +197,11 @@ class _Unpacked(BlockFormat):
     def __init__(self, packed: BlockFormat) -> None:
         self.depth = self.group = packed.group
         self.largest, self.zero, self.has_offset = packed.largest, packed.zero, packed.has_offset
+        self._step_bytes = packed.step_bytes  # It is the packed tiles that are fetched.
 
-    def integers(self, block: Block, part: Tile, step: int) -> Tile:
+    @property
+    def step_bytes(self) -> int:
+        return self._step_bytes
+
+    def integers(self, block: Block, part: Tile, step: Tile) -> Tile:
         return block("integers", step)

@@ -38,8 +38,8 @@ class Int4(ScaledFormat):
 
     bits, largest, zero = 4, 15, 8
 
-    def integers(self, block: Block, part: Tile, step: int) -> Tile:
-        return block.bits("weights", part * 4 + step % 4, step // 4 * 4, 4)
+    def integers(self, block: Block, part: Tile, step: Tile) -> Tile:
+        return block.bits("weights", part * 4 + (step & 3), step & 4, 4)
 
 
 class ShiftedInt4(Int4):
@@ -52,7 +52,7 @@ class ShiftedInt4(Int4):
 class Int8(ScaledFormat):
     largest = SIGNED
 
-    def integers(self, block: Block, part: Tile, step: int) -> Tile:
+    def integers(self, block: Block, part: Tile, step: Tile) -> Tile:
         return block("weights", part * 8 + step)
 
 
@@ -61,11 +61,14 @@ class _InFloats(ScaledFormat):
 
     unit = "int8"
     height, max_narrow_rows = 6, 6
-    steps, step_bytes = BlockFormat.group, PANEL
 
     def value(self, block: Block, index: Operand) -> Tile:
         """Return a weight before it is scaled."""
         raise NotImplementedError
+
+    @property
+    def steps(self) -> int:
+        return self.group
 
     @property
     def input_words(self) -> int:

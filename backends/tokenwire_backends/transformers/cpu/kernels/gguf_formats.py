@@ -9,15 +9,15 @@ _NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 8
 _TWICE_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 
-def _nibbles(block: Block, first_word: Tile | int, step: int) -> Tile:
+def _nibbles(block: Block, first_word: Tile | int, step: Tile) -> Tile:
     """A group's 16 bytes hold its first half in their low bits, and the second in the high."""
-    return block.bits("low", first_word + step % 4, step // 4 * 4, 4)
+    return block.bits("low", first_word + (step & 3), step & 4, 4)
 
 
 class Q4_0(BlockFormat):
     layout, largest, zero = "scale:float16 low:int32*4", 15, 8
 
-    def integers(self, block: Block, part: Tile, step: int) -> Tile:
+    def integers(self, block: Block, part: Tile, step: Tile) -> Tile:
         return _nibbles(block, 0, step)
 
 
@@ -28,7 +28,7 @@ class Q4_1(Q4_0):
 class Q5_0(BlockFormat):
     layout, largest, zero = "scale:float16 high:int32 low:int32*4", 31, 16
 
-    def integers(self, block: Block, part: Tile, step: int) -> Tile:
+    def integers(self, block: Block, part: Tile, step: Tile) -> Tile:
         # The product moves each of four bits to the fifth place of a byte of its own.
         high = (block("high") >> 4 * step & 15) * 0x02040810 & 16 * EACH_BYTE
         return _nibbles(block, 0, step) | high
@@ -41,7 +41,7 @@ class Q5_1(Q5_0):
 class Q8_0(BlockFormat):
     layout, largest = "scale:float16 bytes:int32*8", SIGNED
 
-    def integers(self, block: Block, part: Tile, step: int) -> Tile:
+    def integers(self, block: Block, part: Tile, step: Tile) -> Tile:
         return block("bytes", step)
 
 
@@ -49,7 +49,7 @@ class Q2_K(BlockFormat):
     layout = "scales:int8*16 low:int32*16 scale:float16 offset:float16"
     depth, group, largest, has_offset = 256, 16, 3, True
 
-    def integers(self, block: Block, part: Tile, step: int) -> Tile:
+    def integers(self, block: Block, part: Tile, step: Tile) -> Tile:
         return _two_bits(block, "low", part, step)
 
     def scale(self, block: Block, part: Tile) -> Tile:
@@ -63,7 +63,7 @@ class Q3_K(BlockFormat):
     layout = "high:int32*8 low:int32*16 scales:int8*12 scale:float16"
     depth, group, largest, zero = 256, 16, 7, 4
 
-    def integers(self, block: Block, part: Tile, step: int) -> Tile:
+    def integers(self, block: Block, part: Tile, step: Tile) -> Tile:
         high = block.bits("high", (part & 1) * 4 + step, part >> 1, 1)
         return _two_bits(block, "low", part, step) | high << 2
 
@@ -77,7 +77,7 @@ class Q4_K(BlockFormat):
     layout = "scale:float16 offset:float16 scales:int32*3 low:int32*32"
     depth, largest, has_offset = 256, 15, True
 
-    def integers(self, block: Block, part: Tile, step: int) -> Tile:
+    def integers(self, block: Block, part: Tile, step: Tile) -> Tile:
         return block.bits("low", (part >> 1) * 8 + step, (part & 1) * 4, 4)
 
     def scale(self, block: Block, part: Tile) -> Tile:
@@ -99,7 +99,7 @@ class Q4_K(BlockFormat):
 class Q5_K(Q4_K):
     layout, largest = "scale:float16 offset:float16 scales:int32*3 high:int32*8 low:int32*32", 31
 
-    def integers(self, block: Block, part: Tile, step: int) -> Tile:
+    def integers(self, block: Block, part: Tile, step: Tile) -> Tile:
         return super().integers(block, part, step) | block.bits("high", step, part, 1) << 4
 
 
@@ -107,7 +107,7 @@ class Q6_K(BlockFormat):
     layout = "low:int32*32 high:int32*16 scales:int8*16 scale:float16"
     depth, group, largest, zero = 256, 16, 63, 32
 
-    def integers(self, block: Block, part: Tile, step: int) -> Tile:
+    def integers(self, block: Block, part: Tile, step: Tile) -> Tile:
         low = block.bits("low", (part >> 3) * 16 + (part & 3) * 4 + step, part & 4, 4)
         return low | _two_bits(block, "high", part, step) << 4
 
@@ -118,7 +118,7 @@ class Q6_K(BlockFormat):
 class IQ4_NL(BlockFormat):
     layout, largest = Q4_0.layout, SIGNED
 
-    def integers(self, block: Block, part: Tile, step: int) -> Tile:
+    def integers(self, block: Block, part: Tile, step: Tile) -> Tile:
         return look_up(_NONLINEAR, _nibbles(block, 0, step))
 
 
@@ -126,7 +126,7 @@ class IQ4_XS(BlockFormat):
     layout = "scale:float16 high_scales:int16 scales:int32 low:int32*32"
     depth, largest = 256, SIGNED
 
-    def integers(self, block: Block, part: Tile, step: int) -> Tile:
+    def integers(self, block: Block, part: Tile, step: Tile) -> Tile:
         return look_up(_NONLINEAR, _nibbles(block, part * 4, step))
 
     def scale(self, block: Block, part: Tile) -> Tile:
@@ -137,7 +137,7 @@ class IQ4_XS(BlockFormat):
 class MXFP4(BlockFormat):
     layout, largest, zero = "exponent:int8 low:int32*4", 24, 12
 
-    def integers(self, block: Block, part: Tile, step: int) -> Tile:
+    def integers(self, block: Block, part: Tile, step: Tile) -> Tile:
         return look_up([each + self.zero for each in _TWICE_E2M1], _nibbles(block, 0, step))
 
     def scale(self, block: Block, part: Tile) -> Tile:
@@ -145,7 +145,7 @@ class MXFP4(BlockFormat):
         return tl.bits_as(tl.maximum((block("exponent") & 255) - 1, 0) << 23, "float32")
 
 
-def _two_bits(block: Block, field: str, part: Tile, step: int) -> Tile:
+def _two_bits(block: Block, field: str, part: Tile, step: Tile) -> Tile:
     """A run of 32 bytes holds 128 weights, the first 32 in its lowest bits."""
     return block.bits(field, (part >> 3) * 8 + (part & 1) * 4 + step, part & 6, 2)
 

@@ -12,7 +12,6 @@ from tokenwire_backends.transformers.cpu.kernels.launch import Batch, ceil_div, 
 
 ROWS_PER_TASK = 64  # The totals of these rows and one tile of weights fit in the first cache.
 _FEATURES_PER_TASK = 2048
-_LINE_BYTES = 64
 _PREFETCH_BYTES = 2048  # One row reads this far ahead, and several read twice as far.
 
 
@@ -174,11 +173,7 @@ def _multiply_rows(
         inputs, line = rows.inputs + row * format.input_words, rows.ahead + row * rows.share
         sums = format.start(inputs, height)
         for step in range(format.steps):
-            if format.steps > 1:
-                tl.prefetch(line + step * stride, format.step_bytes, stride)
-            else:
-                for offset in range(0, stride, _LINE_BYTES):
-                    tl.prefetch(line + offset)
+            tl.prefetch(line + step * stride, format.step_bytes, stride)
             sums = format.add(sums, tile, part, step, inputs)
         format.finish(sums, tile, part, inputs, rows.totals + row * PANEL)
         row += height
