@@ -10,8 +10,8 @@ from benchmarks import llama_flags, servers
 from benchmarks.isolation import in_new_process
 from benchmarks.llama_pool import LlamaPool
 from benchmarks.models import MODELS, model_file, model_folder
-from benchmarks.report import LLAMA, ON_LLAMA_CPP, OURS, Report
-from benchmarks.rounds import alternate, warm_up
+from benchmarks.report import LLAMA, ON_LLAMA_CPP, OURS, WITHOUT_PREFIXES, Report
+from benchmarks.rounds import TRIAL_ROUND, alternate, run_round, warm_up
 from benchmarks.servers import Server
 from benchmarks.workloads import WORKLOADS, Figure
 from tools.artifacts import hub_model, llama_cpp_program, openvino_model
@@ -43,9 +43,8 @@ async def compare_int8(report: Report, names: Sequence[str], *, with_llama_cpp: 
 async def compare_on_one_file(report: Report, names: Sequence[str]) -> None:
     """Give both servers the same Q4_K_M file and KV cache, and neither any speculation."""
     model, threads = report.model, report.threads
-    launches = [
-        _ours(report, model_file(model, "q4_k_m"), "--no-speculation", "--cache-tokens=8192")
-    ]
+    arguments = model_file(model, "q4_k_m"), "--no-speculation", "--cache-tokens=8192"
+    launches = [_ours(report, *arguments)]
     if model in MODELS.values():
         launches.append(servers.openvino(openvino_model(model, "int4"), threads))
     pool, best = LlamaPool(model, "q4_k_m", threads), {}
@@ -61,6 +60,12 @@ async def compare_on_one_file(report: Report, names: Sequence[str]) -> None:
             candidates = llama_flags.without_speculation(name)
             best[name] = await llama_flags.run_trial(name, partial(try_flags, name), candidates)
     await _compare(report, launches, pool, best)
+    # `llama-server` runs with `-cram 0`, and so keeps no prompt beyond its slots.
+    flags = ("--no-prefix-cache", "--threads", threads)
+    async with servers.tokenwire(*arguments, *flags, name=WITHOUT_PREFIXES) as server:
+        for name in names:
+            await run_round(server, model, name, TRIAL_ROUND)
+        report.add_peak(server)
 
 
 async def _compare(

@@ -12,7 +12,7 @@ from benchmarks.workloads import Figure
 from tools.workspace import say
 
 OURS, ON_LLAMA_CPP = "Tokenwire", "Tokenwire on llama.cpp"
-LLAMA = "llama-server"
+LLAMA, WITHOUT_PREFIXES = "llama-server", "with `--no-prefix-cache`"
 _FIGURE, _FLAGS = "figure", "its best flags"
 _OVER_LLAMA, _OVER_OPENVINO = "against llama-server", "against OpenVINO"
 _LLAMA_CPP_OVER_LLAMA = "on llama.cpp, against llama-server"
@@ -55,7 +55,7 @@ class Report:
     def print(self) -> None:
         if not self._results:
             return
-        rows = [*self._speed_rows(), *self._limit_rows(), self._memory_row(), *self._ready_rows()]
+        rows = [*self._speed_rows(), *self._limit_rows(), *self._memory_rows(), *self._ready_rows()]
         header = [column for column in _COLUMNS if any(column in row for row in rows)]
         title = f"{self.weights}: {describe_run(self.model, self.threads, self.rounds)}"
         print_table(title, header, ([row.get(column, "") for column in header] for row in rows))
@@ -82,14 +82,16 @@ class Report:
             shares = {name: median(values[name]) / limit for name in _SERVERS if name in values}
             yield {_FIGURE: label} | {name: f"{share:.0%}" for name, share in shares.items()}
 
-    def _memory_row(self) -> dict[str, str]:
+    def _memory_rows(self) -> Iterator[dict[str, str]]:
         """Take the smallest `llama-server` whose slots and KV cache match Tokenwire's."""
         llamas = [name for name in self._megabytes if name.startswith(LLAMA)]
         alike = [name for name in llamas if "-np 16 " in name] or llamas
         smallest = min(alike, key=self._megabytes.__getitem__)
         peaks = self._megabytes | {LLAMA: self._megabytes[smallest]}
         row = {_FIGURE: "peak memory, MB", _FLAGS: f"`{smallest.partition(' ')[2]}`"}
-        return row | {name: f"{peaks[name]:,.0f}" for name in _SERVERS if name in peaks}
+        yield row | {name: f"{peaks[name]:,.0f}" for name in _SERVERS if name in peaks}
+        if peak := peaks.get(WITHOUT_PREFIXES):
+            yield {_FIGURE: f"the same {WITHOUT_PREFIXES}", OURS: f"{peak:,.0f}"}
 
     def _ready_rows(self) -> Iterator[dict[str, str]]:
         for start, seconds in self.ready_seconds.items():

@@ -12,7 +12,7 @@ from tokenwire_backends.runtime.sequence import Sequence
 
 _MEASURED_SIZES = (1, 4, 16)
 _MOST_REPEATS = 5
-_SECONDS_PER_SIZE = 0.25
+_SECONDS_PER_SIZE = 0.12
 # Whatever a noisy measurement says, one more token is neither free nor a whole step.
 _LEAST_TOKEN_COST, _MOST_TOKEN_COST = 0.02, 0.7
 

@@ -88,7 +88,8 @@ class GgufTensor:
     def read(self, rows: range) -> NDArray[np.uint8]:
         """Map some rows. They take no memory once the array is dropped."""
         start = self.offset + rows.start * self.row_bytes
-        return np.memmap(self.path, np.uint8, "r", start, (len(rows), self.row_bytes))
+        shape = len(rows), self.row_bytes
+        return np.asarray(np.memmap(str(self.path), np.uint8, "r", start, shape))
 
 
 @dataclass(frozen=True, slots=True)

@@ -183,8 +183,9 @@ def _pieces(texts: Sequence[str], roles: Roles, *, byte_level: bool) -> list[byt
     else:
         pieces = [text.replace(SPACE, " ").encode() for text in texts]
     for token in np.flatnonzero(roles.types != TokenType.NORMAL).tolist():
-        is_byte = roles.types[token] == TokenType.BYTE
-        pieces[token] = bytes.fromhex(texts[token][3:5]) if is_byte else b""
+        pieces[token] = b""
+    for token in np.flatnonzero(roles.types == TokenType.BYTE).tolist():
+        pieces[token] = bytes.fromhex(texts[token][3:5])
     for token in roles.control | roles.user_defined:
         pieces[token] = texts[token].encode()
     return pieces

@@ -17,7 +17,7 @@ from tokenwire_backends.transformers.cpu.memory import Arena, Tiles
 from tokenwire_backends.transformers.cpu.stored import Stored
 from tokenwire_backends.transformers.cpu.threads import Pipeline
 
-_WEIGHTS_AT_A_TIME = 2**24
+_WEIGHTS_AT_A_TIME, _HUGE_PAGE_BYTES = 2**24, 2**21
 
 
 @dataclass
@@ -39,6 +39,9 @@ class Packer:
         panels = range(-(-(first := read(0)).out_features // PANEL))
         size = len(panels) * _panel_bytes(format, first)
         tiles = self.arena.zeros(count * size)[: count * size].reshape(count, size)
+        # One matrix may be smaller than a huge page, which one thread would clear as the rest wait.
+        pages = stage(kernels.touch, zeros=tiles, size=tiles.size, page_size=_HUGE_PAGE_BYTES)
+        Pipeline([pages]).run(batch_arguments())
         for index, own in enumerate(tiles):
             self._pack(format, read(index), panels, own)
         return tiles

@@ -34,6 +34,17 @@ def pack(layer: Packing, _: Batch, __: int, panel: int, scratch: Pointer) -> Non
             format.pack(row, index, layer.in_features - index * format.depth, tile, column)
 
 
+class Pages(NamedTuple):
+    zeros: Pointer
+    size: int
+    page_size: int
+
+
+@kernel(lambda pages, _: (1, ceil_div(pages.size, pages.page_size)))
+def touch(pages: Pages, _: Batch, __: int, page: int, scratch: Pointer) -> None:
+    pages.zeros[page * pages.page_size] = 0
+
+
 class Lookup(NamedTuple):
     format: FloatFormat | BlockFormat
     ids: Rows
