@@ -10,7 +10,8 @@ from tokenwire_backends.interface import Job, Sampling
 from tokenwire_backends.runtime.runner import Runner, Scheduled, Segment
 from tokenwire_backends.runtime.sequence import Sequence
 
-_MEASURED_SIZES = (1, 4, 16)
+# The last two lie where a CPU is bound by arithmetic, and so give what a draft costs a full batch.
+_MEASURED_SIZES = (1, 4, 16, 32)
 _MOST_REPEATS = 5
 _SECONDS_PER_SIZE = 0.12
 # Whatever a noisy measurement says, one more token is neither free nor a whole step.
