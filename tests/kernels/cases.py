@@ -24,6 +24,8 @@ from tokenwire_backends.transformers.cpu.threads import set_threads, thread_coun
 from tokenwire_backends.transformers.cpu.trace import trace
 
 CPU = torch.device("cpu")
+# Between them, these use each operation on bytes that differs from one instruction set to another.
+ONE_FORMAT_OF_EACH_KIND = ("Q4_K", "Q6_K", "Q8_0", "IQ4_NL")
 TWO_LORAS = Adapters({"a": 0, "b": 1}, {}, {})
 
 
@@ -103,7 +105,7 @@ def digest():
     results, rows = [], noise(21, 150)
     for quantize, dtype in [("int8", torch.float32), (None, torch.float32), (None, torch.bfloat16)]:
         results.append(PackedLinear(noise(70, 150).to(dtype), noise(70), Packer(quantize))(rows))
-    for name in ("Q4_K", "Q6_K", "Q8_0", "IQ4_NL"):
+    for name in ONE_FORMAT_OF_EACH_KIND:
         results.append(PackedLinear(random_blocks(name, 70, 256), None, Packer())(noise(21, 256)))
     experts = GroupedLinear(3, noise(3, 70, 150).__getitem__, None, Packer("int8"))
     results.append(experts(rows[:, None], torch.arange(42).view(21, 2) % 3))

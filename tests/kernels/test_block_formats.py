@@ -1,10 +1,12 @@
 """GGUF's quantized types, against the `gguf` package's own dequantizing."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
 
-from tests.kernels.cases import error, random_blocks, threads
+from tests.kernels.cases import ONE_FORMAT_OF_EACH_KIND, error, random_blocks, threads
 from tokenwire_backends.transformers.cpu.embedding import dequantized
 from tokenwire_backends.transformers.cpu.experts import GroupedLinear
 from tokenwire_backends.transformers.cpu.kernels.gguf_formats import GGUF_FORMATS
@@ -14,6 +16,8 @@ from tokenwire_backends.transformers.cpu.stored import Stacked
 
 gguf = pytest.importorskip("gguf")
 NAMES = [kind.__name__ for kind in GGUF_FORMATS]
+if "HOST_BITS" in os.environ:  # The run on the host's best instruction set has them all.
+    NAMES = ONE_FORMAT_OF_EACH_KIND
 
 
 def reference(matrix):

@@ -58,7 +58,7 @@ def test_an_instruction_set_that_this_cpu_lacks_compiles_and_is_refused(name, tm
 @ON_THE_HOST
 @pytest.mark.skipif(not shutil.which("objdump"), reason="objdump is not installed")
 @pytest.mark.parametrize("name", ["avx512-vnni", "avx2"])
-@pytest.mark.parametrize("format", ["bfloat16", "int8"])
+@pytest.mark.parametrize("format", ["bfloat16", "int8", "Q4_K"])
 def test_a_product_keeps_its_sums_in_registers(name, format, tmp_path):
     assert int(run(name, "-c", COMPILE, format, tmp_path).stdout)
     [entry] = tmp_path.glob("*.code")

@@ -12,6 +12,14 @@ CHEAP = StepCosts({1: 1, 4: 1.1, 16: 1.5})
 DEAR = StepCosts({1: 1, 4: 3, 16: 11})
 
 
+def test_a_draft_in_a_full_batch_costs_what_a_token_beyond_16_does(monkeypatch):
+    """On llama.cpp, a token between 4 and 16 costs less than half as much as a later one."""
+    milliseconds = {1: 11, 4: 30, 16: 44, 32: 92}
+    monkeypatch.setattr("tokenwire_backends.runtime.costs._time_step", lambda _, n: milliseconds[n])
+    costs = StepCosts.measure(SimpleNamespace(sizes=SimpleNamespace(context_length=100)))
+    assert costs.of(24) / costs.of(16) == pytest.approx(68 / 44)
+
+
 def test_costs_are_interpolated_and_extended():
     costs = StepCosts({1: 0.02, 4: 0.026, 16: 0.086})
     assert [costs.of(n) for n in (1, 2, 4, 10, 32)] == pytest.approx([1, 1.1, 1.3, 2.8, 8.3])
