@@ -65,7 +65,7 @@ def check_backend(name: str, options: LoadOptions) -> None:
         return
     if not _is_installed(name):
         raise LoadError(f"the {name} backend is not installed: pip install {engine.install}")
-    _check_options(name, options)
+    _check_options(name, options, f"the {name} backend")
 
 
 def choose_backend(name: str, options: LoadOptions) -> tuple[str, Engine]:
@@ -76,7 +76,7 @@ def choose_backend(name: str, options: LoadOptions) -> tuple[str, Engine]:
             return "transformers", create_backend("transformers", options)
         except NeedsLlamaCpp as refusal:
             name, options, why = "llama-cpp", replace(options, compile_cache=None), refusal.args[0]
-        _check_options(name, options)
+        _check_options(name, options, "a GGUF file")
         if not _is_installed(name):
             what = f"{options.model} needs the llama-cpp backend, since {why}"
             raise LoadError(f"{what}: pip install {_ENGINES[name].install}")
@@ -97,12 +97,10 @@ def create_backend(name: str, options: LoadOptions) -> Engine:
     return backend
 
 
-def _check_options(name: str, options: LoadOptions) -> None:
+def _check_options(name: str, options: LoadOptions, subject: str) -> None:
     for option in given_options(options):
         if name not in (Flag.of(option).backends or _ENGINES):
-            raise LoadError(
-                f"{flag_name(option)} does not apply to the {name} backend; leave it out"
-            )
+            raise LoadError(f"{flag_name(option)} does not apply to {subject}; leave it out")
 
 
 def _is_installed(name: str) -> bool:

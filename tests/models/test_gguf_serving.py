@@ -13,8 +13,11 @@ from tests.support.gguf_converter import converter
 from tests.support.gguf_variants import VARIANTS, quantize, rewrite, save_variant
 from tests.support.llama_cpp_reference import plain_logprobs
 from tests.support.reference import Reference, user
-from tests.support.servers import ServerProcess, tokens_of
+from tests.support.servers import TIMEOUT, ServerProcess, tokens_of
 from tests.support.tiny_models import VOCAB_SIZE
+from tokenwire import TokenwireError
+from tokenwire_backends import LoadError, LoadOptions
+from tokenwire_backends.transformers.gguf import backend
 from tools import artifacts
 
 PROMPT = list(range(300, 330))
@@ -98,6 +101,52 @@ def test_a_later_start_traces_nothing_until_the_file_changes(file_of, tmp_path):
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     with serve(path) as server:
         assert max(errors_beside_llama_cpp(server, path)) < 0.001
+
+
+def test_a_file_that_is_swapped_during_a_first_start_leaves_no_program(
+    file_of, tmp_path, monkeypatch
+):
+    norm = {"output_norm.weight": np.linspace(-1, 1, 256, dtype=np.float32)}
+    first, link, trace = file_of("llama-2"), tmp_path / "m.gguf", backend._trace
+
+    def point_at(target):
+        link.unlink(missing_ok=True)
+        link.symlink_to(target)
+
+    def swap_and_trace(*arguments):
+        point_at(rewrite(first, tmp_path / "second.gguf", tensors=norm))
+        return trace(*arguments)
+
+    point_at(first)
+    monkeypatch.setattr(backend, "_trace", swap_and_trace)
+    with pytest.raises(LoadError, match=r"m\.gguf changed while it was loading"):
+        backend.create(LoadOptions(model=str(link), threads=1))
+    point_at(first)
+    with serve(link) as server:
+        assert max(errors_beside_llama_cpp(server, first)) < 0.001
+
+
+@pytest.mark.parametrize("kind", ["gguf", "checkpoint"])
+def test_writing_into_the_weights_ends_the_server_before_a_wrong_token(file_of, tmp_path, kind):
+    if kind == "gguf":
+        model = weights = Path(shutil.copy(file_of("llama-2"), tmp_path))
+    else:
+        model = shutil.copytree(file_of("llama-2").with_suffix(""), tmp_path / "model")
+        weights = model / "model.safetensors"
+    with serve(model) as server:
+        with weights.open("r+b") as file:
+            file.seek(-4096, os.SEEK_END)
+            file.write(bytes(4096))
+        with pytest.raises(TokenwireError, match="engine"):
+            next(chunk for chunk in server.client.generate(tokens=PROMPT) if chunk.token_ids)
+        assert server.process.wait(TIMEOUT) == 1
+        assert f"{weights.name} was written to" in server.log
+
+
+def test_renaming_over_a_served_file_changes_no_answer(file_of, tmp_path):
+    with serve(path := Path(shutil.copy(file_of("llama-2"), tmp_path))) as server:
+        Path(shutil.copy(file_of("gpt-oss"), tmp_path)).rename(path)
+        assert max(errors_beside_llama_cpp(server, file_of("llama-2"))) < 0.001
 
 
 def test_a_split_file_in_mixed_types(file_of, tmp_path):

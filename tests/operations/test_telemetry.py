@@ -75,7 +75,7 @@ def test_the_metrics_count_what_happened(used, reference):
     assert metrics("gen_ai_server_request_duration_seconds_count", error_type="") == 1
     assert metrics("tokenwire_queue_duration_seconds_count") == 1
     [info] = metrics.samples("tokenwire_model_info", model="smol", backend="transformers")
-    assert {"tokenwire_version", "llama_cpp_python_version"} <= info.labels.keys()
+    assert {"tokenwire_version", "transformers_version"} <= info.labels.keys()
 
     gauges = ("tokenwire_requests_running", "tokenwire_requests_waiting")
     assert [*map(busy, gauges), *map(idle, gauges)] == [1, 1, 0, 0]

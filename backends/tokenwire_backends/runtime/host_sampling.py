@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence as Items
 
 from tokenwire_backends.errors import JobFailed, job_failure
+from tokenwire_backends.loading.watch import WatchedFiles
 from tokenwire_backends.runtime.logprobs import token_logprob
 from tokenwire_backends.runtime.runner import KvStore, Sampled, Scheduled, Segment
 from tokenwire_backends.runtime.sampler import Logits, Sampler
@@ -32,13 +33,17 @@ class LogitsModel(KvStore, ABC):
 
 
 class HostSamplingRunner:
-    def __init__(self, model: LogitsModel) -> None:
+    def __init__(self, model: LogitsModel, mapped: WatchedFiles | None = None) -> None:
+        """`mapped` has the files that the model still reads its weights from."""
+        self._mapped = mapped
         self.model = self.kv_store = model
         self.sizes, self.batch_key, self.close = model.sizes, model.batch_key, model.close
         self._samplers: dict[Sequence, SequenceSampler] = {}
 
     def run(self, batch: Items[Scheduled]) -> list[Sampled | JobFailed]:
         logits = self.model.forward([scheduled.segment for scheduled in batch])
+        if self._mapped:
+            self._mapped.check()
         results: list[Sampled | JobFailed] = []
         end = 0
         for scheduled in batch:

@@ -10,6 +10,7 @@ from tokenwire_backends.capabilities import Capability
 from tokenwire_backends.errors import LoadError
 from tokenwire_backends.interface import Engine
 from tokenwire_backends.loading.checkpoint import Checkpoint
+from tokenwire_backends.loading.watch import WatchedFiles
 from tokenwire_backends.options import LoadOptions
 from tokenwire_backends.runtime.engine import BatchedBackend, ImageSupport, LoadedModel
 from tokenwire_backends.runtime.host_sampling import HostSamplingRunner
@@ -68,19 +69,21 @@ def load_model(
     encoder = images.passed(served) if images else None
     setup.finish()
 
+    on_cpu = device.type == "cpu"
+
     def fit(policy: GpuPolicy | None) -> Sizes:
         wanted = options
         if setup.offloaded_bytes and not options.max_concurrent and served.can_truncate:
             wanted = replace(options, max_concurrent=_SLOTS_WHEN_OFFLOADING)
         # Metal's memory is resident from the start, and whoever caps the weights has none to spare.
-        grows = device.type == "cpu" and not (policy or options.max_memory)
+        grows = on_cpu and not (policy or options.max_memory)
         return fit_sizes(served, memory, wanted, window, free_memory(device), policy, grows=grows)
 
     if setup.gpu:
         runner = start_on_gpu(model, served, trial, options, fit, device)
     else:
         served.resize(fit(None))
-        runner = HostSamplingRunner(served)
+        runner = HostSamplingRunner(served, WatchedFiles(checkpoint.weights if on_cpu else ()))
 
     info = setup.info(
         path,

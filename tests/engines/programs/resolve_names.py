@@ -7,8 +7,7 @@ import json
 import sys
 
 from tokenwire_backends import LoadError
-from tokenwire_backends.loading.sources import gguf_file, model_folder, model_weights
-from tokenwire_backends.loading.sources import is_gguf
+from tokenwire_backends.loading.sources import gguf_file, is_gguf, model_folder, model_weights
 
 
 def resolve(name):

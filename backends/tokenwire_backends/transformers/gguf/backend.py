@@ -16,7 +16,8 @@ from tokenwire_backends.loading import host
 from tokenwire_backends.loading.gguf.file import GgufFile
 from tokenwire_backends.loading.gguf.info import describe
 from tokenwire_backends.loading.gguf.tokenizer import FileTokenizer
-from tokenwire_backends.loading.sources import gguf_file
+from tokenwire_backends.loading.sources import gguf_file, gguf_parts
+from tokenwire_backends.loading.watch import WatchedFiles
 from tokenwire_backends.options import LoadOptions
 from tokenwire_backends.runtime.cores import EngineThreads
 from tokenwire_backends.runtime.engine import BatchedBackend, LoadedModel
@@ -63,16 +64,19 @@ def prepare(options: LoadOptions) -> Callable[[], LoadedModel]:
     """Return the function that loads the model, or raise `NeedsLlamaCpp`."""
     check_options(options)
     source = gguf_file(options.model, options.revision)
-    check_file(file := GgufFile(source.path.absolute()))
-    facts = describe(options.model, file) | {"revision": source.revision}
+    # Several steps open the files by name, and a program that mixed two of them must not be kept.
+    files = WatchedFiles(filter(Path.exists, gguf_parts(path := source.path.absolute())))
+    with files.reading():
+        check_file(file := GgufFile(path))
+        facts = describe(options.model, file) | {"revision": source.revision}
+        # Only LongRoPE's program depends on the context.
+        context = options.context_length if LONG_ROPE["long_factor"] in file.tensors else None
+        key = _cache_key(file, facts["tensor_fingerprint"], context)
     threads = options.threads or host.usable_threads()
     COMPILER.cache = host.private_folder(host.compile_cache(options.compile_cache))
-    # Only LongRoPE's program depends on the context.
-    context = options.context_length if LONG_ROPE["long_factor"] in file.tensors else None
-    key = _cache_key(file, facts["tensor_fingerprint"], context)
-    saved = cached(COMPILER.cache, key, partial(_trace, file.paths[0], context, threads))
+    saved = cached(COMPILER.cache, key, files.reading()(partial(_trace, path, context, threads)))
     # The list lets go of the bytes once they are read.
-    return partial(_load, options, file, [saved], facts, threads)
+    return files.reading()(partial(_load, options, file, files, [saved], facts, threads))
 
 
 def _cache_key(file: GgufFile, *details: object) -> str:
@@ -100,7 +104,12 @@ def _trace(path: Path, context_length: int | None, threads: int) -> bytes:
 
 
 def _load(
-    options: LoadOptions, file: GgufFile, data: list[bytes], facts: dict[str, Any], threads: int
+    options: LoadOptions,
+    file: GgufFile,
+    files: WatchedFiles,
+    data: list[bytes],
+    facts: dict[str, Any],
+    threads: int,
 ) -> LoadedModel:
     set_threads(threads)
     built, program = pickle.loads(data.pop())
@@ -111,7 +120,8 @@ def _load(
     model.resize(sizes)
     where = facts["quantization"], threads, ISA.name
     log.info("transformers: %s on cpu, %d threads, on the compiled path with %s", *where)
-    loop = BatchLoop.tuned(HostSamplingRunner(model), options, EngineThreads(threads, set_threads))
+    runner = HostSamplingRunner(model, files)
+    loop = BatchLoop.tuned(runner, options, EngineThreads(threads, set_threads))
     COMPILER.finish()
     host.return_freed_memory()
     info = ModelInfo(

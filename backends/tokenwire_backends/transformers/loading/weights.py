@@ -76,7 +76,12 @@ def load_weights(
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(dropped)):
         # The library would fill them with random numbers and carry on.
         what = f"{len(missing)} of its weights, such as {missing[0]}"
-        raise LoadError(f"{checkpoint.name} lacks {what}; download or save it again")
+        hint = "download or save it again"
+        if not checkpoint.quantization and (
+            own := next(checkpoint.folder.glob("quant*_config.json"), None)
+        ):
+            hint = f"copy {own.name} into config.json as quantization_config, with a quant_method"
+        raise LoadError(f"{checkpoint.name} lacks {what}; {hint}")
     unread = (key for key in report["unexpected_keys"] if not key.startswith(dropped))
     if checkpoint.pooling:
         unread = (key for key in unread if not _POOLING_HEADS.search(key))
