@@ -7,7 +7,6 @@ import json
 import shutil
 
 import torch
-from safetensors.torch import load_file, save_file
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
@@ -99,6 +98,8 @@ def is_projection(name):
 def save_pair(source, target, settings, write, chosen=is_projection):
     """Return the folders of a quantized model, and of the same model in floats."""
     torch.manual_seed(0)
+    from safetensors.torch import load_file, save_file  # The kernels' tests on Arm lack it.
+
     floats, tensors = load_file(source / "model.safetensors"), {}
     for name, weight in floats.items():
         if not chosen(name):

@@ -169,7 +169,8 @@ def _add_dot2(weights: Tile, inputs: Tile, sums: Tile) -> Tile:
 
 def _signed_dot4(weights: Tile, inputs: Tile, sums: Tile) -> Tile:
     """The weights' signs move to the inputs, so that no pair can saturate."""
-    return dot4(*(_by_register(_with_signs, each, weights) for each in (weights, inputs)), sums)
+    magnitudes, signed = (_by_register(_with_signs, each, weights) for each in (weights, inputs))
+    return dot4(magnitudes, signed, sums)
 
 
 def look_up(table: Sequence[int], indices: Tile) -> Tile:
