@@ -88,5 +88,5 @@ def _create(_: str, options: LoadOptions) -> BatchedBackend:
 
 if __name__ == "__main__":
     # Left to choose a backend, the command would ask the hub about MODEL.
-    with mock.patch("tokenwire_server.app.command.create_backend", _create):
+    with mock.patch("tokenwire_backends.registry.create_backend", _create):
         main([*sys.argv[1:], "--backend=python"])

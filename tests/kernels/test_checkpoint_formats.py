@@ -1,5 +1,6 @@
 """The layouts of quantized checkpoints on their kernels, against the weights that were written."""
 
+import os
 from functools import partial
 
 import pytest
@@ -49,6 +50,8 @@ CASES = {
         partial(write.fp8, name="weight_scale"),
     ),
 }
+if "HOST_BITS" in os.environ:  # Only FP8 has an operation that no GGUF type has.
+    CASES = {"fp8 by block": CASES["fp8 by block"]}
 
 
 def written(case, shape):
