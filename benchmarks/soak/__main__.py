@@ -23,6 +23,8 @@ async def run_part(part: str, arguments: argparse.Namespace) -> Checks:
         flags = [str(hub_model(EMBEDDING_MODEL))]
     else:
         flags = [arguments.model or str(gguf_model("q8_0")), f"--max-concurrent={SLOTS}"]
+        # The default cache grows with use, which would pass for a leak.
+        flags += ["--cache-tokens=8192"] * (part == "overload")
     async with serving(*flags) as server:
         if part == "overload":
             checks = await overload(server, arguments.requests)

@@ -50,8 +50,8 @@ async def run(server: Server, numbers: range, *, with_costly: bool) -> Run:
 
 
 async def overload(server: Server, requests: int) -> Checks:
-    say(f"Warming up with {requests // 10} requests")
-    await run(server, range(2 * requests, 2 * requests + requests // 10), with_costly=False)
+    say(f"Warming up with {requests // 2} requests")
+    await run(server, range(2 * requests, 2 * requests + requests // 2), with_costly=False)
     warm = server.process.memory_info().rss
     server.cap_bytes = warm + _COSTLY_MEMORY_BYTES
     say(f"Sending {requests} requests from {_CALLERS} callers to {SLOTS} slots")
