@@ -64,6 +64,16 @@ def threads(count):
         set_threads(before)
 
 
+def alike_in_any_batch(layer, rows):
+    """Return the layer's outputs, whose bits must be the same for fewer rows on one thread."""
+    with threads(3):
+        whole = layer(rows)
+    with threads(1):
+        for count in range(14):
+            assert layer(rows[:count]).equal(whole[:count])
+    return whole
+
+
 def with_cache(kind=CpuOperators, dtype=torch.float32):
     operators = kind(dtype, CPU)
     operators.blocks.resize(96)

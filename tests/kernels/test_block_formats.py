@@ -6,7 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from tests.kernels.cases import ONE_FORMAT_OF_EACH_KIND, error, random_blocks, threads
+from tests.kernels.cases import (
+    ONE_FORMAT_OF_EACH_KIND,
+    alike_in_any_batch,
+    error,
+    random_blocks,
+)
 from tokenwire_backends.transformers.cpu.embedding import dequantized
 from tokenwire_backends.transformers.cpu.experts import GroupedLinear
 from tokenwire_backends.transformers.cpu.kernels.gguf_formats import GGUF_FORMATS
@@ -40,12 +45,8 @@ def test_each_weight_is_the_files_own(name):
     # A row of the largest inputs would overflow any sum that is kept in too few bits.
     rows[3] = 127
     layer = PackedLinear(matrix, bias, Packer())
-    with threads(3):
-        whole = layer(rows)
+    whole = alike_in_any_batch(layer, rows)
     assert error(whole, rows.double() @ weights.T + bias) < 2e-6
-    with threads(1):
-        for count in range(14):
-            assert layer(rows[:count]).equal(whole[:count])
 
 
 @pytest.mark.parametrize("name", NAMES)

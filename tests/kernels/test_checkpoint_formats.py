@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from tests.kernels.cases import error, threads
+from tests.kernels.cases import alike_in_any_batch, error
 from tests.support import quantized_checkpoints as write
 from tokenwire_backends.transformers.cpu.linear import PackedLinear
 from tokenwire_backends.transformers.cpu.matrices import Packer
@@ -71,12 +71,8 @@ def test_each_weight_is_the_checkpoints_own(case):
     order = torch.arange(384) if matrix.input_order is None else matrix.input_order
     rows[:, order[::32]], rows[3] = 127, 127
     layer = PackedLinear(matrix, bias, Packer(), input_order=matrix.input_order)
-    with threads(3):
-        whole = layer(rows)
+    whole = alike_in_any_batch(layer, rows)
     assert error(whole, rows.double() @ weights.T + bias) < 2e-6
-    with threads(1):
-        for count in range(14):
-            assert layer(rows[:count]).equal(whole[:count])
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.kernels.cases import TWO_LORAS, error, threads, with_cache
+from tests.kernels.cases import TWO_LORAS, alike_in_any_batch, error, with_cache
 from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.transformers.batch import ForwardBatch, Lora
 from tokenwire_backends.transformers.cpu.compiler.isa import IS_MODERN
@@ -31,12 +31,8 @@ def test_a_linear_layer(stored, quantize, tolerance, columns, depth):
     rows, bias = torch.randn(75, depth), torch.randn(columns)
     layer = PackedLinear(weight, bias, Packer(quantize))
     assert layer.format.name == (quantize or stored) or (stored == "float16" and not IS_MODERN)
-    with threads(3):
-        whole = layer(rows)
+    whole = alike_in_any_batch(layer, rows)
     assert error(whole, rows.double() @ weight.double().T + bias) < tolerance
-    with threads(1):
-        for count in range(14):
-            assert layer(rows[:count]).equal(whole[:count])
     if depth < 100:
         assert error(layer.weight, weight) < max(tolerance, 1e-5)
 

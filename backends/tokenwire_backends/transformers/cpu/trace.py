@@ -145,10 +145,9 @@ class _Tracer(TorchDispatchMode):
     def _frozen(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             return self.view(value)
+        # No row function reads a dtype or a device, and a pickled one would import torch.
         if type(value).__module__ == "torch":
-            return str(
-                value
-            )  # A type or a device changes nothing, and a graph must not need torch.
+            return str(value)
         return tuple(map(self._frozen, value)) if isinstance(value, list) else value
 
     def _as_layer(self, *operands: Tensor) -> Tensor | None:

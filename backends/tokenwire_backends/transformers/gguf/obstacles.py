@@ -12,15 +12,13 @@ _OPTIONS = {
     *("revision", "context_length", "cache_tokens", "max_concurrent", "threads"),
     *("no_prefix_cache", "no_speculation", "no_images", "compile_cache"),
 }
+_CPU_SETTINGS = (("device", "cpu"), ("gpu_layers", 0))
 
 
 def check_options(options: LoadOptions) -> None:
     for option in given_options(options):
-        is_cpu = (option.name, getattr(options, option.name)) in (
-            ("device", "cpu"),
-            ("gpu_layers", 0),
-        )
-        if not (option.name in _OPTIONS or is_cpu):
+        setting = option.name, getattr(options, option.name)
+        if option.name not in _OPTIONS and setting not in _CPU_SETTINGS:
             raise NeedsLlamaCpp(f"it is given {flag_name(option)}")
 
 
