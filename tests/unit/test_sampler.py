@@ -1,5 +1,7 @@
 """The sampler against transformers' logits processors."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -114,3 +116,33 @@ def test_ending_tokens_wait_for_min_tokens():
         chosen.append(sampler.choose(np.array([0, 1, 2], np.float32)))
         sampler.count(chosen[-1])
     assert chosen == [1, 1, 2]
+
+
+@given(
+    sampling=st.one_of(samplings, st.just(Sampling(temperature=0))),
+    seed=st.integers(0, 1000),
+    draft=st.lists(st.integers(0, 5), max_size=4),
+)
+def test_a_guess_is_the_token_that_its_position_would_get(sampling, seed, draft):
+    sampling = replace(sampling, seed=seed, frequency_penalty=0.7, presence_penalty=0.4)
+    job, logits = Job(prompt_ids=(1, 9), sampling=sampling, max_tokens=9), random_logits(seed)
+    logits[:6] += 9
+    guesser, plain = Sampler(job, VOCAB), Sampler(job, VOCAB)
+    guesser.count(2)
+    plain.count(2)
+    token, lead = guesser.guess(logits.copy(), draft)
+    assert lead >= 0
+    assert guesser.choose(logits.copy()) == plain.choose(logits.copy())
+    for each in draft:
+        plain.count(each)
+    assert token == plain.choose(logits.copy())
+
+
+@pytest.mark.parametrize("temperature", [0, 0.6, 1.5])
+def test_logits_that_differ_by_less_than_a_guess_leads_give_the_same_token(temperature):
+    for seed in range(100):
+        sampling, logits = Sampling(temperature=temperature, seed=seed), random_logits(seed)
+        sampler = Sampler(Job(prompt_ids=(1,), sampling=sampling, max_tokens=9), VOCAB)
+        token, lead = sampler.guess(logits.copy(), ())
+        against = np.where(np.arange(VOCAB) == token, -1, 1).astype(np.float32)
+        assert sampler.choose(logits + against * np.float32(0.49 * lead)) == token

@@ -7,7 +7,8 @@ so an answer does not depend on its neighbours or on how its steps were schedule
 import hashlib
 import math
 import struct
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import TypeAlias
 
@@ -60,7 +61,23 @@ class Sampler:
         finite(logits[token])
         return token
 
-    def adjust(self, logits: Logits) -> None:
+    def guess(self, logits: Logits, draft: Sequence[int]) -> tuple[int, float]:
+        """Return the token that these logits give after `draft`, and its lead over the runner-up.
+
+        The draw has that position's own noise, so a model whose logits differ by less than the lead
+        gives the same token. `logits` is overwritten.
+        """
+        sampling, position = self._sampling, self.position + len(draft)
+        with self._assuming(draft):
+            self.adjust(logits, constrained=not draft)  # Only the next token's mask is known.
+        if not sampling.temperature:
+            return int(logits.argmax()), _lead(logits)
+        ids, weights = candidates(logits, sampling)
+        token, *rounds = _race(ids, weights, sampling.seed, self._job.choice, position)
+        with np.errstate(divide="ignore"):
+            return token, sampling.temperature * min(_lead(np.log(each)) for each in rounds)
+
+    def adjust(self, logits: Logits, *, constrained: bool = True) -> None:
         """Apply bias, masks and penalties in place."""
         if self._bias.size:
             logits[self._bias_ids] += self._bias
@@ -69,7 +86,7 @@ class Sampler:
             logits[banned] = -np.inf
         if banned_here := self._job.bans.after(self._job.prompt_ids, self._answer):
             logits[_as_ids(banned_here)] = -np.inf
-        if self._job.constraint:
+        if self._job.constraint and constrained:
             np.putmask(logits, self._job.constraint.forbidden(), -np.inf)
         if self._repetition is not None:
             # This divides a positive logit by the penalty and multiplies a negative one.
@@ -88,6 +105,22 @@ class Sampler:
             if token not in self._generated_ids:
                 self._generated_ids.add(token)
                 self._additive_penalties[token] += self._sampling.presence_penalty
+
+    @contextmanager
+    def _assuming(self, draft: Sequence[int]) -> Iterator[None]:
+        """Count the tokens of a draft, only for the length of this block."""
+        ids, position, new = _as_ids(draft), self.position, set(draft) - self._generated_ids
+        penalties = self._repetition, self._additive_penalties
+        saved = [(each, each[ids]) for each in penalties if each is not None]
+        for token in draft:
+            self.count(token)
+        try:
+            yield
+        finally:
+            del self._answer[position:]
+            self._generated_ids -= new
+            for each, values in saved:
+                each[ids] = values
 
 
 def candidates(logits: Logits, sampling: Sampling) -> tuple[Ids, Weights]:
@@ -121,17 +154,31 @@ def draw(ids: Ids, weights: Weights, seed: int, choice: int, position: int) -> i
     noise than one level. Unlike a walk along cumulative sums, the result rarely changes when
     rounding nudges the weights.
     """
-    if ids.size == 1:
-        return int(ids[0])
+    return int(ids[0]) if ids.size == 1 else _race(ids, weights, seed, choice, position)[0]
+
+
+def _race(
+    ids: Ids, weights: Weights, seed: int, choice: int, position: int
+) -> tuple[int, Weights, Weights]:
+    """Return the token that is drawn, the scores of the blocks, and those within its block."""
     if ids[-1] == ids.size - 1:
         block_weights = np.add.reduceat(weights, ids[::GUMBEL_BLOCK])  # No id is missing.
     else:
         block_weights = np.bincount(ids // GUMBEL_BLOCK, weights)
     bits = noise_bits(seed, choice, position, GUMBEL_BLOCK + block_weights.size)
     noise = -np.log((np.frombuffer(bits, "<u4") + 0.5) / 2**32)
-    first = int((block_weights / noise[GUMBEL_BLOCK:]).argmax()) * GUMBEL_BLOCK
+    blocks = block_weights / noise[GUMBEL_BLOCK:]
+    first = int(blocks.argmax()) * GUMBEL_BLOCK
     start, stop = ids.searchsorted((first, first + GUMBEL_BLOCK))
-    return int(ids[start + (weights[start:stop] / noise[ids[start:stop] - first]).argmax()])
+    tokens = weights[start:stop] / noise[ids[start:stop] - first]
+    return int(ids[start + tokens.argmax()]), blocks, tokens
+
+
+def _lead(scores: Logits) -> float:
+    """Return by how much the best score beats the next. `scores` is overwritten."""
+    best = finite(scores[index := scores.argmax()])
+    scores[index] = -np.inf
+    return float(best - scores.max())
 
 
 def noise_bits(seed: int, choice: int, position: int, count: int) -> bytes:
