@@ -176,6 +176,13 @@ class LoadOptions:
         False, "Compute every prompt afresh.", backends=("transformers", "llama-cpp", "vllm")
     )
     no_speculation: bool = option(False, "Turn speculative decoding off.")
+    kv_dtype: str | None = option(
+        None,
+        "The type of the KV cache on a CPU.",
+        choices=("int8", "float16"),
+        backends=("transformers",),
+        pools=False,
+    )
     quantize: str | None = option(
         None,
         "Quantize the weights as they load, on a CPU.",

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.runtime.sizing import GpuPolicy
 from tokenwire_backends.transformers.attention import AttentionGroup, attend
-from tokenwire_backends.transformers.batch import ForwardBatch
+from tokenwire_backends.transformers.batch import ForwardBatch, groups
 from tokenwire_backends.transformers.cache import BLOCK_SIZE
 
 _GPU = "tokenwire_backends.transformers.gpu"
@@ -65,8 +65,8 @@ def attend_in_torch(operators, owner, _, inputs):
                 segments.append(Segment(at, start, range(count), 0, "", table))
         batch = ForwardBatch(segments)
         batch.visible_ends = None if spans.visible_ends is None else spans.visible_ends.tolist()
-        groups = [AttentionGroup(batch, each, output.device) for each in batch.groups()]
-        output.copy_(attend(groups, pools, inputs, operators._is_causal(inputs)))
+        grouped = [AttentionGroup(batch, each, output.device) for each in groups(batch.sequences)]
+        output.copy_(attend(grouped, pools, inputs, operators._is_causal(inputs)))
 
     if isinstance(recording := _get_current_dispatch_mode(), _Recording):
         recording.calls.append(launch)

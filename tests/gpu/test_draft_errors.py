@@ -21,7 +21,9 @@ def test_a_mask_that_fails_after_a_draft_token_matters_only_if_that_token_is_sam
     constraint.copy().forced.return_value = None
     constraint.copy().allowed_bits.side_effect = [b"\xff" * 4, TOO_SLOW]
     batch = [
-        Scheduled(sequence([1], 9, constraint=constraint), Segment(0, 0, [1, DRAFT], 2), [DRAFT]),
+        Scheduled(
+            sequence([1], 9, constraint=constraint), Segment(0, 0, [1, DRAFT], 2, draft_tokens=1)
+        ),
         Scheduled(sequence([1], 9), Segment(1, 0, [1], 1)),
     ]
     logits = torch.eye(32, device=device)[[likeliest, 5, 6]]

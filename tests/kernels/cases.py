@@ -12,6 +12,7 @@ from tokenwire_backends.loading import host
 from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.transformers.attention import AttentionInputs
 from tokenwire_backends.transformers.batch import Adapters, ForwardBatch, Lora
+from tokenwire_backends.transformers.cache import MAX_DRAFT_STATES
 from tokenwire_backends.transformers.cpu.compiler.jit import COMPILER
 from tokenwire_backends.transformers.cpu.experts import GroupedLinear
 from tokenwire_backends.transformers.cpu.kernels.block_formats import fields
@@ -77,7 +78,7 @@ def alike_in_any_batch(layer, rows):
 def with_cache(kind=CpuOperators, dtype=torch.float32):
     operators = kind(dtype, CPU)
     operators.blocks.resize(96)
-    operators.states.resize(3)
+    operators.states.resize(3 + MAX_DRAFT_STATES)
     return operators
 
 

@@ -1,16 +1,45 @@
 """The convolution and the recurrence, on the kernels and in torch, against their formulas."""
 
+import random
+
 import pytest
 import torch
 from torch.nn.functional import conv1d, normalize, pad
 
 from tests.kernels.cases import error, in_chunks, threads, with_cache
+from tokenwire_backends.runtime.runner import Segment
+from tokenwire_backends.transformers.batch import ForwardBatch
+from tokenwire_backends.transformers.cache import StateTable
 from tokenwire_backends.transformers.cpu.operators import CpuOperators
 from tokenwire_backends.transformers.ops import Operators
 
 LENGTH, STOPS = 80, [1, 3, 4, 79, 80]
 
 pytestmark = pytest.mark.parametrize("kind", [CpuOperators, Operators])
+
+
+def with_rejected_drafts(operators, call, tensors):
+    """Feed one sequence in steps whose drafts end in wrong tokens. A draft may take two steps."""
+    table, outputs, choices, length = StateTable(3), [], random.Random(0), 0
+
+    def step(start, count, draft, wrong):
+        rows = [each[start : start + count].clone() for each in tensors]
+        for each in rows:
+            each[count - wrong :] = torch.nan
+        segment = Segment(1, start, range(len(rows[0])), 0, "", range(6), draft_tokens=draft)
+        (batch := ForwardBatch([segment])).place_states([table.advance(segment)])
+        operators.begin(batch)
+        outputs.append(call(operators, *rows)[: count - wrong])
+
+    while length < LENGTH - 8:
+        settled, right, wrong = choices.randint(1, 2), choices.randint(0, 3), choices.randint(0, 3)
+        step(length, settled + right, right, 0)
+        length += settled + right
+        if wrong:
+            step(length, wrong, wrong, wrong)
+        table.truncate(1, length)
+    step(length, LENGTH - length, 0, 0)
+    return torch.cat(outputs)
 
 
 def assert_right_in_any_chunks(kind, call, tensors, expected):
@@ -20,7 +49,10 @@ def assert_right_in_any_chunks(kind, call, tensors, expected):
     with threads(3):
         chunked = in_chunks(operators, call, tensors, STOPS)
     assert error(chunked, expected.flatten(0, 1)) < 2e-5
+    drafted = with_rejected_drafts(operators, call, [each[1] for each in tensors])
+    assert error(drafted, expected[1]) < 2e-5
     if kind is CpuOperators:
+        assert drafted.equal(chunked[LENGTH:])
         with threads(1):
             assert in_chunks(operators, call, tensors, [LENGTH], [1]).equal(chunked[LENGTH:])
 

@@ -59,13 +59,14 @@ def _best_time(runner: Runner, tokens: int) -> float:
 
 
 def _time_step(runner: Runner, tokens: int) -> float:
-    """Time a greedy decode in which all tokens but the first are a draft."""
+    """Time a greedy decode with as long a draft as the engine takes."""
     sequence = Sequence.of(
         Job(prompt_ids=(0,), sampling=Sampling(temperature=0), max_tokens=tokens)
     )
     segment = Segment(0, 0, range(tokens), logit_rows=tokens, block_table=range(tokens))
+    segment.draft_tokens = min(tokens - 1, runner.kv_store.max_draft_tokens)
     started = time.perf_counter()
-    runner.run([Scheduled(sequence, segment, draft=range(1, tokens))])
+    runner.run([Scheduled(sequence, segment)])
     seconds = time.perf_counter() - started
     runner.forget(sequence)
     runner.kv_store.free(0)

@@ -72,7 +72,7 @@ class BatchLoop:
         self._scheduler = Scheduler(runner, self.cache)
         self._masks = PendingMasks()
         self._speculator = None
-        if runner.kv_store.can_truncate and not options.no_speculation:
+        if runner.kv_store.max_draft_tokens and not options.no_speculation:
             self._speculator = Speculator(self.cache, costs, share_ngrams=caching)
         self._recomputed = self._accepted = self._rejected = 0
 
@@ -126,7 +126,9 @@ class BatchLoop:
 
     def _run(self, batch: list[Scheduled]) -> list[Outcome]:
         if self._speculator:
-            self._speculator.add_drafts(batch, self.runner.sizes.batch_tokens)
+            tokens = sum(len(each.segment.token_ids) for each in batch)
+            room = tokens + self.runner.kv_store.max_draft_tokens
+            self._speculator.add_drafts(batch, min(room, self.runner.sizes.batch_tokens))
         try:
             results = self.runner.run(batch)
         except EngineDead:
@@ -162,10 +164,9 @@ class BatchLoop:
         if scheduled.draft:
             accepted = len(result.token_ids) - 1
             self._accepted += accepted
-            if rejected := len(scheduled.draft) - accepted:
-                self._rejected += rejected
-                sequence.computed -= rejected
-                self.cache.discard_draft(sequence)
+            self._rejected += (rejected := segment.draft_tokens - accepted)
+            sequence.computed -= rejected
+            self.cache.discard_draft(sequence)
         if segment.start < sequence.most_computed:
             self._recomputed += min(sequence.computed, sequence.most_computed) - segment.start
         if sequence.computed > sequence.most_computed:

@@ -1,5 +1,6 @@
 """What the batch loop asks of an engine: to run a batch and return the sampled tokens."""
 
+import sys
 from collections.abc import Iterator
 from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
@@ -28,6 +29,7 @@ class Segment:
     images: Items[PlacedImage] = ()  # Each of these has at least one token in the segment.
     # The images that end before the segment have moved its positions by this much.
     position_shift: int = 0
+    draft_tokens: int = 0  # This many of the last tokens are a draft, which `truncate` may drop.
 
     def place(self, images: Items[PlacedImage]) -> None:
         """Set the fields above from all the images of the segment's sequence."""
@@ -57,7 +59,11 @@ class Segment:
 class Scheduled:
     sequence: Sequence
     segment: Segment
-    draft: Items[int] = ()  # The segment ends in these draft tokens, which are yet to be verified.
+
+    @property
+    def draft(self) -> Items[int]:
+        """Return the tokens at the end of the segment that are yet to be verified."""
+        return self.segment.token_ids[len(self.segment.token_ids) - self.segment.draft_tokens :]
 
 
 @dataclass(slots=True)
@@ -87,6 +93,11 @@ class KvStore:
     # Cached prefixes may use this many slots beyond those of the running sequences.
     spare_slots = 0
 
+    @property
+    def max_draft_tokens(self) -> int:
+        """Return how many draft tokens all slots together may hold until they are truncated."""
+        return sys.maxsize if self.can_truncate else 0
+
     def copy_block(self, source: int, target: int) -> None:
         """Overwrite one block with the content of another."""
 
@@ -94,7 +105,7 @@ class KvStore:
         """Give the empty slot `target` the first `length` tokens of the slot `source`."""
 
     def truncate(self, slot: int, length: int) -> None:
-        """Keep only the first `length` tokens of a slot."""
+        """Keep only the first `length` tokens of a slot. None of them is a draft any longer."""
 
     def free(self, slot: int) -> None:
         """Empty a slot."""

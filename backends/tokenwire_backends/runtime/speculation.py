@@ -87,7 +87,7 @@ class Speculator:
         segment = scheduled.segment
         if not self._cache.extend(scheduled.sequence, segment.start + len(segment.token_ids) + 1):
             return False
-        scheduled.draft = [*scheduled.draft, token]
+        segment.draft_tokens += 1
         segment.token_ids = [*segment.token_ids, token]
         segment.logit_rows += 1
         return True

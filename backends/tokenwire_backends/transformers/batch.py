@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -95,6 +96,9 @@ class ForwardBatch:
                     _Given(row, start, min(count, len(prompt) - start), 0, Features(prompt))
                 )
         self.rows = len(tokens)
+        self.window_tables = self.block_tables  # Layers with a window read these.
+        # The state after a draft token goes to this slot. Any other row has -1.
+        self.draft_slots = array("i", [-1]) * self.rows
         self.longest = max(span.position + span.tokens for span in self.sequences)
 
     @property
@@ -111,6 +115,27 @@ class ForwardBatch:
         if slots is not None and not all(0 <= span.slot < slots for span in self.sequences):
             raise ValueError("a slot lies outside the pool of states")
 
+    def place_states(self, slots: Iterable[list[int]]) -> None:
+        """Give each sequence the slot that it starts from, and one for each of its draft tokens."""
+        for index, (first, *drafts) in enumerate(slots):
+            span = self.sequences[index] = self.sequences[index]._replace(slot=first)
+            end = span.first_row + span.tokens
+            self.draft_slots[end - len(drafts) : end] = array("i", drafts)
+
+    def state_steps(self) -> Iterator[tuple[list[Span], list[int]]]:
+        """Yield, in order, spans of equal length and the slots that take the states after them."""
+        settled, drafts = [], []
+        for span in self.sequences:
+            rows = range(span.first_row, span.first_row + span.tokens)
+            slots = [slot for slot in self.draft_slots[rows.start : rows.stop] if slot >= 0]
+            if count := span.tokens - len(slots):
+                settled.append(span._replace(tokens=count))
+            for index, (before, after) in enumerate(pairwise([span.slot, *slots]), count):
+                drafts.append(([Span(rows[index], 1, span.position + index, 0, before)], [after]))
+        for group in groups(settled):
+            yield group, [span.slot for span in group]
+        yield from drafts
+
     def spans(self, max_tokens: int) -> list[Span]:
         """Cut the sequences into spans of at most `max_tokens`."""
         return [
@@ -118,15 +143,6 @@ class ForwardBatch:
             for row, count, position, table, slot in self.sequences
             for done in range(0, count, max_tokens)
         ]
-
-    def groups(self, by_length: bool = False) -> Iterator[list[Span]]:
-        """Yield the sequences that add equally many tokens, and so fit in one tensor."""
-        groups: defaultdict[Any, list[Span]] = defaultdict(list)
-        for span in self.sequences:
-            # Short histories all go together, since padding them costs less than another call.
-            length = max(span.position + span.tokens, 255).bit_length() if by_length else 0
-            groups[span.tokens, length].append(span)
-        yield from groups.values()
 
     def narrowed(self) -> ForwardBatch:
         """Return the batch of only the wanted rows."""
@@ -182,3 +198,13 @@ class ForwardBatch:
 
         columns = {name: torch.tensor([ids], device=device) for name, ids in self.columns.items()}
         return columns | self.overrides(image)
+
+
+def groups(spans: Iterable[Span], by_length: bool = False) -> Iterator[list[Span]]:
+    """Yield the spans that add equally many tokens, and so fit in one tensor."""
+    grouped: defaultdict[Any, list[Span]] = defaultdict(list)
+    for span in spans:
+        # Short histories all go together, since padding them costs less than another call.
+        length = max(span.position + span.tokens, 255).bit_length() if by_length else 0
+        grouped[span.tokens, length].append(span)
+    yield from grouped.values()

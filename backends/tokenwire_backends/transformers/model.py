@@ -84,7 +84,7 @@ class PackedModel(PagedModel, TorchModel):
 
     def run(self, batch: ForwardBatch) -> torch.Tensor:
         """Return the batch's wanted rows of output. They are valid until the next call."""
-        self.check(batch)
+        self.begin(batch)
         if not self.program:
             return self._run_on_torch(batch)
         given = {name: each.float().numpy() for name, each in batch.overrides(self._image).items()}

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tokenwire_backends.transformers.attention import AttentionGroup, AttentionInputs, attend
-from tokenwire_backends.transformers.batch import ForwardBatch, Lora
+from tokenwire_backends.transformers.batch import ForwardBatch, Lora, groups
 from tokenwire_backends.transformers.cache import BLOCK_SIZE, Pool
 
 _CHUNK_TOKENS = 64
@@ -103,14 +103,18 @@ class Operators:
     def _attend(self, owner: int, stores: bool, inputs: AttentionInputs) -> Tensor:
         """Attend to the pool of the layer `owner`. Without `stores`, it already has the new KV."""
         if not self._groups:
-            groups = self.batch.groups(by_length=True)
-            self._groups = [AttentionGroup(self.batch, spans, self.device) for spans in groups]
+            grouped = groups(self.batch.sequences, by_length=True)
+            self._groups = [AttentionGroup(self.batch, spans, self.device) for spans in grouped]
         return attend(self._groups, self._kv(owner, inputs), inputs, self._is_causal(inputs))
 
     def _kv(self, owner: int, inputs: AttentionInputs) -> list[Tensor]:
         """Return a layer's keys and values, as [block, token, head, size]."""
         shapes = enumerate((BLOCK_SIZE, *each.shape[1:]) for each in (inputs.keys, inputs.values))
-        return [self.blocks.tensor((owner, part), shape, self.kv_dtype) for part, shape in shapes]
+        pool = self._pool(inputs)
+        return [pool.tensor((owner, part), shape, self.kv_dtype) for part, shape in shapes]
+
+    def _pool(self, inputs: AttentionInputs) -> Pool:
+        return self.blocks
 
     def _is_causal(self, inputs: AttentionInputs) -> bool:
         """Tell whether a layer ignores the batch's visible ends."""
@@ -128,11 +132,11 @@ class Operators:
     def _with_states(self, shape: tuple[int, ...]) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield each group's rows, as [sequence, token], and its states, which are written back."""
         states = self.states.tensor(self._next_layer(), shape, torch.float32)
-        for group in self.batch.groups():
+        for group, targets in self.batch.state_steps():
             first_rows, _, positions, _, slots = self._upload(tuple(group)).T
             state = states[slots].where(positions.view(-1, *[1] * len(shape)) > 0, 0)
             yield first_rows[:, None] + torch.arange(group[0].tokens, device=self.device), state
-            states[slots] = state
+            states[self._upload(tuple(targets))] = state
 
 
 def _scan(state: Tensor, q: Tensor, k: Tensor, v: Tensor, logs: Tensor, rate: Any = None) -> Tensor:

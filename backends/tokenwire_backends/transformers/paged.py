@@ -1,5 +1,6 @@
 """The memory of a model whose KV is paged, whether torch runs it or a compiled program does."""
 
+import sys
 from dataclasses import replace
 from typing import Any
 
@@ -7,7 +8,7 @@ from tokenwire_backends.options import LoadOptions
 from tokenwire_backends.runtime.host_sampling import LogitsModel
 from tokenwire_backends.runtime.sizing import GpuPolicy, Sizes, choose_sizes, fit_states, growing
 from tokenwire_backends.transformers.batch import ForwardBatch
-from tokenwire_backends.transformers.cache import BLOCK_SIZE, Pool
+from tokenwire_backends.transformers.cache import BLOCK_SIZE, MAX_DRAFT_STATES, Pool, StateTable
 
 
 class PagedModel(LogitsModel):
@@ -16,7 +17,12 @@ class PagedModel(LogitsModel):
     block_size, shares_blocks = BLOCK_SIZE, True
     blocks: Pool
     states: Pool
+    _table: StateTable | None = None
     program: Any = None  # Only a CPU has llvmlite, which its class needs.
+
+    @property
+    def max_draft_tokens(self) -> int:
+        return sys.maxsize if self.can_truncate else MAX_DRAFT_STATES
 
     def memory(self) -> tuple[int, int]:
         """Return the bytes of a slot's state and of a token's KV, once the pools are in use."""
@@ -30,22 +36,31 @@ class PagedModel(LogitsModel):
             # slots they never run out.
             self.spare_slots = blocks
         self.blocks.resize(blocks)
-        self.states.resize(sizes.slots + self.spare_slots)
+        self._table = None if self.can_truncate else StateTable(sizes.slots + self.spare_slots)
+        self.states.resize(self._table.entries if self._table else 0)
         if self.program:
             self.program.bind(sizes.batch_tokens)
 
-    def check(self, batch: ForwardBatch) -> None:
-        batch.check(self.blocks.size, None if self.can_truncate else self.states.size)
+    def begin(self, batch: ForwardBatch) -> None:
+        """Check a batch that is about to run, and tell it where its states are."""
+        batch.check(self.blocks.size, self._table.slots if self._table else None)
+        if self._table:
+            batch.place_states(map(self._table.advance, batch.segments))
 
     def copy(self, source: int, target: int, length: int) -> None:
-        self.states.copy(source, target)
+        if self._table:
+            self.states.copy(self._table[source], self._table[target])
 
     def copy_block(self, source: int, target: int) -> None:
         self.blocks.copy(source, target)
 
     def truncate(self, slot: int, length: int) -> None:
-        if not self.can_truncate:
-            raise ValueError("a recurrent state cannot be truncated")
+        if self._table:
+            self._table.truncate(slot, length)
+
+    def free(self, slot: int) -> None:
+        if self._table:
+            self._table.settle(slot)
 
     def close(self) -> None:
         self.program = None
@@ -68,7 +83,7 @@ def fit_sizes(
     if not model.can_truncate:
         slots, model.spare_slots = fit_states(options, bytes_per_slot, free_bytes)
         wanted = replace(options, max_concurrent=slots)
-        free_bytes -= (slots + model.spare_slots) * bytes_per_slot
+        free_bytes -= (slots + model.spare_slots + model.max_draft_tokens) * bytes_per_slot
     room = {"bytes_per_token": bytes_per_token, "free_bytes": free_bytes}
     sizes = choose_sizes(wanted, window=window, **room, gpu=gpu)
     return growing(sizes, options, free_bytes) if grows else sizes

@@ -46,10 +46,11 @@ class CpuOperators(Operators):
     def _attend(self, owner: int, stores: bool, inputs: AttentionInputs) -> Tensor:
         queries, keys, values, *_ = inputs
         (heads, key_size), (kv_heads, value_size) = queries.shape[1:], values.shape[1:]
-        pool = partial(self.blocks.tensor, dtype=str(self.kv_dtype).removeprefix("torch."))
+        pool = partial(self._pool(inputs).tensor, dtype=str(self.kv_dtype).removeprefix("torch."))
         kv: dict[str, Any] = {"kv_heads": kv_heads, "key_size": key_size, "value_size": value_size}
         kv["key_pool"] = partial(pool, (owner, "keys"), (kv_heads, key_size, BLOCK_SIZE))
         kv["value_pool"] = partial(pool, (owner, "values"), (kv_heads, BLOCK_SIZE, value_size))
+        kv["window"] = inputs.window or 0
         if stores:
             store = kernels([attention.store_kv], "keys values", **kv)
             launch(store, [keys, values], [0], self._describe, writes_cache=True)
@@ -61,7 +62,6 @@ class CpuOperators(Operators):
             partial_size=partial_size,
             sinks=torch.full([heads], -torch.inf) if inputs.sinks is None else inputs.sinks.float(),
             sharing=heads // kv_heads,
-            window=inputs.window or 0,
             chunk=inputs.chunk or 0,
             scale=inputs.scale,
             soft_cap=inputs.soft_cap or 0,

@@ -51,7 +51,7 @@ class _ProgramModel(PagedModel):
         self.resize(Sizes(context_length=1, slots=1, cache_tokens=1, batch_tokens=1))
 
     def forward(self, segments: Sequence[Segment]) -> Logits:
-        self.check(batch := ForwardBatch(segments))
+        self.begin(batch := ForwardBatch(segments))
         logits: Logits = self.program.run(batch, {})
         return logits
 

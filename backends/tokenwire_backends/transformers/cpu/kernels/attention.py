@@ -29,14 +29,15 @@ class Storing(NamedTuple):
     kv_heads: int
     key_size: int
     value_size: int
+    window: int
 
 
 @kernel(lambda layer, batch: (batch.span_count, layer.kv_heads))
 def store_kv(layer: Storing, batch: Batch, index: int, head: int, _: Pointer) -> None:
-    span = batch.spans[index]
+    span, tables = batch.spans[index], batch.window_tables if layer.window else batch.block_tables
     for token in range(span.tokens):
         block, place = divmod(span.position + token, BLOCK)
-        start = (batch.block_tables[span.table + block] * layer.kv_heads + head) * BLOCK
+        start = (tables[span.table + block] * layer.kv_heads + head) * BLOCK
         key = layer.keys[span.first_row + token] + head * layer.key_size
         for feature in range(layer.key_size):
             layer.key_pool[start * layer.key_size + feature * BLOCK + place] = key[feature]
@@ -105,7 +106,8 @@ def attend(layer: Attention, batch: Batch, index: int, head: int, scratch: Point
             for first in range(0, layer.partial_size, BLOCK):
                 tl.store(partials + (query * layer.partial_size + first), tl.full(1, BLOCK, 0.0))
             partials[query * layer.partial_size + _BEST] = _NO_SCORE
-    task = _Task(count, queries, limits, partials, scratch, batch.block_tables + span.table, head)
+    tables = batch.window_tables if layer.window else batch.block_tables
+    task = _Task(count, queries, limits, partials, scratch, tables + span.table, head)
     first, stop = limits[0] // PARTITION, ceil_div(limits[2 * count - 1], PARTITION)
     if batch.splits > 1:
         first, stop = split, split + 1

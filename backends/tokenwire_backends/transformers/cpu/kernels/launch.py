@@ -36,6 +36,8 @@ class Batch(NamedTuple):
     spans: Table[Span]  # These are the sequences, cut into pieces for attention.
     splits: int  # If this is above 1, each partition of a history is a task of its own.
     block_tables: Pointer
+    window_tables: Pointer  # Layers with a window read these, which have the same layout.
+    draft_slots: Pointer  # The state after a draft token goes to this slot. Any other row has -1.
     # If `bidirectional` is set, each row attends to the positions before its visible end.
     bidirectional: int
     causal_without_window: int  # If this is set, only the layers with a window heed those ends.

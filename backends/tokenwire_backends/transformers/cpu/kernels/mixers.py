@@ -37,11 +37,17 @@ def convolve(layer: Convolution, batch: Batch, part: int, index: int, _: Pointer
                 weights = tl.load(layer.weights[tap] + first, _CHANNELS, end - first)
                 sums = fma(weights, tl.load(source + first, _CHANNELS, end - first), sums)
             tl.store(layer.output[span.first_row + token] + first, sums, end - first)
-    for tap in range(past):
-        source = layer.inputs[span.first_row + span.tokens + tap - past]
-        if span.tokens + tap < past:
-            source = state + (span.tokens + tap) * layer.channels
-        tl.copy(state + (tap * layer.channels + start), source + start, end - start)
+    # The drafts' states come first, since they may need what the sequence's own still holds.
+    for tokens in range(span.tokens, 0, -1):
+        slot = batch.draft_slots[span.first_row + tokens - 1]
+        target = state if slot < 0 else layer.states[slot]
+        for tap in range(past):
+            source = layer.inputs[span.first_row + tokens + tap - past]
+            if tokens + tap < past:
+                source = state + (tokens + tap) * layer.channels
+            tl.copy(target + (tap * layer.channels + start), source + start, end - start)
+        if slot < 0:
+            return
 
 
 class Recurrence(NamedTuple):
@@ -86,15 +92,17 @@ def recur(layer: Recurrence, batch: Batch, task: int, index: int, _: Pointer) ->
                 weight = -key[feature] * decays[feature * decay_stride]
                 value = fma(weight, tl.load(state + feature * COLUMNS, COLUMNS), value)
             value *= layer.rates[row][head]
-        output = tl.full(1, COLUMNS, 0.0)
+        output, slot = tl.full(1, COLUMNS, 0.0), batch.draft_slots[row]
+        target = state if slot < 0 else layer.states[slot] + task * size * COLUMNS
         for feature in range(size):
             if layer.decays_by_value:
                 decay = tl.load(decays + (feature * decay_stride + part * COLUMNS), COLUMNS, count)
             else:
                 decay = tl.full(1, COLUMNS, decays[feature * decay_stride])
-            line = state + feature * COLUMNS
+            line = target + feature * COLUMNS
             tl.prefetch(line + size * COLUMNS, COLUMNS)  # The next task's state follows this one's.
-            updated = fma(key[feature], value, tl.load(line, COLUMNS) * decay)
+            updated = fma(key[feature], value, tl.load(state + feature * COLUMNS, COLUMNS) * decay)
             tl.store(line, updated)
             output = fma(query[feature], updated, output)
         tl.store(layer.output[row] + first, output, count)
+        state = target
