@@ -62,11 +62,25 @@ class Operators(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma2", "gemma3_text"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "gemma3_text", "youtu"])
 def test_every_fast_part_serves_and_gives_the_right_logits(load, tiny_model, dtype, architecture):
     loaded = load(tiny_model(architecture))
     assert (loaded.info.execution_path, loaded.info.fallbacks) == ("gpu", ())
     assert_right_logits(loaded, tiny_model(architecture), dtype)
+
+
+def test_a_latent_that_the_kernel_cannot_take_costs_nothing_else(load, tiny_model, dtype):
+    right = attention.TritonOperators._attend
+
+    def attend(operators, owner, stores, inputs):
+        if inputs.keys.shape[-1] > 64:
+            raise RuntimeError("out of resource: shared memory")
+        return right(operators, owner, stores, inputs)
+
+    with mock.patch.object(attention.TritonOperators, "_attend", attend):
+        loaded = load(tiny_model("youtu"))
+        assert (loaded.info.execution_path, loaded.info.fallbacks) == ("gpu", ("latent-cache",))
+        assert_right_logits(loaded, tiny_model("youtu"), dtype)
 
 
 def test_experts_with_attention_sinks(load, tiny_model, dtype):

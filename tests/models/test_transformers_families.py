@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from tests.support import tiny_models
+from tests.support import quantized_checkpoints, tiny_models
 from tests.support.batch_loops import sequence
 from tests.support.paths import torch_alone
 from tests.support.reference import Reference, user
@@ -27,6 +27,7 @@ from tokenwire_backends.transformers.cpu.kernels.mixers import COLUMNS
 from tokenwire_backends.transformers.cpu.threads import set_threads
 from tokenwire_backends.transformers.loading import lazy
 from tokenwire_backends.transformers.model import PackedModel
+from tokenwire_backends.transformers.patch import latent
 
 OPENING = [1, *range(300, 330)]
 # The prompts share a prefix, differ in length, and outnumber the slots.
@@ -91,6 +92,12 @@ def interleaved_error(loaded, reference, adapter="", adapted=None):
     return np.linalg.norm(np.concatenate(rows) - expected) / np.linalg.norm(expected)
 
 
+def latent_bytes(reference):
+    """Return the bytes of a key, which is the latent and the rotary key, and of a value."""
+    config = reference.model.config.get_text_config()
+    return (2 * config.kv_lora_rank + config.qk_rope_head_dim) * 4
+
+
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.model_type)
 def test_a_family_takes_its_path_and_equals_its_own_generation(tiny_model, caplog, family):
     folder = tiny_model(family.model_type)
@@ -102,6 +109,8 @@ def test_a_family_takes_its_path_and_equals_its_own_generation(tiny_model, caplo
     assert_own_generation(loaded, reference)
     if family.path != "serial":
         assert interleaved_error(loaded, reference) < 1e-4
+    if family.latent_layers:
+        assert model.sizes.bytes_per_token == family.latent_layers * latent_bytes(reference)
     if family.multimodal:
         names = [name for name, _ in model._model.named_parameters()]
         assert [name for name, _ in reference.model.named_parameters() if "patch_" in name]
@@ -116,6 +125,7 @@ def test_a_family_takes_its_path_and_equals_its_own_generation(tiny_model, caplo
         "lfm2",
         "jamba",
         "kimi_linear",
+        "deepseek_v3",
         "gpt_oss",
         "llama4_text",
         "gemma4_text",
@@ -125,17 +135,18 @@ def test_on_torch_alone(tiny_model, architecture):
     with torch_alone():
         loaded = load(tiny_model(architecture))
     reference = Reference(tiny_model(architecture))
-    assert loaded.info.execution_path == "uncompiled"
+    assert (loaded.info.execution_path, loaded.info.fallbacks) == ("uncompiled", ())
     assert_own_generation(loaded, reference)
     assert interleaved_error(loaded, reference) < 1e-4
 
 
 @pytest.mark.parametrize(
-    "architecture", ["gemma4_text", "qwen3_next", "granitemoehybrid", "jamba", "llama4_text"]
+    "architecture",
+    ["gemma4_text", "qwen3_next", "granitemoehybrid", "jamba", "llama4_text", "deepseek_v2"],
 )
 def test_int8_logits_have_the_same_bits_in_any_batch_chunks_and_threads(tiny_model, architecture):
     loaded = load(tiny_model(architecture), quantize="int8")
-    assert loaded.info.execution_path == "compiled"
+    assert (loaded.info.execution_path, loaded.info.fallbacks) == ("compiled", ())
     model = loaded.loop.runner.model
     whole = model.forward([Segment(0, 0, A, len(A), "", range(4))]).copy()
     set_threads(3)
@@ -167,7 +178,7 @@ def test_a_lora_on_a_mixer_changes_only_its_own_sequence(tiny_model, tmp_path, w
 
 @pytest.mark.parametrize(
     "architecture",
-    ["qwen3_5_text", "granitemoehybrid", "lfm2", "gpt_oss", "llama4_text", "rwkv"],
+    ["qwen3_5_text", "granitemoehybrid", "lfm2", "gpt_oss", "llama4_text", "rwkv", "youtu"],
 )
 def test_chats_on_a_server_find_all_but_the_last_exchange_cached(tiny_model, architecture):
     window = "context_length" if architecture == "rwkv" else "max_position_embeddings"
@@ -214,6 +225,96 @@ def test_memory_is_counted_as_it_is_needed(
 ):
     model = load(tiny_model(architecture)).loop.runner.model
     assert (model.sizes.bytes_per_token, model.memory()[0]) == (bytes_per_token, bytes_per_slot)
+
+
+def test_the_text_model_of_a_multimodal_checkpoint_keeps_its_latent(tiny_model):
+    folder = tiny_model("mistral3", text_model="mistral4")
+    loaded, reference = load(folder), reference_of(folder, multimodal=True)
+    assert loaded.loop.runner.sizes.bytes_per_token == 2 * latent_bytes(reference)
+    assert_own_generation(loaded, reference)
+    assert interleaved_error(loaded, reference) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("way", "options"),
+    [
+        (nullcontext, {"quantize": "int8"}),
+        (nullcontext, {"dtype": "bfloat16"}),
+        (torch_alone, {"dtype": "bfloat16"}),
+    ],
+    ids=["int8", "bfloat16", "bfloat16-torch"],
+)
+def test_a_rounded_latent_is_as_accurate_as_expanded_keys(tiny_model, way, options):
+    folder = tiny_model("youtu")
+    with way():
+        absorbed = load(folder, **options)
+        with mock.patch.object(backend, "latent_layers", return_value={}):
+            expanded = load(folder, **options)
+    errors = [interleaved_error(each, Reference(folder)) for each in (absorbed, expanded)]
+    assert absorbed.loop.runner.sizes.bytes_per_token < expanded.loop.runner.sizes.bytes_per_token
+    assert errors[0] < 1.2 * errors[1]
+
+
+@pytest.mark.parametrize(
+    ("targets", "fallbacks"),
+    [(["q_b_proj", "kv_a_proj_with_mqa", "o_proj"], ()), (["kv_b_proj"], ("latent-cache",))],
+)
+def test_only_a_lora_on_the_up_projection_costs_the_latent(
+    tiny_model, tmp_path, targets, fallbacks
+):
+    folder = tiny_model("youtu")
+    lora = tiny_models.save_adapter(tmp_path, folder, "lora", seed=0, targets=targets)
+    loaded = load(folder, adapters={"a": str(lora)})
+    assert (loaded.info.execution_path, loaded.info.fallbacks) == ("compiled", fallbacks)
+    assert interleaved_error(loaded, Reference(folder), "a", Reference(folder, lora)) < 1e-4
+
+
+def assert_expanded(loaded, folder, path="compiled", tolerance=1e-4):
+    assert (loaded.info.execution_path, loaded.info.fallbacks) == (path, ("latent-cache",))
+    assert interleaved_error(loaded, Reference(folder)) < tolerance
+
+
+@pytest.mark.parametrize(("way", "path"), [(nullcontext, "compiled"), (torch_alone, "uncompiled")])
+def test_a_wrong_absorption_is_caught_at_start_and_costs_no_path(
+    tiny_model, monkeypatch, caplog, way, path
+):
+    right = latent.head_weights
+    monkeypatch.setattr(latent, "head_weights", lambda layer: [w.flip(0) for w in right(layer)])
+    with way():
+        assert_expanded(load(tiny_model("youtu")), tiny_model("youtu"), path)
+    assert "cannot take the latent cache: its logits differ" in caplog.text
+
+
+def test_an_up_projection_with_a_bias_is_not_absorbed(tiny_model, tmp_path, monkeypatch, caplog):
+    from transformers.models.youtu.modeling_youtu import YoutuAttention
+
+    def with_bias(layer, *given, own=YoutuAttention.__init__, **named):
+        own(layer, *given, **named)
+        layer.kv_b_proj.bias = torch.nn.Parameter(torch.zeros(layer.kv_b_proj.out_features))
+
+    source = tiny_model("youtu")
+    monkeypatch.setattr(YoutuAttention, "__init__", with_bias)
+    assert_expanded(load(tiny_models.save_model(tmp_path, source, "youtu")), tmp_path)
+    assert "its kv_b_proj has a bias" in caplog.text
+
+
+def test_an_up_projection_that_is_stored_quantized_is_not_absorbed(tiny_model, tmp_path, caplog):
+    folder, floats = quantized_checkpoints.save_pair(
+        tiny_model("youtu", kv_lora_rank=128),
+        tmp_path,
+        {"quant_method": "gptq", "bits": 4, "group_size": 128},
+        quantized_checkpoints.gptq,
+        lambda name: "kv_b_proj" in name,
+    )
+    assert_expanded(load(folder), floats, tolerance=0.04)
+    assert "its kv_b_proj is stored quantized" in caplog.text
+
+
+@pytest.mark.parametrize(("way", "path"), [(nullcontext, "compiled"), (torch_alone, "uncompiled")])
+def test_an_offloaded_up_projection_is_not_absorbed(tiny_model, tmp_path, way, path):
+    with way():
+        loaded = load(tiny_model("youtu"), max_memory={"": "2MB"}, offload_folder=str(tmp_path))
+    assert_expanded(loaded, tiny_model("youtu"), path)
 
 
 def test_states_and_kv_fit_in_memory_together(tiny_model, monkeypatch):

@@ -52,6 +52,22 @@ _SHARED_KV = _ATTENTION | {
     "vocab_size_per_layer_input": VOCAB_SIZE,
     "hidden_size_per_layer_input": 16,
 }
+# No two sizes of a head are equal, and none fills the kernels' tiles evenly.
+_LATENT = {key: value for key, value in _ATTENTION.items() if key != "head_dim"} | {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 72,
+    "q_lora_rank": 48,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 40,
+}
+_GROUPED_EXPERTS = {
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 48,
+    "n_group": 2,
+    "topk_group": 1,
+}
+_LATENT_MOE = _LATENT | _GROUPED_EXPERTS | {"n_routed_experts": 8, "first_k_dense_replace": 1}
 ARCHITECTURES = {
     # The RoPE base is not 10,000, which an engine that misreads the configuration would use.
     "llama": _ATTENTION | {"rope_parameters": {"rope_type": "default", "rope_theta": 500_000.0}},
@@ -83,6 +99,15 @@ ARCHITECTURES = {
     "kimi_linear": _HYBRID
     | {"linear_head_dim": 16, "linear_num_heads": 4, "num_key_value_heads": 4, "kv_lora_rank": 32}
     | {"num_experts": 4, "num_experts_per_token": 2, "moe_intermediate_size": 48},
+    "deepseek_v2": _LATENT_MOE | {"q_lora_rank": None},
+    **dict.fromkeys(("deepseek_v3", "glm4_moe_lite", "mistral4", "axk1"), _LATENT_MOE),
+    **dict.fromkeys(("minicpm3", "youtu"), _LATENT),
+    "longcat_flash": _LATENT
+    | {"num_layers": 1, "head_dim": 16, "ffn_hidden_size": 256, "expert_ffn_hidden_size": 48}
+    | {"n_routed_experts": 4, "zero_expert_num": 2, "moe_topk": 2},
+    "bailing_hybrid": _LATENT
+    | _GROUPED_EXPERTS
+    | {"num_local_experts": 8, "first_k_dense_replace": 1, "layer_group_size": 2, "head_dim": 16},
     "lfm2": _CONVOLUTIONS,
     "lfm2_moe": _CONVOLUTIONS | _EXPERTS | {"num_dense_layers": 1},
     "granitemoehybrid": _HYBRID | _MAMBA_2 | {"num_local_experts": 4, "attention_multiplier": 0.06},
@@ -137,9 +162,11 @@ def train_tokenizer(folder):
     return folder
 
 
-def save_model(folder, tokenizer_folder, architecture, **overrides):
+def save_model(folder, tokenizer_folder, architecture, text_model=None, **overrides):
+    """`text_model` takes the place of a multimodal architecture's usual one."""
     tokens = {"vocab_size": VOCAB_SIZE, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
     text, tower = MULTIMODAL.get(architecture, (architecture, None))
+    text = text_model or text
     config = AutoConfig.for_model(text, **settings_of(text) | tokens | overrides)
     if tower:
         parts = {"text_config": config.to_dict(), "vision_config": dict(tower)}

@@ -12,6 +12,7 @@ class Family(NamedTuple):
     path: str
     recurrent: bool = False  # It has layers with a recurrent state.
     multimodal: bool = False  # Its checkpoint has a vision tower, but no processor for images.
+    latent_layers: int = 0  # This many layers of its tiny model have multi-head latent attention.
 
 
 FAMILIES = (
@@ -35,6 +36,13 @@ FAMILIES = (
     Family("qwen3_moe", "Qwen 3 MoE", "compiled"),
     Family("gpt_oss", "gpt-oss", "compiled"),
     Family("llama4_text", "Llama 4", "compiled"),
+    Family("deepseek_v2", "DeepSeek V2", "compiled", latent_layers=2),
+    Family("deepseek_v3", "DeepSeek V3", "compiled", latent_layers=2),
+    Family("glm4_moe_lite", "GLM-4.7-Flash", "compiled", latent_layers=2),
+    Family("minicpm3", "MiniCPM3", "compiled", latent_layers=2),
+    Family("youtu", "Youtu", "compiled", latent_layers=2),
+    Family("axk1", "A.X K1", "compiled", latent_layers=2),
+    Family("longcat_flash", "LongCat-Flash", "uncompiled", latent_layers=2),
     Family("qwen3_5_text", "Qwen 3.5", "compiled", recurrent=True),
     Family("qwen3_5_moe_text", "Qwen 3.5 MoE", "compiled", recurrent=True),
     Family("qwen3_next", "Qwen3-Next", "compiled", recurrent=True),
@@ -46,7 +54,8 @@ FAMILIES = (
     Family("bamba", "Bamba", "compiled", recurrent=True),
     Family("jamba", "Jamba", "compiled", recurrent=True),
     Family("olmo_hybrid", "OLMo Hybrid", "compiled", recurrent=True),
-    Family("kimi_linear", "Kimi Linear", "compiled", recurrent=True),
+    Family("kimi_linear", "Kimi Linear", "compiled", recurrent=True, latent_layers=1),
+    Family("bailing_hybrid", "Bailing Hybrid", "compiled", recurrent=True, latent_layers=1),
     Family("mamba", "Mamba", "compiled", recurrent=True),
     Family("mamba2", "Mamba 2", "compiled", recurrent=True),
     Family("falcon_mamba", "Falcon Mamba", "compiled", recurrent=True),

@@ -29,6 +29,7 @@ from tokenwire_backends.transformers.loading.setup import TorchSetup
 from tokenwire_backends.transformers.model import PackedModel, TorchModel
 from tokenwire_backends.transformers.ops import Operators
 from tokenwire_backends.transformers.paged import fit_sizes
+from tokenwire_backends.transformers.patch.latent import absorb_up_projections, latent_layers
 from tokenwire_backends.transformers.paths import choose_packed_path
 from tokenwire_backends.transformers.pooling.loading import load_pooler
 from tokenwire_backends.transformers.serial import SerialModel
@@ -114,7 +115,9 @@ def _choose_path(
         trial.check(candidate)
 
     kv_dtype = torch.float16 if setup.quantized else setup.model.dtype
-    if packed := choose_packed_path(setup, kv_dtype, trial, make, check):
+    layers = latent_layers(setup.model)
+    absorb = partial(absorb_up_projections, layers, adapters.layers) if layers else None
+    if packed := choose_packed_path(setup, kv_dtype, trial, make, check, absorb):
         return packed
     with trial.attempt("serial", "the serial path"):
         serial = partial(

@@ -5,6 +5,7 @@ its final layers and adapters. The object that passes is the one that serves.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import TypeVar
 
 import torch
@@ -24,17 +25,32 @@ def choose_packed_path(
     attempts: Attempts,
     make: Callable[[Operators], _Model],
     check: Callable[[_Model], None],
+    absorb: Callable[[ExitStack], None] | None = None,
 ) -> tuple[str, _Model] | None:
-    """Return a path's name and the model on it, or `None` if the model must run serially."""
+    """Return a path's name and the model on it, or `None` if the model must run serially.
+
+    `absorb` makes the model cache its latent. It is tried on the chosen path, so it costs no path.
+    """
+
+    def start(name: str, operators: type[Operators], undo: ExitStack) -> _Model:
+        candidate = make(operators(kv_dtype, setup.device))
+        candidate.patch(undo)
+        if name == "compiled":
+            candidate.compile()
+        check(candidate)
+        return candidate
+
     for name, operators in _ladder(setup):
         with attempts.attempt(name, f"the {name} path") as undo:
-            candidate = make(operators(kv_dtype, setup.device))
-            candidate.patch(undo)
-            if name == "compiled":
-                candidate.compile()
-            check(candidate)
-            return name, candidate
-    return None
+            chosen = start(name, operators, undo)
+            break
+    else:
+        return None
+    if absorb:
+        with attempts.attempt("latent-cache", "the latent cache") as undo:
+            absorb(undo)
+            chosen = start(name, operators, undo)
+    return name, chosen
 
 
 def _ladder(setup: TorchSetup) -> Iterator[tuple[str, type[Operators]]]:

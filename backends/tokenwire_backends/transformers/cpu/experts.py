@@ -59,6 +59,16 @@ class GroupedLinear:
         )
 
 
+def head_product(weights: Tensor, packer: Packer) -> Callable[[Tensor], Tensor]:
+    """Return a function that multiplies [token, head, in] by these weights, [head, out, in].
+
+    Each head is an expert that every token picks.
+    """
+    heads = torch.arange(len(weights))
+    product = GroupedLinear(len(weights), weights.__getitem__, None, packer)
+    return lambda inputs: product(inputs, heads.expand(len(inputs), -1)).to(inputs.dtype)
+
+
 def holds_experts(module: Any) -> bool:
     """Return whether the module has the library's interface for experts, or Llama 4's."""
     return hasattr(module, "has_gate") or type(module).__name__ == "Llama4TextExperts"

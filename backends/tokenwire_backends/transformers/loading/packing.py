@@ -20,6 +20,7 @@ from tokenwire_backends.transformers.cpu.offload import OffloadingArena
 from tokenwire_backends.transformers.loading.lazy import LazyWeights
 from tokenwire_backends.transformers.loading.placement import Offloading
 from tokenwire_backends.transformers.loading.quantized.matrix import QuantizedMatrix
+from tokenwire_backends.transformers.patch import latent
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +69,8 @@ def pack_model(
         _widen_rows_in_use(table)
 
     _settle(model, linears)
+    if not offloading:  # These copies would always be resident.
+        _pack_heads(model, lazy, packer)
     while linears:
         names = linears.pop(layer := next(iter(linears)))
         weight, order = _weight_of(layer), None
@@ -136,6 +139,14 @@ def _pack_experts(model: Any, name: str, lazy: LazyWeights, packer: Packer) -> s
         block = model.get_submodule(name.rpartition(".")[0])
         block.forward = partial(experts.run_llama_4_block, block)
     return None
+
+
+def _pack_heads(model: Any, lazy: LazyWeights, packer: Packer) -> None:
+    """Pack the products of absorbed latent attention. Quantized blocks cannot be transposed."""
+    for layer in latent.latent_layers(model).values():
+        if latent.has_plain_weights(layer) and not lazy.quantized(layer.kv_b_proj.weight):
+            weights = latent.head_weights(layer)
+            layer.head_products = [experts.head_product(each, packer) for each in weights]
 
 
 def _weight_of(layer: Any) -> Any:

@@ -9,6 +9,7 @@ import torch
 from transformers import AttentionInterface
 
 from tokenwire_backends.transformers.attention import AttentionInputs
+from tokenwire_backends.transformers.patch.latent import attend_to_latent
 
 _IMPLEMENTATION, _ENCODER_IMPLEMENTATION = "tokenwire_packed", "tokenwire_packed_encoder"
 _SLIDING_KINDS = {"sliding_attention", "hybrid_sliding"}
@@ -94,6 +95,8 @@ def _packed_attention(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     inputs = AttentionInputs(query, key, value, scale, window, softcap, s_aux, chunk)
+    if getattr(module, "is_absorbed", False):
+        return attend_to_latent(module, packed_attend, inputs)[None], None
     return packed_attend(inputs)[None], None
 
 
