@@ -6,7 +6,7 @@ reasons are decided once, above it, so that no two engines can disagree on them.
 
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from tokenwire_backends.images import ImageSpan, Vision
 
@@ -214,6 +214,11 @@ class ModelInfo:
     config_overrides: Mapping[str, object] = field(default_factory=dict)
 
 
+class DraftCounts(NamedTuple):
+    accepted: int
+    rejected: int
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EngineStats:
     # Running jobs hold this share of the KV cache; `None` means that it is unknown.
@@ -224,6 +229,8 @@ class EngineStats:
     rejected_drafts: int = 0
     encoded_images: int = 0
     evicted_prefixes: int = 0
+    # An engine that knows which drafter gave each draft token also counts them by its name.
+    drafts: Mapping[str, DraftCounts] = field(default_factory=dict)
 
 
 class Engine(Protocol):

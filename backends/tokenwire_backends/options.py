@@ -175,6 +175,14 @@ class LoadOptions:
     no_prefix_cache: bool = option(
         False, "Compute every prompt afresh.", backends=("transformers", "llama-cpp", "vllm")
     )
+    draft_model: str | None = option(
+        None,
+        "A smaller model with the same vocabulary, which guesses the next tokens. It changes no "
+        "answer.",
+        "MODEL",
+        backends=("transformers", "llama-cpp"),
+        pools=False,
+    )
     no_speculation: bool = option(False, "Turn speculative decoding off.")
     kv_dtype: str | None = option(
         None,

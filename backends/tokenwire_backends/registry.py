@@ -6,6 +6,7 @@ function from `LoadOptions` to a `Backend` or a `TextBackend`.
 
 import logging
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
 from importlib.metadata import entry_points
 from importlib.util import find_spec
@@ -87,6 +88,14 @@ def choose_backend(name: str, options: LoadOptions) -> tuple[str, Engine]:
 
 def create_backend(name: str, options: LoadOptions) -> Engine:
     """Import the engine, which can take seconds, and make a backend that is yet to load."""
+    if options.draft_model and name in _ENGINES:
+        from tokenwire_backends.runtime.draft_model import with_draft_model
+
+        return with_draft_model(options, partial(_create, name))
+    return _create(name, options)
+
+
+def _create(name: str, options: LoadOptions) -> Engine:
     if name == "transformers" and is_gguf(options.model, options.revision):
         create = import_module("tokenwire_backends.transformers.gguf.backend").create
     elif name in _ENGINES:

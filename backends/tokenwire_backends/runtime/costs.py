@@ -11,7 +11,7 @@ from tokenwire_backends.runtime.runner import Runner, Scheduled, Segment
 from tokenwire_backends.runtime.sequence import Sequence
 
 # The last two lie where a CPU is bound by arithmetic, and so give what a draft costs a full batch.
-_MEASURED_SIZES = (1, 4, 16, 32)
+_MEASURED_SIZES = (1, 4, 8, 16, 32)
 _MOST_REPEATS = 5
 _SECONDS_PER_SIZE = 0.12
 # Whatever a noisy measurement says, one more token is neither free nor a whole step.
@@ -23,7 +23,7 @@ class StepCosts:
 
     def __init__(self, seconds: Mapping[int, float]) -> None:
         """Fit the curve to `seconds`, a step's duration at two or more rising sizes from 1 up."""
-        self._sizes = list(seconds)[:-1]
+        self._sizes, self.seconds = list(seconds)[:-1], seconds[1]
         self._slopes, self._costs = [], [1.0]
         for low, high in pairwise(seconds):
             slope = (seconds[high] - seconds[low]) / (high - low) / seconds[1]

@@ -47,7 +47,7 @@ class BatchedBackend:
     tokenizer: Tokenizer
 
     def __init__(self, load_model: Callable[[], LoadedModel]) -> None:
-        self._load_model = load_model
+        self.load_model = load_model
         # Messages stay in order, so a cancelled job frees its slot before a later one asks for it.
         self._input_queue: SimpleQueue[Message] = SimpleQueue()
         self._delivery = Delivery()
@@ -140,7 +140,7 @@ class BatchedBackend:
     def _work(self, events: asyncio.AbstractEventLoop, loaded: Future[LoadedModel]) -> None:
         try:
             # Loading here too keeps the engine to one OpenMP team; each thread would get its own.
-            model = self._load_model()
+            model = self.load_model()
             with closing(model.loop) as loop:
                 loaded.set_result(model)
                 send: Callable[..., object] = events.call_soon_threadsafe

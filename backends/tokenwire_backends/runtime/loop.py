@@ -12,12 +12,14 @@ from tokenwire_backends.interface import EngineStats, Step
 from tokenwire_backends.options import LoadOptions
 from tokenwire_backends.runtime.cores import EngineThreads
 from tokenwire_backends.runtime.costs import StepCosts
+from tokenwire_backends.runtime.drafts.drafter import Drafter, GrammarDrafter
+from tokenwire_backends.runtime.drafts.ngrams import NgramDrafter
+from tokenwire_backends.runtime.drafts.speculator import Speculator
 from tokenwire_backends.runtime.kv_cache import KvCacheManager, KvStoreFailed
 from tokenwire_backends.runtime.masks import PendingMasks
 from tokenwire_backends.runtime.runner import Runner, Sampled, Scheduled
 from tokenwire_backends.runtime.scheduler import Scheduler
 from tokenwire_backends.runtime.sequence import Sequence
-from tokenwire_backends.runtime.speculation import Speculator
 
 log = logging.getLogger(__name__)
 
@@ -66,15 +68,15 @@ class BatchLoop:
         costs: StepCosts,
         threads: EngineThreads | None = None,
     ) -> None:
-        self.runner, self.close, self._costs, self._threads = runner, runner.close, costs, threads
+        self.runner, self.close, self.costs, self._threads = runner, runner.close, costs, threads
         caching = not options.no_prefix_cache
         self.cache = KvCacheManager(runner.kv_store, runner.sizes, prefix_caching=caching)
         self._scheduler = Scheduler(runner, self.cache)
         self._masks = PendingMasks()
-        self._speculator = None
+        self._speculator = Speculator(runner, self.cache, costs)
         if runner.kv_store.max_draft_tokens and not options.no_speculation:
-            self._speculator = Speculator(self.cache, costs, share_ngrams=caching)
-        self._recomputed = self._accepted = self._rejected = 0
+            self._speculator.drafters = [GrammarDrafter(), NgramDrafter(shares_answers=caching)]
+        self._recomputed = 0
 
     @classmethod
     def tuned(
@@ -86,17 +88,23 @@ class BatchLoop:
         log.info("%s", costs)
         return cls(runner, options, costs, threads)
 
+    def use_model(self, drafter: Drafter) -> None:
+        """Have a model draft after the grammar and the n-grams, in the place of any other."""
+        self._speculator.drafters[2:] = [drafter]
+
     @property
     def idle(self) -> bool:
         return self._scheduler.idle
 
     def stats(self) -> EngineStats:
+        drafts = self._speculator.counts()
         return EngineStats(
             cache_use=self.cache.use,
             evicted_prefixes=self.cache.evictions,
             recomputed_tokens=self._recomputed,
-            accepted_drafts=self._accepted,
-            rejected_drafts=self._rejected,
+            accepted_drafts=sum(each.accepted for each in drafts.values()),
+            rejected_drafts=sum(each.rejected for each in drafts.values()),
+            drafts=drafts,
         )
 
     def add(self, sequence: Sequence) -> None:
@@ -109,8 +117,7 @@ class BatchLoop:
         if self._scheduler.remove(sequence, keep_prefix=keep_prefix):
             self._masks.forget(sequence)
             self.runner.forget(sequence)
-            if self._speculator:
-                self._speculator.forget(sequence)
+            self._speculator.forget(sequence)
 
     def step(self) -> list[Outcome]:
         started = time.perf_counter()
@@ -125,10 +132,7 @@ class BatchLoop:
         return outcomes
 
     def _run(self, batch: list[Scheduled]) -> list[Outcome]:
-        if self._speculator:
-            tokens = sum(len(each.segment.token_ids) for each in batch)
-            room = tokens + self.runner.kv_store.max_draft_tokens
-            self._speculator.add_drafts(batch, min(room, self.runner.sizes.batch_tokens))
+        self._speculator.add_drafts(batch)
         try:
             results = self.runner.run(batch)
         except EngineDead:
@@ -161,11 +165,10 @@ class BatchLoop:
         sequence, segment = scheduled.sequence, scheduled.segment
         sequence.computed += len(segment.token_ids)
         sequence.logits_from += len(result.prompt_logprobs)
-        if scheduled.draft:
+        if segment.draft_tokens:
             accepted = len(result.token_ids) - 1
-            self._accepted += accepted
-            self._rejected += (rejected := segment.draft_tokens - accepted)
-            sequence.computed -= rejected
+            self._speculator.record(sequence, accepted)
+            sequence.computed -= segment.draft_tokens - accepted
             self.cache.discard_draft(sequence)
         if segment.start < sequence.most_computed:
             self._recomputed += min(sequence.computed, sequence.most_computed) - segment.start
@@ -199,7 +202,7 @@ class BatchLoop:
                 return
             # Only a step can report the end, so a sequence that has had none stops short of it.
             ends_early = not sequence.decoding and sequence.would_finish(token)
-            if ends_early or self._costs.of(step_tokens) >= _MAX_JUMP_FORWARD_COST:
+            if ends_early or self.costs.of(step_tokens) >= _MAX_JUMP_FORWARD_COST:
                 return
             constraint.accept(token)
             sequence.append(token)

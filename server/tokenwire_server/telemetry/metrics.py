@@ -114,6 +114,15 @@ class Metrics:
             ("dropped_log_lines", "Lines that the log had to drop.", totals.dropped_log_lines()),
         ):
             yield CounterMetricFamily(f"tokenwire_{name}", help, count)
+        help, labels = (
+            "Each drafter's tokens, by whether they were accepted.",
+            ("drafter", "outcome"),
+        )
+        drafts = CounterMetricFamily("tokenwire_draft_tokens", help, labels=labels)
+        for drafter, counts in engine.drafts.items():
+            for outcome, count in counts._asdict().items():
+                drafts.add_metric((drafter, outcome), count)
+        yield drafts
         # An autoscaler cannot divide one metric by another, and the slots differ by device.
         demand = totals.demand if totals.slots else None
         for name, help, value in (

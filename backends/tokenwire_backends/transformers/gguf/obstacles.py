@@ -10,7 +10,7 @@ from tokenwire_backends.transformers.gguf.architectures import ARCHITECTURES
 
 _OPTIONS = {
     *("revision", "context_length", "cache_tokens", "max_concurrent", "threads"),
-    *("no_prefix_cache", "no_speculation", "no_images", "compile_cache"),
+    *("no_prefix_cache", "no_speculation", "no_images", "compile_cache", "draft_model"),
 }
 _CPU_SETTINGS = (("device", "cpu"), ("gpu_layers", 0))
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import repeat
 from typing import TypeAlias
 
+from tokenwire_backends.runtime.drafts.drafter import FreeDrafter
 from tokenwire_backends.runtime.sequence import Partition, Sequence
 
 # A continuation is a text and the index in it of the token that followed an n-gram.
@@ -20,7 +21,25 @@ _PRIOR_WEIGHT = 4
 _LONG_MATCH = 2 ** (len(_PRIOR_RATES) - 1)
 
 
-class SharedNgrams:
+class NgramDrafter(FreeDrafter):
+    name = "ngram"
+
+    def __init__(self, *, shares_answers: bool) -> None:
+        self._shared, self._shares_answers = _SharedNgrams(), shares_answers
+        self._lookups: dict[Sequence, _Lookup] = {}
+
+    def guess(self, sequence: Sequence) -> Iterator[tuple[int, float]]:
+        if sequence not in self._lookups:
+            self._lookups[sequence] = _Lookup(sequence, self._shared)
+        return self._lookups[sequence].guess()
+
+    def forget(self, sequence: Sequence) -> None:
+        self._lookups.pop(sequence, None)
+        if self._shares_answers and sequence.generated:
+            self._shared.add(sequence)
+
+
+class _SharedNgrams:
     """The n-grams of recent answers, which later requests of the same partition draft from."""
 
     def __init__(self) -> None:
@@ -44,10 +63,10 @@ class SharedNgrams:
         return self._newer.get(key) or self._older.get(key)
 
 
-class PromptLookup:
-    """One sequence's drafter. It learns how far to trust a match from each token that follows."""
+class _Lookup:
+    """One sequence's n-grams. Each token that follows a match shows how far to trust the next."""
 
-    def __init__(self, sequence: Sequence, shared: SharedNgrams) -> None:
+    def __init__(self, sequence: Sequence, shared: _SharedNgrams) -> None:
         self._ids, self._partition, self._shared = sequence.ids, sequence.partition, shared
         self._seen = len(self._ids) - 1
         self._places = dict(_continuations(self._ids, 1))
@@ -58,16 +77,15 @@ class PromptLookup:
         self._hits = [rate * _PRIOR_WEIGHT for rate in _PRIOR_RATES]
         self._trials = [_PRIOR_WEIGHT] * len(_PRIOR_RATES)
 
-    def draft(self, limit: int) -> Iterator[tuple[int, float]]:
-        """Yield each draft token with the chance that it and all before it are accepted."""
+    def guess(self) -> Iterator[tuple[int, float]]:
         while self._seen < len(self._ids):
             self._seen += 1
             self._follow(self._seen)
         chance = 1.0
-        tokens = self._text[self._place : self._place + limit] if self._match else []
-        for match, token in enumerate(tokens, self._match):
+        places = range(self._place, len(self._text)) if self._match else ()
+        for match, place in enumerate(places, self._match):
             chance *= self._hits[_bucket(match)] / self._trials[_bucket(match)]
-            yield token, chance
+            yield self._text[place], chance
 
     def _follow(self, end: int) -> None:
         """Take in the token before `end`: extend the match, or look for a better one."""
