@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from tokenwire_backends import EngineStats, LoadOptions
+from tokenwire_backends.interface import DraftCounts
 from tokenwire_backends.options import Flag
 from tokenwire_server.app.command import serve
 from tokenwire_server.constraints import limits as grammar_limits
@@ -93,7 +94,7 @@ def _metrics() -> str:
         info=info, name="", backend_name="", fingerprint="", versions={"*": ""}
     )
     telemetry.loaded(model)
-    telemetry.totals.engine = EngineStats(cache_use=0)
+    telemetry.totals.engine = EngineStats(cache_use=0, drafts={"": DraftCounts(0, 0)})
     call = Record("Generate", None, (), "", started=0, first_token=1, last_token=2)
     call.completion_tokens = 2
     telemetry.first_token(call)
