@@ -50,7 +50,7 @@ def answers(client):
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "qwen3_5_text"])
 def test_a_draft_model_changes_no_token(tiny_model, tmp_path, architecture):
-    folder = tiny_model(architecture)
+    folder = tiny_model(architecture, tie_word_embeddings=False)
     with drafting_server(folder, no_speculation=True) as plain:
         expected = answers(plain.client)
     with drafting_server(folder, draft_model=str(blurred(folder, tmp_path / "draft"))) as server:
