@@ -11,8 +11,8 @@ from tests.support.servers import ServerThread, eventually
 from tokenwire_backends import LoadOptions
 from tokenwire_backends.loading import host
 from tokenwire_backends.registry import create_backend
-from tokenwire_backends.runtime import kv_cache
 from tokenwire_backends.runtime.host_sampling import HostSamplingRunner
+from tokenwire_backends.runtime.kv_cache import manager
 from tokenwire_backends.runtime.loop import BatchLoop
 from tokenwire_backends.runtime.sizing import Sizes, growing
 
@@ -29,7 +29,7 @@ def free(monkeypatch):
         monkeypatch.setattr(host, "free_memory", lambda: free_bytes)
         monkeypatch.setattr(host, "mapped_file_bytes", lambda: mapped)
 
-    monkeypatch.setattr(kv_cache, "_MEMORY_CHECK_SECONDS", 0)
+    monkeypatch.setattr(manager, "_MEMORY_CHECK_SECONDS", 0)
     return pretend
 
 
@@ -109,7 +109,7 @@ def test_servers_that_share_a_machine_stop_growing_before_it_is_full(free):
     prompts = random.Random(0)
     for _ in range(30):
         for loop in loops:
-            held = sum(each.cache.used_blocks for each in loops) * runners[0].block_size
+            held = sum(each.cache.pools[0].used for each in loops) * runners[0].block_size
             free(left := machine - held * token_bytes)
             assert left > machine / 5
             finish(loop, sequence(prompts.choices(range(VOCAB), k=64)))

@@ -60,13 +60,13 @@ def test_every_job_gets_its_own_tokens_under_any_pressure(jobs, model, engine, n
             scored[job] += [score.token_id for score in gain.prompt_scores]
         # KV blocks are allocated for a whole prompt before its prefill.
         reserved = sum(len(job.block_table) - job.computed for job in plans)
-        assert engine["paged"] or loop.cache.used_blocks - reserved == runner.held_tokens
+        assert engine["paged"] or loop.cache.pools[0].used - reserved == runner.held_tokens
         step += 1
         assert step < 5000
 
     assert not runner.violations
     assert loop.stats().cache_use == 0
-    assert not (no_prefix_cache and (runner.held_tokens or loop.cache.used_blocks))
+    assert not (no_prefix_cache and (runner.held_tokens or loop.cache.pools[0].used))
     for job, plan in plans.items():
         ids, tokens = list(job.job.prompt_ids), received[job]
         if tokens and plan["scored"] is not None:
@@ -153,19 +153,20 @@ def test_a_paged_cache_keeps_as_many_prefixes_as_its_memory_holds():
     loop, _ = new_loop(paged=True, cache_tokens=1600)
     prompts = [[n // 40, n % 40, *OPENING[:6]] for n in range(201)]
     assert not any(finish(loop, sequence(prompt))[0] for prompt in prompts[:200])
-    assert loop.cache.used_blocks == 400
+    assert loop.cache.pools[0].used == 400
     finish(loop, sequence(prompts[200]))
     # Each return needs one block for a moment, which the second oldest prefix gives up.
     assert [finish(loop, sequence(prompt))[0] for prompt in prompts[:1:-1]] == [7] * 199
     assert finish(loop, sequence(prompts[0])) == [0]
 
 
-def test_prefixes_that_share_their_blocks_do_not_hold_ids_without_bound():
+def test_prefixes_hold_what_they_have_in_common_once():
     loop, _ = new_loop(paged=True, cache_tokens=400)
-    for own in range(50):
-        finish(loop, sequence([*OPENING * 5, own]))
-    # 16 times the cache is 31 lists of 201 ids. They share 50 blocks and have one each.
-    assert loop.cache.used_blocks == 50 + 31
+    prompts = [[*OPENING * 5, own] for own in range(50)]
+    for prompt in prompts:
+        finish(loop, sequence(prompt))
+    assert (loop.cache.pools[0].used, loop.cache.evictions) == (50 + 50, 0)
+    assert finish(loop, sequence([*prompts[-1], 0])) == [201]
 
 
 def test_a_request_that_cannot_start_evicts_no_prefix():

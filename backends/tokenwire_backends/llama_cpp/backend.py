@@ -28,7 +28,7 @@ from tokenwire_backends.runtime.pooling_engine import PoolingEngine
 from tokenwire_backends.runtime.sizing import MOST_EXTRA_LOGIT_ROWS
 
 # Each cached prefix takes one of llama.cpp's sequence ids, which are few. If it also takes a state
-# or a window, it gets room for a checkpoint and an answer for each slot.
+# or a window, it gets room for a saved state and an answer for each slot.
 _SPARE_SLOTS, _SPARE_STATES_PER_SLOT, _LEAST_SPARE_STATES = 48, 2, 8
 
 

@@ -75,6 +75,7 @@ class Batch:
     def _add(self, sequence: Sequence, tokens: list[int], rows: int) -> None:
         adapter, table = sequence.job.adapter, sequence.block_table
         segment = Segment(sequence.slot, sequence.computed, tokens, rows, adapter, table)
+        segment.window_table = sequence.window_table
         if sequence.images:
             segment.place(sequence.images)
         segment.position_shift += sequence.job.first_position

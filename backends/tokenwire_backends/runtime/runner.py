@@ -30,6 +30,9 @@ class Segment:
     # The images that end before the segment have moved its positions by this much.
     position_shift: int = 0
     draft_tokens: int = 0  # This many of the last tokens are a draft, which `truncate` may drop.
+    # Layers with a sliding window use this table, or `block_table` if it is empty. Its entries from
+    # before the window are valid numbers, but their blocks may hold anything.
+    window_table: Items[int] = ()
 
     def place(self, images: Items[PlacedImage]) -> None:
         """Set the fields above from all the images of the segment's sequence."""
@@ -84,11 +87,12 @@ class KvStore:
     """
 
     block_size = 1
+    # The rest describes the slots, and chooses their adapter in `kv_cache/slots.py`.
     # A recurrent state cannot be truncated, and can be copied only whole.
     can_truncate = True
     # A store that cannot truncate sets this if a copy still shares its source's attention KV.
     shares_blocks = False
-    # A store sets this if `shortest_prefix` can rise, so that it gets checkpoints.
+    # A store sets this if `shortest_prefix` can rise, so that its states are saved.
     drops_old_kv = False
     # Cached prefixes may use this many slots beyond those of the running sequences.
     spare_slots = 0
@@ -100,6 +104,9 @@ class KvStore:
 
     def copy_block(self, source: int, target: int) -> None:
         """Overwrite one block with the content of another."""
+
+    def copy_window_block(self, source: int, target: int) -> None:
+        """Do the same in the pool of the layers with a sliding window, if they have their own."""
 
     def copy(self, source: int, target: int, length: int) -> None:
         """Give the empty slot `target` the first `length` tokens of the slot `source`."""

@@ -8,8 +8,8 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
 
 from tokenwire_backends.runtime.batch import Batch
-from tokenwire_backends.runtime.kv_cache import KvCacheManager, KvStoreFailed
-from tokenwire_backends.runtime.prefix_index import common_prefix
+from tokenwire_backends.runtime.kv_cache import KvCacheManager
+from tokenwire_backends.runtime.kv_cache.radix_tree import common_prefix
 from tokenwire_backends.runtime.runner import Runner, Scheduled
 from tokenwire_backends.runtime.sequence import Sequence
 
@@ -19,7 +19,7 @@ _HEADROOM_TOKENS = 32
 # Changing the batch key makes the engine plan its memory anew, so each key runs for several steps.
 _STEPS_PER_TURN = 8
 # Waiting for a prefix that another sequence is computing costs a step, so it must save this much.
-_LEAST_AWAITED_PREFIX = 16
+_MIN_AWAITED_PREFIX = 16
 
 
 class Scheduler:
@@ -69,21 +69,21 @@ class Scheduler:
 
         `speed` is the share of its threads that the engine has for this step. It scales prefill.
         """
-        self._take_checkpoints()
+        self._save_states()
         self._extend_running()
         self._admit()
         ready = [sequence for sequence in self._running if not sequence.awaits_mask]
         isolated = [sequence for sequence in ready if sequence.isolated]
         sequences = isolated[:1] or self._round_robin_group(ready)
-        return Batch(
-            sequences, self._runner.sizes.batch_tokens, self._chunk_ends(), speed
-        ).scheduled
+        awaited = [(each, end) for each, end in self._followers.values() if each.computed < end]
+        chunk_ends = self._cache.chunk_ends(awaited)
+        return Batch(sequences, self._runner.sizes.batch_tokens, chunk_ends, speed).scheduled
 
-    def _take_checkpoints(self) -> None:
-        """Take those that the last step reached. Its tokens are already on their way to callers."""
+    def _save_states(self) -> None:
+        """Save those that the last step reached. Its tokens are already on their way to callers."""
         for sequence in self._running:
-            if sequence.checkpoints:
-                self._cache.take_checkpoints(sequence)
+            if sequence.save_points:
+                self._cache.save_states(sequence)
 
     def _extend_running(self) -> None:
         """Allocate blocks for new tokens, preempting sequences if the cache is full."""
@@ -108,14 +108,10 @@ class Scheduler:
                 sequence.cached_tokens = sequence.prefilled
             self._waiting.remove(sequence)
             self._running.append(sequence)
-            self._cache.take_checkpoints(sequence)
+            self._cache.save_states(sequence)
 
     def _allocate(self, sequence: Sequence) -> bool:
-        try:
-            return self._cache.allocate(sequence, headroom=_HEADROOM_TOKENS * len(self._running))
-        except KvStoreFailed:
-            self._cache.free(sequence, keep_prefix=False)
-            raise
+        return self._cache.allocate(sequence, headroom=_HEADROOM_TOKENS * len(self._running))
 
     def _held_tokens(self) -> defaultdict[str, float]:
         """Return the tokens of each tenant's running sequences, divided by its share."""
@@ -160,28 +156,13 @@ class Scheduler:
         leaders = [each for each in prefilling if each.partition == sequence.partition]
         if not (leaders and self._cache.shares_with(sequence)):
             return False
-        longest = self._cache.longest_prefix(sequence) + _LEAST_AWAITED_PREFIX - 1
+        longest = self._cache.longest_prefix(sequence) + _MIN_AWAITED_PREFIX - 1
         for leader in leaders:
             limit = min(len(leader.ids), sequence.logits_from)
             length = common_prefix(leader.keys, sequence.keys, limit, above=longest)
             if length > leader.computed:
                 self._followers[sequence], longest = (leader, length), length
         return sequence in self._followers
-
-    def _chunk_ends(self) -> dict[Sequence, int]:
-        """Return where prefill chunks must end, for a follower or a checkpoint to copy a state.
-
-        A recurrent state can be copied only as it stands at the end of a step. A sliding window
-        can go back into that step, but only for one copy, which may overwrite what others need.
-        """
-        store = self._runner.kv_store
-        if store.can_truncate and not store.drops_old_kv:
-            return {}
-        ahead = [(leader, end) for leader, end in self._followers.values() if leader.computed < end]
-        ahead += [(each, end) for each in self._running for end in each.checkpoints]
-        if store.can_truncate and len(ahead) == 1:
-            ahead = [(each, end) for each, end in ahead if end < store.shortest_prefix(each.slot)]
-        return dict(sorted(ahead, key=lambda pair: -pair[1]))
 
     def _round_robin_group(self, ready: list[Sequence]) -> list[Sequence]:
         adapters = {sequence.job.adapter for sequence in ready}

@@ -12,6 +12,7 @@ from tokenwire_backends.interface import Job, Step, TokenLogprob
 Partition: TypeAlias = tuple[str, str]
 # Each step copies every table for the kernels, which for an array is one `memcpy`.
 BlockTable: TypeAlias = "array[int]"
+NO_SLOT = -1
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,8 +36,24 @@ class PlacedImage(NamedTuple):
         return [self.tokens[block.start : block.stop] for block in self.encoded.bidirectional]
 
 
+@dataclass(eq=False, slots=True, kw_only=True)
+class KvHolder:
+    """A sequence or a cached prefix, and where the engine has its first `computed` tokens."""
+
+    computed: int = 0
+    slot: int = NO_SLOT
+    block_table: BlockTable = field(default_factory=partial(array, "i"))
+    # Layers with a sliding window have this table. Its blocks before `window_start` were freed.
+    window_table: BlockTable = field(default_factory=partial(array, "i"))
+    window_start: int = 0
+
+    def take_over(self, other: "KvHolder") -> None:
+        self.computed, self.slot, self.block_table = other.computed, other.slot, other.block_table
+        self.window_table, self.window_start = other.window_table, other.window_start
+
+
 @dataclass(eq=False, slots=True)
-class Sequence:
+class Sequence(KvHolder):
     """A job's state, which the engine thread owns. The KV cache holds `ids[:computed]`."""
 
     job: Job
@@ -51,13 +68,11 @@ class Sequence:
     # logprobs.
     logits_from: int
     images: Items[PlacedImage] = ()
-    computed: int = 0
     most_computed: int = 0  # This exceeds `computed` after a preemption.
     cached_tokens: int | None = None  # The count is known once the sequence has first run.
-    slot: int = -1
-    block_table: BlockTable = field(default_factory=partial(array, "i"))
-    checkpoints: list[int] = field(default_factory=list)  # These positions are yet to be cached.
-    last_checkpoint: int = 0
+    # Its state is yet to be saved at these positions, and was last saved at that one.
+    save_points: list[int] = field(default_factory=list)
+    last_saved: int = 0
     # In decode, the cache holds all but the tokens that the last step added.
     decoding: bool = False
     finished: bool = False

@@ -73,7 +73,7 @@ def test_as_many_conversations_as_slots_all_hit_with_one_spare_slot_each(engine,
             histories[index] += message(job.ids[-3:])
 
 
-def test_a_long_conversation_keeps_few_checkpoints_and_survives_a_rewritten_tool_loop(engine):
+def test_a_long_conversation_keeps_few_states_and_survives_a_rewritten_tool_loop(engine):
     loop, runner = new_loop(**engine | {"spare_slots": 100})
     history, ends = [], []
     for turn in range(64):
@@ -94,7 +94,7 @@ def test_the_second_conversation_finds_the_system_prompt(engine):
     assert cached == [0, len(system), len(system)]
 
 
-def test_a_prompt_leaves_a_checkpoint_where_it_branched_off_another(engine):
+def test_a_prompt_saves_its_state_where_it_branched_off_another(engine):
     loop, _ = new_loop(**engine)
     cached = [finish(loop, sequence(text(0, 100) + text(own, 50), 2))[0] for own in range(1, 4)]
     assert cached[2] >= 90
@@ -106,11 +106,11 @@ def test_a_second_question_about_a_long_document_recomputes_only_its_end(engine)
     assert cached[1] == 3 * 256
 
 
-def test_a_checkpoint_that_fails_costs_no_request(engine, monkeypatch, caplog):
+def test_a_state_that_cannot_be_saved_costs_no_request(engine, monkeypatch, caplog):
     loop, runner = new_loop(**engine)
     monkeypatch.setattr(runner, "copy", None)
     job = reply(message(text(0, 40)))
     finish(loop, job)
     assert job.generated == 6
-    assert "a checkpoint could not be taken" in caplog.text
-    assert loop.cache.used_blocks == -(-(len(job.ids) - 1) // runner.block_size)
+    assert "a state could not be saved" in caplog.text
+    assert loop.cache.pools[0].used == -(-(len(job.ids) - 1) // runner.block_size)
