@@ -51,7 +51,7 @@ def attend_in_torch(operators, owner, _, inputs):
     pools, spans = operators._kv(owner, inputs), operators._spans
 
     def launch():
-        tables = spans.block_tables.tolist()
+        tables = spans.tables(inputs).tolist()
         segments = []
         for _, count, start, at in (s for s in spans.fields.view(-1, 4).tolist() if s[1]):
             table = tables[at : at + ceil((start + count) / BLOCK_SIZE)]
@@ -65,7 +65,10 @@ def attend_in_torch(operators, owner, _, inputs):
                 segments.append(Segment(at, start, range(count), 0, "", table))
         batch = ForwardBatch(segments)
         batch.visible_ends = None if spans.visible_ends is None else spans.visible_ends.tolist()
-        grouped = [AttentionGroup(batch, each, output.device) for each in groups(batch.sequences)]
+        grouped = [
+            AttentionGroup(batch, each, inputs.window, output.device)
+            for each in groups(batch.sequences)
+        ]
         output.copy_(attend(grouped, pools, inputs, operators._is_causal(inputs)))
 
     if isinstance(recording := _get_current_dispatch_mode(), _Recording):

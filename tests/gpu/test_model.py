@@ -13,7 +13,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.gpu import stand_ins
-from tests.support import tiny_models
+from tests.support import sliding_windows, tiny_models
 from tests.support.reference import Reference
 from tests.support.servers import TOKENWIRE, ServerProcess
 from tokenwire_backends.runtime.host_sampling import HostSamplingRunner
@@ -246,3 +246,13 @@ def test_a_server_with_adapters(engines, sentencepiece_folder, tmp_path):
             answers = [*pool.map(lambda name: ask(adapter=name), names), ask(cache_salt="alone")]
     for name, answer in zip([*names, ""], answers, strict=True):
         Reference(folder, adapters.get(name)).assert_greedy(B[:20], answer.token_ids, 6)
+
+
+@pytest.mark.parametrize("architecture", ["gemma3_text", "mistral"])
+def test_layers_with_a_window_have_a_small_pool_of_their_own(load, tiny_model, dtype, architecture):
+    folder = tiny_model(architecture)
+    with sliding_windows.small_sizes():
+        loaded = load(folder, context_length=sliding_windows.CONTEXT, max_concurrent=3)
+    assert (loaded.info.execution_path, loaded.info.fallbacks) == ("gpu", ())
+    tolerance = 2e-3 if dtype == torch.float32 else 0.5
+    sliding_windows.assert_long_sequences_are_right(loaded, Reference(folder), tolerance)

@@ -55,9 +55,9 @@ def errors(completion, expected_rows):
     ]
 
 
-def errors_beside_llama_cpp(server, path):
+def errors_beside_llama_cpp(server, path, length=8):
     with plain_logprobs(path) as logprobs:
-        return errors(own := answer(server), logprobs(PROMPT, own.token_ids))
+        return errors(own := answer(server, length=length), logprobs(PROMPT, own.token_ids))
 
 
 def engine_of(server):
@@ -73,7 +73,8 @@ def holds_torch(server):
 def test_a_saved_program_gives_llama_cpps_answer_without_torch(file_of, name):
     with serve(path := file_of(name)) as server:
         assert engine_of(server) == ("transformers", "compiled")
-        assert max(errors_beside_llama_cpp(server, path)) < 0.01
+        # The answer is so long that layers with a window reuse the blocks that they have freed.
+        assert max(errors_beside_llama_cpp(server, path, length=40)) < 0.01
         assert not holds_torch(server)
 
 

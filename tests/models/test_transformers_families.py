@@ -224,7 +224,9 @@ def test_memory_is_counted_as_it_is_needed(
     tiny_model, architecture, bytes_per_token, bytes_per_slot
 ):
     model = load(tiny_model(architecture)).loop.runner.model
-    assert (model.sizes.bytes_per_token, model.memory()[0]) == (bytes_per_token, bytes_per_slot)
+    pools = filter(None, (model.sizes, model.sizes.sliding))
+    assert sum(pool.bytes_per_token for pool in pools) == bytes_per_token
+    assert model.memory().bytes_per_slot == bytes_per_slot
 
 
 def test_the_text_model_of_a_multimodal_checkpoint_keeps_its_latent(tiny_model):

@@ -1,13 +1,14 @@
 """The batch loop with no server around it, over models that are plain functions."""
 
 import zlib
+from dataclasses import replace
 
 from tests.support.scripted import COSTS, HybridScriptedRunner, PagedScriptedRunner, ScriptedRunner
 from tokenwire_backends import Job, LoadOptions, Sampling
 from tokenwire_backends.runtime.host_sampling import HostSamplingRunner
 from tokenwire_backends.runtime.loop import BatchLoop
 from tokenwire_backends.runtime.sequence import Sequence
-from tokenwire_backends.runtime.sizing import Sizes
+from tokenwire_backends.runtime.sizing import Sizes, WindowSizes
 
 VOCAB = 50
 OPENING = list(range(10, 50))
@@ -33,10 +34,21 @@ def new_loop(
     costs=COSTS,
     paged=False,
     threads=None,
+    window_tokens=None,
     **kind,
 ):
+    """With a `window`, a paged runner has a pool of `window_tokens`, or one like its other."""
+    sliding = None
+    if paged and kind.get("window"):
+        sliding = WindowSizes(window=kind["window"], bytes_per_token=1)
+        tokens = max(window_tokens or cache_tokens, sliding.tokens_for(1, batch_tokens))
+        sliding = replace(sliding, cache_tokens=min(tokens, cache_tokens))
     sizes = Sizes(
-        context_length=100, slots=slots, cache_tokens=cache_tokens, batch_tokens=batch_tokens
+        context_length=100,
+        slots=slots,
+        cache_tokens=cache_tokens,
+        batch_tokens=batch_tokens,
+        sliding=sliding,
     )
     if not paged:
         runner = ScriptedRunner(sizes, VOCAB, model, **kind)

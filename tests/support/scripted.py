@@ -168,15 +168,36 @@ class PagedScriptedRunner(ScriptedRunner):
         blocks = -(-sizes.cache_tokens // self.block_size)
         super().__init__(sizes, *arguments, spare_slots=blocks)
         self._blocks = [[255] * self.block_size for _ in range(blocks)]
+        # An entry of this pool has its position too, so that a stale one cannot match by chance.
+        window_blocks = -(-sizes.sliding.cache_tokens // self.block_size) if sizes.sliding else 0
+        self._window_blocks = [[None] * self.block_size for _ in range(window_blocks)]
+
+    def forward(self, segments):
+        # A layer stores the tokens of the whole batch before it attends.
+        size = self.block_size
+        for segment in segments if self.sizes.sliding else ():
+            for position, token in enumerate(segment.token_ids, segment.start):
+                block = self._window_blocks[segment.window_table[position // size]]
+                block[position % size] = position, token
+        return super().forward(segments)
 
     def _write(self, segment):
         blocks, size = [self._blocks[block] for block in segment.block_table], self.block_size
         for position, token in enumerate(segment.token_ids, segment.start):
             blocks[position // size][position % size] = token
-        return [token for block in blocks for token in block][: position + 1]
+        ids = [token for block in blocks for token in block][: position + 1]
+        if sliding := self.sizes.sliding:
+            entries = [
+                each for block in segment.window_table for each in self._window_blocks[block]
+            ]
+            seen = slice(max(segment.start - sliding.window + 1, 0), len(ids))
+            self._check(entries[seen] == list(enumerate(ids))[seen], "window")
+        return ids
 
-    def copy_block(self, source, target):
+    def copy_block(self, source, target, windowed=None):
         self._blocks[target] = list(self._blocks[source])
+        if windowed:
+            self._window_blocks[windowed[1]] = list(self._window_blocks[windowed[0]])
 
     copy, truncate, free = LogitsModel.copy, LogitsModel.truncate, LogitsModel.free
 

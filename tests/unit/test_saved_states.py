@@ -13,6 +13,8 @@ KINDS = {
     "hybrid": {"can_truncate": False, "shares_blocks": True},
     "paged hybrid": {"can_truncate": False, "paged": True},
     "sliding window": {"window": 8},
+    "paged window": {"window": 8, "paged": True},
+    "paged hybrid with a window": {"can_truncate": False, "window": 8, "paged": True},
 }
 
 

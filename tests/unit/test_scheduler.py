@@ -37,7 +37,8 @@ from tokenwire_backends import JobFailed
             "can_truncate": st.booleans(),
             "shares_blocks": st.booleans(),
             "paged": st.booleans(),
-            "window": st.sampled_from([0, 8]),
+            "window": st.sampled_from([0, 0, 3, 8]),
+            "window_tokens": st.integers(1, 120),
         }
     ),
     no_prefix_cache=st.sampled_from([False, False, True]),
@@ -66,7 +67,9 @@ def test_every_job_gets_its_own_tokens_under_any_pressure(jobs, model, engine, n
 
     assert not runner.violations
     assert loop.stats().cache_use == 0
-    assert not (no_prefix_cache and (runner.held_tokens or loop.cache.pools[0].used))
+    assert not (
+        no_prefix_cache and (runner.held_tokens or any(pool.used for pool in loop.cache.pools))
+    )
     for job, plan in plans.items():
         ids, tokens = list(job.job.prompt_ids), received[job]
         if tokens and plan["scored"] is not None:

@@ -8,7 +8,7 @@ import pytest
 
 from tokenwire_backends import LoadError, LoadOptions
 from tokenwire_backends.loading import host
-from tokenwire_backends.runtime.sizing import GpuPolicy, choose_sizes
+from tokenwire_backends.runtime.sizing import GpuPolicy, WindowSizes, choose_sizes
 
 GIB = 2**30
 # These are the sizes of Llama 3.1 8B in 16 bits.
@@ -121,3 +121,39 @@ def test_the_slots_of_a_gpu_follow_its_cache(options, free_bytes, gpu, slots):
 def test_sizes_that_cannot_work(options, complaint):
     with pytest.raises(LoadError, match=complaint):
         choose_sizes(LoadOptions(model="m", **options), **LARGE, free_bytes=GIB, gpu=None)
+
+
+def with_windows(free_bytes, full_layers=8, window=1024, gpu=None, **options):
+    """Size a model of 48 layers and of Gemma 3 12B's shape, and the same without its windows."""
+    options, common = LoadOptions(model="m", **options), {"window": 131_072, "gpu": gpu}
+    common["free_bytes"], full = free_bytes, full_layers * 8192
+    sliding = WindowSizes(window=window, bytes_per_token=48 * 8192 - full)
+    sizes = choose_sizes(options, bytes_per_token=full, sliding=sliding, **common)
+    return sizes, choose_sizes(options, bytes_per_token=48 * 8192, **common)
+
+
+@pytest.mark.parametrize("full_layers", [0, 8])
+@pytest.mark.parametrize("free_bytes", [3 * GIB, 8 * GIB])
+def test_sliding_windows_turn_into_context(free_bytes, full_layers):
+    sizes, without = with_windows(free_bytes, full_layers)
+    assert sizes.context_length > 2 * without.context_length
+    assert sizes.cache_bytes <= free_bytes / 2
+    assert sizes.sliding.cache_tokens > 1024 + sizes.batch_tokens
+
+
+def test_sliding_windows_turn_into_capacity():
+    sizes, without = with_windows(50 * GIB, gpu=GpuPolicy(most_slots=256))
+    assert sizes.slots == without.slots
+    assert sizes.cache_tokens > 2 * without.cache_tokens
+    assert sizes.sliding.cache_tokens > 0.74 * without.cache_tokens
+    assert sizes.cache_bytes <= 0.8 * 50 * GIB
+
+
+def test_with_memory_to_spare_short_sequences_can_fill_the_whole_cache():
+    sizes, _ = with_windows(100 * GIB, cache_tokens=50_000)
+    assert sizes.cache_tokens == sizes.sliding.cache_tokens == 50_000
+
+
+def test_a_window_as_long_as_the_context_changes_nothing():
+    sizes, without = with_windows(8 * GIB, window=4096, context_length=4096)
+    assert sizes == without

@@ -102,11 +102,11 @@ class KvStore:
         """Return how many draft tokens all slots together may hold until they are truncated."""
         return sys.maxsize if self.can_truncate else 0
 
-    def copy_block(self, source: int, target: int) -> None:
-        """Overwrite one block with the content of another."""
+    def copy_block(self, source: int, target: int, windowed: tuple[int, int] | None = None) -> None:
+        """Overwrite one block with the content of another.
 
-    def copy_window_block(self, source: int, target: int) -> None:
-        """Do the same in the pool of the layers with a sliding window, if they have their own."""
+        If the layers with a sliding window have tables of their own, `windowed` is their pair.
+        """
 
     def copy(self, source: int, target: int, length: int) -> None:
         """Give the empty slot `target` the first `length` tokens of the slot `source`."""

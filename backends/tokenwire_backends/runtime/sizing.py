@@ -121,6 +121,8 @@ def choose_sizes(
     """
     budget = int(free_bytes * (gpu.memory_share if gpu else CPU_MEMORY_SHARE))
     all_layers = bytes_per_token + (sliding.bytes_per_token if sliding else 0)
+    if sliding and sliding.window >= (options.context_length or default_context(window)):
+        bytes_per_token, sliding = all_layers, None  # No token ever leaves such a window.
     affordable = budget // max(all_layers, 1)
     sizes = sizes_within(options, window, affordable, attends=bool(all_layers), gpu=gpu)
     if sliding:

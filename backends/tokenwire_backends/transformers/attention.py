@@ -41,17 +41,22 @@ def attend(
 class AttentionGroup:
     """Sequences that add equally many tokens to histories of a like length."""
 
-    def __init__(self, batch: ForwardBatch, spans: list[Span], device: torch.device) -> None:
+    def __init__(
+        self, batch: ForwardBatch, spans: list[Span], window: int | None, device: torch.device
+    ) -> None:
+        """The group serves layers with this `window`, and reads nothing that has left it."""
         first_rows, counts, starts, tables, _ = np.array(spans).T[..., None]
-        self._count, self._lengths = spans[0].tokens, (starts + counts)[:, 0].tolist()
-        self._device = device
-        self._masks: dict[tuple[int | None, int | None, int, bool], Tensor | None] = {}
+        oldest = np.maximum(starts - window + 1, 0) if window else np.zeros_like(starts)
+        self._count, self._lengths = spans[0].tokens, (starts + counts - oldest)[:, 0].tolist()
+        self._oldest, self._window, self._device = oldest[:, 0].tolist(), window, device
+        self._masks: dict[tuple[int | None, int, bool], Tensor | None] = {}
         # Rows are padded with a position in use, since a masked NaN from an unwritten one would
         # still spread.
-        positions = np.minimum(np.arange(max(self._lengths)), starts + counts - 1)
-        blocks = np.array(batch.block_tables, np.int64)[tables + positions // BLOCK_SIZE]
-        places, new = blocks * BLOCK_SIZE + positions % BLOCK_SIZE, np.arange(self._count)
-        indices = first_rows + new, places, np.take_along_axis(places, starts + new, 1)
+        positions = np.minimum(oldest + np.arange(max(self._lengths)), starts + counts - 1)
+        entries = np.array(batch.window_tables if window else batch.block_tables, np.int64)
+        places = entries[tables + positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
+        new = np.arange(self._count)
+        indices = first_rows + new, places, np.take_along_axis(places, starts - oldest + new, 1)
         tensors = (torch.from_numpy(each.ravel()).to(device) for each in indices)
         rows, self._places, self._new_places = tensors
         self.rows = slice(None) if len(rows) == batch.rows else rows
@@ -86,20 +91,22 @@ class AttentionGroup:
         return places.view(len(self._lengths), -1, *pool.shape[1:]).transpose(1, 2)
 
     def _mask(self, inputs: AttentionInputs, sharing: int, causal: bool) -> Tensor | None:
-        key = inputs.window, inputs.chunk, sharing, causal
+        key = inputs.chunk, sharing, causal
         if key not in self._masks:
             self._masks[key] = self._make_mask(*key, inputs.queries.dtype)
         return self._masks[key]
 
     def _make_mask(
-        self, window: int | None, chunk: int | None, sharing: int, causal: bool, dtype: torch.dtype
+        self, chunk: int | None, sharing: int, causal: bool, dtype: torch.dtype
     ) -> Tensor | None:
-        longest, device = max(self._lengths), self._device
-        if self._count == 1 and min(self._lengths) == longest <= (window or chunk or longest):
+        longest, window, device = max(self._lengths), self._window, self._device
+        in_one_chunk = not chunk or max(self._oldest) + longest <= chunk
+        if self._count == 1 and min(self._lengths) == longest and in_one_chunk:
             return None
-        lengths = torch.tensor(self._lengths, device=device)[:, None, None, None]
-        query_positions = lengths + torch.arange(-self._count, 0, device=device)[:, None]
-        key_positions = torch.arange(longest, device=device)
+        bounds = torch.tensor([self._oldest, self._lengths], device=device)
+        oldest, lengths = bounds[:, :, None, None, None]
+        query_positions = oldest + lengths + torch.arange(-self._count, 0, device=device)[:, None]
+        key_positions = oldest + torch.arange(longest, device=device)
         ends = query_positions + 1 if causal or self._visible_ends is None else self._visible_ends
         hidden = key_positions >= ends.view_as(query_positions)
         if window:

@@ -53,6 +53,11 @@ class Span(NamedTuple):
     table: int  # The sequence's block table starts at this index of `block_tables`.
     slot: int
 
+    @property
+    def blocks(self) -> int:
+        """Return how many blocks the sequence has up to the span's end."""
+        return -(-(self.position + self.tokens) // BLOCK_SIZE)
+
 
 class _Given(NamedTuple):
     """The part of an image or of a soft prompt that is in a batch."""
@@ -77,8 +82,9 @@ class ForwardBatch:
         self._given: list[_Given] = []
         for segment in segments:
             row, count, start = len(tokens), len(segment.token_ids), segment.start
-            self.sequences.append(Span(row, count, start, len(self.block_tables), segment.slot))
-            self.block_tables.extend(segment.block_table[: -(-(start + count) // BLOCK_SIZE)])
+            span = Span(row, count, start, len(self.block_tables), segment.slot)
+            self.sequences.append(span)
+            self.block_tables.extend(segment.block_table[: span.blocks])
             tokens += segment.token_ids
             self.wanted += range(len(tokens) - segment.logit_rows, len(tokens))
             for run, image, position in segment.runs():
@@ -97,6 +103,11 @@ class ForwardBatch:
                 )
         self.rows = len(tokens)
         self.window_tables = self.block_tables  # Layers with a window read these.
+        if any(segment.window_table for segment in segments):
+            self.window_tables = array("i")
+            for segment, span in zip(segments, self.sequences, strict=True):
+                table = segment.window_table or segment.block_table
+                self.window_tables.extend(table[: span.blocks])
         # The state after a draft token goes to this slot. Any other row has -1.
         self.draft_slots = array("i", [-1]) * self.rows
         self.longest = max(span.position + span.tokens for span in self.sequences)
@@ -106,12 +117,14 @@ class ForwardBatch:
         """Tell whether no token has a LoRA or an embedding of its own."""
         return not (self.lora_rows or self._given)
 
-    def check(self, blocks: int, slots: int | None) -> None:
+    def check(self, blocks: int, slots: int | None, window_blocks: int | None = None) -> None:
         """Raise if the batch reaches outside the pools, since the kernels check no address."""
-        needed = sum(-(-(span.position + span.tokens) // BLOCK_SIZE) for span in self.sequences)
-        table = np.asarray(self.block_tables)
-        if len(table) < needed or not 0 <= table.min() <= table.max() < blocks:
-            raise ValueError("a block table does not cover its sequence within the pool")
+        needed = sum(span.blocks for span in self.sequences)
+        for tables, size in ((self.block_tables, blocks), (self.window_tables, window_blocks)):
+            if size is not None:
+                table = np.asarray(tables)
+                if len(table) < needed or not 0 <= table.min() <= table.max() < size:
+                    raise ValueError("a block table does not cover its sequence within the pool")
         if slots is not None and not all(0 <= span.slot < slots for span in self.sequences):
             raise ValueError("a slot lies outside the pool of states")
 

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, Self
 
 from tokenwire_backends.runtime.runner import Segment
 
@@ -18,6 +18,8 @@ class Pool:
     Shapes are learnt from the model's calls, since configurations name them in too many ways.
     """
 
+    window = 0  # This is the longest sliding window of the layers whose blocks it holds.
+
     def __init__(self, allocate: Callable[..., Any]) -> None:
         """`allocate(*shape, dtype)` makes a tensor of torch's or an array of NumPy's."""
         self._allocate = allocate
@@ -26,6 +28,11 @@ class Pool:
     def resize(self, size: int) -> None:
         """Take this many blocks or slots, and drop all that the pool holds."""
         self.size, self._tensors = size, dict[Hashable, Any]()
+
+    def twin(self) -> Self:
+        """Return an empty pool of the same kind and size."""
+        (pool := type(self)(self._allocate)).resize(self.size)
+        return pool
 
     def tensor(self, key: Hashable, shape: Sequence[int], dtype: Any = "float32") -> Any:
         if key not in self._tensors:

@@ -20,7 +20,7 @@ from tokenwire_backends.transformers.attention import AttentionInputs
 from tokenwire_backends.transformers.batch import Adapters, ForwardBatch
 from tokenwire_backends.transformers.device import fatal_device_errors
 from tokenwire_backends.transformers.ops import Operators
-from tokenwire_backends.transformers.paged import PagedModel
+from tokenwire_backends.transformers.paged import Footprint, PagedModel
 from tokenwire_backends.transformers.patch.attention import replace_attention
 from tokenwire_backends.transformers.patch.hooks import hooked
 from tokenwire_backends.transformers.patch.mixers import IN_USE, replace_mixers
@@ -37,8 +37,8 @@ class TorchModel(LogitsModel):
         self._model, self.operators, self._adapters, self._image = model, operators, adapters, image
 
     @abstractmethod
-    def memory(self) -> tuple[int, int]:
-        """Return the bytes of a slot's state and of a token's KV, once a batch has run."""
+    def memory(self) -> Footprint:
+        """Return what a slot and a token take, once a batch has run."""
 
     @abstractmethod
     def resize(self, sizes: Sizes) -> None:
@@ -61,6 +61,7 @@ class PackedModel(PagedModel, TorchModel):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.blocks, self.states = self.operators.blocks, self.operators.states
+        self.window_blocks = self.operators.window_blocks
 
     def patch(self, undo: ExitStack) -> None:
         """Change the model to run packed. Closing `undo` changes it back."""

@@ -5,7 +5,7 @@ These run on any device, and are the references for a device that has kernels. O
 """
 
 from collections.abc import Iterator
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -43,12 +43,17 @@ class Operators:
         self._first_inputs: dict[int, AttentionInputs] = {}
         self._owners: dict[int, int] = {}
 
+    @cached_property
+    def window_blocks(self) -> Pool:
+        """Return the pool of the layers that have a sliding window."""
+        return self.blocks.twin()
+
     def begin(self, batch: ForwardBatch) -> None:
         """Get ready for a forward pass. Layers are told apart by the order of their calls."""
         self.batch, self._calls = batch, 0
         # All layers share these, since each upload makes the host wait for the device.
         self._upload = cache(partial(torch.tensor, device=self.device))
-        self._groups: list[AttentionGroup] = []
+        self._groups: dict[int | None, list[AttentionGroup]] = {}  # These are by window.
 
     def add_lora(self, weights: Lora, inputs: Tensor, output: Tensor) -> Tensor:
         """Add each row's own LoRA to a linear layer's output, which may be changed in place."""
@@ -102,10 +107,14 @@ class Operators:
 
     def _attend(self, owner: int, stores: bool, inputs: AttentionInputs) -> Tensor:
         """Attend to the pool of the layer `owner`. Without `stores`, it already has the new KV."""
-        if not self._groups:
-            grouped = groups(self.batch.sequences, by_length=True)
-            self._groups = [AttentionGroup(self.batch, spans, self.device) for spans in grouped]
-        return attend(self._groups, self._kv(owner, inputs), inputs, self._is_causal(inputs))
+        if (window := inputs.window) not in self._groups:
+            self._groups[window] = [
+                AttentionGroup(self.batch, spans, window, self.device)
+                for spans in groups(self.batch.sequences, by_length=True)
+            ]
+        return attend(
+            self._groups[window], self._kv(owner, inputs), inputs, self._is_causal(inputs)
+        )
 
     def _kv(self, owner: int, inputs: AttentionInputs) -> list[Tensor]:
         """Return a layer's keys and values, as [block, token, head, size]."""
@@ -114,7 +123,10 @@ class Operators:
         return [pool.tensor((owner, part), shape, self.kv_dtype) for part, shape in shapes]
 
     def _pool(self, inputs: AttentionInputs) -> Pool:
-        return self.blocks
+        if not inputs.window:
+            return self.blocks
+        self.window_blocks.window = max(self.window_blocks.window, inputs.window)
+        return self.window_blocks
 
     def _is_causal(self, inputs: AttentionInputs) -> bool:
         """Tell whether a layer ignores the batch's visible ends."""
@@ -123,7 +135,8 @@ class Operators:
     def _shares(self, first: AttentionInputs, later: AttentionInputs) -> bool:
         """Tell whether two layers can have one pool, as the last ones of Gemma 3n and 4 can."""
         key: Any = Tensor.size if self.shares_layers else Tensor.data_ptr
-        return all(key(first[part]) == key(later[part]) for part in (1, 2))
+        same_kv = all(key(first[part]) == key(later[part]) for part in (1, 2))
+        return same_kv and self._pool(first) is self._pool(later)
 
     def _next_layer(self) -> int:
         self._calls += 1

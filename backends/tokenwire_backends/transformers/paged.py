@@ -2,13 +2,28 @@
 
 import sys
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenwire_backends.options import LoadOptions
 from tokenwire_backends.runtime.host_sampling import LogitsModel
-from tokenwire_backends.runtime.sizing import GpuPolicy, Sizes, choose_sizes, fit_states, growing
+from tokenwire_backends.runtime.sizing import (
+    GpuPolicy,
+    Sizes,
+    WindowSizes,
+    choose_sizes,
+    fit_states,
+    growing,
+)
 from tokenwire_backends.transformers.batch import ForwardBatch
 from tokenwire_backends.transformers.cache import BLOCK_SIZE, MAX_DRAFT_STATES, Pool, StateTable
+
+
+class Footprint(NamedTuple):
+    """The bytes of a slot's state and of a token's KV, apart from layers with a sliding window."""
+
+    bytes_per_slot: int
+    bytes_per_token: int
+    sliding: WindowSizes | None = None
 
 
 class PagedModel(LogitsModel):
@@ -16,6 +31,7 @@ class PagedModel(LogitsModel):
 
     block_size, shares_blocks = BLOCK_SIZE, True
     blocks: Pool
+    window_blocks: Pool
     states: Pool
     _table: StateTable | None = None
     program: Any = None  # Only a CPU has llvmlite, which its class needs.
@@ -24,18 +40,24 @@ class PagedModel(LogitsModel):
     def max_draft_tokens(self) -> int:
         return sys.maxsize if self.can_truncate else MAX_DRAFT_STATES
 
-    def memory(self) -> tuple[int, int]:
-        """Return the bytes of a slot's state and of a token's KV, once the pools are in use."""
-        return self.states.entry_bytes, self.blocks.entry_bytes // BLOCK_SIZE
+    def memory(self) -> Footprint:
+        """Return what the pools take, once they are in use."""
+        full, windowed = (p.entry_bytes // BLOCK_SIZE for p in (self.blocks, self.window_blocks))
+        sliding = WindowSizes(window=self.window_blocks.window, bytes_per_token=windowed)
+        return Footprint(self.states.entry_bytes, full, sliding if windowed else None)
 
     def resize(self, sizes: Sizes) -> None:
-        """Take these sizes, and drop all that the cache holds."""
+        """Take these sizes, and drop all that the cache holds.
+
+        Without `sizes.sliding`, both pools of blocks are as large, and one table serves for both.
+        """
         self.sizes, blocks = sizes, -(-sizes.cache_tokens // BLOCK_SIZE)
         if self.can_truncate:
             # The slot is then ignored. Each cached prefix has a block of its own, so with this many
             # slots they never run out.
             self.spare_slots = blocks
         self.blocks.resize(blocks)
+        self.window_blocks.resize(-(-(sizes.sliding or sizes).cache_tokens // BLOCK_SIZE))
         self._table = None if self.can_truncate else StateTable(sizes.slots + self.spare_slots)
         self.states.resize(self._table.entries if self._table else 0)
         if self.program:
@@ -43,7 +65,8 @@ class PagedModel(LogitsModel):
 
     def begin(self, batch: ForwardBatch) -> None:
         """Check a batch that is about to run, and tell it where its states are."""
-        batch.check(self.blocks.size, self._table.slots if self._table else None)
+        window_blocks = self.window_blocks.size if self.window_blocks.window else None
+        batch.check(self.blocks.size, self._table.slots if self._table else None, window_blocks)
         if self._table:
             batch.place_states(map(self._table.advance, batch.segments))
 
@@ -51,8 +74,9 @@ class PagedModel(LogitsModel):
         if self._table:
             self.states.copy(self._table[source], self._table[target])
 
-    def copy_block(self, source: int, target: int) -> None:
+    def copy_block(self, source: int, target: int, windowed: tuple[int, int] | None = None) -> None:
         self.blocks.copy(source, target)
+        self.window_blocks.copy(*windowed or (source, target))
 
     def truncate(self, slot: int, length: int) -> None:
         if self._table:
@@ -64,13 +88,13 @@ class PagedModel(LogitsModel):
 
     def close(self) -> None:
         self.program = None
-        self.blocks.resize(0)
-        self.states.resize(0)
+        for pool in (self.blocks, self.window_blocks, self.states):
+            pool.resize(0)
 
 
 def fit_sizes(
     model: LogitsModel,
-    memory: tuple[int, int],
+    memory: Footprint,
     options: LoadOptions,
     window: int | None,
     free_bytes: int,
@@ -78,12 +102,18 @@ def fit_sizes(
     *,
     grows: bool,
 ) -> Sizes:
-    """Fit the states and then the KV cache. `memory` is the bytes of a slot and of a token."""
-    (bytes_per_slot, bytes_per_token), wanted = memory, options
+    """Fit the states and then the KV cache."""
+    (bytes_per_slot, bytes_per_token, sliding), wanted = memory, options
     if not model.can_truncate:
         slots, model.spare_slots = fit_states(options, bytes_per_slot, free_bytes)
         wanted = replace(options, max_concurrent=slots)
         free_bytes -= (slots + model.spare_slots + model.max_draft_tokens) * bytes_per_slot
-    room = {"bytes_per_token": bytes_per_token, "free_bytes": free_bytes}
-    sizes = choose_sizes(wanted, window=window, **room, gpu=gpu)
+    sizes = choose_sizes(
+        wanted,
+        window=window,
+        bytes_per_token=bytes_per_token,
+        free_bytes=free_bytes,
+        gpu=gpu,
+        sliding=sliding,
+    )
     return growing(sizes, options, free_bytes) if grows else sizes

@@ -15,6 +15,7 @@ from tokenwire_backends.runtime.runner import Segment
 from tokenwire_backends.runtime.sizing import Sizes
 from tokenwire_backends.transformers.batch import ForwardBatch
 from tokenwire_backends.transformers.model import TorchModel
+from tokenwire_backends.transformers.paged import Footprint
 from tokenwire_backends.transformers.patch.hooks import hooked
 
 # Models use these names for their state, as an argument of `forward` and a field of its result.
@@ -82,7 +83,7 @@ class SerialModel(TorchModel):
         self._states.clear()
 
     @torch.inference_mode()
-    def memory(self) -> tuple[int, int]:
+    def memory(self) -> Footprint:
         sizes = []
         for position in range(2):
             self._advance(Segment(0, position, [0], 0))
@@ -92,4 +93,4 @@ class SerialModel(TorchModel):
             sizes.append(sum(each.nbytes for each in memo.values() if torch.is_tensor(each)))
         self.free(0)
         per_token = sizes[1] - sizes[0]
-        return max(sizes[0] - per_token, 0), per_token
+        return Footprint(max(sizes[0] - per_token, 0), per_token)

@@ -6,7 +6,6 @@ Only full blocks are shared, so nothing is ever written to a block that has two 
 from collections.abc import Iterable
 
 from tokenwire_backends.runtime.kv_cache.block_pool import BlockPool
-from tokenwire_backends.runtime.runner import KvStore
 from tokenwire_backends.runtime.sequence import BlockTable, KvHolder, Sequence
 from tokenwire_backends.runtime.sizing import WindowSizes
 
@@ -14,8 +13,8 @@ from tokenwire_backends.runtime.sizing import WindowSizes
 class FullLayers:
     """Layers that attend to every token. A holder has all the blocks of its `block_table`."""
 
-    def __init__(self, pool: BlockPool, store: KvStore) -> None:
-        self.pool, self._store = pool, store
+    def __init__(self, pool: BlockPool) -> None:
+        self.pool = pool
 
     def table(self, holder: KvHolder) -> BlockTable:
         return holder.block_table
@@ -44,11 +43,6 @@ class FullLayers:
         self.table(target).extend(self.table(source)[: length // self.pool.block_size])
         self.pool.share(self.held(target))
 
-    def copy_partial_block(self, source: KvHolder, target: KvHolder) -> None:
-        index, rest = divmod(target.computed, self.pool.block_size)
-        if rest:
-            self._copy_block(self.table(source)[index], self.table(target)[index])
-
     def missing(self, holder: KvHolder, length: int) -> int:
         """Return how many more blocks the holder needs for `length` tokens."""
         return self.pool.blocks_for(length) - len(holder.block_table)
@@ -73,9 +67,6 @@ class FullLayers:
     def _end_block(self, first: int, length: int) -> int:
         return self.pool.blocks_for(length)
 
-    def _copy_block(self, source: int, target: int) -> None:
-        self._store.copy_block(source, target)
-
     def _free(self, blocks: BlockTable) -> None:
         self.pool.unpin(blocks)
         self.pool.release(blocks)
@@ -88,10 +79,8 @@ class WindowLayers(FullLayers):
     prompt needs as many blocks when it is admitted as it ever will.
     """
 
-    def __init__(
-        self, pool: BlockPool, store: KvStore, sizes: WindowSizes, batch_tokens: int
-    ) -> None:
-        super().__init__(pool, store)
+    def __init__(self, pool: BlockPool, sizes: WindowSizes, batch_tokens: int) -> None:
+        super().__init__(pool)
         self._window, self.margin = sizes.window, sizes.margin
         self._max_blocks = pool.blocks_for(sizes.window + sizes.margin + batch_tokens) + 1
 
@@ -131,6 +120,3 @@ class WindowLayers(FullLayers):
 
     def _end_block(self, first: int, length: int) -> int:
         return min(self.pool.blocks_for(length), first + self._max_blocks)
-
-    def _copy_block(self, source: int, target: int) -> None:
-        self._store.copy_window_block(source, target)

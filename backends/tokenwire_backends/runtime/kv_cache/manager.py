@@ -37,13 +37,13 @@ class KvStoreFailed(JobFailed):
 
 class KvCacheManager:
     def __init__(self, store: KvStore, sizes: Sizes, *, prefix_caching: bool) -> None:
-        self._sizes, self._prefix_caching = sizes, prefix_caching
+        self._store, self._sizes, self._prefix_caching = store, sizes, prefix_caching
         self._slots = slots_of(store, sizes.slots)
         pool = BlockPool(sizes, store.block_size, self._evict)
-        self._layers, self._window = [FullLayers(pool, store)], None
+        self._layers, self._window = [FullLayers(pool)], None
         if sliding := sizes.sliding:
             pool = BlockPool(sliding, store.block_size, self._evict)
-            self._window = WindowLayers(pool, store, sliding, sizes.batch_tokens)
+            self._window = WindowLayers(pool, sliding, sizes.batch_tokens)
             self._layers.append(self._window)
         self._saves_states = self._slots.needs_saved_states or bool(sliding)
         self._running: dict[Sequence, None] = {}
@@ -133,7 +133,8 @@ class KvCacheManager:
         saves = [(each, point) for each in self._running for point in each.save_points]
         ends = self._slots.chunk_ends(awaited + saves)
         if self._window:  # States are saved before the window slides, but followers start after.
-            ends += [(each, end + self._window.margin) for each, end in awaited]
+            margin = self._window.margin
+            ends += [(each, min(end + margin, len(each.ids))) for each, end in awaited]
         return dict(sorted(ends, key=lambda stop: -stop[1]))
 
     def save_states(self, sequence: Sequence) -> None:
@@ -194,8 +195,8 @@ class KvCacheManager:
             self._take_slot(source, target)
             for layers in self._layers:
                 layers.grow(target, layers.missing(target, target.computed))
-                # The source may have been evicted by now, but no forward pass has overwritten it.
-                layers.copy_partial_block(source, target)
+            # The source may have been evicted by now, but no forward pass has overwritten it.
+            self._copy_partial_block(source, target)
         except EngineDead:
             raise
         except Exception as error:
@@ -213,6 +214,14 @@ class KvCacheManager:
         if self._slots.are_full:
             self._evict()
         self._slots.copy(source, target)
+
+    def _copy_partial_block(self, source: KvHolder, target: KvHolder) -> None:
+        index, rest = divmod(target.computed, self._store.block_size)
+        if rest:
+            full, *windowed = (
+                (e.table(source)[index], e.table(target)[index]) for e in self._layers
+            )
+            self._store.copy_block(*full, *windowed)
 
     def _plan_saves(self, sequence: Sequence, source: KvHolder) -> list[int]:
         if not (self._saves_states and self.shares_with(sequence)):

@@ -39,8 +39,8 @@ class RadixTree(Generic[_Value]):
         """Put a value at the end of `keys`, which are not empty, and return its node."""
         node, start, common = self._descend(partition, keys, len(keys))
         if (cut := common - start) < len(node.keys):
-            assert node.parent
             lower, node = node, Node(partition, node.keys[:cut])
+            assert lower.parent
             node.attach(lower.parent)
             del lower.keys[:cut]
             lower.attach(node)

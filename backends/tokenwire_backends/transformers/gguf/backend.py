@@ -46,7 +46,7 @@ _LIBRARIES = ("torch", "transformers", "gguf", "numpy", "tokenizers")
 class _ProgramModel(PagedModel):
     def __init__(self, saved: SavedModel) -> None:
         self.program, self.blocks, self.states = Program(saved.graph), saved.blocks, saved.states
-        self.can_truncate = saved.can_truncate
+        self.window_blocks, self.can_truncate = saved.window_blocks, saved.can_truncate
         # Binding the program shows what a block and a slot hold.
         self.resize(Sizes(context_length=1, slots=1, cache_tokens=1, batch_tokens=1))
 

@@ -18,7 +18,8 @@ from tokenwire_backends.transformers.cpu.stored import Stored
 
 class SavedModel(NamedTuple):
     graph: Graph
-    blocks: Pool  # The graph refers to these two, which are empty.
+    blocks: Pool  # The graph refers to these three, which are empty.
+    window_blocks: Pool
     states: Pool
     can_truncate: bool
     window: int | None

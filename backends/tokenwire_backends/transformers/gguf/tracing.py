@@ -57,7 +57,7 @@ def trace_model(file: GgufFile, context_length: int | None, threads: int) -> byt
     trial.check(packed)
     graph = packed.program.graph
     packed.close()
-    pools = packed.blocks, packed.states
+    pools = packed.blocks, packed.window_blocks, packed.states
     versions = {"torch": str(torch.__version__), "transformers": transformers.__version__}
     saved = SavedModel(graph, *pools, packed.can_truncate, window, short_window, versions)
     return pickle.dumps((built, save(saved, packer)))

@@ -25,8 +25,12 @@ class Spans(NamedTuple):
 
     fields: torch.Tensor
     block_tables: torch.Tensor
+    window_tables: torch.Tensor
     most_tokens: int
     visible_ends: torch.Tensor | None = None
+
+    def tables(self, inputs: AttentionInputs) -> torch.Tensor:
+        return self.window_tables if inputs.window else self.block_tables
 
 
 def is_decode(batch: ForwardBatch) -> bool:
@@ -60,7 +64,9 @@ class TritonOperators(Operators):
                 for each in (span_fields(batch, most_tokens), batch.block_tables)
             )
             ends = upload(batch.visible_ends, self.device) if batch.visible_ends else None
-            spans = Spans(fields, tables, most_tokens, ends)
+            has_own = batch.window_tables is not batch.block_tables
+            window_tables = upload(batch.window_tables, self.device) if has_own else tables
+            spans = Spans(fields, tables, window_tables, most_tokens, ends)
         self._spans = spans
 
     def _attend(self, owner: int, stores: bool, inputs: AttentionInputs) -> torch.Tensor:
@@ -70,7 +76,7 @@ class TritonOperators(Operators):
         (tokens, heads, key_size), (_, kv_heads, value_size) = queries.shape, values.shape
         kernels, spans, group = self._kernels, self._spans, heads // kv_heads
         grid = (len(spans.fields) // SPAN_FIELDS, kv_heads)
-        cache = (*layer, spans.fields, spans.block_tables)
+        cache = (*layer, spans.fields, spans.tables(inputs))
         value_shape = {"VALUE_SIZE": value_size, "PADDED_VALUE": _padded(value_size)}
         shape = {"KV_HEADS": kv_heads, "KEY_SIZE": key_size, "PADDED_KEY": _padded(key_size)}
         shape |= value_shape

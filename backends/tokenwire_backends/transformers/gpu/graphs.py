@@ -36,17 +36,20 @@ class DecodeGraphs:
 
         `forward` takes token ids and positions, and returns the logits of every token.
 
-        The pool must have its final size, and its last block must belong to no sequence.
+        Each pool must have its final size, and its last block must belong to no sequence.
         """
         self._forward, self._operators = forward, operators
         self._device = device = operators.device
         largest = max(2 * sizes.slots, _ROOM_FOR_DRAFTS)
         self.sizes = _SIZES[: bisect_left(_SIZES, largest) + 1]
         # A padding token is a real one in a block of its own, so no layer ever sees garbage.
-        self._padding = ForwardBatch([Segment(0, 0, [0], 0, "", [operators.blocks.size - 1])])
+        padding = Segment(0, 0, [0], 0, "", [operators.blocks.size - 1])
+        padding.window_table = [operators.window_blocks.size - 1]
+        self._padding = ForwardBatch([padding])
         table_entries = (sizes.slots + self.sizes[-1]) * (sizes.context_length // BLOCK_SIZE + 2)
         entries = self.sizes[-1] * (2 + SPAN_FIELDS) + table_entries
         self._inputs = torch.zeros(entries, dtype=torch.int32, device=device)
+        self._window_tables = self._inputs.new_zeros(table_entries) if sizes.sliding else None
         self._logits = torch.empty(self.sizes[-1], vocab_size, device=device)
         recorder, self._replay = cuda.GraphRecorder(), {}
         # The largest goes first, so that the others fit in its memory.
@@ -73,11 +76,17 @@ class DecodeGraphs:
         spans.extend([0] * (size * SPAN_FIELDS - len(spans)))
         columns = batch.columns["input_ids"] + zeros + batch.columns["position_ids"] + zeros
         values = array("i", columns) + spans + batch.block_tables + self._padding.block_tables
-        self._inputs[: len(values)].copy_(cuda.staged(values, self._device), non_blocking=True)
+        self._write(self._inputs, values)
+        if self._window_tables is not None:
+            self._write(self._window_tables, batch.window_tables + self._padding.window_tables)
+
+    def _write(self, buffer: torch.Tensor, values: "array[int]") -> None:
+        buffer[: len(values)].copy_(cuda.staged(values, self._device), non_blocking=True)
 
     def _step(self, size: int) -> None:
         ends = [size, 2 * size, (2 + SPAN_FIELDS) * size]
         tokens, positions, spans, tables = self._inputs.tensor_split(ends)
-        self._operators.begin(self._padding, Spans(spans, tables, DECODE_SPAN))
+        window_tables = tables if self._window_tables is None else self._window_tables
+        self._operators.begin(self._padding, Spans(spans, tables, window_tables, DECODE_SPAN))
         inputs = {"input_ids": tokens.long()[None], "position_ids": positions.long()[None]}
         self._logits[:size] = self._forward(inputs)

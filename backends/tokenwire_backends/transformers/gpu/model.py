@@ -39,8 +39,8 @@ class GpuModel(PackedModel):
         self._graphs = None  # They hold the addresses of the pool.
         super().resize(sizes)
         # The graphs are tried on the pool that serves, and their padding takes one more block.
-        blocks = max(self.operators.blocks.size, TRIAL_SIZES.cache_tokens // BLOCK_SIZE)
-        self.operators.blocks.resize(blocks + 1)
+        for pool in (self.blocks, self.window_blocks):
+            pool.resize(max(pool.size, TRIAL_SIZES.cache_tokens // BLOCK_SIZE) + 1)
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
@@ -93,6 +93,7 @@ class GpuModel(PackedModel):
         self._attend = attend
         for operators in (self.operators, plain):
             operators.blocks.resize(len(table))
+            operators.window_blocks.resize(len(table))
         for ids in (range(_CHECKED_LENGTH - 2), range(_CHECKED_LENGTH - 2, _CHECKED_LENGTH)):
             plain.begin(batch := ForwardBatch([Segment(0, ids.start, ids, 1, block_table=table)]))
             super()._run_on_torch(batch)

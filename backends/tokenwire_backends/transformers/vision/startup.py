@@ -78,8 +78,9 @@ class ImageTrial:
     def _check(self, served: TorchModel) -> None:
         served.operators.causal_without_window = self._only_windows_look_ahead
         tokens = len(self._span_ids) + len(self._text_ids)
-        room = dict.fromkeys(("context_length", "cache_tokens", "batch_tokens"), tokens)
-        served.resize(replace(TRIAL_SIZES, **room))
+        served.resize(
+            replace(TRIAL_SIZES, context_length=tokens, cache_tokens=tokens, batch_tokens=tokens)
+        )
         table, rows = range(-(-tokens // BLOCK_SIZE)), len(self._text_ids)
         images = [PlacedImage(range(len(self._span_ids)), 0, self._image)]
         try:
