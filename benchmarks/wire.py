@@ -19,7 +19,8 @@ HOST = "127.0.0.1"
 _DATA, _HEADERS, _RESET, _SETTINGS, _PING, _GO_AWAY, _WINDOW_UPDATE = 0, 1, 3, 4, 6, 7, 8
 _END_STREAM = _ACK = 1
 _END_HEADERS = 4
-_WIDE_WINDOW = 2**30
+_INITIAL_WINDOW_SIZE = 4  # This is a setting's number.
+_FIRST_WINDOW, _WIDE_WINDOW = 2**16 - 1, 2**30
 _MAX_FRAME = 2**14
 
 
@@ -35,6 +36,7 @@ class Connection:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
         self._stream_ids = itertools.count(1, 2)
+        self._window = self._stream_window = _FIRST_WINDOW  # The server takes this many bytes.
         self.http_headers: dict[str, str] = {}
 
     async def http_lines(self, request: str, body: object) -> AsyncIterator[bytes]:
@@ -72,8 +74,16 @@ class Connection:
         The status is not read, so the caller must count the tokens.
         """
         reader, stream, pending = self._reader, next(self._stream_ids), b""
-        self._writer.write(_grpc_request(stream, method, request))
+        body = struct.pack(">BI", 0, len(request)) + request
+        frames, sent, granted = [_preface() if stream == 1 else b"", _headers(stream, method)], 0, 0
         while True:
+            while (size := min(len(body) - sent, self._room(granted - sent))) > 0:
+                ends = _END_STREAM * (sent + size == len(body))
+                frames.append(_frame(_DATA, ends, stream, body[sent : sent + size]))
+                sent, self._window = sent + size, self._window - size
+            if frames:
+                self._writer.write(b"".join(frames))
+                frames.clear()
             head = await reader.readexactly(9)
             kind, flags, payload = (
                 head[3],
@@ -86,11 +96,20 @@ class Connection:
                     yield pending[5:end]
                     pending = pending[end:]
             elif kind in (_SETTINGS, _PING) and not flags & _ACK:
-                self._writer.write(_frame(kind, _ACK, 0, payload if kind == _PING else b""))
+                frames.append(_frame(kind, _ACK, 0, payload if kind == _PING else b""))
+                settings = dict(struct.iter_unpack(">HI", payload if kind == _SETTINGS else b""))
+                self._stream_window = settings.get(_INITIAL_WINDOW_SIZE, self._stream_window)
+            elif kind == _WINDOW_UPDATE:
+                target, more = int.from_bytes(head[5:]), int.from_bytes(payload)
+                self._window += more * (not target)
+                granted += more * (target == stream)
             elif kind == _GO_AWAY or (kind == _HEADERS and flags & _END_STREAM):
                 return
             elif kind == _RESET and int.from_bytes(head[5:]) == stream:
                 return  # Any other reset follows the end of an earlier call.
+
+    def _room(self, stream_credit: int) -> int:
+        return min(self._window, self._stream_window + stream_credit, _MAX_FRAME)
 
 
 @asynccontextmanager
@@ -125,7 +144,7 @@ def _http_request(request: str, body: object, more_headers: dict[str, str]) -> b
     return f"{request} HTTP/1.1\r\n{head}\r\n{payload}".encode()
 
 
-def _grpc_request(stream: int, method: str, request: bytes) -> bytes:
+def _headers(stream: int, method: str) -> bytes:
     headers = {
         ":method": "POST",
         ":scheme": "http",
@@ -136,24 +155,13 @@ def _grpc_request(stream: int, method: str, request: bytes) -> bytes:
     }
     # The headers take HPACK's plainest form: literal names and values, each under 127 bytes.
     block = "".join(f"\0{len(k):c}{k}{len(v):c}{v}" for k, v in headers.items()).encode()
-    body = struct.pack(">BI", 0, len(request)) + request
-    return b"".join(
-        [
-            _preface() if stream == 1 else b"",
-            _frame(_HEADERS, _END_HEADERS, stream, block),
-            *(
-                _frame(_DATA, 0, stream, body[i : i + _MAX_FRAME])
-                for i in range(0, len(body), _MAX_FRAME)
-            ),
-            _frame(_DATA, _END_STREAM, stream, b""),
-        ]
-    )
+    return _frame(_HEADERS, _END_HEADERS, stream, block)
 
 
 def _preface() -> bytes:
     return (
         b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
-        + _frame(_SETTINGS, 0, 0, struct.pack(">HI", 4, _WIDE_WINDOW))
+        + _frame(_SETTINGS, 0, 0, struct.pack(">HI", _INITIAL_WINDOW_SIZE, _WIDE_WINDOW))
         + _frame(_WINDOW_UPDATE, 0, 0, _WIDE_WINDOW.to_bytes(4))
     )
 
