@@ -93,6 +93,36 @@ def test_a_draw_is_the_same_whether_dropped_tokens_are_absent_or_weigh_nothing()
         assert draw(ids, weights, seed, 0, 0) == draw(ids[kept], weights[kept], seed, 0, 0)
 
 
+def test_a_draw_among_many_ids_passes_over_blocks_that_have_none():
+    ids, weights = candidates(random_logits(0, spread=1.0), Sampling())
+    weights[:300] = weights[700:1600] = weights[2560:] = 0
+    kept = weights.nonzero()
+    for seed in range(200):
+        assert draw(ids, weights, seed, 0, 0) == draw(ids[kept], weights[kept], seed, 0, 0)
+
+
+@pytest.mark.parametrize("spread", [0.5, 2.0, 4.0])
+@pytest.mark.parametrize("top_p", [0.1, 0.6, 0.95])
+def test_the_nucleus_of_a_large_vocabulary_is_that_of_transformers(spread, top_p):
+    logits = (np.random.default_rng(0).standard_normal(250_000) * spread).astype(np.float32)
+    scores = hf.TopPLogitsWarper(top_p)(None, torch.tensor(logits, dtype=torch.float64)[None])
+    ids, _ = candidates(logits, Sampling(top_p=top_p))
+    # Rounding to float32 may move the boundary by a token.
+    assert np.setxor1d(ids, scores[0].isfinite().nonzero()[:, 0].numpy()).size <= 1
+
+
+@pytest.mark.parametrize("allowed", [1, 39, 40, 41, 70])
+def test_top_k_among_the_few_tokens_that_a_mask_leaves(allowed):
+    logits, sampling = random_logits(0), Sampling(top_k=40)
+    # These ids share a few of the groups whose maxima bound the k-th best.
+    kept = (np.arange(allowed) * 1024 + np.arange(allowed) // 2) % 2048
+    logits[np.setdiff1d(np.arange(VOCAB), kept)] = -np.inf
+    expected = transformers_distribution(logits, [0], sampling)
+    ids, weights = candidates(logits, sampling)
+    actual = np.bincount(ids, weights / weights.sum(), VOCAB)
+    np.testing.assert_allclose(actual, expected, rtol=1e-4)
+
+
 def test_rounding_in_the_logits_rarely_changes_a_draw():
     logits = random_logits(0, spread=1.0)
     nudged = logits + random_logits(1, spread=1e-4)

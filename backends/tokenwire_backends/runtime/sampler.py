@@ -7,10 +7,11 @@ so an answer does not depend on its neighbours or on how its steps were schedule
 import hashlib
 import math
 import struct
+from array import array
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +24,11 @@ Ids: TypeAlias = NDArray[np.intp]
 Weights: TypeAlias = NDArray[np.float32]
 
 GUMBEL_BLOCK = 256
+_MIN_FINITE = np.finfo(np.float32).min
+# NumPy's `cumsum` and `bincount` add one weight at a time, ten times as slowly as `sum` or worse.
+_MAX_SERIAL_SUM = 1024
+# A trained model's nucleus seldom holds a weight within this factor of a negligible one.
+_USUAL_NUCLEUS_MARGIN = 32
 
 
 class Sampler:
@@ -31,16 +37,14 @@ class Sampler:
     def __init__(self, job: Job, vocab_size: int) -> None:
         self._job = job
         self._sampling = sampling = job.sampling
-        self._answer: list[int] = []
+        self._answer = array("q")
         self._bias_ids = _as_ids(sampling.logit_bias)
         self._bias = np.fromiter(sampling.logit_bias.values(), np.float32)
         self._banned = _as_ids(job.banned_ids)
         self._banned_early = _as_ids(job.banned_ids | job.ending_ids)
-        # The penalties are dense, so that a token's cost does not grow with the answer.
-        self._repetition: Weights | None = None
-        if sampling.repetition_penalty != 1:
-            self._repetition = np.ones(vocab_size, np.float32)
-            self._repetition[_as_ids(job.prompt_ids)] = sampling.repetition_penalty
+        self._penalized_prompt = np.unique(
+            _as_ids(job.prompt_ids if sampling.repetition_penalty != 1 else ())
+        )
         self._additive_penalties: Weights | None = None
         if sampling.frequency_penalty or sampling.presence_penalty:
             self._additive_penalties = np.zeros(vocab_size, np.float32)
@@ -88,18 +92,18 @@ class Sampler:
             logits[_as_ids(banned_here)] = -np.inf
         if self._job.constraint and constrained:
             np.putmask(logits, self._job.constraint.forbidden(), -np.inf)
-        if self._repetition is not None:
-            # This divides a positive logit by the penalty and multiplies a negative one.
-            pick = np.minimum if self._sampling.repetition_penalty > 1 else np.maximum
-            pick(logits / self._repetition, logits * self._repetition, out=logits)
+        # An id may repeat in these indices, since each repeat writes the same value.
+        if (penalty := np.float32(self._sampling.repetition_penalty)) != 1:
+            seen = np.concatenate((self._penalized_prompt, self._answer))
+            values = logits[seen]
+            logits[seen] = np.where(values > 0, values / penalty, values * penalty)
         if self._additive_penalties is not None:
-            logits -= self._additive_penalties
+            answer = np.array(self._answer)
+            logits[answer] -= self._additive_penalties[answer]
 
     def count(self, token: int) -> None:
         """Count `token` as the next one of the answer, for the position, bans and penalties."""
         self._answer.append(token)
-        if self._repetition is not None:
-            self._repetition[token] = self._sampling.repetition_penalty
         if self._additive_penalties is not None:
             self._additive_penalties[token] += self._sampling.frequency_penalty
             if token not in self._generated_ids:
@@ -110,8 +114,8 @@ class Sampler:
     def _assuming(self, draft: Sequence[int]) -> Iterator[None]:
         """Count the tokens of a draft, only for the length of this block."""
         ids, position, new = _as_ids(draft), self.position, set(draft) - self._generated_ids
-        penalties = self._repetition, self._additive_penalties
-        saved = [(each, each[ids]) for each in penalties if each is not None]
+        penalties = self._additive_penalties
+        saved = 0 if penalties is None else penalties[ids]
         for token in draft:
             self.count(token)
         try:
@@ -119,8 +123,8 @@ class Sampler:
         finally:
             del self._answer[position:]
             self._generated_ids -= new
-            for each, values in saved:
-                each[ids] = values
+            if penalties is not None:
+                penalties[ids] = saved
 
 
 def candidates(logits: Logits, sampling: Sampling) -> tuple[Ids, Weights]:
@@ -128,11 +132,9 @@ def candidates(logits: Logits, sampling: Sampling) -> tuple[Ids, Weights]:
 
     The weights are unnormalised probabilities. `logits` is overwritten.
     """
-    if 0 < sampling.top_k < logits.size:
-        ids = top_k_ids(logits, sampling.top_k)
+    ids = top_k_ids(logits, sampling.top_k) if sampling.top_k > 0 else _all_ids(logits.size)
+    if is_cut := ids.size < logits.size:
         logits = logits[ids]
-    else:
-        ids = _all_ids(logits.size)
     logits -= finite(logits.max())
     logits /= sampling.temperature
     weights = np.exp(logits, out=logits)
@@ -143,7 +145,7 @@ def candidates(logits: Logits, sampling: Sampling) -> tuple[Ids, Weights]:
     if not least:
         return ids, weights
     (kept,) = (weights >= least).nonzero()
-    return ids[kept], weights[kept]
+    return ids[kept] if is_cut else kept, weights.take(kept)
 
 
 def draw(ids: Ids, weights: Weights, seed: int, choice: int, position: int) -> int:
@@ -161,10 +163,7 @@ def _race(
     ids: Ids, weights: Weights, seed: int, choice: int, position: int
 ) -> tuple[int, Weights, Weights]:
     """Return the token that is drawn, the scores of the blocks, and those within its block."""
-    if ids[-1] == ids.size - 1:
-        block_weights = np.add.reduceat(weights, ids[::GUMBEL_BLOCK])  # No id is missing.
-    else:
-        block_weights = np.bincount(ids // GUMBEL_BLOCK, weights)
+    block_weights = _block_weights(ids, weights)
     bits = noise_bits(seed, choice, position, GUMBEL_BLOCK + block_weights.size)
     noise = -np.log((np.frombuffer(bits, "<u4") + 0.5) / 2**32)
     blocks = block_weights / noise[GUMBEL_BLOCK:]
@@ -172,6 +171,17 @@ def _race(
     start, stop = ids.searchsorted((first, first + GUMBEL_BLOCK))
     tokens = weights[start:stop] / noise[ids[start:stop] - first]
     return int(ids[start + tokens.argmax()]), blocks, tokens
+
+
+def _block_weights(ids: Ids, weights: Weights) -> NDArray[Any]:
+    if ids[-1] == ids.size - 1:
+        return np.add.reduceat(weights, ids[::GUMBEL_BLOCK])  # No id is missing.
+    if ids.size <= _MAX_SERIAL_SUM:
+        return np.bincount(ids // GUMBEL_BLOCK, weights)
+    bounds = ids.searchsorted(np.arange(0, ids[-1] + 1 + GUMBEL_BLOCK, GUMBEL_BLOCK))
+    is_filled = bounds[:-1] < bounds[1:]
+    sums: NDArray[np.float64] = np.add.reduceat(weights, bounds[:-1], dtype=np.float64) * is_filled
+    return sums
 
 
 def _lead(scores: Logits) -> float:
@@ -188,13 +198,17 @@ def noise_bits(seed: int, choice: int, position: int, count: int) -> bytes:
 
 def top_k_ids(logits: Logits, k: int) -> Ids:
     """Return the ids of the `k` largest logits and of any that tie with them."""
+    if k >= logits.size:
+        return _all_ids(logits.size)
     # The k-th best of some groups' maxima bounds the k-th best logit from below, which spares the
     # partition nearly all of the vocabulary.
     groups = min(logits.size, max(8 * k, 1024))
     maxima = logits[: logits.size // groups * groups].reshape(-1, groups).max(axis=0)
     finite(maxima.max())
     maxima.partition(-k)
-    (ids,) = (logits >= maxima[-k]).nonzero()
+    (ids,) = (logits >= max(maxima[-k], _MIN_FINITE)).nonzero()
+    if ids.size < k:  # The k-th best is masked, so all that are masked tie with it.
+        return _all_ids(logits.size)
     shortlist = logits[ids]
     best: Ids = ids[shortlist >= np.partition(shortlist, -k)[-k]]
     return best
@@ -202,10 +216,21 @@ def top_k_ids(logits: Logits, k: int) -> Ids:
 
 def _least_nucleus_weight(weights: Weights, top_p: float) -> float:
     total = float(weights.sum())
-    # Weights below this cannot add up to the mass that is cut, so they need no sorting.
+    # Weights below this cannot add up to the mass that is cut, so they need no ranking.
     negligible = min((1 - top_p) * total / weights.size, 1.0)
-    ranked = np.sort(weights[weights >= negligible])[::-1]
-    last = int(ranked.cumsum(dtype=np.float64).searchsorted(top_p * total))
+    mass = top_p * total
+    rest = weights.compress(weights >= _USUAL_NUCLEUS_MARGIN * negligible)
+    if float(rest.sum(dtype=np.float64)) < mass:
+        rest = weights.compress(weights >= negligible)
+    # As in quickselect, each round keeps the half in which the nucleus ends.
+    while rest.size > _MAX_SERIAL_SUM:
+        rest.partition(middle := rest.size // 2)
+        if (upper_mass := float(rest[middle:].sum(dtype=np.float64))) >= mass:
+            rest = rest[middle:]
+        else:
+            rest, mass = rest[:middle], mass - upper_mass
+    ranked = np.sort(rest)[::-1]
+    last = int(ranked.cumsum(dtype=np.float64).searchsorted(mass))
     return float(ranked[min(last, ranked.size - 1)])
 
 
