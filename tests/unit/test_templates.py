@@ -5,6 +5,7 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from jinja2.sandbox import SandboxedEnvironment
 
 from tests.support.reference import user
 from tokenwire_server.core.errors import CallError, StartupError
@@ -54,6 +55,19 @@ def test_a_template_runs_in_the_sandbox_and_on_a_copy_of_the_messages():
     chat = user("Hi")
     assert render(ChatTemplate("{{ messages.pop().pop('content') }}"), chat) == "Hi"
     assert chat == user("Hi")
+
+
+@pytest.mark.parametrize(
+    "subject", ["m", "m.content", "messages", "loop", "namespace(role=1, _items=2)", "m.items"]
+)
+def test_attributes_read_as_in_jinjas_own_sandbox(subject):
+    chat = [{"role": "user", "content": "Hi", "items": 1, "_items": 2, "__doc__": 3}]
+    for name in ("role", "items", "_items", "index", "missing", "__class__", "__doc__", "_length"):
+        value = f"{subject}.{name}"
+        shown = f"{{{{ 'function' if {value} is callable else {value} }}}}"
+        source = f"{{% for m in messages %}}{{{{ {value} is defined }}}} {shown}{{% endfor %}}"
+        expected = SandboxedEnvironment().from_string(source).render(messages=chat)
+        assert render(ChatTemplate(source), chat) == expected
 
 
 def test_a_template_for_content_parts_gets_them():

@@ -30,6 +30,7 @@ MAX_PAUSED_THREADS = 128
 _MAX_SMALL_BYTES, _SMALL_PERMITS = 64 * 2**10, 4
 _BYTES_OF_A_CALL = 16 * 2**10  # The transport and the handler hold about this much for each.
 _TIME_SLICE_SECONDS = 0.05  # Work that needs more CPU time is slow. Tenants alternate by slice.
+_CHECK_SECONDS = 0.0005  # Reading a thread's CPU time is a system call, so it is done this seldom.
 _BRIEF_SECONDS = 0.25  # Slow work that has taken less goes before its tenant's other slow work.
 # A large request waits in its decoded form, so it joins the slow work only behind as many others
 # as would hold this much at its own size, or behind one.
@@ -112,7 +113,7 @@ class _Task(Generic[T]):
         self._workers, self._work, self._semaphore = workers, work, semaphore
         self._slice_ends, self._unpaused_wait = _TIME_SLICE_SECONDS, _MAX_UNPAUSED_WAIT_SECONDS
         self._max_ahead = max(_MAX_BYTES_AHEAD_OF_LARGE // max(size, 1), 1)
-        self._has_paused, self._slow_work = False, SlowWork()
+        self._has_paused, self._slow_work, self._next_check = False, SlowWork(), 0.0
 
     def cancel(self) -> None:
         self._cancelled.set_result(None)
@@ -128,6 +129,9 @@ class _Task(Generic[T]):
     def raise_if_cancelled(self) -> None:
         if self._cancelled.done():
             raise CancelledError
+        if (now := time.monotonic()) < self._next_check:
+            return
+        self._next_check = now + _CHECK_SECONDS
         if (spent := time.thread_time() - self._started) > (limit := limits.PREPROCESS_SECONDS):
             message = f"reading this request takes more than the limit of {limit} s of CPU time"
             raise CallError(Reason.LIMIT_EXCEEDED, message, limit=limit)

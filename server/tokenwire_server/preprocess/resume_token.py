@@ -13,6 +13,7 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from datetime import datetime, timedelta
+from functools import cache
 from typing import Any
 
 from google.protobuf.message import DecodeError, Message
@@ -168,11 +169,17 @@ def _hash_request(request: Request) -> bytes:
     def to_json(value: Any) -> object:
         if isinstance(value, bytes):
             return hashlib.sha256(value).hexdigest()
-        values = ((f, getattr(value, f.name)) for f in fields(value) if f.name not in _UNPINNED)
-        return {f.name: each for f, each in values if each not in (f.default, {})}
+        pinned = _pinned_fields(value.__class__)
+        return {name: each for name, unset in pinned if (each := getattr(value, name)) not in unset}
 
     text = json.dumps(request, default=to_json, sort_keys=True)
     return hashlib.sha256(text.encode()).digest()[:_REQUEST_HASH_BYTES]
+
+
+@cache
+def _pinned_fields(kind: Any) -> list[tuple[str, tuple[object, ...]]]:
+    """Return each field's name, and the values that mean that it is unset."""
+    return [(f.name, (f.default, {})) for f in fields(kind) if f.name not in _UNPINNED]
 
 
 def _encode_defaults(defaults: Defaults) -> bytes:

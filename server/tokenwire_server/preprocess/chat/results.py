@@ -44,7 +44,7 @@ def results_in_order(chat: Conversation) -> Conversation:
 
     A result is rewritten by what precedes it, so a later turn changes no earlier one.
     """
-    return replace(chat, messages=_paired(chat.messages))
+    return replace(chat, messages=_paired(chat.messages)) if chat.uses_tools else chat
 
 
 def _paired(messages: Sequence[Entry]) -> list[Entry]:

@@ -14,7 +14,9 @@ import jinja2
 from jinja2 import meta, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import SandboxedEnvironment
+from jinja2.utils import Namespace
 
 from tokenwire.text_files import decode
 from tokenwire_server.core.errors import CallError, Reason, StartupError, invalid
@@ -26,6 +28,8 @@ _BUILT_IN = resources.files(__package__) / "templates"
 _END_OF_CONTENT = "\udfff"
 # `ensure_ascii` must spare the lone surrogates, which stand in for other characters and for images.
 _ESCAPED = re.compile("[^\x00-\x7e\ud800-\udfff]+")
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_TYPES_WITHOUT_INTERNALS = frozenset({str, list, dict, LoopContext, Namespace})
 
 
 class _Style(NamedTuple):
@@ -216,9 +220,23 @@ class _GenerationTag(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
+class _Sandbox(SandboxedEnvironment):
+    """Jinja's sandbox, but quick on what a template reads for each message."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if type(obj) in _TYPES_WITHOUT_INTERNALS:
+            return not attr.startswith("_")
+        return super().is_safe_attribute(obj, attr, value)
+
+
 def _environment() -> jinja2.Environment:
     # Unlike in transformers, a template may change a list, as Kimi's does.
-    environment = SandboxedEnvironment(
+    environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
     )
     environment.filters["tojson"] = _to_json
