@@ -68,7 +68,7 @@ def _sampling_rows(callers: int, tokens: int) -> Iterator[_Row]:
         # Random weights give nearly equal logits, which a low temperature spreads as training does.
         "top-p alone, peaked": call(**top_p, temperature=0.15),
         "top-p alone, flat": call(**top_p, temperature=1),
-        "top-k under a grammar of digits": call(grammar="root ::= [0-9]{99}"),
+        "top-k under a cached grammar of digits": call(grammar="root ::= [0-9]{99}", cached=True),
     }.items():
         yield _Row(f"{name}, {callers} at once", feature, call())
 
@@ -183,11 +183,10 @@ async def _table(model: str, flags: str, rows: list[_Row], threads: int, rounds:
             start = servers.llama_server(file, threads, all_flags)
             ports[_LLAMA] = (await stack.enter_async_context(start)).port
         if model == "hybrid":
-            # The first use of each of the 80 recurrent states costs more than most features do.
-            for _ in range(5):
-                await milliseconds(
-                    ports[_GRPC], generation(_story(4), 1, callers=16), over_http=False
-                )
+            # The first use of each recurrent state's memory costs more than most features do.
+            warm_up = generation(_story(4), 1, callers=16)
+            for _ in range(6):
+                await milliseconds(ports[_GRPC], warm_up, over_http=False)
         cells = [[row.name, *await _cells(row, ports, rounds)] for row in rows]
     print_table(
         f"Milliseconds for a call on {describe_run(model, threads, rounds)}; llama-server {flags}",
