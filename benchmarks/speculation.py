@@ -50,7 +50,7 @@ async def _compare(weights: str, threads: int, rounds: int) -> None:
         for each in (_MODEL, _DRAFT, _USELESS)
     )
     common = [f"--threads={threads}", "--device=cpu", *["--quantize=int8"] * (not is_gguf)]
-    choices = {_NONE: ["--no-speculation"], _NGRAMS: []}
+    choices: dict[str, list[object]] = {_NONE: ["--no-speculation"], _NGRAMS: []}
     choices |= {_WITH_DRAFT: ["--draft-model", draft], _WITH_USELESS: ["--draft-model", useless]}
     async with AsyncExitStack() as stack:
         ours = []

@@ -211,6 +211,11 @@ class LoadOptions:
         return self.max_concurrent or 16
 
     @property
+    def drafts_by_itself(self) -> bool:
+        """Tell whether a model should draft with its own layer for multi-token prediction."""
+        return not (self.no_speculation or self.draft_model)
+
+    @property
     def batch_inputs(self) -> int:
         """Return how many inputs a batch of an embedding model or a reranker may hold."""
         return self.max_concurrent or 64

@@ -229,7 +229,7 @@ def save_variant(folder, tokenizer_folder, variant):
         config["layer_types"] = [names[kind] for kind in settings["layer_types"]]
     (folder / "config.json").write_text(json.dumps(config))
     if "mtp_num_hidden_layers" in settings:
-        _add_prediction_block(folder / "model.safetensors", model.config)
+        add_prediction_block(folder / "model.safetensors", model.config)
 
 
 @torch.no_grad()
@@ -249,7 +249,7 @@ def _randomize(model):
             weight.mul_(0.1).sub_(0.9)
 
 
-def _add_prediction_block(path, config):
+def add_prediction_block(path, config):
     """Add the block that predicts a further token, which the library does not have."""
     weights, width = load_file(path), config.hidden_size
     last = f"layers.{config.num_hidden_layers - 1}."

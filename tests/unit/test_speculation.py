@@ -15,7 +15,9 @@ DEAR = StepCosts({1: 1, 4: 3, 16: 11})
 def test_a_draft_in_a_full_batch_costs_what_a_token_beyond_16_does(monkeypatch):
     """On llama.cpp, a token between 4 and 16 costs less than half as much as a later one."""
     milliseconds = {1: 11, 4: 30, 8: 35, 16: 44, 32: 92}
-    monkeypatch.setattr("tokenwire_backends.runtime.costs._time_step", lambda _, n: milliseconds[n])
+    monkeypatch.setattr(
+        "tokenwire_backends.runtime.costs._time_step", lambda _, __, n: milliseconds[n]
+    )
     costs = StepCosts.measure(SimpleNamespace(sizes=SimpleNamespace(context_length=100)))
     assert costs.of(24) / costs.of(16) == pytest.approx(68 / 44)
 

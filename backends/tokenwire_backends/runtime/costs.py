@@ -2,9 +2,12 @@
 
 import time
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import pairwise
 from typing import Self
+
+import numpy as np
 
 from tokenwire_backends.interface import Job, Sampling
 from tokenwire_backends.runtime.runner import Runner, Scheduled, Segment
@@ -31,11 +34,15 @@ class StepCosts:
             self._costs.append(self._costs[-1] + self._slopes[-1] * (high - low))
 
     @classmethod
-    def measure(cls, runner: Runner) -> Self:
-        """Time the model. This also pages its weights in before the first caller has to."""
+    def measure(cls, runner: Runner, hidden_size: int = 0) -> Self:
+        """Time the model. This also pages its weights in before the first caller has to.
+
+        A layer for multi-token prediction needs hidden states of `hidden_size` with its tokens.
+        """
         sizes = {min(size, runner.sizes.context_length) for size in _MEASURED_SIZES}
-        _time_step(runner, 1)
-        return cls({size: _best_time(runner, size) for size in sorted(sizes)})
+        time_step = partial(_time_step, runner, hidden_size)
+        time_step(1)
+        return cls({size: _best_time(partial(time_step, size)) for size in sorted(sizes)})
 
     def of(self, tokens: int) -> float:
         piece = bisect_right(self._sizes, tokens) - 1
@@ -51,20 +58,21 @@ class StepCosts:
         )
 
 
-def _best_time(runner: Runner, tokens: int) -> float:
-    times = [_time_step(runner, tokens)]
+def _best_time(time_step: Callable[[], float]) -> float:
+    times = [time_step()]
     while len(times) < _MOST_REPEATS and sum(times) < _SECONDS_PER_SIZE:
-        times.append(_time_step(runner, tokens))
+        times.append(time_step())
     return min(times)
 
 
-def _time_step(runner: Runner, tokens: int) -> float:
+def _time_step(runner: Runner, hidden_size: int, tokens: int) -> float:
     """Time a greedy decode with as long a draft as the engine takes."""
     sequence = Sequence.of(
         Job(prompt_ids=(0,), sampling=Sampling(temperature=0), max_tokens=tokens)
     )
     segment = Segment(0, 0, range(tokens), logit_rows=tokens, block_table=range(tokens))
     segment.draft_tokens = min(tokens - 1, runner.kv_store.max_draft_tokens)
+    segment.hidden = np.ones((tokens, hidden_size), np.float32) if hidden_size else None
     started = time.perf_counter()
     runner.run([Scheduled(sequence, segment)])
     seconds = time.perf_counter() - started

@@ -17,6 +17,9 @@ class LogitsModel(KvStore, ABC):
     """A model with its KV memory."""
 
     sizes: Sizes
+    # If this is not 0, `hidden` has the last hidden state for each row of the latest logits.
+    hidden_size = 0
+    hidden: Logits
 
     @abstractmethod
     def forward(self, segments: Items[Segment]) -> Logits:

@@ -89,8 +89,8 @@ class BatchLoop:
         return cls(runner, options, costs, threads)
 
     def use_model(self, drafter: Drafter) -> None:
-        """Have a model draft after the grammar and the n-grams, in the place of any other."""
-        self._speculator.drafters[2:] = [drafter]
+        """Have a model draft where the grammar and the n-grams have nothing better."""
+        self._speculator.drafters.append(drafter)
 
     @property
     def idle(self) -> bool:
@@ -139,6 +139,7 @@ class BatchLoop:
             raise
         except Exception as error:
             return self._recover([scheduled.sequence for scheduled in batch], error)
+        self._speculator.observe(batch)
         return [self._record(*pair) for pair in zip(batch, results, strict=True)]
 
     def _record(self, scheduled: Scheduled, result: Sampled | JobFailed) -> Outcome:

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from tokenwire_backends.errors import JobFailed
 from tokenwire_backends.interface import TokenLogprob
+from tokenwire_backends.runtime.sampler import Logits
 from tokenwire_backends.runtime.sequence import PlacedImage, Sequence
 from tokenwire_backends.runtime.sizing import Sizes
 
@@ -33,6 +34,7 @@ class Segment:
     # Layers with a sliding window use this table, or `block_table` if it is empty. Its entries from
     # before the window are valid numbers, but their blocks may hold anything.
     window_table: Items[int] = ()
+    hidden: Logits | None = None  # A layer for multi-token prediction takes a row with each token.
 
     def place(self, images: Items[PlacedImage]) -> None:
         """Set the fields above from all the images of the segment's sequence."""

@@ -12,6 +12,7 @@ from tokenwire_backends.interface import Engine
 from tokenwire_backends.loading.checkpoint import Checkpoint
 from tokenwire_backends.loading.watch import WatchedFiles
 from tokenwire_backends.options import LoadOptions
+from tokenwire_backends.runtime.drafts.prediction import use_prediction_layer
 from tokenwire_backends.runtime.engine import BatchedBackend, ImageSupport, LoadedModel
 from tokenwire_backends.runtime.host_sampling import HostSamplingRunner
 from tokenwire_backends.runtime.loop import BatchLoop, loop_capabilities
@@ -22,6 +23,7 @@ from tokenwire_backends.transformers.device import choose_device, free_memory
 from tokenwire_backends.transformers.gpu.attention import TritonOperators
 from tokenwire_backends.transformers.gpu.model import GpuModel
 from tokenwire_backends.transformers.gpu.startup import start_on_gpu
+from tokenwire_backends.transformers.loading import prediction
 from tokenwire_backends.transformers.loading.adapters import load_adapters
 from tokenwire_backends.transformers.loading.model_class import towers
 from tokenwire_backends.transformers.loading.rope import short_window
@@ -32,6 +34,7 @@ from tokenwire_backends.transformers.paged import fit_sizes
 from tokenwire_backends.transformers.patch.latent import absorb_up_projections, latent_layers
 from tokenwire_backends.transformers.paths import choose_packed_path
 from tokenwire_backends.transformers.pooling.loading import load_pooler
+from tokenwire_backends.transformers.prediction import HiddenStateModel, PredictionLayer
 from tokenwire_backends.transformers.serial import SerialModel
 from tokenwire_backends.transformers.verify import FLOAT32_TOLERANCE, TRIAL_SIZES, TRIAL_TEXT, Trial
 from tokenwire_backends.transformers.vision.features import Features
@@ -65,7 +68,17 @@ def load_model(
     trial = Trial(model, adapters.loras, device, text_ids, quantized=quantized)
     if towers(model, "vision_config"):
         images = ImageTrial(model, checkpoint, tokenizer.vocabulary.pieces, device, trial, text_ids)
-    path, served = _choose_path(setup, adapters, images.example if images else None, trial)
+    # The GPU's runner keeps no hidden states, and offloading leaves no room for another layer.
+    predicts = options.drafts_by_itself and not (setup.gpu or options.max_memory)
+    weights = prediction.read_weights(checkpoint) if predicts else {}
+    kind = HiddenStateModel if weights else PackedModel
+    path, served = _choose_path(setup, kind, adapters, images.example if images else None, trial)
+    layer = None
+    if isinstance(served, HiddenStateModel):
+        with trial.attempt("prediction-layer", "its prediction layer"):
+            setup.pack(loaded := prediction.load_layer(weights, model))
+            operators = type(served.operators)(served.operators.kv_dtype, device)
+            layer = PredictionLayer(loaded, model, operators, compiles=path == "compiled")
     memory = served.memory()
     encoder = images.passed(served) if images else None
     setup.finish()
@@ -96,19 +109,25 @@ def load_model(
         adapters=adapters.soft_tokens,
     )
     loop = BatchLoop.tuned(runner, options, setup.engine_threads())
+    if layer:
+        use_prediction_layer(loop, served, layer, tokenizer)
     cached = not options.no_prefix_cache
     support = ImageSupport(encoder, runner.sizes.batch_tokens, cached) if encoder else None
     return LoadedModel(info, tokenizer, loop, support, setup.short_window)
 
 
 def _choose_path(
-    setup: TorchSetup, adapters: Adapters, image: Features | None, trial: Trial
+    setup: TorchSetup,
+    kind: type[PackedModel],
+    adapters: Adapters,
+    image: Features | None,
+    trial: Trial,
 ) -> tuple[str, TorchModel]:
     """Return the path's name and the model on it, which is yet to be given its sizes."""
 
     def make(operators: Operators) -> PackedModel:
-        kind = GpuModel if isinstance(operators, TritonOperators) else PackedModel
-        return kind(setup.model, operators, adapters, image)
+        own = GpuModel if isinstance(operators, TritonOperators) else kind
+        return own(setup.model, operators, adapters, image)
 
     def check(candidate: TorchModel) -> None:
         candidate.resize(TRIAL_SIZES)

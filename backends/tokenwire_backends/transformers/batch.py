@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tokenwire_backends.runtime.runner import Segment
+from tokenwire_backends.runtime.sampler import Logits
 from tokenwire_backends.transformers.cache import BLOCK_SIZE
 from tokenwire_backends.transformers.vision.features import Features
 
@@ -113,6 +114,12 @@ class ForwardBatch:
         self.longest = max(span.position + span.tokens for span in self.sequences)
 
     @property
+    def hidden(self) -> Logits | None:
+        """Return the hidden state that goes in with each token, if any does."""
+        rows = [segment.hidden for segment in self.segments if segment.hidden is not None]
+        return np.concatenate(rows) if rows else None
+
+    @property
     def is_plain(self) -> bool:
         """Tell whether no token has a LoRA or an embedding of its own."""
         return not (self.lora_rows or self._given)
@@ -210,6 +217,8 @@ class ForwardBatch:
         import torch
 
         columns = {name: torch.tensor([ids], device=device) for name, ids in self.columns.items()}
+        if (hidden := self.hidden) is not None:
+            columns["hidden"] = torch.tensor(hidden[None], device=device)
         return columns | self.overrides(image)
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from tokenwire_backends.options import LoadOptions
 from tokenwire_backends.runtime.host_sampling import LogitsModel
+from tokenwire_backends.runtime.sampler import Logits
 from tokenwire_backends.runtime.sizing import (
     GpuPolicy,
     Sizes,
@@ -69,6 +70,12 @@ class PagedModel(LogitsModel):
         batch.check(self.blocks.size, self._table.slots if self._table else None, window_blocks)
         if self._table:
             batch.place_states(map(self._table.advance, batch.segments))
+
+    def keep_hidden(self, rows: Logits) -> Logits:
+        """Return the logits in a step's rows of output, each of which ends in a hidden state."""
+        width = rows.shape[1] - self.hidden_size
+        self.hidden = rows[:, width:]
+        return rows[:, :width]
 
     def copy(self, source: int, target: int, length: int) -> None:
         if self._table:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import islice, takewhile
 
 from tokenwire_backends.runtime.costs import StepCosts
+from tokenwire_backends.runtime.runner import Scheduled
 from tokenwire_backends.runtime.sequence import Sequence
 
 # Costs are measured on a short history and acceptance rates are estimates, so a draft token must
@@ -51,6 +52,9 @@ class Drafter(ABC):
 
         A draft is later cut to the tokens that the step verifies.
         """
+
+    def observe(self, batch: list[Scheduled]) -> None:  # noqa: B027
+        """Take note of a forward pass that has just run."""
 
     def forget(self, sequence: Sequence) -> None:  # noqa: B027
         """Drop what is kept for a sequence that has left."""

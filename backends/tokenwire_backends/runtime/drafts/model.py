@@ -11,6 +11,7 @@ from tokenwire_backends.runtime.costs import StepCosts
 from tokenwire_backends.runtime.drafts.acceptance import FAIR_RATE, Acceptance
 from tokenwire_backends.runtime.drafts.drafter import Draft, Drafter, Prices
 from tokenwire_backends.runtime.drafts.readers import Reader
+from tokenwire_backends.runtime.runner import Scheduled
 from tokenwire_backends.runtime.sampler import Logits, Sampler
 from tokenwire_backends.runtime.sequence import Sequence
 
@@ -64,6 +65,9 @@ class ModelDrafter(Drafter):
         except Exception as error:
             self._is_broken = True
             log.warning("the %s drafter failed, and is now off: %s", self.name, first_line(error))
+
+    def observe(self, batch: list[Scheduled]) -> None:
+        self._reader.observe(batch)
 
     def forget(self, sequence: Sequence) -> None:
         self._samplers.pop(sequence, None)

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tokenwire_backends.runtime.host_sampling import LogitsModel
-from tokenwire_backends.runtime.runner import Segment
+from tokenwire_backends.runtime.runner import Scheduled, Segment
 from tokenwire_backends.runtime.sampler import Logits
 from tokenwire_backends.runtime.sequence import Sequence
 
@@ -21,13 +21,12 @@ _FIRST_TOKENS = 8  # A model that loses a text's first tokens has no sink for it
 
 
 @dataclass(slots=True)
-class _Track:
+class Track:
     slot: int
     seen: int = 0  # This many of the sequence's ids have been taken in or passed over.
     length: int = 0  # The slot holds this many tokens, and then `guesses` more.
     guesses: int = 0
     backlog: list[int] = field(default_factory=list)
-    hidden: list[Logits] = field(default_factory=list)
 
 
 class Reader(ABC):
@@ -39,13 +38,16 @@ class Reader(ABC):
         self._context = min(self._blocks * model.block_size, sizes.context_length)
         self.max_backlog = min(_MAX_BACKLOG, self._context // 2, sizes.batch_tokens)
         self.max_draft_tokens = min(model.max_draft_tokens, _MAX_DRAFT, self._context // 2)
-        self._tracks: dict[Sequence, _Track] = {}
+        self._tracks: dict[Sequence, Track] = {}
         self._free_slots = list(reversed(range(sizes.slots)))
+
+    def observe(self, batch: list[Scheduled]) -> None:  # noqa: B027
+        """Take note of a forward pass of the model that serves."""
 
     def follow(self, sequence: Sequence) -> bool:
         """Add the sequence's new tokens to its backlog, and tell whether it can have a draft."""
         if sequence not in self._tracks and self._free_slots:
-            self._tracks[sequence] = _Track(self._free_slots.pop())
+            self._tracks[sequence] = Track(self._free_slots.pop())
         return bool((track := self._tracks.get(sequence)) and self._take_in(sequence, track))
 
     def backlog(self, sequence: Sequence) -> int:
@@ -81,12 +83,12 @@ class Reader(ABC):
             self._free_slots.append(track.slot)
 
     @abstractmethod
-    def _take_in(self, sequence: Sequence, track: _Track) -> bool: ...
+    def _take_in(self, sequence: Sequence, track: Track) -> bool: ...
 
-    def _forward(self, segments: list[Segment], tracks: list[_Track]) -> Logits:
-        return self._model.forward(segments)
+    @abstractmethod
+    def _forward(self, segments: list[Segment]) -> Logits: ...
 
-    def _must_restart(self, track: _Track) -> bool:
+    def _must_restart(self, track: Track) -> bool:
         """Empty the track's slot if its backlog is too long, or would not fit."""
         room = min(self._context - self.max_draft_tokens - track.length, self.max_backlog)
         if restarts := len(track.backlog) > room:
@@ -94,7 +96,7 @@ class Reader(ABC):
             track.length = 0
         return restarts
 
-    def _read(self, tracks: list[_Track], *, are_guesses: bool = False) -> Logits:
+    def _read(self, tracks: list[Track], *, are_guesses: bool = False) -> Logits:
         segments = []
         for track in tracks:
             table = range(track.slot * self._blocks, (track.slot + 1) * self._blocks)
@@ -104,7 +106,7 @@ class Reader(ABC):
                 segment.draft_tokens, track.guesses = 1, track.guesses + 1
             else:
                 track.length += len(tokens)
-        return self._forward(segments, tracks)
+        return self._forward(segments)
 
 
 class TokenReader(Reader):
@@ -116,7 +118,7 @@ class TokenReader(Reader):
         super().__init__(model)
         self._vocab_size = vocab_size
 
-    def _take_in(self, sequence: Sequence, track: _Track) -> bool:
+    def _take_in(self, sequence: Sequence, track: Track) -> bool:
         ids = sequence.ids
         track.backlog += ids[max(track.seen, len(ids) - self.max_backlog - 1) :]
         track.seen = len(ids)
@@ -125,7 +127,7 @@ class TokenReader(Reader):
             track.backlog = ids[:first] + ids[first:][first - self.max_backlog :]
         return bool(track.backlog)
 
-    def _forward(self, segments: list[Segment], tracks: list[_Track]) -> Logits:
+    def _forward(self, segments: list[Segment]) -> Logits:
         for segment in segments:  # The model that serves may have a few more tokens.
             segment.token_ids = [
                 each if each < self._vocab_size else 0 for each in segment.token_ids

@@ -56,6 +56,10 @@ class Speculator:
         for scheduled in batch:
             del self._drafts[scheduled.sequence].tokens[scheduled.segment.draft_tokens :]
 
+    def observe(self, batch: list[Scheduled]) -> None:
+        for drafter in self.drafters:
+            drafter.observe(batch)
+
     def record(self, sequence: Sequence, accepted: int) -> None:
         draft = self._drafts[sequence]
         assert draft.drafter

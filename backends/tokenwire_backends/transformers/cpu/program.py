@@ -91,6 +91,8 @@ class Program:
         """Return the rows of output that the batch wants. They are valid until the next call."""
         for name, column in batch.columns.items():
             self._inputs[name][: batch.rows, 0] = column
+        if "hidden" in self._inputs:
+            self._inputs["hidden"][: batch.rows] = batch.hidden
         if "given" in self._inputs:
             self._inputs["given"][: batch.rows] = 0
         for name, values in overrides.items():

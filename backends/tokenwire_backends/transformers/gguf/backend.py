@@ -20,6 +20,7 @@ from tokenwire_backends.loading.sources import gguf_file, gguf_parts
 from tokenwire_backends.loading.watch import WatchedFiles
 from tokenwire_backends.options import LoadOptions
 from tokenwire_backends.runtime.cores import EngineThreads
+from tokenwire_backends.runtime.drafts.prediction import use_prediction_layer
 from tokenwire_backends.runtime.engine import BatchedBackend, LoadedModel
 from tokenwire_backends.runtime.host_sampling import HostSamplingRunner
 from tokenwire_backends.runtime.loop import BatchLoop, loop_capabilities
@@ -35,7 +36,7 @@ from tokenwire_backends.transformers.cpu.program import Program
 from tokenwire_backends.transformers.cpu.threads import set_threads
 from tokenwire_backends.transformers.gguf.obstacles import check_file, check_options
 from tokenwire_backends.transformers.gguf.rope import LONG_ROPE
-from tokenwire_backends.transformers.gguf.saved import SavedModel, restore
+from tokenwire_backends.transformers.gguf.saved import SavedProgram, restore
 from tokenwire_backends.transformers.paged import PagedModel, fit_sizes
 
 log = logging.getLogger(__name__)
@@ -44,16 +45,16 @@ _LIBRARIES = ("torch", "transformers", "gguf", "numpy", "tokenizers")
 
 
 class _ProgramModel(PagedModel):
-    def __init__(self, saved: SavedModel) -> None:
+    def __init__(self, saved: SavedProgram) -> None:
         self.program, self.blocks, self.states = Program(saved.graph), saved.blocks, saved.states
         self.window_blocks, self.can_truncate = saved.window_blocks, saved.can_truncate
+        self.hidden_size = saved.hidden_size
         # Binding the program shows what a block and a slot hold.
         self.resize(Sizes(context_length=1, slots=1, cache_tokens=1, batch_tokens=1))
 
     def forward(self, segments: Sequence[Segment]) -> Logits:
         self.begin(batch := ForwardBatch(segments))
-        logits: Logits = self.program.run(batch, {})
-        return logits
+        return self.keep_hidden(self.program.run(batch, {}))
 
 
 def create(options: LoadOptions) -> Engine:
@@ -71,10 +72,11 @@ def prepare(options: LoadOptions) -> Callable[[], LoadedModel]:
         facts = describe(options.model, file) | {"revision": source.revision}
         # Only LongRoPE's program depends on the context.
         context = options.context_length if LONG_ROPE["long_factor"] in file.tensors else None
-        key = _cache_key(file, facts["tensor_fingerprint"], context)
+        predicts = options.drafts_by_itself and bool(file.setting("nextn_predict_layers"))
+        key = _cache_key(file, facts["tensor_fingerprint"], settings := (context, predicts))
     threads = options.threads or host.usable_threads()
     COMPILER.cache = host.private_folder(host.compile_cache(options.compile_cache))
-    saved = cached(COMPILER.cache, key, files.reading()(partial(_trace, path, context, threads)))
+    saved = cached(COMPILER.cache, key, files.reading()(partial(_trace, path, *settings, threads)))
     # The list lets go of the bytes once they are read.
     return files.reading()(partial(_load, options, file, files, [saved], facts, threads))
 
@@ -89,11 +91,11 @@ def _cache_key(file: GgufFile, *details: object) -> str:
     return digest.hexdigest()[:32]
 
 
-def _trace(path: Path, context_length: int | None, threads: int) -> bytes:
+def _trace(*request: object) -> bytes:
     log.info("compiling the model for this CPU, into %s", COMPILER.cache or "memory")
     with start_module(f"{__package__}.tracing") as process, closing(process.stdin):
         try:
-            pickle.dump((COMPILER.cache, path, context_length, threads), process.stdin)
+            pickle.dump((COMPILER.cache, *request), process.stdin)
             process.stdin.flush()
             answer = pickle.load(process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError) as error:
@@ -115,13 +117,17 @@ def _load(
     built, program = pickle.loads(data.pop())
     # The tokenizer needs much memory for a moment, so it comes before the weights.
     tokenizer, saved = FileTokenizer(file, built), restore(program)
-    model = _ProgramModel(saved)
+    for warning in saved.warnings:
+        log.warning("%s", warning)
+    model = _ProgramModel(saved.program)
     sizes = fit_sizes(model, model.memory(), options, saved.window, host.free_memory(), grows=True)
     model.resize(sizes)
     where = facts["quantization"], threads, ISA.name
     log.info("transformers: %s on cpu, %d threads, on the compiled path with %s", *where)
     runner = HostSamplingRunner(model, files)
     loop = BatchLoop.tuned(runner, options, EngineThreads(threads, set_threads))
+    if saved.prediction:
+        use_prediction_layer(loop, model, _ProgramModel(saved.prediction), tokenizer)
     COMPILER.finish()
     host.return_freed_memory()
     info = ModelInfo(

@@ -1,5 +1,6 @@
 """Build the transformers model of a GGUF file, whose matrices stay in the file's own blocks."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -20,9 +21,11 @@ from tokenwire_backends.transformers.gguf.architectures import ARCHITECTURES
 from tokenwire_backends.transformers.gguf.header import Header
 from tokenwire_backends.transformers.gguf.rope import DIVISORS
 from tokenwire_backends.transformers.gguf.sources import Shape, find_sources
+from tokenwire_backends.transformers.prediction import add_join, layer_config
 
 # Gemma 4 divides by 1e30 to stop a rotation, and such small numbers would slow a CPU down.
 _STOPPING_DIVISOR = 1e20
+_OUTPUT_NORM = "output_norm.weight"
 
 
 def read_config(file: GgufFile) -> PretrainedConfig:
@@ -37,15 +40,36 @@ def read_config(file: GgufFile) -> PretrainedConfig:
     return config
 
 
-@torch.no_grad()
 def load_model(file: GgufFile, config: PretrainedConfig, packer: Packer) -> PreTrainedModel:
     """Raise `NotImplementedError` if the file's tensors are not those of the model."""
+    return _fill(_outline(config), file, packer)
+
+
+def load_prediction_layer(file: GgufFile, config: PretrainedConfig, packer: Packer) -> Any:
+    """Read the block after the model's last as a model of one layer, with no vocabulary."""
+    layer: Any = _outline(layer_config(config))
+    layer.lm_head = layer.model.embed_tokens = None
+    with torch.device("meta"):
+        add_join(layer)
+    own, block = copy.copy(file), f"blk.{config.num_hidden_layers}."
+    tensors = {n.removeprefix(block): t for n, t in file.tensors.items() if n.startswith(block)}
+    norm = tensors.pop("nextn.shared_head_norm.weight", file.tensors[_OUTPUT_NORM])
+    own.tensors = {f"blk.0.{name}": each for name, each in tensors.items()} | {_OUTPUT_NORM: norm}
+    return _fill(layer, own, packer)
+
+
+def _outline(config: PretrainedConfig) -> PreTrainedModel:
     with _refusing_bad_settings():
         with torch.device("meta"):
             model: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
         decoder: Any = model.model
         if decoder.rotary_emb is not None:
             decoder.rotary_emb = type(decoder.rotary_emb)(config)
+    return model
+
+
+@torch.no_grad()
+def _fill(model: PreTrainedModel, file: GgufFile, packer: Packer) -> PreTrainedModel:
     weights = _Weights(file, model)
     for name, module in list(model.named_modules()):
         if isinstance(module, torch.nn.Linear):

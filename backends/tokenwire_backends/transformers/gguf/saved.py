@@ -16,12 +16,19 @@ from tokenwire_backends.transformers.cpu.memory import Tiles
 from tokenwire_backends.transformers.cpu.stored import Stored
 
 
-class SavedModel(NamedTuple):
+class SavedProgram(NamedTuple):
     graph: Graph
     blocks: Pool  # The graph refers to these three, which are empty.
     window_blocks: Pool
     states: Pool
     can_truncate: bool
+    hidden_size: int
+
+
+class SavedModel(NamedTuple):
+    program: SavedProgram
+    prediction: SavedProgram | None  # This is the layer for multi-token prediction.
+    warnings: list[str]  # The process that traces has no log.
     window: int | None
     short_window: int | None  # This is LongRoPE's, if the context may be longer.
     versions: dict[str, str]

@@ -63,7 +63,7 @@ def qwen35(header: Header) -> Settings:
     # llama.cpp norms the delta rule's keys with the file's epsilon, and the library with this one.
     is_usual = math.isclose(settings["rms_norm_eps"], 1e-6, rel_tol=1e-3)
     header.require("attention.layer_norm_rms_epsilon", is_usual)
-    # The blocks that predict further tokens come last, and are left out.
+    # The blocks that predict further tokens come last, and are no part of the model itself.
     layers = header.get("block_count") - header.get("nextn_predict_layers", 0)
     recurrent = _all_but_each(header.get("full_attention_interval", 4), header)
     recurrent = header.per_layer("attention.recurrent_layers", recurrent)[:layers]

@@ -27,6 +27,7 @@ _NAMES = {
     "dt_bias": "ssm_dt.bias",
     "sinks": "attn_sinks.weight",
     "layer_scalar": "layer_output_scale.weight",
+    **{f"nextn.{name}.weight": f"nextn.{name}.weight" for name in ("eh_proj", "enorm", "hnorm")},
 }
 # A file may have the whole where the model has its parts, or equal parts where it has the whole.
 _FUSED = {

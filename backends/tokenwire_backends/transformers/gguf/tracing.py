@@ -6,7 +6,9 @@ import sys
 import threading
 import warnings
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from tokenwire_backends.errors import LoadError, NeedsLlamaCpp, first_line, is_failed_allocation
 from tokenwire_backends.loading.gguf import tokenizer
@@ -15,10 +17,16 @@ from tokenwire_backends.runtime.sizing import default_context
 from tokenwire_backends.transformers.batch import NO_ADAPTERS
 from tokenwire_backends.transformers.cpu.compiler.jit import COMPILER
 from tokenwire_backends.transformers.cpu.threads import set_threads
-from tokenwire_backends.transformers.gguf.saved import RecordingPacker, SavedModel, save
+from tokenwire_backends.transformers.gguf.saved import (
+    RecordingPacker,
+    SavedModel,
+    SavedProgram,
+    save,
+)
+from tokenwire_backends.transformers.paged import PagedModel
 
 
-def trace_model(file: GgufFile, context_length: int | None, threads: int) -> bytes:
+def trace_model(file: GgufFile, context_length: int | None, predicts: bool, threads: int) -> bytes:
     """Return what the tokenizer is built from and the saved model, as a pickled pair."""
     # These take seconds, so they wait until this process is sure to end with the server.
     import torch
@@ -26,9 +34,14 @@ def trace_model(file: GgufFile, context_length: int | None, threads: int) -> byt
 
     from tokenwire_backends.loading.checkpoint import window_of
     from tokenwire_backends.transformers.cpu.operators import CpuOperators
-    from tokenwire_backends.transformers.gguf.model import load_model, read_config
+    from tokenwire_backends.transformers.gguf.model import (
+        load_model,
+        load_prediction_layer,
+        read_config,
+    )
     from tokenwire_backends.transformers.loading import rope
     from tokenwire_backends.transformers.model import PackedModel
+    from tokenwire_backends.transformers.prediction import HiddenStateModel, PredictionLayer
     from tokenwire_backends.transformers.verify import TRIAL_SIZES, TRIAL_TEXT, Trial
 
     transformers.logging.set_verbosity_error()
@@ -49,23 +62,33 @@ def trace_model(file: GgufFile, context_length: int | None, threads: int) -> byt
     # Whoever serves float32 wants exact results.
     is_exact = all(tensor.format == "float32" for tensor in file.tensors.values())
     trial = Trial(model, (), device, text_ids, quantized=not is_exact)
-    operators = CpuOperators(torch.float32 if is_exact else torch.float16, device)
-    packed = PackedModel(model, operators, NO_ADAPTERS, None)
+    operators = partial(CpuOperators, torch.float32 if is_exact else torch.float16, device)
+    packed = (HiddenStateModel if predicts else PackedModel)(model, operators(), NO_ADAPTERS, None)
     packed.patch(ExitStack())
     packed.compile()
     packed.resize(TRIAL_SIZES)
     trial.check(packed)
-    graph = packed.program.graph
-    packed.close()
-    pools = packed.blocks, packed.window_blocks, packed.states
+    prediction, failures = None, []
+    if predicts:
+        try:
+            layer = load_prediction_layer(file, config, packer)
+            prediction = _saved(PredictionLayer(layer, model, operators(), compiles=True))
+        except (NotImplementedError, ValueError) as error:
+            failures.append(f"this model cannot take its prediction layer: {first_line(error)}")
     versions = {"torch": str(torch.__version__), "transformers": transformers.__version__}
-    saved = SavedModel(graph, *pools, packed.can_truncate, window, short_window, versions)
+    saved = SavedModel(_saved(packed), prediction, failures, window, short_window, versions)
     return pickle.dumps((built, save(saved, packer)))
 
 
-def _answer(path: Path, context_length: int | None, threads: int) -> bytes | LoadError:
+def _saved(model: PagedModel) -> SavedProgram:
+    graph, pools = model.program.graph, (model.blocks, model.window_blocks, model.states)
+    model.close()
+    return SavedProgram(graph, *pools, model.can_truncate, model.hidden_size)
+
+
+def _answer(path: Path, *settings: Any) -> bytes | LoadError:
     try:
-        return trace_model(GgufFile(path), context_length, threads)
+        return trace_model(GgufFile(path), *settings)
     except LoadError as error:
         return error
     except Exception as error:

@@ -114,6 +114,14 @@ class TorchSetup:
         self.offloaded_bytes = pack_model(model, lazy, dtype, options.quantize, offloading)
         return model
 
+    def pack(self, model: Any) -> None:
+        """Put another, small model on the same kernels as this one."""
+        if self.has_kernels:
+            from tokenwire_backends.transformers.loading.lazy import LazyWeights
+            from tokenwire_backends.transformers.loading.packing import pack_model
+
+            pack_model(model, LazyWeights([], None), model.dtype, self._options.quantize, None)
+
     def finish(self) -> None:
         """Free what only loading and the checks at start have needed."""
         self._finish_compiling()
