@@ -149,9 +149,10 @@ def test_sliding_windows_turn_into_capacity():
     assert sizes.cache_bytes <= 0.8 * 50 * GIB
 
 
-def test_with_memory_to_spare_short_sequences_can_fill_the_whole_cache():
-    sizes, _ = with_windows(100 * GIB, cache_tokens=50_000)
-    assert sizes.cache_tokens == sizes.sliding.cache_tokens == 50_000
+@pytest.mark.parametrize(("options", "tokens"), [({}, 32_768), ({"cache_tokens": 70_000}, 70_000)])
+def test_where_memory_allows_short_sequences_can_fill_the_whole_cache(options, tokens):
+    sizes, _ = with_windows(30 * GIB, **options)
+    assert sizes.cache_tokens == sizes.sliding.cache_tokens == tokens
 
 
 def test_a_window_as_long_as_the_context_changes_nothing():

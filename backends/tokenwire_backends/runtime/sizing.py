@@ -125,7 +125,9 @@ def choose_sizes(
         bytes_per_token, sliding = all_layers, None  # No token ever leaves such a window.
     affordable = budget // max(all_layers, 1)
     sizes = sizes_within(options, window, affordable, attends=bool(all_layers), gpu=gpu)
-    if sliding:
+    if sliding and options.cache_tokens and options.cache_tokens * all_layers <= free_bytes:
+        sliding = replace(sliding, cache_tokens=options.cache_tokens)
+    elif sliding:
         # What the layers with a window can do without goes to the others.
         wanted = sliding.tokens_for(_WINDOWS_PER_SLOT * sizes.slots, sizes.batch_tokens)
         needed = sliding.tokens_for(1, sizes.batch_tokens)

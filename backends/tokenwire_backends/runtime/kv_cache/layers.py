@@ -27,10 +27,6 @@ class FullLayers:
         size = self.pool.block_size
         return [each for each in sequences if len(each.ids) > len(each.block_table) * size]
 
-    def can_resume(self, source: KvHolder, length: int) -> bool:
-        """Return whether the source holds all that the token after its first `length` reads."""
-        return True
-
     def fits(self, source: KvHolder, shared: int, length: int, headroom: int) -> bool:
         """Return whether a sequence of `length` fits, if it shares that many tokens of `source`."""
         pool, first = self.pool, self._first_block(source, shared)
@@ -95,6 +91,7 @@ class WindowLayers(FullLayers):
         return [each for each in sequences if len(each.ids) > len(each.window_table) * size]
 
     def can_resume(self, source: KvHolder, length: int) -> bool:
+        """Return whether the source holds all that the token after its first `length` reads."""
         return self._oldest_block(length) >= source.window_start
 
     def share(self, source: KvHolder, target: KvHolder, length: int) -> None:

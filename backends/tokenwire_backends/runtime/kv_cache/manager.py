@@ -6,18 +6,18 @@ holds stays as a cached prefix until its room is needed.
 
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
 
 from tokenwire_backends.errors import EngineDead, JobFailed
 from tokenwire_backends.runtime.kv_cache import saved_states
-from tokenwire_backends.runtime.kv_cache.block_pool import BlockPool, fit_to_memory
-from tokenwire_backends.runtime.kv_cache.layers import FullLayers, WindowLayers
+from tokenwire_backends.runtime.kv_cache.block_pool import fit_to_memory
+from tokenwire_backends.runtime.kv_cache.memory import KvMemory
 from tokenwire_backends.runtime.kv_cache.prefixes import Prefix, PrefixCache
 from tokenwire_backends.runtime.kv_cache.radix_tree import common_prefix
-from tokenwire_backends.runtime.kv_cache.slots import Stop, slots_of
+from tokenwire_backends.runtime.kv_cache.slots import Stop
 from tokenwire_backends.runtime.runner import KvStore
-from tokenwire_backends.runtime.sequence import NO_SLOT, KvHolder, Sequence
+from tokenwire_backends.runtime.sequence import KvHolder, Sequence
 from tokenwire_backends.runtime.sizing import Sizes
 
 log = logging.getLogger(__name__)
@@ -37,23 +37,13 @@ class KvStoreFailed(JobFailed):
 
 class KvCacheManager:
     def __init__(self, store: KvStore, sizes: Sizes, *, prefix_caching: bool) -> None:
-        self._store, self._sizes, self._prefix_caching = store, sizes, prefix_caching
-        self._slots = slots_of(store, sizes.slots)
-        pool = BlockPool(sizes, store.block_size, self._evict)
-        self._layers, self._window = [FullLayers(pool)], None
-        if sliding := sizes.sliding:
-            pool = BlockPool(sliding, store.block_size, self._evict)
-            self._window = WindowLayers(pool, sliding, sizes.batch_tokens)
-            self._layers.append(self._window)
-        self._saves_states = self._slots.needs_saved_states or bool(sliding)
+        self._sizes, self._prefix_caching = sizes, prefix_caching
+        self._memory = KvMemory(store, sizes, self._evict)
+        self.pools, self._saves_states = self._memory.pools, self._memory.needs_saved_states
         self._running: dict[Sequence, None] = {}
         self._cached = PrefixCache(max_protected=sizes.slots)
         self._next_memory_check = 0.0
         self.evictions = 0  # This many prefixes have been dropped to make room.
-
-    @property
-    def pools(self) -> list[BlockPool]:
-        return [layers.pool for layers in self._layers]
 
     @property
     def use(self) -> float:
@@ -82,66 +72,48 @@ class KvCacheManager:
         If that would not leave room for `headroom` more tokens, change nothing and return False.
         """
         source, length = self._best_source(sequence)
-        if not self._fits(source, length, len(sequence.ids), headroom):
+        if not self._memory.fits(source, length, len(sequence.ids), headroom):
             return False
         sequence.computed = length
         sequence.save_points, sequence.last_saved = self._plan_saves(sequence, source), 0
+        consume = False
         if isinstance(source, Prefix):
             source.hits += 1
             self._cached.touch(source)
-        self._fork(source, sequence, sequence)
+            # A prefix that would be evicted to make a slot for its own copy gives its slot instead.
+            if consume := self._memory.slots.are_full and self._cached.next_to_evict() is source:
+                self._cached.remove(source)
+        _on_behalf_of(sequence, self._memory.fork, source, sequence, consume)
+        self._memory.pin(sequence)
         self._running[sequence] = None
-        for layers in self._layers:
-            layers.pool.pin(layers.held(sequence))
         return self.extend(sequence, len(sequence.ids))
 
     def extend(self, sequence: Sequence, length: int) -> bool:
-        """Make room for `length` tokens, evicting cached prefixes. Return False if it cannot.
-
-        Layers with a window get room for at least one step, and free what has left the window.
-        """
-        if self._window:
-            self._window.slide(sequence)
-        for layers in self._layers:
-            if (count := layers.missing(sequence, length)) > 0:
-                if not layers.pool.has_room(count):
-                    return False
-                layers.pool.pin(layers.grow(sequence, count))
-        return True
+        """Make room for `length` tokens, evicting cached prefixes. Return False if it cannot."""
+        return self._memory.extend(sequence, length)
 
     def extend_all(self, sequences: Iterable[Sequence]) -> bool:
         """Make room for the ids of each sequence in turn. Return False if one has none."""
-        # The last table is never longer than the first.
-        outgrown = self._layers[-1].outgrown(sequences)
-        return all(self.extend(each, len(each.ids)) for each in outgrown)
+        memory = self._memory
+        return all(memory.extend(each, len(each.ids)) for each in memory.outgrown(sequences))
 
     def discard_draft(self, sequence: Sequence) -> None:
         """Drop the rejected draft tokens that the last step wrote beyond `computed`."""
-        try:
-            self._slots.truncate(sequence)
-        except EngineDead:
-            raise
-        except Exception as error:
-            raise KvStoreFailed(sequence) from error
-        for layers in self._layers:
-            layers.shrink(sequence)
+        _on_behalf_of(sequence, self._memory.truncate, sequence)
 
     def chunk_ends(self, awaited: list[Stop]) -> dict[Sequence, int]:
         """Return where prefill chunks must end, for `awaited` prefixes and for saved states."""
         if not self._saves_states:
             return {}
-        saves = [(each, point) for each in self._running for point in each.save_points]
-        ends = self._slots.chunk_ends(awaited + saves)
-        if self._window:  # States are saved before the window slides, but followers start after.
-            margin = self._window.margin
-            ends += [(each, min(end + margin, len(each.ids))) for each, end in awaited]
+        save_points = [(each, point) for each in self._running for point in each.save_points]
+        ends = self._memory.chunk_ends(awaited, save_points)
         return dict(sorted(ends, key=lambda stop: -stop[1]))
 
     def save_states(self, sequence: Sequence) -> None:
         """Cache a copy of the sequence at each of its save points that it has reached."""
         while sequence.save_points and sequence.save_points[0] <= sequence.computed:
             length = sequence.save_points.pop(0)
-            if self._can_resume(sequence, length) and (state := self._save(sequence, length)):
+            if state := self._save(sequence, length):
                 sequence.last_saved = length
                 # Under pressure, each recent conversation keeps the one that its next turn needs.
                 if not sequence.save_points:
@@ -151,13 +123,11 @@ class KvCacheManager:
         if keep_prefix:
             self.save_states(sequence)
         del self._running[sequence]
-        for layers in self._layers:
-            layers.shrink(sequence)
-            layers.pool.unpin(layers.held(sequence))
+        self._memory.unpin(sequence)
         if keep_prefix and self._prefix_caching and sequence.computed >= _MIN_PREFIX:
             self._keep(sequence)
         else:
-            self._release(sequence)
+            self._memory.release(sequence)
         sequence.take_over(KvHolder())
 
     def _best_source(self, sequence: Sequence) -> tuple[KvHolder, int]:
@@ -169,59 +139,14 @@ class KvCacheManager:
             if other.partition == sequence.partition:
                 limit = min(other.computed, sequence.logits_from)
                 length = common_prefix(other.keys, sequence.keys, limit, above=longest)
-                if length and self._can_resume(other, length):
+                if length and self._memory.can_resume(other, length):
                     best, longest = other, length
         for prefix, length in self._cached.matches(sequence, sequence.logits_from):
             if length <= longest:
                 break
-            if self._can_resume(prefix, length):
+            if self._memory.can_resume(prefix, length):
                 return prefix, length
         return best, 0 if best is _NOTHING else longest
-
-    def _can_resume(self, source: KvHolder, length: int) -> bool:
-        in_window = not self._window or self._window.can_resume(source, length)
-        return in_window and self._slots.can_resume(source, length)
-
-    def _fits(self, source: KvHolder, length: int, total: int, headroom: int = 0) -> bool:
-        """Return whether there is room for `total` tokens, the first `length` from the source."""
-        shared = length * self._slots.shares_blocks
-        return all(layers.fits(source, shared, total, headroom) for layers in self._layers)
-
-    def _fork(self, source: KvHolder, target: KvHolder, sequence: Sequence) -> None:
-        """Give the target its `computed` tokens from the source, on behalf of `sequence`."""
-        try:
-            for layers in self._layers:
-                layers.share(source, target, target.computed * self._slots.shares_blocks)
-            self._take_slot(source, target)
-            for layers in self._layers:
-                layers.grow(target, layers.missing(target, target.computed))
-            # The source may have been evicted by now, but no forward pass has overwritten it.
-            self._copy_partial_block(source, target)
-        except EngineDead:
-            raise
-        except Exception as error:
-            self._release(target)
-            raise KvStoreFailed(sequence) from error
-
-    def _take_slot(self, source: KvHolder, target: KvHolder) -> None:
-        """Copy the source's slot, or take it over if it would be evicted for that copy."""
-        if self._slots.are_full and (oldest := self._cached.next_to_evict()) is source:
-            target.slot, oldest.slot = oldest.slot, NO_SLOT
-            self._drop(oldest)
-            if target.computed < source.computed:
-                self._slots.truncate(target)
-            return
-        if self._slots.are_full:
-            self._evict()
-        self._slots.copy(source, target)
-
-    def _copy_partial_block(self, source: KvHolder, target: KvHolder) -> None:
-        index, rest = divmod(target.computed, self._store.block_size)
-        if rest:
-            full, *windowed = (
-                (e.table(source)[index], e.table(target)[index]) for e in self._layers
-            )
-            self._store.copy_block(*full, *windowed)
 
     def _plan_saves(self, sequence: Sequence, source: KvHolder) -> list[int]:
         if not (self._saves_states and self.shares_with(sequence)):
@@ -239,7 +164,9 @@ class KvCacheManager:
         )
 
     def _save(self, sequence: Sequence, length: int) -> Prefix | None:
-        """Return a cached copy of the sequence's first `length` tokens, unless there is no room."""
+        """Return a cached copy of the sequence's first `length` tokens, if there can be one."""
+        if not self._memory.can_resume(sequence, length):
+            return None
         earlier = []
         for prefix, common in self._cached.matches(sequence, length):
             if common == prefix.computed == length:
@@ -247,15 +174,16 @@ class KvCacheManager:
                 return prefix
             if common >= prefix.stable:
                 earlier.append(prefix)
-        has_slot = self._cached or not self._slots.are_full
-        if not (has_slot and self._fits(sequence, length, length)):
+        has_slot = self._cached or not self._memory.slots.are_full
+        if not (has_slot and self._memory.fits(sequence, length, length)):
             return None
         for prefix in earlier:
             self._cached.unprotect(prefix)
         for prefix in saved_states.superseded(earlier, length):
             self._drop(prefix)
+        state = Prefix(computed=length, stable=length)
         try:
-            self._fork(sequence, state := Prefix(computed=length, stable=length), sequence)
+            _on_behalf_of(sequence, self._memory.fork, sequence, state)
         except KvStoreFailed as error:
             log.warning("a state could not be saved (%s)", type(error.__cause__).__name__)
             return None
@@ -268,7 +196,7 @@ class KvCacheManager:
         for nearest, common in islice(self._cached.matches(sequence, length), 1):
             # A prefix serves in the place of any shorter one, unless it cannot go back.
             if common == length and (nearest.computed == length or not self._saves_states):
-                self._release(sequence)
+                self._memory.release(sequence)
                 return
             if common == nearest.computed and not self._saves_states:
                 self._drop(nearest)
@@ -283,9 +211,13 @@ class KvCacheManager:
 
     def _drop(self, prefix: Prefix) -> None:
         self._cached.remove(prefix)
-        self._release(prefix)
+        self._memory.release(prefix)
 
-    def _release(self, holder: KvHolder) -> None:
-        self._slots.release(holder)
-        for layers in self._layers:
-            layers.pool.release(layers.held(holder))
+
+def _on_behalf_of(sequence: Sequence, operation: Callable[..., None], *arguments: object) -> None:
+    try:
+        operation(*arguments)
+    except EngineDead:
+        raise
+    except Exception as error:
+        raise KvStoreFailed(sequence) from error
