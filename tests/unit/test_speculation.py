@@ -1,6 +1,7 @@
 """When the batch loop drafts tokens and jumps forward, given what a step costs."""
 
 import random
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -16,10 +17,29 @@ def test_a_draft_in_a_full_batch_costs_what_a_token_beyond_16_does(monkeypatch):
     """On llama.cpp, a token between 4 and 16 costs less than half as much as a later one."""
     milliseconds = {1: 11, 4: 30, 8: 35, 16: 44, 32: 92}
     monkeypatch.setattr(
-        "tokenwire_backends.runtime.costs._time_step", lambda _, __, n: milliseconds[n]
+        "tokenwire_backends.runtime.costs._time_step", lambda *given: milliseconds[given[2]]
     )
-    costs = StepCosts.measure(SimpleNamespace(sizes=SimpleNamespace(context_length=100)))
+    costs = StepCosts.measure(new_loop()[0].runner)
     assert costs.of(24) / costs.of(16) == pytest.approx(68 / 44)
+
+
+def test_a_long_history_makes_each_token_dearer(monkeypatch):
+    def milliseconds(_, __, tokens, history):
+        return 20 + tokens * (1 + history / 1000)
+
+    monkeypatch.setattr("tokenwire_backends.runtime.costs._time_step", milliseconds)
+    runner = new_loop(paged=True)[0].runner
+    runner.sizes = replace(runner.sizes, context_length=32_768)
+    assert StepCosts.measure(runner).of(5, 16_000) == pytest.approx(105 / 21, rel=0.01)
+
+
+def test_a_doubtful_draft_is_not_taken_after_a_long_history():
+    costs, drafts = StepCosts({1: 1, 4: 1.1, 16: 1.5}, attention_seconds=0.0005), []
+    for length in (60, 700):
+        loop, _ = new_loop(mixing, batch_tokens=512, costs=costs)
+        finish(loop, sequence(random.Random(0).choices(range(50), k=length), 100))
+        drafts.append(loop.stats().rejected_drafts)
+    assert drafts[0] > 3 * (drafts[1] + 1)
 
 
 def test_costs_are_interpolated_and_extended():

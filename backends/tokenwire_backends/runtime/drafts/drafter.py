@@ -9,8 +9,8 @@ from tokenwire_backends.runtime.costs import StepCosts
 from tokenwire_backends.runtime.runner import Scheduled
 from tokenwire_backends.runtime.sequence import Sequence
 
-# Costs are measured on a short history and acceptance rates are estimates, so a draft token must
-# beat the break-even point by this factor.
+# Costs are measured once and acceptance rates are estimates, so a draft token must beat the
+# break-even point by this factor.
 MARGIN = 1.25
 
 
@@ -28,17 +28,18 @@ class Draft:
 class Prices:
     """What time is worth in one step. Time is counted in steps of one token, as in `StepCosts`."""
 
-    def __init__(self, costs: StepCosts, tokens: int, sequences: int, room: int) -> None:
-        self._costs, self._tokens = costs, tokens
-        self.room = room  # All drafts together may have this many tokens.
-        self.step = costs.of(tokens)  # The step takes this long with no draft.
-        self.rate = sequences / self.step  # It then gives this many tokens for its time.
+    def __init__(self, costs: StepCosts, batch: list[Scheduled], room: int) -> None:
+        self._costs, self.room = costs, room  # All drafts together may have `room` tokens.
+        self._tokens = sum(len(each.segment.token_ids) for each in batch)
+        self._history = sum(each.segment.start for each in batch) / len(batch)
+        self.step = self.with_drafts(0)  # The step takes this long with no draft.
+        self.rate = len(batch) / self.step  # It then gives this many tokens for its time.
         # No draft token pays for its place in the step with a lower chance than this.
-        self.min_chance = MARGIN * costs.least_increase(tokens) * self.rate
+        self.min_chance = MARGIN * costs.least_increase(self._tokens, self._history) * self.rate
 
     def with_drafts(self, count: int) -> float:
         """Return how long the step takes with this many draft tokens."""
-        return self._costs.of(self._tokens + count)
+        return self._costs.of(self._tokens + count, self._history)
 
 
 class Drafter(ABC):

@@ -42,7 +42,7 @@ class Speculator:
             return
         runner, tokens = self._runner, sum(len(each.segment.token_ids) for each in batch)
         room = min(runner.sizes.batch_tokens - tokens, runner.kv_store.max_draft_tokens)
-        prices = Prices(self._costs, tokens, len(batch), min(room, _MAX_DRAFT_TOKENS))
+        prices = Prices(self._costs, batch, min(room, _MAX_DRAFT_TOKENS))
         if prices.min_chance >= 1:
             return
         self._drafts = {each.sequence: Draft(_limit(each, prices.room)) for each in batch}
