@@ -18,6 +18,7 @@ from benchmarks import (
     comparison,
     embeddings,
     engines,
+    features,
     http_cost,
     llama_flags,
     offloading,
@@ -25,6 +26,7 @@ from benchmarks import (
     quality,
     scaling,
     shape_speed,
+    speculation,
 )
 from benchmarks.accuracy import run as accuracy
 from benchmarks.accuracy.cases import load_cases
@@ -78,6 +80,12 @@ def _accuracy(options: argparse.Namespace) -> None:
 
 _PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
     "gguf": _compare_on_gguf,
+    "speculation": lambda options: asyncio.run(
+        speculation.measure(options.threads, options.rounds)
+    ),
+    "features": lambda options: asyncio.run(
+        features.measure(options.threads, options.rounds, options.features)
+    ),
     "360m": lambda options: _compare("360m", options),
     "1.7b": lambda options: _compare("1.7b", options),
     "shapes": lambda options: asyncio.run(
@@ -113,6 +121,7 @@ def _parse_arguments() -> argparse.Namespace:
     add("--accuracy-models", nargs="+", choices=list(MODELS), default=list(MODELS))
     add("--accuracy-servers", nargs="+", choices=accuracy.SERVERS, default=list(accuracy.SERVERS))
     add("--accuracy-cases", nargs="+", default=["*"], metavar="GLOB", help="such as 'named/*'")
+    add("--features", nargs="+", default=["*"], metavar="GLOB", help="such as 'top-p*'")
     add("--reuse-flags", action="store_true", help="take llama-server's flags from the last trial")
     add("--no-llama-cpp", action="store_true", help="leave out Tokenwire on llama.cpp")
     add("--rounds", type=int, default=3)
