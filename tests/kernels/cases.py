@@ -125,7 +125,13 @@ def digest():
         return operators.attention(AttentionInputs(*tensors, 0.2, soft_cap=5.0))
 
     heads = [noise(2, 300, count, 24) for count in (3, 1, 1)]
-    results.append(in_chunks(with_cache(dtype=torch.float16), attend, heads, [299, 300]))
+    for dtype in (torch.float16, torch.int8):
+        results.append(in_chunks(with_cache(dtype=dtype), attend, heads, [299, 300]))
+    # A vector with one feature has only the largest bytes once it is rotated, and these would
+    # saturate a sum of pairs.
+    spikes = [each * (torch.arange(24) == 0) for each in heads]
+    spikes[1][:, ::16] = 0
+    results.append(in_chunks(with_cache(dtype=torch.int8), attend, spikes, [300]))
     # Here torch would compute the decays, so they are exactly 1.
     scan = [
         *(noise(2, 9, 2, n) / 4 for n in (8, 8, 40)),

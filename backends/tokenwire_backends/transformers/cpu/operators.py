@@ -10,12 +10,18 @@ from torch import Tensor
 
 from tokenwire_backends.transformers.attention import AttentionInputs
 from tokenwire_backends.transformers.batch import Lora
-from tokenwire_backends.transformers.cache import BLOCK_SIZE, Pool
+from tokenwire_backends.transformers.cache import Pool
 from tokenwire_backends.transformers.cpu.batches import MAX_SPLIT_ROWS, describe
 from tokenwire_backends.transformers.cpu.compiler.arguments import Arguments
 from tokenwire_backends.transformers.cpu.compiler.isa import IS_MODERN, PANEL
 from tokenwire_backends.transformers.cpu.graph import Temporary
 from tokenwire_backends.transformers.cpu.kernels import attention, lora, mixers
+from tokenwire_backends.transformers.cpu.kernels.kv_formats import (
+    MAX_KEY_SIZE,
+    MAX_SHARING,
+    FloatKv,
+    Int8Kv,
+)
 from tokenwire_backends.transformers.cpu.launching import kernels, launch
 from tokenwire_backends.transformers.cpu.memory import huge_zeros
 from tokenwire_backends.transformers.ops import Operators
@@ -23,8 +29,11 @@ from tokenwire_backends.transformers.ops import Operators
 
 class CpuOperators(Operators):
     def __init__(self, kv_dtype: torch.dtype, device: torch.device) -> None:
-        halves = kv_dtype != torch.float32 and IS_MODERN
-        super().__init__(torch.float16 if halves else torch.float32, device)
+        if kv_dtype not in (torch.float32, torch.int8):
+            kv_dtype = torch.float16 if IS_MODERN else torch.float32
+        super().__init__(kv_dtype, device)
+        name = str(kv_dtype).removeprefix("torch.")
+        self._format = Int8Kv() if name == "int8" else FloatKv(name)
         self.blocks, self.states = Pool(huge_zeros), Pool(huge_zeros)
 
     def add_lora(self, weights: Lora, inputs: Tensor, output: Tensor) -> Tensor:
@@ -46,11 +55,14 @@ class CpuOperators(Operators):
     def _attend(self, owner: int, stores: bool, inputs: AttentionInputs) -> Tensor:
         queries, keys, values, *_ = inputs
         (heads, key_size), (kv_heads, value_size) = queries.shape[1:], values.shape[1:]
-        pool = partial(self._pool(inputs).tensor, dtype=str(self.kv_dtype).removeprefix("torch."))
+        if key_size > MAX_KEY_SIZE or heads > MAX_SHARING * kv_heads:
+            raise NotImplementedError("its attention heads are too large for the kernels")
+        key_elements, value_elements = self._format.elements(key_size, value_size)
+        shape = kv_heads, key_elements + value_elements
         kv: dict[str, Any] = {"kv_heads": kv_heads, "key_size": key_size, "value_size": value_size}
-        kv["key_pool"] = partial(pool, (owner, "keys"), (kv_heads, key_size, BLOCK_SIZE))
-        kv["value_pool"] = partial(pool, (owner, "values"), (kv_heads, BLOCK_SIZE, value_size))
-        kv["window"] = inputs.window or 0
+        kv |= {"key_elements": key_elements, "value_elements": value_elements}
+        kv["pool"] = partial(self._pool(inputs).tensor, (owner, "kv"), shape, self._format.dtype)
+        kv |= {"format": self._format, "window": inputs.window or 0}
         if stores:
             store = kernels([attention.store_kv], "keys values", **kv)
             launch(store, [keys, values], [0], self._describe, writes_cache=True)

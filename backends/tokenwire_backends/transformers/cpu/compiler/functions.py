@@ -70,6 +70,19 @@ def gelu(x: Tile, approximate: str) -> Tile:
     return x * where(x < 0.0, tail, 1.0 - tail)
 
 
+def swapped(values: Tile, distance: int) -> Tile:
+    """Exchange the lanes whose numbers differ only in the bit `distance`."""
+    return tl.shuffle(values, [lane ^ distance for lane in range(values.width)])
+
+
+def hadamard(values: Tile) -> Tile:
+    """Apply the fast Walsh-Hadamard transform, which multiplies a norm by the root of the width."""
+    for distance in (1 << bit for bit in range(values.width.bit_length() - 1)):
+        signs = [-1 if lane & distance else 1 for lane in range(values.width)]
+        values = fma(tl.constant(signs, "float32"), values, swapped(values, distance))
+    return values
+
+
 def scale_for(*groups: Tile) -> Tile:
     """Return the scale with which the largest magnitude becomes 127."""
     # The bits of positive floats are ordered as the floats are, and a NaN's are the largest.

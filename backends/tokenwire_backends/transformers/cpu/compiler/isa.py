@@ -134,6 +134,15 @@ def dot4(weights: Tile, inputs: Tile, sums: Tile) -> Tile:
     return _by_register(ISA.dot4, sums, weights, inputs)
 
 
+def unsigned_dot4(signed: Tile, unsigned: Tile, sums: Tile) -> Tile:
+    """Like `dot4`, for bytes up to 255 of which two neighbours add up to at most 256."""
+    if ISA.zero_point:
+        return dot4(unsigned, signed, sums)
+    # Only signed bytes can be multiplied here, so each is lowered by 128, and that is made up for.
+    lowest = constant([-0x7F7F7F80], "int32")
+    return dot4(unsigned ^ lowest, signed, sums) - dot4(lowest, signed, sums & 0)
+
+
 class ByteProduct(NamedTuple):
     """Exact sums of weights times inputs from -127 to 127, with four of each in a step."""
 

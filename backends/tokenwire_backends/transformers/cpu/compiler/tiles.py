@@ -309,13 +309,8 @@ def prefetch(pointer: Pointer, width: int = 1, span: "Operand | None" = None) ->
         call("llvm.prefetch.p0", ir.VoidType(), *line.parts, INT32(0), INT32(2), INT32(1))
 
 
-def prefetch_each(pointer: Pointer, starts: Tile) -> None:
-    for start in split(starts, 1):
-        prefetch(pointer + start)
-
-
 @contextmanager
-def loop(start: Operand, stop: Operand) -> Iterator[Tile]:
+def loop(start: Operand, stop: Operand, step: int = 1) -> Iterator[Tile]:
     """Emit a loop around the block, for code that is generated without Numba."""
     emit = builder.get()
     before, test, body, after = emit.block, *(emit.append_basic_block() for _ in range(3))
@@ -326,6 +321,25 @@ def loop(start: Operand, stop: Operand) -> Iterator[Tile]:
     emit.cbranch(emit.icmp_signed("<", index, end), body, after)
     emit.position_at_end(body)
     yield number(index)
-    index.add_incoming(emit.add(index, INT64(1)), emit.block)
+    index.add_incoming(emit.add(index, INT64(step)), emit.block)
     emit.branch(test)
     emit.position_at_end(after)
+
+
+def fold(stop: Operand, step: int, initial: Tile, update: Callable[[Tile, Tile], Tile]) -> Tile:
+    """Emit a loop from 0 that carries a tile, which becomes `update(index, tile)` in each round."""
+    emit = builder.get()
+    with emit.goto_entry_block():
+        slots = [emit.alloca(row.type) for row in initial.parts]
+
+    def read() -> Tile:
+        return Tile(list(map(emit.load, slots)), initial.dtype)
+
+    def write(tile: Tile) -> None:
+        for row, slot in zip(tile.parts, slots, strict=True):
+            emit.store(row, slot)
+
+    write(initial)
+    with loop(0, stop, step) as index:
+        write(update(index, read()))
+    return read()

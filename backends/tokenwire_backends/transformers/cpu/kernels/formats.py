@@ -10,7 +10,12 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tokenwire_backends.transformers.cpu.compiler import tiles as tl
-from tokenwire_backends.transformers.cpu.compiler.functions import rounded, scale_for
+from tokenwire_backends.transformers.cpu.compiler.functions import (
+    hadamard,
+    rounded,
+    scale_for,
+    swapped,
+)
 from tokenwire_backends.transformers.cpu.compiler.isa import ISA, PANEL, add_outer, dot4, fma
 from tokenwire_backends.transformers.cpu.compiler.tiles import Operand, Pointer, Tile
 from tokenwire_backends.transformers.cpu.kernels.block_formats import BlockFormat
@@ -97,7 +102,7 @@ class Int8Format:
     def pack(
         self, row: Pointer, index: Operand, left: Operand, tile: Pointer, column: Operand
     ) -> None:
-        weights = _rotated(tl.load(row + index * GROUP, GROUP, left))
+        weights = hadamard(tl.load(row + index * GROUP, GROUP, left))
         # The scale is rounded up to what is stored, so that no weight is out of range.
         scale = tl.bits_as(tl.bits_as(scale_for(weights), "int32") + 0xFFFF & -0x10000, "float32")
         # Each of the two rotations has multiplied the product by the root of `GROUP`.
@@ -106,10 +111,10 @@ class Int8Format:
         tl.scatter(tl.cast(tile + 2 * PANEL, "int32") + column, quads, PANEL)
 
     def prepare(self, values: Tile, inputs: Pointer) -> None:
-        values = _rotated(values)
+        values = hadamard(values)
         # Two neighbours add up to at most 128 once they are rounded, so `dot4` cannot saturate.
         # Every CPU keeps this rule, and so gives the same integers.
-        inputs[self.steps] = scale = scale_for(values, values + _swapped(values, 1))
+        inputs[self.steps] = scale = scale_for(values, values + swapped(values, 1))
         tl.store(tl.cast(inputs, "int8"), integers := rounded(values, scale))
         tl.cast(inputs, "int32")[self.steps + 1] = tl.reduce(integers, tl.add) * -ISA.zero_point
 
@@ -138,15 +143,3 @@ FLOAT_FORMATS = {name: FloatFormat(name) for name in ("float32", "bfloat16", "fl
 FORMATS: dict[str, Format] = {**FLOAT_FORMATS, "int8": Int8Format()}
 FORMATS |= {kind.__name__: kind() for kind in GGUF_FORMATS}
 FORMATS |= {each.name: each for each in CHECKPOINT_FORMATS}
-
-
-def _swapped(values: Tile, distance: int) -> Tile:
-    return tl.shuffle(values, [lane ^ distance for lane in range(GROUP)])
-
-
-def _rotated(values: Tile) -> Tile:
-    """Apply the fast Walsh-Hadamard transform."""
-    for distance in (1, 2, 4, 8, 16, 32):
-        signs = tl.constant([-1 if lane & distance else 1 for lane in range(GROUP)], "float32")
-        values = fma(signs, values, _swapped(values, distance))
-    return values

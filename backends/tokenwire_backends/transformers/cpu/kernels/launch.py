@@ -34,7 +34,8 @@ class Batch(NamedTuple):
     sequences: Table[Span]
     span_count: int
     spans: Table[Span]  # These are the sequences, cut into pieces for attention.
-    splits: int  # If this is above 1, each partition of a history is a task of its own.
+    splits: int  # If this is above 1, each partition of a history may be a task of its own.
+    threads: int
     block_tables: Pointer
     window_tables: Pointer  # Layers with a window read these, which have the same layout.
     draft_slots: Pointer  # The state after a draft token goes to this slot. Any other row has -1.
