@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,33 +12,49 @@ from benchmarks.models import load_tokenizer, short_name
 from tools.artifacts import gguf_model, hub_model, llama_cpp_source
 from tools.workspace import CACHE, pinned, say
 
-PIECE_TOKENS = 512
-# These are files of the pinned llama.cpp, so that no edit of this project moves the figures.
-TEXT_FILES = (
-    "CONTRIBUTING.md",
-    "SECURITY.md",
-    "docs/development/HOWTO-add-model.md",
-    "grammars/README.md",
-    "gguf-py/gguf/gguf_reader.py",
-    "gguf-py/gguf/lazy.py",
-    "gguf-py/gguf/metadata.py",
-    "gguf-py/gguf/utility.py",
+
+class Corpus(NamedTuple):
+    """The starts of some files, of which half are prose and half are code.
+
+    They are files of the pinned llama.cpp, so that no edit of this project moves the figures.
+    """
+
+    files: tuple[str, ...]
+    tokens: int
+    stride: int = 1  # One position in this many is compared, since each takes a row of logprobs.
+
+    def pieces(self, model: str) -> list[list[int]]:
+        tokenizer = load_tokenizer(model)
+        texts = ((llama_cpp_source() / path).read_text(encoding="utf-8") for path in self.files)
+        return [tokenizer.encode(text).ids[: self.tokens] for text in texts]
+
+    @property
+    def positions(self) -> range:
+        return range(self.stride - 1, self.tokens, self.stride)
+
+
+SHORT_TEXTS = Corpus(
+    (
+        "CONTRIBUTING.md",
+        "SECURITY.md",
+        "docs/development/HOWTO-add-model.md",
+        "grammars/README.md",
+        "gguf-py/gguf/gguf_reader.py",
+        "gguf-py/gguf/lazy.py",
+        "gguf-py/gguf/metadata.py",
+        "gguf-py/gguf/utility.py",
+    ),
+    tokens=512,
 )
+LONG_TEXTS = Corpus(("docs/build.md", "gguf-py/gguf/vocab.py"), tokens=8000, stride=8)
 
 
-def pieces(model: str) -> list[list[int]]:
-    """Tokenize the start of each file. Half are prose and half are code."""
-    tokenizer = load_tokenizer(model)
-    texts = ((llama_cpp_source() / path).read_text(encoding="utf-8") for path in TEXT_FILES)
-    return [tokenizer.encode(text).ids[:PIECE_TOKENS] for text in texts]
-
-
-def reference_logprobs(model: str, kind: str, threads: int) -> Path:
+def reference_logprobs(model: str, kind: str, corpus: Corpus, threads: int) -> Path:
     """Return the cached file of plain transformers' float32 logprobs, computing it if needed.
 
     With a `kind`, the weights are that GGUF file's, as transformers itself dequantizes them.
     """
-    target = _cache_file(model, f"{kind or 'float32'}.npy")
+    target = _cache_file(model, corpus, f"{kind or 'float32'}.npy")
     if not target.exists():
         import torch
         from transformers import AutoModelForCausalLM
@@ -47,10 +64,11 @@ def reference_logprobs(model: str, kind: str, threads: int) -> Path:
         file = gguf_model(kind, model) if kind else None
         folder, name = (file.parent, file.name) if file else (hub_model(model), None)
         network = AutoModelForCausalLM.from_pretrained(folder, gguf_file=name, dtype=torch.float32)
+        wanted = {"logits_to_keep": torch.tensor(corpus.positions), "use_cache": False}
         with torch.inference_mode():
             logprobs = [
-                network(torch.tensor([ids]), use_cache=False).logits[0].log_softmax(-1).numpy()
-                for ids in pieces(model)
+                network(torch.tensor([ids]), **wanted).logits[0].log_softmax(-1).numpy()
+                for ids in corpus.pieces(model)
             ]
         partial = target.with_suffix(".partial.npy")
         np.save(partial, np.stack(logprobs))
@@ -59,7 +77,7 @@ def reference_logprobs(model: str, kind: str, threads: int) -> Path:
 
 
 def llama_cpp_divergence(model: str, kind: str, reference: Path, threads: int) -> float:
-    """Return the cached divergence of llama.cpp on a file, computing it if needed."""
+    """Return the cached divergence of llama.cpp on the short texts, computing it if needed."""
     target = reference.with_suffix(f".{kind}-{pinned('llama-cpp-python')}.txt")
     if not target.exists():
         from llama_cpp import Llama
@@ -67,7 +85,7 @@ def llama_cpp_divergence(model: str, kind: str, reference: Path, threads: int) -
         say(f"Computing the divergence of {model} in {kind} (a few minutes, once)")
         llama = Llama(
             str(gguf_model(kind, model)),
-            n_ctx=PIECE_TOKENS,
+            n_ctx=SHORT_TEXTS.tokens,
             n_threads=threads,
             n_threads_batch=threads,
             logits_all=True,
@@ -80,17 +98,17 @@ def llama_cpp_divergence(model: str, kind: str, reference: Path, threads: int) -
             llama.eval(ids)
             return np.asarray(llama.scores[: len(ids)], np.float32)
 
-        target.write_text(str(mean_divergence(model, reference, logits)))
+        target.write_text(str(mean_divergence(model, SHORT_TEXTS, reference, logits)))
     return float(target.read_text())
 
 
 def mean_divergence(
-    model: str, file: Path, logits: Callable[[list[int]], NDArray[np.float32]]
+    model: str, corpus: Corpus, file: Path, logits: Callable[[list[int]], NDArray[np.float32]]
 ) -> float:
-    """Average KL(float32 || quantized) over every position. `logits` runs one piece."""
+    """Average KL(float32 || quantized) over the corpus's positions, whose `logits` are given."""
     references = np.load(file, mmap_mode="r")
     means = []
-    for path, ids, reference in zip(TEXT_FILES, pieces(model), references, strict=True):
+    for path, ids, reference in zip(corpus.files, corpus.pieces(model), references, strict=True):
         means.append(np.mean(list(map(_divergence, reference, logits(ids)))))
         say(f"{short_name(model)}, {path}: mean KL {means[-1]:.5f}")
     return float(np.mean(means))
@@ -106,9 +124,10 @@ def _log_softmax(row: NDArray[np.float32]) -> NDArray[np.float64]:
     return np.asarray(shifted - np.log(np.exp(shifted).sum()))
 
 
-def _cache_file(model: str, kind: str) -> Path:
+def _cache_file(model: str, corpus: Corpus, kind: str) -> Path:
     """Name the file after the weights' revision and the tokens, so that it cannot go stale."""
-    key = hashlib.sha256(repr((hub_model(model).name, pieces(model))).encode()).hexdigest()[:12]
+    identity = hub_model(model).name, corpus.pieces(model)
+    key = hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
     folder = CACHE / "quality"
     folder.mkdir(parents=True, exist_ok=True)
     return folder / f"{short_name(model)}-{key}-{kind}"
