@@ -186,7 +186,8 @@ class LoadOptions:
     no_speculation: bool = option(False, "Turn speculative decoding off.")
     kv_dtype: str | None = option(
         None,
-        "The type of the KV cache on a CPU.",
+        "The type of the KV cache on a CPU. The default is int8 beside quantized weights, and "
+        "otherwise follows the weights.",
         choices=("int8", "float16"),
         backends=("transformers",),
         pools=False,

@@ -77,6 +77,9 @@ def choose_backend(name: str, options: LoadOptions) -> tuple[str, Engine]:
             return "transformers", create_backend("transformers", options)
         except NeedsLlamaCpp as refusal:
             name, options, why = "llama-cpp", replace(options, compile_cache=None), refusal.args[0]
+        if options.kv_dtype:
+            what = f"--kv-dtype is not for llama.cpp, which serves this file since {why}"
+            raise LoadError(f"{what}; leave it out")
         _check_options(name, options, "a GGUF file")
         if not _is_installed(name):
             what = f"{options.model} needs the llama-cpp backend, since {why}"

@@ -104,6 +104,18 @@ def test_a_later_start_traces_nothing_until_the_file_changes(file_of, tmp_path):
         assert max(errors_beside_llama_cpp(server, path)) < 0.001
 
 
+def test_each_type_of_cache_has_a_program_of_its_own(file_of):
+    path, answers = quantize(file_of("llama-2"), "Q8_0"), []
+    for flags, held in (((), "int8"), (["--kv-dtype=float16"], "float16")):
+        with serve(path, *flags) as server:
+            assert TRACING in server.log
+            assert f"the KV cache holds {held}" in server.log
+            assert not holds_torch(server)
+            assert max(errors_beside_llama_cpp(server, path)) < 0.2
+            answers.append(answer(server).logprobs)
+    assert answers[0] != answers[1]
+
+
 def test_a_file_that_is_swapped_during_a_first_start_leaves_no_program(
     file_of, tmp_path, monkeypatch
 ):

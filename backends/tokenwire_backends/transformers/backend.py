@@ -1,5 +1,6 @@
 """Load a transformers model. One that generates goes on the batch loop."""
 
+import logging
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -40,6 +41,8 @@ from tokenwire_backends.transformers.verify import FLOAT32_TOLERANCE, TRIAL_SIZE
 from tokenwire_backends.transformers.vision.features import Features
 from tokenwire_backends.transformers.vision.startup import ImageTrial
 
+log = logging.getLogger(__name__)
+
 # A step then spends its time on reading weights, which a larger batch shares.
 _SLOTS_WHEN_OFFLOADING = 64
 
@@ -62,7 +65,7 @@ def load_model(
     window = checkpoint.window
     if not options.context_length:
         window = short_window(checkpoint.config) or window
-    model, device, quantized = setup.model, setup.device, setup.quantized
+    model, device, quantized = setup.model, setup.device, setup.quantized or bool(options.kv_dtype)
     adapters = load_adapters(model, options.adapters, device)
     text_ids, images = tokenizer.encode(TRIAL_TEXT), None
     trial = Trial(model, adapters.loras, device, text_ids, quantized=quantized)
@@ -73,6 +76,7 @@ def load_model(
     weights = prediction.read_weights(checkpoint) if predicts else {}
     kind = HiddenStateModel if weights else PackedModel
     path, served = _choose_path(setup, kind, adapters, images.example if images else None, trial)
+    _check_kv_dtype(options.kv_dtype, served, trial)
     layer = None
     if isinstance(served, HiddenStateModel):
         with trial.attempt("prediction-layer", "its prediction layer"):
@@ -99,12 +103,13 @@ def load_model(
         served.resize(fit(None))
         runner = HostSamplingRunner(served, WatchedFiles(checkpoint.weights if on_cpu else ()))
 
+    is_float32 = setup.weights == "float32" and not options.kv_dtype
     info = setup.info(
         path,
         trial,
         context_length=runner.sizes.context_length,
         max_concurrent=runner.sizes.slots,
-        capabilities=loop_capabilities(exact=path == "compiled" or setup.weights == "float32")
+        capabilities=loop_capabilities(exact=path == "compiled" or is_float32)
         | {Capability.LORA, Capability.SOFT_PROMPTS},
         adapters=adapters.soft_tokens,
     )
@@ -114,6 +119,18 @@ def load_model(
     cached = not options.no_prefix_cache
     support = ImageSupport(encoder, runner.sizes.batch_tokens, cached) if encoder else None
     return LoadedModel(info, tokenizer, loop, support, setup.short_window)
+
+
+def _check_kv_dtype(wanted: str | None, served: TorchModel, trial: Trial) -> None:
+    """Log the type of a paged cache, and raise if the operator has asked for another."""
+    name = str(served.operators.kv_dtype).removeprefix("torch.")
+    is_paged = isinstance(served, PackedModel)
+    if wanted and not (is_paged and name == wanted):
+        cause = trial.failures.get("uncompiled", "its weights or this CPU rule them out")
+        what = f"--kv-dtype {wanted} needs the CPU's kernels, which this model cannot take"
+        raise LoadError(f"{what} ({cause}); leave it out")
+    if is_paged:
+        log.info("the KV cache holds %s", name)
 
 
 def _choose_path(
@@ -133,11 +150,11 @@ def _choose_path(
         candidate.resize(TRIAL_SIZES)
         trial.check(candidate)
 
-    kv_dtype = torch.float16 if setup.quantized else setup.model.dtype
     layers = latent_layers(setup.model)
     absorb = partial(absorb_up_projections, layers, adapters.layers) if layers else None
-    if packed := choose_packed_path(setup, kv_dtype, trial, make, check, absorb):
+    if packed := choose_packed_path(setup, setup.kv_dtype(), trial, make, check, absorb):
         return packed
+    kv_dtype = torch.float16 if setup.quantized else setup.model.dtype
     with trial.attempt("serial", "the serial path"):
         serial = partial(
             SerialModel, setup.model, Operators(kv_dtype, setup.device), adapters, image

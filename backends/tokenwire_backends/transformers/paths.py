@@ -33,7 +33,9 @@ def choose_packed_path(
     """
 
     def start(name: str, operators: type[Operators], undo: ExitStack) -> _Model:
-        candidate = make(operators(kv_dtype, setup.device))
+        # Only the CPU's kernels keep the cache in integers.
+        is_lacking = kv_dtype == torch.int8 and operators is Operators
+        candidate = make(operators(torch.float16 if is_lacking else kv_dtype, setup.device))
         candidate.patch(undo)
         if name == "compiled":
             candidate.compile()

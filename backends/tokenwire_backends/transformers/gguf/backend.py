@@ -32,6 +32,7 @@ from tokenwire_backends.transformers.cpu.compiler.cache import cached
 from tokenwire_backends.transformers.cpu.compiler.isa import ISA
 from tokenwire_backends.transformers.cpu.compiler.jit import COMPILER, start_module
 from tokenwire_backends.transformers.cpu.compiler.machine_code import TARGET
+from tokenwire_backends.transformers.cpu.kernels.formats import FLOAT_FORMATS
 from tokenwire_backends.transformers.cpu.program import Program
 from tokenwire_backends.transformers.cpu.threads import set_threads
 from tokenwire_backends.transformers.gguf.obstacles import check_file, check_options
@@ -73,12 +74,20 @@ def prepare(options: LoadOptions) -> Callable[[], LoadedModel]:
         # Only LongRoPE's program depends on the context.
         context = options.context_length if LONG_ROPE["long_factor"] in file.tensors else None
         predicts = options.drafts_by_itself and bool(file.setting("nextn_predict_layers"))
-        key = _cache_key(file, facts["tensor_fingerprint"], settings := (context, predicts))
+        settings = context, predicts, _kv_dtype(options, file)
+        key = _cache_key(file, facts["tensor_fingerprint"], settings)
     threads = options.threads or host.usable_threads()
     COMPILER.cache = host.private_folder(host.compile_cache(options.compile_cache))
     saved = cached(COMPILER.cache, key, files.reading()(partial(_trace, path, *settings, threads)))
     # The list lets go of the bytes once they are read.
     return files.reading()(partial(_load, options, file, files, [saved], facts, threads))
+
+
+def _kv_dtype(options: LoadOptions, file: GgufFile) -> str:
+    """By default, the cache is about as exact as the weights."""
+    formats = {tensor.format for tensor in file.tensors.values()} - {"float32"}
+    default = "int8" if formats - FLOAT_FORMATS.keys() else "float16" if formats else "float32"
+    return options.kv_dtype or default
 
 
 def _cache_key(file: GgufFile, *details: object) -> str:
@@ -120,6 +129,7 @@ def _load(
     for warning in saved.warnings:
         log.warning("%s", warning)
     model = _ProgramModel(saved.program)
+    log.info("the KV cache holds %s", _kv_dtype(options, file))
     sizes = fit_sizes(model, model.memory(), options, saved.window, host.free_memory(), grows=True)
     model.resize(sizes)
     where = facts["quantization"], threads, ISA.name

@@ -11,6 +11,7 @@ from tokenwire_backends.transformers.gguf.architectures import ARCHITECTURES
 _OPTIONS = {
     *("revision", "context_length", "cache_tokens", "max_concurrent", "threads"),
     *("no_prefix_cache", "no_speculation", "no_images", "compile_cache", "draft_model"),
+    "kv_dtype",
 }
 _CPU_SETTINGS = (("device", "cpu"), ("gpu_layers", 0))
 

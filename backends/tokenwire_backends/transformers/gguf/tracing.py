@@ -26,7 +26,9 @@ from tokenwire_backends.transformers.gguf.saved import (
 from tokenwire_backends.transformers.paged import PagedModel
 
 
-def trace_model(file: GgufFile, context_length: int | None, predicts: bool, threads: int) -> bytes:
+def trace_model(
+    file: GgufFile, context_length: int | None, predicts: bool, kv_dtype: str, threads: int
+) -> bytes:
     """Return what the tokenizer is built from and the saved model, as a pickled pair."""
     # These take seconds, so they wait until this process is sure to end with the server.
     import torch
@@ -59,10 +61,8 @@ def trace_model(file: GgufFile, context_length: int | None, predicts: bool, thre
 
     built = tokenizer.build(file)
     text_ids = tokenizer.FileTokenizer(file, built).encode(TRIAL_TEXT)
-    # Whoever serves float32 wants exact results.
-    is_exact = all(tensor.format == "float32" for tensor in file.tensors.values())
-    trial = Trial(model, (), device, text_ids, quantized=not is_exact)
-    operators = partial(CpuOperators, torch.float32 if is_exact else torch.float16, device)
+    trial = Trial(model, (), device, text_ids, quantized=kv_dtype != "float32")
+    operators = partial(CpuOperators, getattr(torch, kv_dtype), device)
     packed = (HiddenStateModel if predicts else PackedModel)(model, operators(), NO_ADAPTERS, None)
     packed.patch(ExitStack())
     packed.compile()

@@ -51,6 +51,9 @@ class TorchSetup:
         obstacle = _obstacle_to_kernels(checkpoint, options, device)
         if obstacle and options.quantize:
             raise LoadError(f"--quantize {options.quantize} {obstacle}")
+        if options.kv_dtype and (self.gpu or device.type != "cpu"):
+            where = f"is for a CPU, and the model is on {'the GPU path' if gpu_path else device}"
+            raise LoadError(f"--kv-dtype {options.kv_dtype} {where}; leave it out")
         self.has_kernels, offloading = not (obstacle or self.gpu), None
         if self.has_kernels and options.max_memory:
             offloading = self._own_offloading(dtype)
@@ -113,6 +116,17 @@ class TorchSetup:
         dtype = dtype if isinstance(dtype, torch.dtype) else model.dtype
         self.offloaded_bytes = pack_model(model, lazy, dtype, options.quantize, offloading)
         return model
+
+    def kv_dtype(self) -> torch.dtype:
+        """Return the type that a generating model's cache takes if its path can keep that."""
+        dtype: torch.dtype = torch.float16 if self.quantized else self.model.dtype
+        if self._options.kv_dtype:
+            dtype = getattr(torch, self._options.kv_dtype)
+        elif self.quantized and self.has_kernels:
+            from tokenwire_backends.transformers.cpu.compiler.isa import ISA
+
+            dtype = torch.int8 if ISA.features else dtype
+        return dtype
 
     def pack(self, model: Any) -> None:
         """Put another, small model on the same kernels as this one."""
