@@ -301,12 +301,20 @@ def scatter(pointer: Pointer, tile: Tile, stride: Operand) -> None:
         store(pointer + stride * index, lane)
 
 
-def prefetch(pointer: Pointer, width: int = 1, span: "Operand | None" = None) -> None:
-    """Start to read `width` elements into the second cache, or as many lines spread over `span`."""
+def prefetch(
+    pointer: Pointer, width: int = 1, span: "Operand | None" = None, level: int = 2
+) -> None:
+    """Start to read `width` elements into a cache, or as many lines spread over `span`."""
     lines = -(-width * bytes_of(pointer.dtype) // _LINE_BYTES)
     step = width // lines if span is None else span / lines
     for line in (pointer + step * index for index in range(lines)):
-        call("llvm.prefetch.p0", ir.VoidType(), *line.parts, INT32(0), INT32(2), INT32(1))
+        call("llvm.prefetch.p0", ir.VoidType(), *line.parts, INT32(0), INT32(4 - level), INT32(1))
+
+
+def prefetch_each(pointer: Pointer, starts: Tile, width: int) -> None:
+    """Start to read `width` elements from each start into the first cache."""
+    for start in split(starts, 1):
+        prefetch(pointer + start, width, level=1)
 
 
 @contextmanager

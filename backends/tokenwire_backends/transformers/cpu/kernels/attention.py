@@ -20,13 +20,16 @@ from tokenwire_backends.transformers.cpu.kernels.kv_formats import (
     KvFormat,
 )
 from tokenwire_backends.transformers.cpu.kernels.launch import Batch, Span, ceil_div, jit, kernel
-from tokenwire_backends.transformers.cpu.kernels.read_ahead import fetch, plan_blocks
+from tokenwire_backends.transformers.cpu.kernels.read_ahead import fetch, plan_blocks, take_steps
 
 _PANEL_BLOCKS, _GROUP_BLOCKS = PANEL // BLOCK, GROUP // BLOCK
 # A partial's values start here. Before them are the factors of its latest fold.
 _BEST, _TOTAL, _OLD_FACTOR, _NEW_FACTOR, VALUES = 0, 1, 2, 3, 16
 _NO_SCORE = -1e30  # Minus infinity would give NaN in a partial that has seen no key.
 _MAX_HEIGHT = 6
+# So few queries outrun the memory, and the plan's fetches alone then use less of its bandwidth. So
+# their loops also fetch what they will read a few blocks later.
+_MAX_HASTY_HEIGHT = 2
 
 
 class Storing(NamedTuple):
@@ -209,13 +212,18 @@ def _attend_queries(layer: Attention, task: _Task, height: int, partition: int, 
 @jit
 def _score(layer: Attention, task: _Task, height: int, own: _Pass) -> None:
     format, queries = layer.format, task.queries + own.query * QUERY_STRIDE
+    steps = format.padded(layer.key_size) // format.depth
     for position in range(own.begin // PANEL * PANEL, own.end, PANEL):
-        blocks = tl.offsets(task.block_table + position // BLOCK, _PANEL_BLOCKS, task.block_size)
-        sums = format.start_scores(queries, height)
-        for step in range(format.padded(layer.key_size) // format.depth):
-            fetch(layer.pool, task.plan)
-            keys = tl.gather(task.keys + (format.key_header + step * BLOCK), blocks, BLOCK)
-            sums = format.add_keys(sums, keys, queries + step)
+        table = task.block_table + position // BLOCK
+        blocks = tl.offsets(table, _PANEL_BLOCKS, task.block_size)
+        later = tl.offsets(table + _PANEL_BLOCKS, _PANEL_BLOCKS, task.block_size)
+        sums, (done, pace) = format.start_scores(queries, height), take_steps(task.plan, steps)
+        for step in range(steps):
+            keys = task.keys + (format.key_header + step * BLOCK)
+            fetch(layer.pool, task.plan, done + step * pace)
+            if height <= _MAX_HASTY_HEIGHT:
+                tl.prefetch_each(keys, later, BLOCK)
+            sums = format.add_keys(sums, tl.gather(keys, blocks, BLOCK), queries + step)
         scores = format.finish_scores(sums, task.keys, blocks, layer.key_size, queries)
         tl.store_rows(task.scores + (position - own.start), scores, SCORE_STRIDE)
 
@@ -236,8 +244,9 @@ def _softmax(layer: Attention, task: _Task, own: _Pass, row: int) -> None:
     for first in range(0, length, GROUP):
         best = tl.maximum(best, tl.load(scores + first, GROUP))
     largest = tl.reduce(best, tl.maximum)
+    done, pace = take_steps(task.plan, length // BLOCK)
     for first in range(0, length, BLOCK):
-        fetch(layer.pool, task.plan)
+        fetch(layer.pool, task.plan, done + first // BLOCK * pace)
         some = tl.load(scores + first, BLOCK)
         weights = tl.where(some <= _NO_SCORE, 0.0, exp(some - largest))
         tl.store(scores + first, weights)
@@ -262,11 +271,16 @@ def _add_values(layer: Attention, task: _Task, height: int, own: _Pass) -> None:
             weights, sums = task.scores + (group - own.start), format.start_values(height)
             for block in range(begin // BLOCK, ceil_div(end, BLOCK)):
                 source = values + task.block_table[block] * task.block_size
+                later = task.block_table[block + _GROUP_BLOCKS] * task.block_size
                 column = weights + (block - group // BLOCK) * steps
                 # What lies outside the range may never have been written, and a NaN would spread.
                 seen, unseen = max(begin - block * BLOCK, 0), min(end - block * BLOCK, BLOCK)
-                for step in range(seen // format.depth, ceil_div(unseen, format.depth)):
-                    fetch(layer.pool, task.plan)
+                low, high = seen // format.depth, ceil_div(unseen, format.depth)
+                done, pace = take_steps(task.plan, high - low)
+                for step in range(low, high):
+                    fetch(layer.pool, task.plan, done + (step - low) * pace)
+                    if height <= _MAX_HASTY_HEIGHT:
+                        tl.prefetch_each(values + step * size, later, PANEL)
                     row = tl.load(source + step * size, PANEL)
                     sums = format.add_values(sums, row, column + step)
             before = tl.load_rows(totals, height, PANEL, PANEL)

@@ -27,8 +27,14 @@ def plan_blocks(
     plan[_DONE], plan[_PACE] = 0, (count << _FRACTION_BITS) // steps
 
 
-def fetch(pool: Pointer, plan: Pointer) -> None:
-    """Take one step. Twice the planned steps do no harm, since a prefetch cannot fault."""
-    done = plan[_DONE]
-    plan[_DONE] = done + plan[_PACE]
-    tl.prefetch(pool + plan[(done >> _FRACTION_BITS) + _PIECES], PANEL)
+@jit
+def take_steps(plan: Pointer, steps: int) -> tuple[int, int]:
+    """Return the progress before these steps, and what each of them adds to it."""
+    done, pace = plan[_DONE], plan[_PACE]
+    plan[_DONE] = done + steps * pace
+    return done, pace
+
+
+def fetch(pool: Pointer, plan: Pointer, done: int) -> None:
+    """Fetch one piece. Twice the planned steps do no harm, since a prefetch cannot fault."""
+    tl.prefetch_each(pool, plan[(done >> _FRACTION_BITS) + _PIECES], PANEL)
