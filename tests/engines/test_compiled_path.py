@@ -89,7 +89,7 @@ def test_answers_in_int8_are_the_same_alone_under_load_beside_a_lora_and_resumed
         ({}, 4, 1e-5),
         ({"dtype": "bfloat16"}, 2, 0.03),
         ({"dtype": "float16"}, 2, 0.005),
-        ({"quantize": "int8"}, 2, 0.06),
+        ({"quantize": "int8"}, 1.125, 0.06),
     ],
     ids=str,
 )
@@ -98,7 +98,8 @@ def test_each_precision_is_close_to_float32_and_the_same_in_any_batch(
 ):
     loaded = load(tiny_model(), **options)
     assert loaded.info.execution_path == "compiled"
-    # The cache holds keys and values for 2 layers, each with 2 heads of size 64.
+    # The cache holds keys and values for 2 layers, each with 2 heads of size 64. In int8, a head
+    # also takes 12 bytes of scales for each token, and 64 for each block's anchor.
     assert loaded.loop.runner.sizes.bytes_per_token == 2 * 2 * 2 * 64 * bytes_per_value
     whole = logits(loaded)
     assert error(whole, Reference(tiny_model()).logits(IDS)) < tolerance

@@ -32,6 +32,7 @@ def test_mps_is_refused_where_there_is_none():
     ("options", "complaint"),
     [
         ({"quantize": "int8"}, "--quantize int8 is for a CPU, and the model is on mps"),
+        ({"kv_dtype": "int8"}, "--kv-dtype int8 is for a CPU, and the model is on mps"),
         ({"max_memory": {"": "1GB"}}, "--max-memory does not work on mps"),
     ],
 )

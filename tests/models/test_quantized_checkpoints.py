@@ -111,7 +111,7 @@ def test_each_method_takes_the_compiled_path(pair, caplog, method, architecture,
         return write.is_projection(name) and (method is not MXFP4 or ".experts." in name)
 
     folder, floats = pair(method, architecture, chosen)
-    loaded = load_model(options(folder))
+    loaded = load_model(options(folder, kv_dtype="float16"))
     assert loaded.info.quantization == method[0]["quant_method"]
     assert loaded.info.execution_path == "compiled"
     assert not [record.message for record in caplog.records if record.levelname == "WARNING"]

@@ -100,6 +100,7 @@ def test_options_that_would_be_ignored_are_refused(serve, tmp_path, unigram_fold
     folder = save_embedder(tmp_path, unigram_folder, "xlm-roberta")
     for options, complaint in (
         ({"cache_tokens": 64}, "--cache-tokens is for a model that generates"),
+        ({"kv_dtype": "int8"}, "--kv-dtype is for a model that generates"),
         ({"settings": {"stop": ("a",)}}, "--stop is for a model that generates"),
         ({"context_length": 257}, "above the model's window; use 256"),
     ):
