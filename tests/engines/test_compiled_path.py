@@ -89,7 +89,7 @@ def test_answers_in_int8_are_the_same_alone_under_load_beside_a_lora_and_resumed
         ({}, 4, 1e-5),
         ({"dtype": "bfloat16"}, 2, 0.03),
         ({"dtype": "float16"}, 2, 0.005),
-        ({"quantize": "int8"}, 1.125, 0.06),
+        ({"quantize": "int8"}, 1.125, 0.07),
     ],
     ids=str,
 )

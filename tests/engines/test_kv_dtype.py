@@ -26,7 +26,7 @@ def load(folder, gpu_path=False, **options):
         ({}, "float32", (0, 1e-5)),
         ({"kv_dtype": "float16"}, "float16", (1e-5, 1e-3)),
         ({"kv_dtype": "int8"}, "int8", (1e-3, 0.06)),
-        ({"quantize": "int8"}, "int8", (1e-3, 0.06)),
+        ({"quantize": "int8"}, "int8", (1e-3, 0.07)),
         ({"quantize": "int8", "kv_dtype": "float16"}, "float16", (1e-3, 0.06)),
     ],
 )

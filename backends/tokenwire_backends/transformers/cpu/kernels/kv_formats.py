@@ -18,8 +18,9 @@ from tokenwire_backends.transformers.cpu.compiler.functions import (
 from tokenwire_backends.transformers.cpu.compiler.isa import (
     ISA,
     PANEL,
+    SIGNED,
+    ByteProduct,
     add_outer,
-    dot4,
     fma,
     unsigned_dot4,
 )
@@ -99,7 +100,8 @@ class Int8Kv:
     """
 
     dtype, depth, key_header, value_header = "int32", 4, 2 * BLOCK, BLOCK
-    height = 6 if ISA.lanes == 16 else 4
+    height = 6 if ISA.name == "avx512-vnni" else 4
+    scoring = ByteProduct(SIGNED, MAX_KEY_SIZE // 4)
     # A query is its scale, a sum that cancels the keys' zero point, its bytes, and its floats.
     query_bytes, query_floats = 2, QUERY_STRIDE - MAX_KEY_SIZE
 
@@ -126,8 +128,8 @@ class Int8Kv:
             tl.store(own + first, rest)
         header[place] = scale = _scale_of(own, size)
         with tl.loop(0, size, BLOCK) as first:
-            raised = rounded(tl.load(own + first, BLOCK), scale) + ISA.zero_point
-            quads = tl.bits_as(tl.convert(raised, "int8"), "int32")
+            integers = rounded(tl.load(own + first, BLOCK), scale)
+            quads = tl.bits_as(tl.convert(integers, "int8"), "int32")
             tl.scatter(keys + (self.key_header + first * 4 + place), quads, BLOCK)
 
     def store_value(
@@ -144,13 +146,7 @@ class Int8Kv:
     def prepare_query(self, source: Pointer, size: Any, scale: Operand, query: Pointer) -> None:
         floats = query + self.query_floats
         size = _rotated_copy(source, size, floats, scale)
-
-        # Two neighbours add up to at most 128 once they are rounded, so `dot4` cannot saturate.
-        def largest(first: Tile, most: Tile) -> Tile:
-            own = tl.load(floats + first, BLOCK)
-            return tl.maximum(tl.maximum(abs(own + swapped(own, 1)), abs(own)), most)
-
-        query[0] = step = scale_for(tl.fold(size, BLOCK, tl.full(1, BLOCK, 0.0), largest))
+        query[0] = step = _scale_of(floats, size)
 
         def store(first: Tile, total: Tile) -> Tile:
             integers = rounded(tl.load(floats + first, BLOCK), step)
@@ -158,16 +154,15 @@ class Int8Kv:
             return total + integers
 
         total = tl.fold(size, BLOCK, tl.constant([0] * BLOCK, "int32"), store)
-        tl.cast(query, "int32")[1] = tl.reduce(total, tl.add) * -ISA.zero_point
+        tl.cast(query, "int32")[1] = tl.reduce(total, tl.add) * -self.scoring.zero_point
 
     def start_scores(self, queries: Pointer, height: int) -> Tile:
         offsets = tl.load_rows(tl.cast(queries, "int32") + 1, height, 1, QUERY_STRIDE)
         return tl.full(height, PANEL, offsets)
 
     def add_keys(self, sums: Tile, keys: Tile, queries: Pointer) -> Tile:
-        return add_outer(
-            sums, tl.cast(queries, "int32") + self.query_bytes, QUERY_STRIDE, keys, dot4
-        )
+        quads = tl.cast(queries, "int32") + self.query_bytes
+        return self.scoring.add(sums, keys, quads, QUERY_STRIDE)
 
     def finish_scores(
         self, sums: Tile, keys: Pointer, blocks: Tile, size: Any, queries: Pointer
