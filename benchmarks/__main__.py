@@ -21,6 +21,7 @@ from benchmarks import (
     features,
     http_cost,
     llama_flags,
+    long_context,
     offloading,
     own_cost,
     quality,
@@ -83,6 +84,9 @@ _PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
     "speculation": lambda options: asyncio.run(
         speculation.measure(options.threads, options.rounds)
     ),
+    "long-context": lambda options: asyncio.run(
+        long_context.measure(options.threads, options.rounds)
+    ),
     "features": lambda options: asyncio.run(
         features.measure(options.threads, options.rounds, options.features)
     ),
@@ -93,6 +97,9 @@ _PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
     ),
     "scaling": lambda _: scaling.measure([MODELS["360m"], MODELS["1.7b"], "hybrid", "expert"]),
     "quality": lambda options: quality.measure(
+        [MODELS[size] for size in options.quality_models], options.threads
+    ),
+    "kv-quality": lambda options: long_context.measure_divergence(
         [MODELS[size] for size in options.quality_models], options.threads
     ),
     "accuracy": _accuracy,

@@ -24,6 +24,7 @@ SHAPES = {
     | {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
     "qwen3-0.6b": _shape("qwen3", 28, 1024, 3072, 16, 8)
     | {"head_dim": 128, "vocab_size": 151_936, "tie_word_embeddings": True},
+    "smollm2-135m": _shape("llama", 30, 576, 1536, 9, 3) | {"tie_word_embeddings": True},
     "granite-4-h": _shape("granitemoehybrid", 32, 768, 2048, 12, 4)
     | {"layer_types": (["linear_attention"] * 7 + ["full_attention"]) * 4}
     | {"mamba_n_heads": 48, "mamba_d_head": 32, "mamba_d_state": 128, "attention_multiplier": 0.02}
