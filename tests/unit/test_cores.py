@@ -42,6 +42,15 @@ def test_each_piece_takes_a_spare_core_or_a_thread(slow_work, threads, pieces, s
     assert resized == sizes
 
 
+def test_a_draft_model_gives_up_its_threads_too(slow_work):
+    resized = []
+    engine = EngineThreads(8, lambda _: None)
+    engine.include(EngineThreads(8, resized.append))
+    slow_work(3)
+    engine.make_room()
+    assert resized == [5]
+
+
 def test_half_the_threads_take_half_the_prefill(slow_work):
     loop, runner = new_loop(batch_tokens=32, threads=EngineThreads(8, lambda _: None))
     running = slow_work(4)

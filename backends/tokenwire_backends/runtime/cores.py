@@ -73,14 +73,19 @@ class EngineThreads:
 
     def __init__(self, count: int, resize: Callable[[int], None]) -> None:
         self._most = self._count = count
-        self._resize, self._spare_cores = resize, max(_cores() - count, 0)
+        self._resizers, self._spare_cores = [resize], max(_cores() - count, 0)
+
+    def include(self, other: "EngineThreads") -> None:
+        """Resize a second model's threads with these, since it runs within the same steps."""
+        self._resizers += other._resizers
 
     def make_room(self) -> float:
         """Resize the engine between steps, and return the share of its threads that it keeps."""
         given_up = min(max(len(_running) - self._spare_cores, 0), self._most // 2)
         if self._count != self._most - given_up:
             self._count = self._most - given_up
-            self._resize(self._count)
+            for resize in self._resizers:
+                resize(self._count)
             (_engine_has_made_room.set if given_up else _engine_has_made_room.clear)()
         return self._count / self._most
 

@@ -82,6 +82,8 @@ def _load(options: LoadOptions, load_target: _Loader, load_draft: _Loader) -> Lo
     loop, small = _loop_of(target, options.model), _loop_of(draft, options.draft_model)
     reader = TokenReader(cast(LogitsModel, small.runner.kv_store), len(other.pieces))
     loop.use_model(drafter := ModelDrafter(reader, small.costs, loop.costs, len(own.pieces)))
+    if loop.threads and small.threads:
+        loop.threads.include(small.threads)
     log.info("a step of the draft model costs %.2f single steps", drafter.step_cost)
     return target
 

@@ -68,7 +68,7 @@ class BatchLoop:
         costs: StepCosts,
         threads: EngineThreads | None = None,
     ) -> None:
-        self.runner, self.close, self.costs, self._threads = runner, runner.close, costs, threads
+        self.runner, self.close, self.costs, self.threads = runner, runner.close, costs, threads
         caching = not options.no_prefix_cache
         self.cache = KvCacheManager(runner.kv_store, runner.sizes, prefix_caching=caching)
         self._scheduler = Scheduler(runner, self.cache)
@@ -123,7 +123,7 @@ class BatchLoop:
         started = time.perf_counter()
         self.cache.follow_memory()
         try:
-            batch = self._scheduler.schedule(self._threads.make_room() if self._threads else 1)
+            batch = self._scheduler.schedule(self.threads.make_room() if self.threads else 1)
         except KvStoreFailed as error:
             return [self._fail(error.sequence, error)]
         outcomes = self._run(batch) if batch else []

@@ -124,7 +124,7 @@ class TokenReader(Reader):
         track.seen = len(ids)
         if self._must_restart(track):
             first = min(_FIRST_TOKENS, self.max_backlog // 2)
-            track.backlog = ids[:first] + ids[first:][first - self.max_backlog :]
+            track.backlog = ids[:first] + ids[max(len(ids) + first - self.max_backlog, first) :]
         return bool(track.backlog)
 
     def _forward(self, segments: list[Segment]) -> Logits:
