@@ -12,6 +12,8 @@ from tokenwire_backends.errors import LoadError
 
 COUNT = (1, 2**31 - 1)
 _TOKENS = (4, 2**30)
+# This value of `quantize` is for a draft model, whose rounding changes no answer.
+INT8_IF_POSSIBLE = "int8 if possible"
 
 
 @dataclass(frozen=True)

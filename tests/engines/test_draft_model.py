@@ -128,4 +128,5 @@ def test_what_cannot_draft_is_named(tiny_model, gguf, tmp_path):
     assert refusal(gguf, tmp_path / "missing.gguf").startswith("--draft-model: ")
     assert "cannot take back" in refusal(gguf, tiny_model("bloom"))
     rwkv = gguf_files.save_rwkv6(tmp_path / "rwkv.gguf", tiny_model(), VOCAB_SIZE)
-    assert f"{rwkv} cannot take back" in refusal(gguf, rwkv)
+    assert refusal(gguf, rwkv).startswith("--draft-model: the transformers backend cannot serve")
+    assert f"{rwkv} cannot take back" in refusal(rwkv, gguf)

@@ -156,6 +156,17 @@ def test_writing_into_the_weights_ends_the_server_before_a_wrong_token(file_of, 
         assert f"{weights.name} was written to" in server.log
 
 
+@pytest.mark.parametrize("cut", ["model", "draft"])
+def test_a_file_that_is_cut_short_ends_the_server_with_its_name(file_of, tmp_path, cut):
+    files = {n: shutil.copy(file_of("llama-2"), tmp_path / f"{n}.gguf") for n in ("model", "draft")}
+    with serve(files["model"], "--draft-model", files["draft"]) as server:
+        files[cut].write_bytes(b"")
+        with pytest.raises(TokenwireError, match="engine"):
+            server.client.complete(tokens=PROMPT, max_tokens=4)
+        assert server.process.wait(TIMEOUT) == 1
+        assert f"{cut}.gguf was written to" in server.log
+
+
 def test_renaming_over_a_served_file_changes_no_answer(file_of, tmp_path):
     with serve(path := Path(shutil.copy(file_of("llama-2"), tmp_path))) as server:
         Path(shutil.copy(file_of("gpt-oss"), tmp_path)).rename(path)

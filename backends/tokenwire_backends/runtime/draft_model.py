@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TypeAlias, cast
 
-from tokenwire_backends.errors import LoadError, NeedsLlamaCpp
+from tokenwire_backends.errors import LoadError
 from tokenwire_backends.interface import Engine, Vocabulary
 from tokenwire_backends.loading.sources import is_gguf
-from tokenwire_backends.options import LoadOptions
+from tokenwire_backends.options import INT8_IF_POSSIBLE, LoadOptions
 from tokenwire_backends.runtime.drafts.model import ModelDrafter
 from tokenwire_backends.runtime.drafts.readers import MAX_CONTEXT, MAX_SLOTS, TokenReader
 from tokenwire_backends.runtime.engine import BatchedBackend, LoadedModel
-from tokenwire_backends.runtime.host_sampling import LogitsModel
+from tokenwire_backends.runtime.host_sampling import HostSamplingRunner, LogitsModel
 from tokenwire_backends.runtime.loop import BatchLoop
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 _Loader: TypeAlias = Callable[[], LoadedModel]
 
 _SHARED_OPTIONS = ("threads", "device", "gpu_layers", "compile_cache")
-_CHECKPOINT_OPTIONS = ("dtype", "quantize", "trust_remote_code")
+_CHECKPOINT_OPTIONS = ("dtype", "trust_remote_code")
 
 
 def with_draft_model(options: LoadOptions, create: Callable[[LoadOptions], Engine]) -> Engine:
@@ -44,22 +44,23 @@ def _loader(create: Callable[[LoadOptions], Engine], options: LoadOptions) -> _L
 
 @contextmanager
 def _naming_the_draft() -> Iterator[None]:
+    """A draft model's refusal must not move the other model to another engine."""
     try:
         yield
-    except NeedsLlamaCpp as error:
-        raise NeedsLlamaCpp(f"its draft model does ({error.args[0]})") from error
     except LoadError as error:
         raise LoadError(f"--draft-model: {error}") from error
 
 
 def _draft_options(options: LoadOptions) -> LoadOptions:
     assert options.draft_model
-    names = _SHARED_OPTIONS + (() if is_gguf(options.draft_model, None) else _CHECKPOINT_OPTIONS)
+    is_checkpoint = not is_gguf(options.draft_model, None)
+    names = _SHARED_OPTIONS + _CHECKPOINT_OPTIONS * is_checkpoint
     slots = min(options.slots, MAX_SLOTS)
     return LoadOptions(
         model=options.draft_model,
         max_concurrent=slots,
         cache_tokens=slots * MAX_CONTEXT,
+        quantize=INT8_IF_POSSIBLE if is_checkpoint else None,
         no_images=True,
         no_prefix_cache=True,
         no_speculation=True,
@@ -82,6 +83,8 @@ def _load(options: LoadOptions, load_target: _Loader, load_draft: _Loader) -> Lo
     loop, small = _loop_of(target, options.model), _loop_of(draft, options.draft_model)
     reader = TokenReader(cast(LogitsModel, small.runner.kv_store), len(other.pieces))
     loop.use_model(drafter := ModelDrafter(reader, small.costs, loop.costs, len(own.pieces)))
+    if isinstance(loop.runner, HostSamplingRunner) and isinstance(small.runner, HostSamplingRunner):
+        loop.runner.mapped += small.runner.mapped
     if loop.threads and small.threads:
         loop.threads.include(small.threads)
     log.info("a step of the draft model costs %.2f single steps", drafter.step_cost)

@@ -38,15 +38,15 @@ class LogitsModel(KvStore, ABC):
 class HostSamplingRunner:
     def __init__(self, model: LogitsModel, mapped: WatchedFiles | None = None) -> None:
         """`mapped` has the files that the model still reads its weights from."""
-        self._mapped = mapped
+        self.mapped = [mapped] if mapped else []
         self.model = self.kv_store = model
         self.sizes, self.batch_key, self.close = model.sizes, model.batch_key, model.close
         self._samplers: dict[Sequence, SequenceSampler] = {}
 
     def run(self, batch: Items[Scheduled]) -> list[Sampled | JobFailed]:
+        self._check_files()  # Reading a file that has been cut short would kill the process.
         logits = self.model.forward([scheduled.segment for scheduled in batch])
-        if self._mapped:
-            self._mapped.check()
+        self._check_files()
         results: list[Sampled | JobFailed] = []
         end = 0
         for scheduled in batch:
@@ -62,6 +62,10 @@ class HostSamplingRunner:
 
     def forget(self, sequence: Sequence) -> None:
         self._samplers.pop(sequence, None)
+
+    def _check_files(self) -> None:
+        for files in self.mapped:
+            files.check()
 
 
 class SequenceSampler:

@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from tokenwire_backends.errors import LoadError
 from tokenwire_backends.interface import ModelInfo
 from tokenwire_backends.loading import host
 from tokenwire_backends.loading.checkpoint import Checkpoint, varied
-from tokenwire_backends.options import LoadOptions
+from tokenwire_backends.options import INT8_IF_POSSIBLE, LoadOptions
 from tokenwire_backends.runtime.cores import EngineThreads
 from tokenwire_backends.transformers.device import choose_device, choose_dtype, set_up_cuda
 from tokenwire_backends.transformers.gpu.compiler import keep_compiled_code_in
@@ -49,6 +50,9 @@ class TorchSetup:
             keep_compiled_code_in(host.private_folder(host.compile_cache(options.compile_cache)))
 
         obstacle = _obstacle_to_kernels(checkpoint, options, device)
+        if options.quantize == INT8_IF_POSSIBLE:
+            self._options = options = replace(options, quantize=None if obstacle else "int8")
+            obstacle = _obstacle_to_kernels(checkpoint, options, device)
         if obstacle and options.quantize:
             raise LoadError(f"--quantize {options.quantize} {obstacle}")
         if options.kv_dtype and (self.gpu or device.type != "cpu"):
