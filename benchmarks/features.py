@@ -83,7 +83,12 @@ def _scoring_rows() -> Iterator[_Row]:
         candidates = [" " + " ".join(text.split()[:tokens]) for text in candidates]
         added = sum(len(_tokenizer().encode(text)) for text in candidates)
         scores, limit = scoring(_story(128), candidates), generation(_story(128 + added), 1)
-        yield _Row(f"`Score`, {count} candidates of {tokens} words", scores, limit, False)
+        yield _Row(
+            f"`Score`, {count} candidates of {tokens} word{'s' * (tokens > 1)}",
+            scores,
+            limit,
+            False,
+        )
 
 
 def _choice_rows() -> Iterator[_Row]:

@@ -22,6 +22,7 @@ _END_HEADERS = 4
 _INITIAL_WINDOW_SIZE = 4  # This is a setting's number.
 _FIRST_WINDOW, _WIDE_WINDOW = 2**16 - 1, 2**30
 _MAX_FRAME = 2**14
+_MAX_LINE_BYTES = 2**22  # llama-server's last event repeats the whole prompt.
 
 
 class Refused(RuntimeError):
@@ -114,7 +115,7 @@ class Connection:
 
 @asynccontextmanager
 async def connect(port: int) -> AsyncIterator[Connection]:
-    reader, writer = await asyncio.open_connection(HOST, port)
+    reader, writer = await asyncio.open_connection(HOST, port, limit=_MAX_LINE_BYTES)
     with closing(writer):
         yield Connection(reader, writer)
 
