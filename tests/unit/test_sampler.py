@@ -58,7 +58,9 @@ def transformers_distribution(logits, history, sampling, banned=()):
 def test_the_distribution_equals_transformers(sampling, seed, spread, prompt, answer, banned):
     logits = random_logits(seed, spread)
     answer = [*answer, int(logits.argmax())]
-    expected = transformers_distribution(logits, prompt + answer, sampling, banned)
+    # Where top-p falls within float32's rounding of a token's edge, either side is right.
+    nearby = (replace(sampling, top_p=sampling.top_p + nudge) for nudge in (0, -3e-7, 3e-7))
+    choices = [transformers_distribution(logits, prompt + answer, each, banned) for each in nearby]
 
     job = Job(prompt_ids=tuple(prompt), sampling=sampling, max_tokens=99, banned_ids=banned)
     sampler = Sampler(job, VOCAB)
@@ -68,6 +70,7 @@ def test_the_distribution_equals_transformers(sampling, seed, spread, prompt, an
     ids, weights = candidates(logits, sampling)
     actual = np.zeros(VOCAB)
     actual[ids] = weights / weights.sum()
+    expected = min(choices, key=lambda each: np.abs(each - actual).max())
     np.testing.assert_allclose(actual, expected, rtol=1e-3, atol=2e-5)
 
 
