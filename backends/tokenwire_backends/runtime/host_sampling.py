@@ -82,9 +82,7 @@ class SequenceSampler:
     def _next_token(self, logits: Logits) -> int:
         sequence, job = self._sequence, self._sequence.job
         sampler = self._sampler = self._sampler or Sampler(job, logits.size)
-        # Resumed and forced tokens were not sampled here, but they count towards the penalties.
-        for earlier in sequence.ids[sequence.answer_start + sampler.position :]:
-            sampler.count(earlier)
+        sampler.catch_up(sequence.ids, sequence.answer_start)
         token = job.constraint.forced() if job.constraint else None
         if token is None:
             # The sampler overwrites its row, and logprobs need the raw logits.

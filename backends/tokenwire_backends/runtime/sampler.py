@@ -110,6 +110,11 @@ class Sampler:
                 self._generated_ids.add(token)
                 self._additive_penalties[token] += self._sampling.presence_penalty
 
+    def catch_up(self, ids: Sequence[int], answer_start: int) -> None:
+        """Count the answer's tokens that were not sampled here, such as resumed and forced ones."""
+        for token in ids[answer_start + self.position :]:
+            self.count(token)
+
     @contextmanager
     def _assuming(self, draft: Sequence[int]) -> Iterator[None]:
         """Count the tokens of a draft, only for the length of this block."""

@@ -171,8 +171,7 @@ class ModelDrafter(Drafter):
         if sequence not in self._samplers:
             self._samplers[sequence] = Sampler(sequence.job, self._vocab_size)
         sampler = self._samplers[sequence]
-        for token in sequence.ids[sequence.answer_start + sampler.position :]:
-            sampler.count(token)
+        sampler.catch_up(sequence.ids, sequence.answer_start)
         return sampler
 
 
